@@ -1,0 +1,1 @@
+"""Speed and learning measurements. docs/benchmarks.md has their commands and results."""

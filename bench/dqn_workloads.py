@@ -1,0 +1,136 @@
+"""DQN on CartPole-v1 in each library: one env, and one update after every step.
+
+All use plain DQN with two ReLU layers, Adam, and a hard target copy every 250 steps. jaxrl follows
+Stable-Baselines3 in using the Huber loss and clipping the gradient's norm; sbx and rejax offer only
+the squared error. Each function imports its own library, as they live in different environments.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Workload = tuple[Callable[[], Any], int]
+
+LEARNING_RATE, DISCOUNT, TARGET_PERIOD, MAX_GRAD_NORM = 1e-3, 0.99, 250, 10.0
+EPSILON = 0.05  # Constant and low, so that every library runs its network to act.
+
+
+def jaxrl_config(width: int = 64, batch_size: int = 64, buffer_size: int = 100_000) -> Any:
+    from jaxrl.algorithms import dqn
+
+    return dqn.Config(
+        learning_rate=LEARNING_RATE,
+        discount=DISCOUNT,
+        target_period=TARGET_PERIOD,
+        max_grad_norm=MAX_GRAD_NORM,
+        epsilon_start=EPSILON,
+        epsilon_end=EPSILON,
+        double=False,
+        loss="huber",
+        hidden=(width, width),
+        batch_size=batch_size,
+        buffer_size=buffer_size,
+    )
+
+
+def jaxrl_loop(steps: int, seeds: int | None = None, full: bool = False, **sizes: int) -> Workload:
+    """`loops.Online`, called as a user would. With `full`, the buffer is filled first."""
+    import jax
+
+    import jaxrl
+    from jaxrl.algorithms import dqn
+
+    env, config = jaxrl.envs.make("CartPole-v1"), jaxrl_config(**sizes)
+    loop = jaxrl.loops.Online(dqn, env)
+
+    def start(key: jax.Array) -> Any:
+        state_key, loop_key = jax.random.split(key)
+        carry = loop.init(loop_key, dqn.init(state_key, env.spec, config))
+        if full:
+            collect = jaxrl.loops.Online(dqn, env, update_every=2 * config.buffer_size)
+            carry, _ = collect.run(carry, config.buffer_size)
+        return carry
+
+    def run(carry: Any) -> Any:
+        return loop.run(carry, steps)[0]
+
+    if seeds is None:
+        carry = start(jax.random.key(0))
+    else:
+        carry = jax.vmap(start)(jax.random.split(jax.random.key(0), seeds))
+        run = jax.vmap(run)
+
+    def advance() -> None:
+        nonlocal carry
+        carry = jax.block_until_ready(run(carry))
+
+    return advance, steps * (seeds or 1)
+
+
+def _learn(library: Any, steps: int, width: int, **settings: Any) -> Workload:
+    model = library.DQN(
+        "MlpPolicy",
+        "CartPole-v1",
+        learning_rate=LEARNING_RATE,
+        gamma=DISCOUNT,
+        target_update_interval=TARGET_PERIOD,
+        exploration_initial_eps=EPSILON,
+        exploration_final_eps=EPSILON,
+        learning_starts=settings["batch_size"],
+        train_freq=1,
+        gradient_steps=1,
+        policy_kwargs={"net_arch": [width, width]},
+        seed=0,
+        **settings,
+    )
+    return lambda: model.learn(steps, reset_num_timesteps=False), steps
+
+
+def sb3(threads: int, **settings: Any) -> Workload:
+    import stable_baselines3
+    import torch
+
+    torch.set_num_threads(threads)
+    return _learn(stable_baselines3, max_grad_norm=MAX_GRAD_NORM, **settings)
+
+
+def sbx(**settings: Any) -> Workload:
+    import sbx
+
+    return _learn(sbx, **settings)
+
+
+def rejax(steps: int, width: int, batch_size: int, buffer_size: int) -> Workload:
+    import jax
+    import rejax
+
+    algorithm = rejax.DQN.create(
+        env="CartPole-v1",
+        agent_kwargs={"activation": "relu"},
+        learning_rate=LEARNING_RATE,
+        gamma=DISCOUNT,
+        target_update_freq=TARGET_PERIOD,
+        polyak=0.0,
+        max_grad_norm=MAX_GRAD_NORM,
+        eps_start=EPSILON,
+        eps_end=EPSILON,
+        ddqn=False,
+        batch_size=batch_size,
+        buffer_size=buffer_size,
+        fill_buffer=batch_size,
+        total_timesteps=steps,
+        eval_freq=steps,
+        skip_initial_evaluation=True,
+    )
+    algorithm = algorithm.replace(  # `create` has no argument for either.
+        agent=algorithm.agent.clone(hidden_layer_sizes=(width, width)),
+        eval_callback=lambda *_: (),
+    )
+    state = algorithm.init_state(jax.random.PRNGKey(0))
+    # Its settings are constants here, which lets XLA drop the branch for double DQN.
+    train = jax.jit(lambda state: algorithm.train(train_state=state)[0]).lower(state).compile()
+
+    def advance() -> None:
+        nonlocal state
+        state = jax.block_until_ready(train(state))
+
+    return advance, steps

@@ -1,0 +1,318 @@
+"""Deep Q-learning (Mnih et al., 2015), plain or double (van Hasselt et al., 2016).
+
+    a*   = argmax_a Q̄(s′, a)                   (double: argmax_a Q(s′, a))
+    y    = r + γ · (1 − terminated) · Q̄(s′, a*)
+    loss = mean ℓ(Q(s, a), y)
+
+Q̄ is the target network, and no gradient flows through y.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen as nn
+from flax import struct
+
+from jaxrl.algorithms import schedules
+from jaxrl.algorithms.batches import check_transitions
+from jaxrl.data import ReplayBuffer
+from jaxrl.networks import MLP, Categorical, calling
+from jaxrl.networks.distributions import pick
+from jaxrl.settings import Settings, as_arrays, check_choice, check_number, check_size, static
+from jaxrl.types import Discrete, Metrics, Policy, PyTree, Spec, TimeStep, Transition
+
+__all__ = ["Config", "State", "buffer", "init", "loss", "observe", "policy", "q_values", "update"]
+
+_LOSSES = {"huber": optax.huber_loss, "mse": optax.squared_error}
+_EPSILON_SCHEDULES = {"linear": schedules.linear, "exponential": schedules.exponential}
+
+
+class Config(Settings, kw_only=True):
+    """DQN's settings.
+
+    Attributes:
+        learning_rate: The optimiser's rate, before any decay.
+        decay_updates: If set, the rate falls linearly over this many updates.
+        decay_to: The share of the rate that is left after that.
+        max_grad_norm: If set, gradients are clipped to this global norm.
+        discount: γ.
+        epsilon_start: The chance of a random action at first.
+        epsilon_end: The chance of a random action in the end.
+        epsilon_steps: The env steps that a linear ε takes, or an exponential ε's time constant.
+        epsilon_schedule: How ε falls.
+        target_period: How often the target network moves, counted in `target_unit`.
+        target_unit: Updates, env steps, or episodes. By episodes, the target moves after
+            episodes 0, `target_period`, 2 · `target_period`, …, counted from 0.
+        target_rate: How far the target moves each time: 1 is a hard copy.
+        double: Whether the online network chooses the next action.
+        loss: "huber" (δ = 1), "mse", or a function from predictions and targets to a loss each.
+        optimizer: A function from a learning rate to an optax optimiser.
+        hidden: The widths of the default network's hidden layers.
+        network: A Flax module from a batch of observations to one value per action, in place
+            of the default network.
+        scale_observations: Whether bounded observations are mapped onto [−1, 1] first.
+        batch_size: Rows per update.
+        buffer_size: Rows kept for replay.
+    """
+
+    learning_rate: float = 1e-3
+    decay_updates: int | None = None
+    decay_to: float = 0.0
+    max_grad_norm: float | None = None
+    discount: float = 0.99
+    epsilon_start: float = 1.0
+    epsilon_end: float = 0.05
+    epsilon_steps: int = 10_000
+    epsilon_schedule: Literal["linear", "exponential"] = static(default="linear")
+    target_period: int = 250
+    target_unit: Literal["updates", "steps", "episodes"] = static(default="updates")
+    target_rate: float = 1.0
+    double: bool = static(default=True)
+    loss: Literal["huber", "mse"] | Callable[..., jax.Array] = static(default="mse")
+    optimizer: Callable[..., optax.GradientTransformation] = static(default=optax.adam)
+    hidden: tuple[int, ...] = static(default=(64, 64))
+    network: nn.Module | None = static(default=None)
+    scale_observations: bool = static(default=False)
+    batch_size: int = static(default=64)
+    buffer_size: int = static(default=100_000)
+
+    def validate(self) -> None:
+        check_number("learning_rate", self.learning_rate, 0)
+        for name in ("decay_to", "discount", "epsilon_start", "epsilon_end"):
+            check_number(name, getattr(self, name), 0, 1)
+        for name in ("epsilon_steps", "target_period"):
+            check_number(name, getattr(self, name), 1, integer=True)
+        check_number("target_rate", self.target_rate, high=1, above=0)
+        if self.decay_updates is not None:
+            check_number("decay_updates", self.decay_updates, 1, integer=True)
+        if self.max_grad_norm is not None:
+            check_number("max_grad_norm", self.max_grad_norm, above=0)
+
+        check_choice("epsilon_schedule", self.epsilon_schedule, _EPSILON_SCHEDULES)
+        check_choice("target_unit", self.target_unit, ("updates", "steps", "episodes"))
+        for name in ("double", "scale_observations"):
+            check_choice(name, getattr(self, name), (True, False))
+        if not callable(self.loss):
+            check_choice("loss, unless it is a function,", self.loss, _LOSSES)
+        if not callable(self.optimizer):
+            raise TypeError("optimizer must be a function of the learning rate, like optax.adam")
+        if not isinstance(self.network, nn.Module | None):
+            raise TypeError(f"network must be a flax.linen.Module instance, got {self.network!r}")
+        if not isinstance(self.hidden, tuple):
+            raise TypeError(f"hidden must be a tuple of widths, got {self.hidden!r}")
+        for width in self.hidden:
+            check_size("each width in hidden", width)
+        check_size("batch_size", self.batch_size)
+        check_size("buffer_size", self.buffer_size, low=self.batch_size, high=2**30)
+
+
+class State(struct.PyTreeNode):
+    """All that the next update needs.
+
+    Attributes:
+        updates: Updates made. Like `env_steps`, it stops at 2³¹ − 1.
+        env_steps: Env steps observed: the clock of ε.
+        until_target: What is left of the target's period.
+        key: The source of the network's dropout.
+    """
+
+    config: Config
+    params: PyTree
+    target_params: PyTree
+    optimizer_state: optax.OptState
+    updates: jax.Array
+    env_steps: jax.Array
+    until_target: jax.Array
+    key: jax.Array
+    spec: Spec = struct.field(pytree_node=False)
+
+
+class _QFunction(struct.PyTreeNode):
+    """A network with its weights, from raw observations to values. It holds no other setting."""
+
+    params: PyTree
+    spec: Spec = struct.field(pytree_node=False)
+    network: nn.Module = struct.field(pytree_node=False)
+    scale: bool = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, config: Config, spec: Spec, params: PyTree) -> "_QFunction":
+        network = config.network or MLP(config.hidden, _actions(spec).n)
+        return cls(params, spec, network, config.scale_observations)
+
+    def __call__(self, observation: PyTree, dropout_key: jax.Array | None = None) -> jax.Array:
+        inputs, leading = calling.inputs(self.spec.observation, observation, scale=self.scale)
+        values = calling.apply(self.network, self.params, inputs, dropout_key=dropout_key)
+        expected = (len(jax.tree.leaves(inputs)[0]), _actions(self.spec).n)
+        if getattr(values, "shape", None) != expected:
+            raise ValueError(
+                f"network must give one value per row and action, of shape {expected}, but gives "
+                f"{jax.tree.map(jnp.shape, values)}"
+            )
+        return jnp.reshape(values, (*leading, expected[1])).astype(jnp.float32)
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """Returns the state before any update. The target network starts as a copy."""
+    if not isinstance(config, Config):
+        raise TypeError(f"config must be a dqn.Config, got {config!r}")
+    _actions(spec)
+    return _init(key, spec, as_arrays(config))
+
+
+@jax.jit
+def _init(key: jax.Array, spec: Spec, config: Config) -> State:
+    network_key, key = jax.random.split(key)
+    q = _QFunction.of(config, spec, params=None)
+    blank = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), spec.observation)
+    inputs, _ = calling.inputs(spec.observation, blank, scale=q.scale)
+    params = calling.init(q.network, network_key, inputs)
+    jax.eval_shape(q.replace(params=params), blank)  # Checks the network's output.
+    return State(
+        config=config,
+        params=params,
+        target_params=as_arrays(params),
+        optimizer_state=as_arrays(config.optimizer(config.learning_rate).init(params)),
+        updates=jnp.int32(0),
+        env_steps=jnp.int32(0),
+        until_target=jnp.array(
+            1 if config.target_unit == "episodes" else config.target_period, jnp.int32
+        ),
+        key=key,
+        spec=spec,
+    )
+
+
+def q_values(state: State, observation: PyTree) -> jax.Array:
+    """Returns Q(s, ·) for raw observations with any leading axes, with dropout off."""
+    return _QFunction.of(state.config, state.spec, state.params)(observation)
+
+
+def loss(
+    params: PyTree, state: State, batch: Transition, dropout_key: jax.Array | None = None
+) -> tuple[jax.Array, Metrics]:
+    """Returns the loss of `params` on a batch, and the metrics that `update` reports.
+
+    `state` supplies the settings and the target network. Dropout is off unless it has a key.
+    """
+    config, spec = state.config, state.spec
+    needs = ("action", "reward", "next_mask") if spec.masked else ("action", "reward")
+    batch = check_transitions(spec, batch, needs=needs)
+    q = _QFunction.of(config, spec, params)
+
+    def per_agent(x: Any) -> jax.Array:
+        return jnp.reshape(x, (-1, *(1 for _ in spec.agent_shape)))
+
+    next_values = q.replace(params=state.target_params)(batch.next_observation)
+    chooser = q(batch.next_observation) if config.double else next_values
+    next_value = pick(next_values, _best(chooser, batch.next_mask))
+    discount = per_agent(config.discount if batch.discount is None else batch.discount)
+    future = jnp.where(per_agent(batch.terminated), 0, discount * next_value)
+    target = jax.lax.stop_gradient(per_agent(batch.reward) + future)
+
+    value = pick(q(batch.observation, dropout_key), batch.action - _actions(spec).start)
+    chex.assert_equal_shape([value, target])
+    losses = (config.loss if callable(config.loss) else _LOSSES[config.loss])(value, target)
+    if jnp.shape(losses) != value.shape:
+        raise ValueError(
+            f"loss must give one value per row, {value.shape}, not {jnp.shape(losses)}"
+        )
+    mean = jnp.mean(losses if batch.weight is None else per_agent(batch.weight) * losses)
+
+    error = jnp.abs(value - target).reshape(len(value), -1).mean(axis=1)
+    return mean, {"loss": mean, "q_value": value.mean(), "priority": error}
+
+
+def update(state: State, batch: Transition) -> tuple[State, Metrics]:
+    """Makes one gradient step, and then moves the target network if that is due.
+
+    Metrics: `loss`; `q_value`, the batch's mean Q(s, a); `epsilon`; and `priority`, each row's
+    absolute error. All are from before the step.
+    """
+    config = state.config
+    dropout_key = jax.random.fold_in(state.key, state.updates)
+    grads, metrics = jax.grad(loss, has_aux=True)(state.params, state, batch, dropout_key)
+    if config.max_grad_norm is not None:
+        shrink = jnp.minimum(config.max_grad_norm / optax.tree.norm(grads), 1)
+        grads = optax.tree.scale(shrink, grads)
+
+    rate: Any = config.learning_rate
+    if config.decay_updates is not None:
+        rate *= schedules.linear(1, config.decay_to, config.decay_updates, state.updates)
+    steps, optimizer_state = config.optimizer(rate).update(
+        grads, state.optimizer_state, state.params
+    )
+    state = state.replace(
+        params=optax.apply_updates(state.params, steps),
+        optimizer_state=optimizer_state,
+        updates=schedules.count(state.updates, 1),
+    )
+    if config.target_unit == "updates":
+        state = _move_target(state, 1)
+    return state, {**metrics, "epsilon": _epsilon(state)}
+
+
+def observe(state: State, transitions: Transition) -> State:
+    """Counts env steps for ε, and for a target that moves by env steps or by episodes."""
+    ended = jnp.asarray(transitions.terminated, bool)
+    if transitions.truncated is not None:
+        ended = jnp.logical_or(ended, transitions.truncated)
+    state = state.replace(env_steps=schedules.count(state.env_steps, ended.size))
+    if state.config.target_unit == "steps":
+        return _move_target(state, ended.size)
+    if state.config.target_unit == "episodes":
+        return _move_target(state, ended.sum(dtype=jnp.int32))
+    return state
+
+
+def policy(state: State, *, explore: bool = False) -> Policy:
+    """Returns the greedy policy, or with `explore` the ε-greedy one at the current ε."""
+    q = _QFunction.of(state.config, state.spec, state.params)
+    return _EpsilonGreedy(q, _epsilon(state) if explore else jnp.float32(0))
+
+
+def buffer(config: Config, spec: Spec) -> ReplayBuffer:
+    """Returns the buffer that DQN learns from online."""
+    return ReplayBuffer(config.buffer_size, config.batch_size)
+
+
+class _EpsilonGreedy(Policy):
+    q: _QFunction
+    epsilon: jax.Array
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Categorical:
+        actions, values = _actions(self.q.spec), self.q(timestep.observation)
+        greedy = jax.nn.one_hot(_best(values, timestep.mask), actions.n, dtype=jnp.float32)
+        uniform = Categorical.uniform(values.shape, timestep.mask).probs
+        return Categorical((1 - self.epsilon) * greedy + self.epsilon * uniform, actions.start)
+
+
+def _actions(spec: Spec) -> Discrete:
+    if not isinstance(spec, Spec):
+        raise TypeError(f"spec must be a jaxrl.Spec, such as env.spec, got {spec!r}")
+    if not isinstance(spec.action, Discrete):
+        raise ValueError(f"dqn needs Discrete actions, but spec.action is {spec.action}")
+    return spec.action
+
+
+def _best(values: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """The index of the best legal action; the first on a tie."""
+    return jnp.argmax(values if mask is None else jnp.where(mask, values, -jnp.inf), axis=-1)
+
+
+def _epsilon(state: State) -> jax.Array:
+    config = state.config
+    schedule = _EPSILON_SCHEDULES[config.epsilon_schedule]
+    return schedule(config.epsilon_start, config.epsilon_end, config.epsilon_steps, state.env_steps)
+
+
+def _move_target(state: State, events: Any) -> State:
+    config = state.config
+    left, due = schedules.countdown(state.until_target, events, config.target_period)
+    target_params = schedules.follow(state.target_params, state.params, config.target_rate, due)
+    return state.replace(target_params=target_params, until_target=left)

@@ -1,0 +1,136 @@
+"""The `jaxrl` command: `jaxrl.train` from a shell."""
+
+import argparse
+import dataclasses
+import pathlib
+import sys
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import tyro
+
+import jaxrl
+from jaxrl.algorithms import BUILT_IN, tuned
+from jaxrl.experiment.plots import interquartile_mean, pyplot
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Train:
+    """Trains an algorithm. Settings that you leave out are the tuned ones for the env, if any.
+
+    Attributes:
+        env: The id of a built-in env.
+        steps: Total env steps per seed. With the same --out, a larger total continues the run.
+        seed: The first seed.
+        seeds: How many seeds train at once.
+        out: The folder for the settings, history and checkpoint.
+        plot: An image file for the learning curve.
+        num_envs: How many envs step together.
+        warmup: Env steps of random actions before the first update.
+        update_every: Steps of the envs from one round of updates to the next.
+        num_updates: The updates in a round.
+        eval_every: Env steps between evaluations; by default a twentieth of --steps.
+        eval_episodes: The episodes of each evaluation; 0 for none.
+        checkpoint_every: Env steps between checkpoints; by default one each minute.
+        progress: Whether to show a progress bar.
+    """
+
+    env: str
+    steps: int | None = None
+    seed: int = 0
+    seeds: int = 1
+    out: pathlib.Path | None = None
+    plot: pathlib.Path | None = None
+    num_envs: int = 1
+    warmup: int = 0
+    update_every: int = 1
+    num_updates: int = 1
+    eval_every: int | None = None
+    eval_episodes: int = 10
+    checkpoint_every: int | None = None
+    progress: bool = True
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command. Bad input ends it with one message and status 2."""
+    argv = sys.argv[1:] if argv is None else list(argv)
+    parser = argparse.ArgumentParser(prog="jaxrl", description=jaxrl.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"jaxrl {jaxrl.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    train = commands.add_parser(
+        "train",
+        help="train an algorithm in an env",
+        epilog="For the options, run: jaxrl train dqn --help",
+    )
+    train.add_argument("algorithm", choices=sorted(BUILT_IN))
+    name = parser.parse_args(argv[:2]).algorithm
+    try:
+        _train(name, argv[2:])
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        parser.exit(2, f"jaxrl: error: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "jaxrl: interrupted\n")
+
+
+def _train(name: str, argv: list[str]) -> None:
+    # The env comes first, because it decides the defaults of the other options.
+    early = argparse.ArgumentParser(prog="jaxrl", add_help=False, allow_abbrev=False)
+    early.add_argument("--env", default="")
+    algorithm = BUILT_IN[name]
+    preset = tuned(algorithm, early.parse_known_args(argv)[0].env)
+    config = preset.config if preset else algorithm.Config()
+
+    flags = _config_flags(config)
+    command: Any = dataclasses.make_dataclass(
+        "Train", [("config", flags)], bases=(_Train,), frozen=True, kw_only=True
+    )
+    command.__doc__ = _Train.__doc__
+    defaults = {"steps": preset.steps, **preset.loop} if preset else {}
+    default = command(env=tyro.MISSING, config=flags(), **defaults)
+    options = dataclasses.asdict(
+        tyro.cli(command, args=argv, default=default, prog=f"jaxrl train {name}")
+    )
+
+    plot = options.pop("plot")
+    if plot is not None:  # Better to fail now than after the training.
+        formats = pyplot().Figure().canvas.get_supported_filetypes()
+        if plot.suffix[1:].lower() not in formats:
+            raise ValueError(f"--plot must end in one of {', '.join(formats)}; got {plot}")
+    options["config"] = dataclasses.replace(config, **options["config"])
+    if preset and options["config"] == config:
+        options["config"] = None
+    elif preset:
+        print("Using the tuned settings for all that was not given.", file=sys.stderr)
+
+    run = jaxrl.train(algorithm, **options)
+    _report(run)
+    if plot is not None:
+        run.plot(path=plot)
+        print(f"Learning curve: {plot}")
+
+
+def _config_flags(config: Any) -> type:
+    """A dataclass of those of a config's fields that can be typed, with its values as defaults."""
+    fields = []
+    for name, hint in typing.get_type_hints(type(config)).items():
+        options = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
+        names = [option for option in options if typing.get_origin(option) is Literal]
+        numbers = (bool, int, float, str, int | None, float | None, tuple[int, ...])
+        if names or hint in numbers:
+            default = dataclasses.field(default=getattr(config, name))
+            fields.append((name, names[0] if names else hint, default))
+    flags = dataclasses.make_dataclass("Config", fields, frozen=True)
+    flags.__doc__ = type(config).__doc__
+    return flags
+
+
+def _report(run: jaxrl.Run) -> None:
+    key = "evaluation/return_mean"
+    scored = [row for row in run.latest if key in row]
+    for row in scored:
+        print(f"Seed {row['seed']}: greedy return {row[key]:.1f} after {row['step']:,} steps")
+    if len(scored) > 1:
+        print(f"Interquartile mean: {interquartile_mean([row[key] for row in scored]):.1f}")
+    if run.out is not None:
+        print(f"Run: {run.out}")

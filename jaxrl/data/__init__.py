@@ -1,0 +1,5 @@
+"""Stored experience."""
+
+from jaxrl.data.replay import ReplayBuffer
+
+__all__ = ["ReplayBuffer"]

@@ -1,0 +1,34 @@
+"""Cheap random numbers for the few small draws that every step of a loop makes.
+
+On a CPU each `jax.random` call is a loop of its own, and three of them cost a twentieth of a small
+DQN step. These functions hash a counter with the key instead, which fuses into the arithmetic
+around it. Keys are still made and split by `jax.random`, and must not be used twice.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Uniform uint32 values."""
+    words = jax.random.key_data(key)
+    if words.ndim != 1:
+        raise ValueError(f"key must be one key, got an array of shape {words.shape[:-1]}")
+    x = jnp.arange(1, math.prod(shape) + 1, dtype=jnp.uint32).reshape(shape) * np.uint32(0x9E3779B9)
+    for word in words:
+        # One round of MurmurHash3's finaliser for each word of the key.
+        x ^= word
+        x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+        x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+        x ^= x >> 16
+    return x
+
+
+def uniform(key: jax.Array, shape: tuple[int, ...], low: Any = 0.0, high: Any = 1.0) -> jax.Array:
+    """Uniform float32 values between `low` and `high`."""
+    unit = (bits(key, shape) >> 8).astype(jnp.float32) / 2**24
+    return low + (high - low) * unit

@@ -1,0 +1,18 @@
+"""Environments as pure functions. `jaxrl.types.Env` is the protocol."""
+
+from jaxrl.envs.acrobot import Acrobot
+from jaxrl.envs.cartpole import CartPole
+from jaxrl.envs.mountain_car import MountainCar, MountainCarContinuous
+from jaxrl.envs.pendulum import Pendulum
+from jaxrl.envs.registry import make
+from jaxrl.envs.time_limit import TimeLimit
+
+__all__ = [
+    "Acrobot",
+    "CartPole",
+    "MountainCar",
+    "MountainCarContinuous",
+    "Pendulum",
+    "TimeLimit",
+    "make",
+]

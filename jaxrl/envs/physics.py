@@ -1,0 +1,25 @@
+"""What the classic-control envs share."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.settings import Settings, check_number
+
+
+class Physics(Settings):
+    """An env whose fields are all physical constants.
+
+    The spec of such an env holds gymnasium's bounds whatever the constants are: a spec is static,
+    while the constants can be swept.
+    """
+
+    def validate(self) -> None:
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            check_number(field.name, getattr(self, field.name))
+
+
+def wrap_angle(angle: jax.Array) -> jax.Array:
+    """Maps an angle onto [−π, π]. One that is already there keeps every bit."""
+    return angle - 2 * jnp.pi * jnp.round(angle / (2 * jnp.pi))

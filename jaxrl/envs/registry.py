@@ -1,0 +1,58 @@
+"""Envs by id."""
+
+import dataclasses
+from typing import Any, Literal
+
+from jaxrl.envs.acrobot import Acrobot
+from jaxrl.envs.cartpole import CartPole
+from jaxrl.envs.mountain_car import MountainCar, MountainCarContinuous
+from jaxrl.envs.pendulum import Pendulum
+from jaxrl.envs.time_limit import TimeLimit
+from jaxrl.settings import check_choice
+
+# Each built-in env's class and time limit.
+BUILT_IN: dict[str, tuple[Any, int]] = {
+    "Acrobot-v1": (Acrobot, 500),
+    "CartPole-v1": (CartPole, 500),
+    "MountainCar-v0": (MountainCar, 200),
+    "MountainCarContinuous-v0": (MountainCarContinuous, 999),
+    "Pendulum-v1": (Pendulum, 200),
+}
+
+
+def make(id: str, backend: Literal["jax", "gymnasium"] | None = None, **kwargs: Any) -> Any:
+    """Builds an env, with its time limit.
+
+    Args:
+        id: One of the five classic-control ids, or an id under `jaxrl/`, gives the built-in JAX
+            env. Any other gives gymnasium's env.
+        backend: Insists on one of the two.
+        **kwargs: `max_episode_steps`, and the fields of a built-in env's class or the arguments
+            of `gymnasium.make`.
+    """
+    if not isinstance(id, str):
+        raise TypeError(f"id must be a string, got {id!r}")
+    check_choice("backend", backend, (None, "jax", "gymnasium"))
+    if backend == "gymnasium" or (backend is None and not is_built_in(id)):
+        import gymnasium
+
+        return gymnasium.make(id, **kwargs)
+
+    check_choice("the id of a built-in env", id, BUILT_IN)
+    cls, limit = BUILT_IN[id]
+    limit = kwargs.pop("max_episode_steps", limit)
+    fields = [field.name for field in dataclasses.fields(cls)]
+    if unknown := sorted(kwargs.keys() - fields):
+        raise TypeError(f"{id} has no setting {unknown[0]!r}; it has {', '.join(fields)}")
+    return TimeLimit(cls(**kwargs), limit)
+
+
+def is_built_in(id: str) -> bool:
+    """Whether `make` takes this id for one of ours."""
+    return id in BUILT_IN or id.startswith("jaxrl/")
+
+
+def identify(env: Any) -> str | None:
+    """The id from which `make` builds an env of this kind, whatever its numbers."""
+    inner = type(env.env) if type(env) is TimeLimit else None
+    return next((id for id, (cls, _) in BUILT_IN.items() if cls is inner), None)

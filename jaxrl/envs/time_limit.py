@@ -1,0 +1,35 @@
+"""The time limit, for any functional env."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.settings import Settings, check_number
+from jaxrl.types import Env, PyTree, Spec, TimeStep
+
+
+class TimeLimit(Settings):
+    """Truncates an env's episodes after `max_episode_steps` steps.
+
+    Its state is the pair of the env's state and the steps taken. As in gymnasium, a step can be
+    both terminated and truncated.
+    """
+
+    env: Env
+    max_episode_steps: int
+
+    def validate(self) -> None:
+        check_number("max_episode_steps", self.max_episode_steps, 1, integer=True)
+
+    @property
+    def spec(self) -> Spec:
+        return self.env.spec
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+        inner, timestep = self.env.reset(key)
+        return (inner, jnp.int32(0)), timestep
+
+    def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
+        inner, taken = state
+        inner, timestep = self.env.step(key, inner, action)
+        truncated = jnp.logical_or(timestep.truncated, taken + 1 >= self.max_episode_steps)
+        return (inner, taken + 1), timestep.replace(truncated=truncated)

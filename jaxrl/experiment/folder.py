@@ -1,0 +1,151 @@
+"""The files of a saved run. docs/training.md describes the format."""
+
+import json
+import math
+import os
+import pathlib
+import shutil
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+from jaxrl._version import __version__
+from jaxrl.experiment import checkpoints
+from jaxrl.types import PyTree
+
+FORMAT, VERSION = "jaxrl.run", 1
+
+Row = dict[str, Any]
+
+# What `settings` must hold.
+_SETTINGS = {
+    "algorithm": {"name": str, "built_in": bool},
+    "env": {"name": str, "built_in": bool, "settings": dict},
+    "config": dict,
+    "loop": dict,
+    "seeds": list,
+}
+
+
+class Folder:
+    """A run's settings, history and checkpoints."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = pathlib.Path(path).expanduser().absolute()
+        self._manifest = self.path / "run.json"
+        self._history = self.path / "history.jsonl"
+        self._checkpoints = self.path / "checkpoints"
+
+    def holds_run(self) -> bool:
+        """Whether a run has been started here."""
+        return self._manifest.is_file()
+
+    def create(self, settings: Mapping[str, Any]) -> None:
+        """Starts a run here. Other files in the folder are left alone."""
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(f"out must be a folder, but {self.path} is a file")
+        for taken in (self._history, self._checkpoints):
+            if taken.exists():
+                raise FileExistsError(f"out has {taken} but no run.json; choose another folder")
+        self.path.mkdir(parents=True, exist_ok=True)
+        manifest = {
+            "format": FORMAT,
+            "version": VERSION,
+            "written_by": {"jaxrl": __version__, "jax": jax.__version__},
+            "settings": settings,
+        }
+        _replace(self._manifest, json.dumps(manifest, indent=2) + "\n")
+
+    def read_settings(self) -> dict[str, Any]:
+        """Returns what `create` was given."""
+        if not self.holds_run():
+            raise FileNotFoundError(f"{self.path} holds no run: it has no run.json")
+        try:
+            manifest = json.loads(self._manifest.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{self._manifest} is damaged: {error}") from None
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise ValueError(f"{self._manifest} was not written by jaxrl")
+        self._check(manifest, {"version": int})
+        if manifest["version"] > VERSION:
+            raise ValueError(
+                f"{self._manifest} has format version {manifest['version']}, and this jaxrl reads "
+                f"up to {VERSION}; upgrade jaxrl"
+            )
+        self._check(manifest, {"settings": _SETTINGS})
+        return manifest["settings"]
+
+    def _check(self, value: Any, schema: Any, name: str = "") -> None:
+        if not isinstance(value, dict if isinstance(schema, dict) else schema):
+            raise ValueError(f"{self._manifest} is damaged: {name[1:]} is {value!r}")
+        for key, inner in schema.items() if isinstance(schema, dict) else ():
+            self._check(value.get(key), inner, f"{name}.{key}")
+
+    def read_history(self) -> list[Row]:
+        """Returns the rows. A last line that a killed process left unfinished is not one."""
+        lines = self._history.read_bytes().split(b"\n") if self._history.exists() else []
+        rows = []
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            where = f"{self._history}, line {number},"
+            try:
+                row = json.loads(line)
+            except ValueError as error:
+                if number == len(lines) and line.startswith(b'{"') and b"}" not in line:
+                    break
+                raise ValueError(f"{where} is not JSON in UTF-8: {error}") from None
+            if not isinstance(row, dict) or not {"step", "seed"} <= row.keys():
+                raise ValueError(f"{where} is not a row with a step and a seed")
+            for key, value in row.items():
+                if not isinstance(value, int if key in ("step", "seed") else int | float | None):
+                    raise ValueError(f"{where} has {value!r} as its {key}")
+            rows.append({key: math.nan if value is None else value for key, value in row.items()})
+        return rows
+
+    def append_history(self, rows: Iterable[Row]) -> None:
+        """Adds rows in one write."""
+        with self._history.open("a", encoding="utf-8") as file:
+            file.write(_lines(rows))
+
+    def rewrite_history(self, rows: Iterable[Row]) -> None:
+        """Replaces all rows."""
+        _replace(self._history, _lines(rows))
+
+    def latest_checkpoint(self) -> tuple[int, pathlib.Path] | None:
+        """The step and place of the last checkpoint that was written whole."""
+        return max(self._saved(), default=None)
+
+    def save_checkpoint(self, step: int, parts: Mapping[str, PyTree]) -> None:
+        """Writes a checkpoint, and only then removes the earlier ones."""
+        earlier = self._saved()
+        if step in dict(earlier):
+            return
+        self._checkpoints.mkdir(exist_ok=True)
+        for unfinished in self._checkpoints.glob("*.orbax-checkpoint-tmp*"):
+            shutil.rmtree(unfinished)
+        checkpoints.save(self._checkpoints / str(step), parts)
+        for _, path in earlier:
+            shutil.rmtree(path)
+
+    def _saved(self) -> list[tuple[int, pathlib.Path]]:
+        return [
+            (int(path.name), path) for path in self._checkpoints.glob("*") if path.name.isdecimal()
+        ]
+
+
+def _lines(rows: Iterable[Row]) -> str:
+    # JSON has no NaN.
+    finite = ({k: v if math.isfinite(v) else None for k, v in row.items()} for row in rows)
+    return "".join(json.dumps(row) + "\n" for row in finite)
+
+
+def _replace(path: pathlib.Path, text: str) -> None:
+    """Writes a file so that a reader sees all of the old text or all of the new."""
+    draft = path.with_name(path.name + ".tmp")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,79 @@
+"""Learning curves."""
+
+import os
+import pathlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxrl.experiment.folder import Row
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_RETURNS = {"evaluation/return_mean": "evaluation", "training/episode_return_mean": "training"}
+
+
+def pyplot() -> Any:
+    """Imports Matplotlib, or says how to get it."""
+    try:
+        import matplotlib.pyplot
+    except ImportError as error:
+        raise ImportError(
+            "plots need matplotlib: install jaxrl's `plot` extra, or run `pip install matplotlib`"
+        ) from error
+    return matplotlib.pyplot
+
+
+def interquartile_mean(values: ArrayLike) -> float:
+    """The mean without the lowest and highest quarters, each rounded down (Agarwal et al., 2021)."""
+    ordered = np.sort(np.ravel(values))
+    cut = len(ordered) // 4
+    return float(ordered[cut : len(ordered) - cut].mean())
+
+
+def learning_curve(
+    history: Sequence[Row],
+    title: str,
+    metric: str | None,
+    path: str | os.PathLike[str] | None,
+    ax: "Axes | None",
+) -> "Axes":
+    """See `Run.plot`."""
+    keys = sorted({key for row in history for key in row} - {"step", "seed"})
+    if not keys:
+        raise ValueError("this run has no history to plot")
+    if metric is not None and metric not in keys:
+        raise ValueError(f"metric must be one of {', '.join(keys)}; got {metric!r}")
+    labels = {metric: metric} if metric else {k: v for k, v in _RETURNS.items() if k in keys}
+
+    plt, is_ours = pyplot(), ax is None
+    axes: Any = plt.subplots(figsize=(6.4, 4), layout="constrained")[1] if is_ours else ax
+    seeds = sorted({row["seed"] for row in history})
+    for key, label in labels.items():
+        rows = [row for row in history if np.isfinite(row.get(key, np.nan))]
+        by_step: dict[int, list[float]] = {}
+        for row in rows:
+            by_step.setdefault(row["step"], []).append(row[key])
+        middle = [interquartile_mean(values) for values in by_step.values()]
+        (line,) = axes.plot(list(by_step), middle, label=label, linewidth=2, marker=".", zorder=3)
+        for seed in seeds if len(seeds) > 1 else ():
+            points = [(row["step"], row[key]) for row in rows if row["seed"] == seed]
+            axes.plot(*zip(*points, strict=True), color=line.get_color(), alpha=0.2, linewidth=0.8)
+
+    several = f", interquartile mean of {len(seeds)} seeds" if len(seeds) > 1 else ""
+    axes.set(title=title + several, xlabel="env steps", ylabel=metric or "episode return")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    if metric is None:
+        axes.legend(frameon=False)
+    if path is not None:
+        file = pathlib.Path(path).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        axes.figure.savefig(file, dpi=150)
+        if is_ours:
+            plt.close(axes.figure)
+    return axes

@@ -1,0 +1,61 @@
+"""What goes into a row of history."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.experiment import seeds
+from jaxrl.experiment.folder import Row
+from jaxrl.loops import Evaluation
+
+Evaluator = Callable[[Any, jax.Array], Any]
+
+
+def training(figures: Mapping[str, Any]) -> Row:
+    """The `training/` entries, from one seed's part of `seeds.report`."""
+    row = {}
+    for name, statistics in figures["metrics"].items():
+        if name == "loss":
+            row["train_loss_mean"], row["train_loss_std"] = statistics["mean"], statistics["std"]
+        else:
+            row[name], row[f"{name}_mean"] = statistics["last"], statistics["mean"]
+    for name, statistics in figures["episodes"].items():
+        row[f"{name}_mean"], row[f"{name}_std"] = statistics["mean"], statistics["std"]
+    return {f"training/{name}": _number(value) for name, value in row.items()}
+
+
+def evaluation(result: Evaluation) -> Row:
+    """The entries of the built-in evaluation."""
+    row = {}
+    for name, values in (("return", result.returns), ("length", result.lengths)):
+        row[f"evaluation/{name}_mean"] = _number(np.mean(values, dtype=np.float64))
+        row[f"evaluation/{name}_std"] = _number(np.std(values, dtype=np.float64))
+    return row
+
+
+def add_evaluators(row: Row, evaluators: Mapping[str, Evaluator], state: Any, turn: int) -> None:
+    """Calls a user's evaluators on one seed's state, and adds what they return to its row."""
+    for name, evaluator in evaluators.items():
+        # The key goes by name, so that adding an evaluator changes no other's draws.
+        key = seeds.evaluation_key(row["seed"], turn, np.uint32(zlib.crc32(name.encode())))
+        result = evaluator(state, key)
+        for entry, value in (result if isinstance(result, Mapping) else {name: result}).items():
+            if not isinstance(value, int | float | np.generic | np.ndarray | jax.Array) or np.ndim(
+                value
+            ):
+                raise TypeError(
+                    f"evaluators[{name!r}] must return a number or a dict of numbers, "
+                    f"but its {entry!r} is {value!r}"
+                )
+            if f"evaluation/{entry}" in row:
+                raise ValueError(f"evaluators[{name!r}] returns {entry!r}, a name that is taken")
+            row[f"evaluation/{entry}"] = _number(value)
+
+
+def _number(value: Any) -> float:
+    """A float that is the same in memory as after a trip through JSON, which has no infinity."""
+    return float(value) if math.isfinite(value) else math.nan

@@ -1,0 +1,83 @@
+"""What `train` and `load` return."""
+
+import os
+import pathlib
+from typing import TYPE_CHECKING, Any
+
+from jaxrl.experiment import plots
+from jaxrl.experiment.folder import Row
+from jaxrl.experiment.seeds import member
+from jaxrl.types import Policy
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Run:
+    """A training run of one or more seeds. `jaxrl.train` and `jaxrl.load` make them.
+
+    Attributes:
+        seeds: The seeds, in the order of the state's leading axis.
+        steps: The env steps per seed at which `state` was taken.
+        history: A dict for each iteration and seed. NaN means not measured.
+        out: The folder that holds the run, if any.
+        algorithm: The algorithm. Like `config` and `env`, it is None if `load` could not rebuild it.
+        config: The config, with no seed axis.
+        env: The env.
+    """
+
+    def __init__(self, title: str, seeds: list[int], out: pathlib.Path | None) -> None:
+        self.seeds = seeds
+        self.steps = 0
+        self.history: list[Row] = []
+        self.out = out
+        self.algorithm: Any = None
+        self.config: Any = None
+        self.env: Any = None
+        self._title = title
+        self._state: Any = None
+        self._problem: Exception | None = None
+
+    @property
+    def state(self) -> Any:
+        """The algorithm's state, with a leading seed axis even for one seed."""
+        if self._problem is not None:
+            raise self._problem
+        return self._state
+
+    @property
+    def latest(self) -> list[Row]:
+        """The last iteration's rows of history, one per seed."""
+        return [row for row in self.history if row["step"] == self.history[-1]["step"]]
+
+    def policy(self, seed: int | None = None, **options: Any) -> Policy:
+        """Returns one seed's policy, by default the first's.
+
+        Args:
+            seed: One of `seeds`: a value, not a position.
+            **options: Passed to the algorithm's `policy`, such as `explore=True`.
+        """
+        if seed is not None and seed not in self.seeds:
+            raise ValueError(f"seed must be one of this run's, {self.seeds}, got {seed!r}")
+        state = member(self.state, 0 if seed is None else self.seeds.index(seed))
+        return self.algorithm.policy(state, **options)
+
+    def plot(
+        self,
+        metric: str | None = None,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draws a learning curve: each seed, and the interquartile mean of several.
+
+        Args:
+            metric: A key of `history`. By default the evaluation and training returns.
+            path: Where to save the figure, in the format that its suffix names.
+            ax: Matplotlib axes to draw on; by default those of a new figure.
+        """
+        return plots.learning_curve(self.history, self._title, metric, path, ax)
+
+    def __repr__(self) -> str:
+        where = "" if self.out is None else f", out={str(self.out)!r}"
+        return f"Run({self._title}, seeds={self.seeds}, steps={self.steps}{where})"

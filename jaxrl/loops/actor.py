@@ -1,0 +1,44 @@
+"""A policy for a hand-written Python loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.loops.policies import as_policy
+from jaxrl.types import Policy, PyTree, TimeStep
+
+
+class Actor:
+    """Calls a Policy from the host, one step at a time, and keeps its memory and key.
+
+    ```
+    act = jaxrl.Actor(run.policy())
+    action = act(observation)
+    ```
+    """
+
+    def __init__(self, policy: Policy | Callable[[PyTree], Any], *, seed: int = 0) -> None:
+        self._policy = as_policy(policy)
+        self._key = jax.random.key(seed)
+        self.reset()
+
+    def reset(self) -> None:
+        """Clears the policy's memory. Call it when an episode starts, if the policy has one."""
+        self._memory = self._policy.initial_memory()
+
+    def __call__(self, observation: PyTree, reward: float = 0.0, mask: Any = None) -> Any:
+        """Returns the action, as NumPy, given the observation and the reward that came with it."""
+        timestep = TimeStep(observation, np.float32(reward), mask=mask)
+        self._memory, self._key, action = _act(self._policy, self._memory, self._key, timestep)
+        return np.array(action)[()]
+
+
+@jax.jit
+def _act(
+    policy: Policy, memory: PyTree, key: jax.Array, timestep: TimeStep
+) -> tuple[PyTree, jax.Array, jax.Array]:
+    key, act_key = jax.random.split(key)
+    memory, action, _ = policy.act(memory, act_key, timestep)
+    return memory, key, action

@@ -1,0 +1,80 @@
+"""Unbiased evaluation of a policy."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.envs import checked
+from jaxrl.loops import rollouts
+from jaxrl.loops.policies import as_policy
+from jaxrl.settings import check_size
+from jaxrl.types import Env, Policy, PyTree
+
+
+class Evaluation(struct.PyTreeNode):
+    """The outcome of each episode.
+
+    Attributes:
+        returns: Undiscounted sums of rewards.
+        lengths: Steps taken.
+        terminated: Whether the episode reached a real end, rather than a time limit.
+    """
+
+    returns: jax.Array
+    lengths: jax.Array
+    terminated: jax.Array
+
+
+def evaluate(
+    env: Env | str,
+    policy: Policy | Callable[[PyTree], Any],
+    *,
+    episodes: int = 100,
+    key: jax.Array | None = None,
+    num_envs: int | None = None,
+    max_steps: int = 100_000,
+) -> Evaluation:
+    """Runs whole episodes of a policy. It is pure, so it can be jitted and vmapped.
+
+    Each episode has a key of its own and is run to its end, so short ones are not favoured.
+
+    Args:
+        env: A functional env, or the id of a built-in one.
+        policy: A Policy, or a function from an observation to an action.
+        episodes: How many episodes to run.
+        key: The source of all randomness; by default `jax.random.key(0)`.
+        num_envs: How many episodes run at once, to bound memory; by default all of them.
+        max_steps: Where an episode is cut, so that an env with no time limit cannot hang.
+    """
+    check_size("episodes", episodes)
+    check_size("max_steps", max_steps)
+    num_envs = episodes if num_envs is None else num_envs
+    check_size("num_envs", num_envs)
+    key = jax.random.key(0) if key is None else key
+    env, policy = checked.resolve(env), as_policy(policy)
+    return _evaluate(env, policy, key, max_steps, episodes, min(num_envs, episodes))
+
+
+@functools.partial(jax.jit, static_argnames=("episodes", "num_envs"))
+def _evaluate(
+    env: Env, policy: Policy, key: jax.Array, max_steps: jax.Array, episodes: int, num_envs: int
+) -> Evaluation:
+    def play(index: jax.Array) -> Evaluation:
+        start_key, steps_key = jax.random.split(jax.random.fold_in(key, index))
+
+        def advance(episode: rollouts.Episode) -> rollouts.Episode:
+            policy_key, env_key = jax.random.split(jax.random.fold_in(steps_key, episode.length))
+            return rollouts.step(env, policy, episode, policy_key, env_key)[0]
+
+        last = jax.lax.while_loop(
+            lambda episode: ~episode.ended & (episode.length < max_steps),
+            advance,
+            rollouts.start(env, policy, start_key),
+        )
+        return Evaluation(last.total_reward, last.length, last.timestep.terminated)
+
+    return jax.lax.map(play, jnp.arange(episodes), batch_size=num_envs)

@@ -1,0 +1,78 @@
+"""Policies that loops supply themselves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxrl.networks import Categorical
+from jaxrl.types import Box, Discrete, Policy, PyTree, Spec, TimeStep
+
+
+def as_policy(policy: Policy | Callable[[PyTree], Any]) -> Policy:
+    """Accepts a Policy, or a function from an observation to an action."""
+    if isinstance(policy, Policy):
+        return policy
+    if not callable(policy):
+        raise TypeError(
+            "policy must be a jaxrl.Policy, such as run.policy(), or a function from an "
+            f"observation to an action; got {type(policy).__name__}"
+        )
+    return Policy.from_function(policy)
+
+
+class _Uniform(struct.PyTreeNode):
+    space: Box = struct.field(pytree_node=False)
+    agents: tuple[int, ...] = struct.field(pytree_node=False)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        shape = (*self.agents, *self.space.shape)
+        low, high = (np.broadcast_to(bound, shape) for bound in (self.space.low, self.space.high))
+        return jax.random.uniform(key, shape, jnp.float32, low, high)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        widths = self.space.high - self.space.low
+        return jnp.full(self.agents, -np.log(widths[widths > 0]).sum(), jnp.float32)
+
+
+class RandomPolicy(Policy):
+    """Draws uniformly from the legal actions, or from between the bounds in the env's units."""
+
+    spec: Spec = struct.field(pytree_node=False)
+
+    def __post_init__(self) -> None:
+        space = self.spec.action
+        if isinstance(space, Box) and not np.isfinite([space.low, space.high]).all():
+            raise ValueError(f"random actions need finite bounds, but spec.action is {space}")
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Categorical | _Uniform:
+        space, agents = self.spec.action, self.spec.agent_shape
+        if isinstance(space, Discrete):
+            return Categorical.uniform((*agents, space.n), timestep.mask, space.start)
+        return _Uniform(space, agents)
+
+
+class WarmingUp(Policy):
+    """Acts at random while `warming` is true, and as `policy` after that."""
+
+    policy: Policy
+    random: RandomPolicy
+    warming: jax.Array
+
+    def initial_memory(self) -> PyTree:
+        return self.policy.initial_memory()
+
+    def act(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array]:
+        # Only one of the two draws is used, so they can share the key.
+        _, random_action, random_log_prob = self.random.act((), jax.random.clone(key), timestep)
+        memory, action, log_prob = self.policy.act(memory, key, timestep)
+        return (
+            memory,
+            jnp.where(self.warming, random_action, action),
+            jnp.where(self.warming, random_log_prob, log_prob),
+        )

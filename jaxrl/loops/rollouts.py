@@ -1,0 +1,101 @@
+"""A policy acting in vmapped envs, which are reset as their episodes end."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.envs import checked
+from jaxrl.loops.policies import as_policy
+from jaxrl.settings import check_size
+from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition
+
+
+class Episode(struct.PyTreeNode):
+    """One env's episode in progress: its state, the policy's memory, and the totals so far."""
+
+    env_state: PyTree
+    timestep: TimeStep
+    memory: PyTree
+    total_reward: jax.Array
+    length: jax.Array
+
+    @property
+    def ended(self) -> jax.Array:
+        return self.timestep.terminated | self.timestep.truncated
+
+
+def start(env: Env, policy: Policy, key: jax.Array) -> Episode:
+    """Begins an episode in one env."""
+    env_state, timestep = checked.reset(env, key)
+    memory = checked.strong(policy.initial_memory())
+    return Episode(env_state, timestep.replace(extras=None), memory, jnp.float32(0), jnp.int32(0))
+
+
+def step(
+    env: Env, policy: Policy, episode: Episode, policy_key: jax.Array, env_key: jax.Array
+) -> tuple[Episode, Transition]:
+    """Takes one step in one env, and does not reset it."""
+    before = episode.timestep
+    memory, action, log_prob = policy.act(episode.memory, policy_key, before)
+    action = checked.action(env.spec, action)
+    env_state, after = checked.step(env, env_key, episode.env_state, action)
+    transition = Transition(
+        observation=before.observation,
+        action=action,
+        reward=after.reward,
+        next_observation=after.observation,
+        terminated=after.terminated,
+        truncated=after.truncated,
+        mask=before.mask,
+        next_mask=after.mask,
+        log_prob=jnp.asarray(log_prob, jnp.float32),
+        extras=after.extras,
+    )
+    # Extras go to the transition alone, so a reset need not invent any.
+    shown = after.replace(extras=None)
+    total = episode.total_reward + after.reward
+    return Episode(env_state, shown, checked.strong(memory), total, episode.length + 1), transition
+
+
+def autoreset(episode: Episode, fresh: Episode) -> Episode:
+    """Puts `fresh` in the place of an episode that has ended."""
+    return jax.tree.map(functools.partial(jnp.where, episode.ended), fresh, episode)
+
+
+def rollout(
+    env: Env | str,
+    policy: Policy | Callable[[PyTree], Any],
+    key: jax.Array,
+    *,
+    length: int,
+    num_envs: int = 1,
+) -> Transition:
+    """Runs a policy from fresh resets, for `length` steps in each of `num_envs` envs.
+
+    An env whose episode ends is reset within the same step, so every row is a real transition.
+
+    Returns:
+        Transitions with leading axes (length, num_envs).
+    """
+    check_size("length", length)
+    check_size("num_envs", num_envs)
+    return _rollout(checked.resolve(env), as_policy(policy), key, length, num_envs)
+
+
+@functools.partial(jax.jit, static_argnames=("length", "num_envs"))
+def _rollout(env: Env, policy: Policy, key: jax.Array, length: int, num_envs: int) -> Transition:
+    def advance(episode: Episode, key: jax.Array) -> tuple[Episode, Transition]:
+        policy_key, env_key, reset_key = jax.random.split(key, 3)
+        episode, transition = step(env, policy, episode, policy_key, env_key)
+        return autoreset(episode, start(env, policy, reset_key)), transition
+
+    def one_env(key: jax.Array) -> Transition:
+        start_key, key = jax.random.split(key)
+        first = start(env, policy, start_key)
+        return jax.lax.scan(advance, first, jax.random.split(key, length))[1]
+
+    return jax.vmap(one_env, out_axes=1)(jax.random.split(key, num_envs))

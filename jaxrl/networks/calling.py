@@ -1,0 +1,88 @@
+"""How algorithms initialise and call a Flax network that a user may have written."""
+
+import inspect
+import math
+from typing import Any
+
+import flax.errors
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+
+from jaxrl.types import Box, Discrete, PyTree
+
+# The argument by which a network switches dropout, and its value during an update.
+_MODE_ARGUMENTS = {"train": True, "training": True, "deterministic": False}
+
+
+def _mode(network: nn.Module, training: bool) -> dict[str, bool]:
+    arguments = inspect.signature(network.__call__).parameters
+    return {name: on == training for name, on in _MODE_ARGUMENTS.items() if name in arguments}
+
+
+def apply(
+    network: nn.Module, params: PyTree, batch: PyTree, *, dropout_key: jax.Array | None = None
+) -> Any:
+    """Calls a network on a batch. Dropout is on if there is a key for it, and off otherwise."""
+    rngs = None if dropout_key is None else {"dropout": dropout_key}
+    mode = _mode(network, training=dropout_key is not None)
+    return network.apply({"params": params}, batch, rngs=rngs, **mode)
+
+
+def init(network: nn.Module, key: jax.Array, batch: PyTree) -> PyTree:
+    """Returns a network's first parameters, and refuses a network that `apply` cannot call."""
+    name = type(network).__name__
+    params_key, dropout_key = jax.random.split(key)
+    rngs = {"params": params_key, "dropout": dropout_key}
+    variables = dict(network.init(rngs, batch, **_mode(network, training=True)))
+    params = variables.pop("params", None)
+    if "batch_stats" in variables:
+        raise ValueError(
+            f"network {name} uses BatchNorm, whose running statistics are not supported; "
+            "use LayerNorm or GroupNorm"
+        )
+    if variables:
+        raise ValueError(f"network {name} keeps {sorted(variables)}; only 'params' are supported")
+    if params is None:
+        raise ValueError(f"network {name} has no parameters")
+    try:
+        jax.eval_shape(lambda: apply(network, params, batch))
+    except flax.errors.InvalidRngError as error:
+        raise ValueError(
+            f"network {name} draws random numbers when acting; give its __call__ a `train` "
+            "argument, and call Dropout with `deterministic=not train`"
+        ) from error
+    return params
+
+
+def inputs(spaces: PyTree, observation: PyTree, *, scale: bool) -> tuple[PyTree, tuple[int, ...]]:
+    """Turns raw observations into a network's inputs, with exactly one batch axis.
+
+    Discrete observations become one-hot. With `scale`, each entry of a Box that has two finite
+    bounds is mapped onto [−1, 1]. All else keeps the dtype of its space.
+
+    Returns:
+        The inputs, and the leading axes of `observation` that were merged into their batch axis.
+    """
+    space, leaf = jax.tree.leaves(spaces)[0], jax.tree.leaves(observation)[0]
+    leading = jnp.shape(leaf)[: max(jnp.ndim(leaf) - len(space.shape), 0)]
+
+    def encode(path: Any, space: Box | Discrete, x: Any) -> jax.Array:
+        x = jnp.asarray(x, jax.dtypes.canonicalize_dtype(space.dtype))
+        if x.shape != (*leading, *space.shape):
+            name = f"observation{jax.tree_util.keystr(path)}"
+            raise ValueError(f"{name} has shape {x.shape}, but its space has shape {space.shape}")
+        x = x.reshape(math.prod(leading), *space.shape)
+        if isinstance(space, Discrete):
+            return jax.nn.one_hot(x - space.start, space.n, dtype=jnp.float32)
+        return _to_unit_range(space, x) if scale else x
+
+    return jax.tree.map_with_path(encode, spaces, observation), leading
+
+
+def _to_unit_range(space: Box, x: jax.Array) -> jax.Array:
+    largest = np.finfo(np.float32).max  # Some envs write this where they mean no bound.
+    bounded = (space.low > -largest) & (space.high < largest) & (space.low < space.high)
+    low, high = np.where(bounded, space.low, -1)[None], np.where(bounded, space.high, 1)[None]
+    return (x.astype(jnp.float32) - (high / 2 + low / 2)) / (high / 2 - low / 2)

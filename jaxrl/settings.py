@@ -1,0 +1,154 @@
+"""Frozen pytrees of settings, and the checks that their fields share."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+INT32_MAX = 2**31 - 1
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Declares a field that shapes the compiled program: a size, a switch or a function."""
+    return dataclasses.field(default=default, metadata={"pytree_node": False})
+
+
+def is_static(field: dataclasses.Field[Any]) -> bool:
+    """Whether a field was declared with `static`, or with Flax's equivalent."""
+    return not field.metadata.get("pytree_node", True)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+class Settings:
+    """Base class of configs and envs: a frozen dataclass that is also a pytree.
+
+    Fields are leaves, so they can be traced and swept, unless declared with `static`. A subclass
+    puts its checks in `validate`, which runs when a user builds or replaces an instance, and not
+    when JAX rebuilds one around tracers or placeholders.
+    """
+
+    def __init_subclass__(cls, *, kw_only: bool = False) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=kw_only)(cls)
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        leaves = [f.name for f in fields if not is_static(f)]
+        statics = [f.name for f in fields if is_static(f)]
+
+        def flatten(self: Self) -> tuple[list[Any], tuple[Any, ...]]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in leaves]
+            return children, tuple(getattr(self, name) for name in statics)
+
+        def unflatten(fixed: tuple[Any, ...], children: Any) -> Self:
+            self = object.__new__(cls)
+            vars(self).update(zip([*statics, *leaves], [*fixed, *children], strict=True))
+            return self
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            if is_static(field):
+                vars(self)[field.name] = _by_value(getattr(self, field.name))
+        self.validate()
+
+    def validate(self) -> None:
+        """Raises an error that names the field, if a setting is out of range."""
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a checked copy with some fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+class _Partial(functools.partial[Any]):
+    """A partial that equals any other with the same function and arguments."""
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.func, self.args, tuple(sorted(self.keywords.items()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Partial) and self._parts() == other._parts()
+
+    def __hash__(self) -> int:
+        return hash(self._parts())
+
+
+def _by_value(value: Any) -> Any:
+    """Makes lists and partials compare by value, so that building one again does not retrace."""
+    if isinstance(value, list):
+        return tuple(_by_value(item) for item in value)
+    if type(value) is functools.partial:
+        partial = _Partial(value.func, *value.args, **value.keywords)
+        try:
+            hash(partial)
+        except TypeError:  # Its arguments can change, so only its identity is safe to compare.
+            return value
+        return partial
+    return value
+
+
+def as_arrays(tree: Any) -> Any:
+    """Copies every leaf to a fresh array of a fixed dtype, which a later call cannot promote.
+
+    A dataclass field annotated `float` becomes float32 even if it was given an integer, so
+    `discount=1` and `discount=0.99` share one compiled program.
+    """
+    if not dataclasses.is_dataclass(tree):
+        if isinstance(tree, numbers.Number | np.ndarray | np.generic | jax.Array):
+            return jnp.array(tree, dtype=jnp.result_type(tree))
+        return jax.tree.map(as_arrays, tree, is_leaf=lambda node: node is not tree)
+    fields = [f for f in dataclasses.fields(tree) if not is_static(f)]
+    copy = jax.tree.map(lambda leaf: leaf, tree)
+    for field in fields:
+        value = getattr(tree, field.name)
+        if value is not None and field.type in (float, float | None, "float", "float | None"):
+            value = jnp.asarray(value, jnp.float32)
+        object.__setattr__(copy, field.name, as_arrays(value))
+    return copy
+
+
+def check_number(
+    name: str,
+    value: Any,
+    low: float = -math.inf,
+    high: float = math.inf,
+    *,
+    above: float | None = None,
+    integer: bool = False,
+) -> None:
+    """Checks a leaf: a number, or an array of them for a sweep. A tracer cannot be checked."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    is_array = isinstance(value, numbers.Number | np.ndarray | jax.Array)
+    if not is_array or np.asarray(value).dtype.kind not in ("iu" if integer else "iuf"):
+        raise TypeError(f"{name} must be {'an integer' if integer else 'a number'}, got {value!r}")
+    array = np.asarray(value)
+    high = min(high, INT32_MAX) if integer else high
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, got {value}")
+    if above is not None and (array <= above).any():
+        raise ValueError(f"{name} must be above {above}, got {value}")
+    if (array < low).any():
+        raise ValueError(f"{name} must be at least {low}, got {value}")
+    if (array > high).any():
+        raise ValueError(f"{name} must be at most {high}, got {value}")
+
+
+def check_size(name: str, value: Any, low: int = 1, high: int = INT32_MAX) -> None:
+    """Checks a static integer."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < low:
+        raise ValueError(f"{name} must be at least {low}, got {value}")
+    if int(value) > high:
+        raise ValueError(f"{name} must be at most {high}, got {value}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Checks a switch."""
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -1,0 +1,197 @@
+"""The data and the protocols that envs, algorithms and loops exchange."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.spaces import Box, Discrete, Spec
+
+__all__ = [
+    "Algorithm",
+    "Box",
+    "Buffer",
+    "Discrete",
+    "Distribution",
+    "Env",
+    "Metrics",
+    "OnlineAlgorithm",
+    "Policy",
+    "PyTree",
+    "Spec",
+    "TimeStep",
+    "Transition",
+]
+
+PyTree: TypeAlias = Any
+Metrics: TypeAlias = dict[str, jax.Array]
+
+
+class TimeStep(struct.PyTreeNode):
+    """What one env shows after a reset or a step.
+
+    Attributes:
+        observation: A pytree that follows `spec.observation`.
+        reward: The reward for the step that led here; 0 after a reset.
+        terminated: The episode reached a real end, after which nothing more can be earned.
+        truncated: The episode was cut short, as by a time limit.
+        mask: Which actions are legal next, if `spec.masked`.
+        extras: Any further arrays, which are passed on to `Transition.extras`.
+    """
+
+    observation: PyTree
+    reward: Any = 0.0
+    terminated: Any = False
+    truncated: Any = False
+    mask: Any = None
+    extras: PyTree = None
+
+
+class Transition(struct.PyTreeNode, kw_only=True):
+    """One step of experience, or a batch of them along leading axes.
+
+    Attributes:
+        observation: What the policy saw.
+        action: What it did, in the env's units. Absent from observation-only data.
+        reward: What it earned. Absent from unlabelled data.
+        next_observation: The true successor, also at an episode's end: never a reset's.
+        terminated: The episode really ended, so a target must not bootstrap.
+        truncated: The episode was cut short, so a target still bootstraps.
+        mask: The actions that were legal at `observation`.
+        next_mask: The actions that are legal at `next_observation`.
+        log_prob: The acting policy's log-probability of `action`.
+        discount: Replaces the config's discount for this row, as for an n-step window.
+        weight: Multiplies this row's loss.
+        extras: Any further arrays.
+    """
+
+    observation: PyTree
+    action: Any = None
+    reward: Any = None
+    next_observation: PyTree
+    terminated: Any
+    truncated: Any = None
+    mask: Any = None
+    next_mask: Any = None
+    log_prob: Any = None
+    discount: Any = None
+    weight: Any = None
+    extras: PyTree = None
+
+
+class Distribution(Protocol):
+    """A distribution over actions, in the env's units."""
+
+    def sample(self, key: jax.Array) -> jax.Array: ...
+
+    def log_prob(self, action: jax.Array) -> jax.Array: ...
+
+
+class Policy(struct.PyTreeNode):
+    """A pytree that acts for one env; loops vmap it.
+
+    A subclass declares its arrays as fields and defines `distribution`, or `act` if it has memory
+    or cannot give a distribution.
+    """
+
+    def initial_memory(self) -> PyTree:
+        """The memory with which each episode starts."""
+        return ()
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
+        """The distribution from which `act` draws."""
+        raise NotImplementedError(f"{type(self).__name__} gives no action distribution")
+
+    def act(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array]:
+        """Returns the new memory, an action in the env's units, and its log-probability."""
+        distribution = self.distribution(memory, timestep)
+        action = distribution.sample(key)
+        return memory, action, distribution.log_prob(action)
+
+    @staticmethod
+    def from_function(function: Callable[..., Any], *, stochastic: bool = False) -> "Policy":
+        """Wraps `function(observation)`, or `function(key, observation)` if `stochastic`.
+
+        The function must be traceable by JAX. The log-probability is 0 for a deterministic
+        function, and NaN (unknown) for a stochastic one.
+        """
+        if not callable(function):
+            raise TypeError(f"function must be callable, got {function!r}")
+        return _FunctionPolicy(function, stochastic)
+
+
+class _FunctionPolicy(Policy):
+    function: Callable[..., Any] = struct.field(pytree_node=False)
+    stochastic: bool = struct.field(pytree_node=False)
+
+    def act(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array]:
+        if self.stochastic:
+            action, log_prob = self.function(key, timestep.observation), jnp.nan
+        else:
+            action, log_prob = self.function(timestep.observation), 0.0
+        return memory, jnp.asarray(action), jnp.float32(log_prob)
+
+
+class Env(Protocol):
+    """A functional env: a pytree whose numbers are leaves. It never resets itself."""
+
+    @property
+    def spec(self) -> Spec: ...
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]: ...
+
+    def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]: ...
+
+
+class Buffer(Protocol):
+    """Pure functions over stored experience. `rows` is a pytree with one leading axis."""
+
+    def init(self, rows: PyTree) -> PyTree:
+        """Allocates empty storage for rows like these: one step of every env, in a loop."""
+
+    def add(self, state: PyTree, rows: PyTree) -> PyTree:
+        """Stores rows."""
+
+    def ready(self, state: PyTree) -> jax.Array:
+        """Whether a batch can be drawn. A loop makes no update while this is false."""
+
+    def draw(self, state: PyTree, key: jax.Array) -> PyTree:
+        """Chooses the indices of a batch."""
+
+    def gather(self, state: PyTree, indices: PyTree) -> PyTree:
+        """Returns the batch at those indices."""
+
+    def prioritize(self, state: PyTree, indices: PyTree, priority: jax.Array) -> PyTree:
+        """Takes the `priority` that an update reported for the batch at those indices."""
+
+
+class Algorithm(Protocol):
+    """The names that every algorithm has, as a module or as any other object.
+
+    `Config` is a frozen pytree of settings. The state is a pytree that holds all that the next
+    update needs, with its config as `state.config`.
+    """
+
+    @property
+    def Config(self) -> type: ...
+
+    def init(self, key: jax.Array, spec: Spec, config: Any) -> Any: ...
+
+    def update(self, state: Any, batch: Any) -> tuple[Any, Metrics]: ...
+
+    def policy(self, state: Any, *, explore: bool = False) -> Policy: ...
+
+
+class OnlineAlgorithm(Algorithm, Protocol):
+    """An algorithm that can learn from an env.
+
+    It may also define `observe(state, transitions) -> state`, to be told of every env step.
+    """
+
+    def buffer(self, config: Any, spec: Spec) -> Buffer: ...
