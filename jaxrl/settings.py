@@ -39,11 +39,11 @@ class Settings:
         leaves = [f.name for f in fields if not is_static(f)]
         statics = [f.name for f in fields if is_static(f)]
 
-        def flatten(self: Self) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten(self: Settings) -> tuple[list[Any], tuple[Any, ...]]:
             children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in leaves]
             return children, tuple(getattr(self, name) for name in statics)
 
-        def unflatten(fixed: tuple[Any, ...], children: Any) -> Self:
+        def unflatten(fixed: tuple[Any, ...], children: Any) -> Settings:
             self = object.__new__(cls)
             vars(self).update(zip([*statics, *leaves], [*fixed, *children], strict=True))
             return self
@@ -92,23 +92,24 @@ def _by_value(value: Any) -> Any:
 
 
 def as_arrays(tree: Any) -> Any:
-    """Copies every leaf to a fresh array of a fixed dtype, which a later call cannot promote.
+    """Gives every leaf a fixed dtype, so that equal settings never compile twice.
 
-    A dataclass field annotated `float` becomes float32 even if it was given an integer, so
-    `discount=1` and `discount=0.99` share one compiled program.
+    A dataclass field annotated `float` becomes float32 even if it was given an integer. Python
+    numbers become NumPy arrays, which takes no compiling.
     """
-    if not dataclasses.is_dataclass(tree):
-        if isinstance(tree, numbers.Number | np.ndarray | np.generic | jax.Array):
-            return jnp.array(tree, dtype=jnp.result_type(tree))
-        return jax.tree.map(as_arrays, tree, is_leaf=lambda node: node is not tree)
-    fields = [f for f in dataclasses.fields(tree) if not is_static(f)]
-    copy = jax.tree.map(lambda leaf: leaf, tree)
-    for field in fields:
-        value = getattr(tree, field.name)
-        if value is not None and field.type in (float, float | None, "float", "float | None"):
-            value = jnp.asarray(value, jnp.float32)
-        object.__setattr__(copy, field.name, as_arrays(value))
-    return copy
+    if isinstance(tree, jax.Array):
+        return tree.astype(tree.dtype) if jax.typeof(tree).weak_type else tree
+    if isinstance(tree, numbers.Number | np.ndarray | np.generic):
+        return np.asarray(tree, jnp.result_type(tree))
+    if jax.tree_util.all_leaves([tree]):
+        raise TypeError(f"{tree!r} is not a number, so its field must be declared static")
+    converted = jax.tree.map(as_arrays, tree, is_leaf=lambda node: node is not tree)
+    for field in dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ():
+        value = getattr(converted, field.name)
+        is_float = field.type in (float, float | None, "float", "float | None")
+        if is_float and not is_static(field) and hasattr(value, "astype"):
+            object.__setattr__(converted, field.name, value.astype(np.float32))
+    return converted
 
 
 def check_number(
@@ -136,6 +137,16 @@ def check_number(
         raise ValueError(f"{name} must be at least {low}, got {value}")
     if (array > high).any():
         raise ValueError(f"{name} must be at most {high}, got {value}")
+
+
+def check_scalars(name: str, tree: Any) -> None:
+    """Refuses leaves with axes: a sweep's arrays must be mapped over before they are used."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if np.ndim(leaf):
+            raise ValueError(
+                f"{name}{jax.tree_util.keystr(path)} must be one number, but has shape "
+                f"{np.shape(leaf)}; to sweep it, use jax.vmap"
+            )
 
 
 def check_size(name: str, value: Any, low: int = 1, high: int = INT32_MAX) -> None:

@@ -34,7 +34,7 @@ class Box:
         self.low = self._bound("low", low)
         self.high = self._bound("high", high)
         if not (self.low <= self.high).all():
-            raise ValueError(f"low must not exceed high, got {low} and {high}")
+            raise ValueError(f"low must not exceed high, got {self.low} and {self.high}")
         self._identity = (self.shape, self.dtype, self.low.tobytes(), self.high.tobytes())
 
     def _bound(self, name: str, bound: ArrayLike) -> NDArray[np.float32]:
@@ -111,3 +111,10 @@ class Spec:
     def agent_shape(self) -> tuple[int, ...]:
         """The agent axis, or no axis."""
         return () if self.num_agents is None else (self.num_agents,)
+
+
+def check_structure(name: str, observation: Any, spaces: Any) -> None:
+    """Checks that an observation has one leaf for each space, under the same keys."""
+    given: Any = jax.tree.structure(observation)
+    if given != jax.tree.structure(spaces):
+        raise ValueError(f"{name} is {given}, but the spec says {jax.tree.structure(spaces)}")

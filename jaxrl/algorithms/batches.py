@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.spaces import check_structure
 from jaxrl.types import Discrete, Spec, Transition
 
 
@@ -24,9 +25,7 @@ def check_transitions(spec: Spec, batch: Any, *, needs: Collection[str]) -> Tran
         if getattr(batch, name) is None:
             raise ValueError(f"batch.{name} is missing")
     for name in ("observation", "next_observation"):
-        given, wanted = (jax.tree.structure(t) for t in (getattr(batch, name), spec.observation))
-        if given != wanted:
-            raise ValueError(f"batch.{name} is {given}, but the spec says {wanted}")
+        check_structure(f"batch.{name}", getattr(batch, name), spec.observation)
 
     rows = np.shape(jax.tree.leaves(batch.observation)[0])[:1]
     agents = (*rows, *spec.agent_shape)

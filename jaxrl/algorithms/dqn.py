@@ -20,11 +20,20 @@ from flax import struct
 
 from jaxrl.algorithms import schedules
 from jaxrl.algorithms.batches import check_transitions
+from jaxrl.algorithms.exploration import EpsilonGreedy, HoldingEpsilonGreedy, best
 from jaxrl.data import ReplayBuffer
-from jaxrl.networks import MLP, Categorical, calling
+from jaxrl.networks import MLP, calling
 from jaxrl.networks.distributions import pick
-from jaxrl.settings import Settings, as_arrays, check_choice, check_number, check_size, static
-from jaxrl.types import Discrete, Metrics, Policy, PyTree, Spec, TimeStep, Transition
+from jaxrl.settings import (
+    Settings,
+    as_arrays,
+    check_choice,
+    check_number,
+    check_scalars,
+    check_size,
+    static,
+)
+from jaxrl.types import Discrete, Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = ["Config", "State", "buffer", "init", "loss", "observe", "policy", "q_values", "update"]
 
@@ -45,6 +54,7 @@ class Config(Settings, kw_only=True):
         epsilon_end: The chance of a random action in the end.
         epsilon_steps: The env steps that a linear ε takes, or an exponential ε's time constant.
         epsilon_schedule: How ε falls.
+        epsilon_hold: For how many steps an exploring action is repeated.
         target_period: How often the target network moves, counted in `target_unit`.
         target_unit: Updates, env steps, or episodes. By episodes, the target moves after
             episodes 0, `target_period`, 2 · `target_period`, …, counted from 0.
@@ -69,7 +79,8 @@ class Config(Settings, kw_only=True):
     epsilon_end: float = 0.05
     epsilon_steps: int = 10_000
     epsilon_schedule: Literal["linear", "exponential"] = static(default="linear")
-    target_period: int = 250
+    epsilon_hold: int = static(default=1)
+    target_period: int = 100
     target_unit: Literal["updates", "steps", "episodes"] = static(default="updates")
     target_rate: float = 1.0
     double: bool = static(default=True)
@@ -107,6 +118,7 @@ class Config(Settings, kw_only=True):
             raise TypeError(f"hidden must be a tuple of widths, got {self.hidden!r}")
         for width in self.hidden:
             check_size("each width in hidden", width)
+        check_size("epsilon_hold", self.epsilon_hold)
         check_size("batch_size", self.batch_size)
         check_size("buffer_size", self.buffer_size, low=self.batch_size, high=2**30)
 
@@ -162,6 +174,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     if not isinstance(config, Config):
         raise TypeError(f"config must be a dqn.Config, got {config!r}")
     _actions(spec)
+    check_scalars("config", config)
     return _init(key, spec, as_arrays(config))
 
 
@@ -174,9 +187,9 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     params = calling.init(q.network, network_key, inputs)
     jax.eval_shape(q.replace(params=params), blank)  # Checks the network's output.
     return State(
-        config=config,
+        config=jax.tree.map(jnp.copy, config),
         params=params,
-        target_params=as_arrays(params),
+        target_params=jax.tree.map(jnp.copy, params),
         optimizer_state=as_arrays(config.optimizer(config.learning_rate).init(params)),
         updates=jnp.int32(0),
         env_steps=jnp.int32(0),
@@ -210,7 +223,7 @@ def loss(
 
     next_values = q.replace(params=state.target_params)(batch.next_observation)
     chooser = q(batch.next_observation) if config.double else next_values
-    next_value = pick(next_values, _best(chooser, batch.next_mask))
+    next_value = pick(next_values, best(chooser, batch.next_mask))
     discount = per_agent(config.discount if batch.discount is None else batch.discount)
     future = jnp.where(per_agent(batch.terminated), 0, discount * next_value)
     target = jax.lax.stop_gradient(per_agent(batch.reward) + future)
@@ -272,24 +285,18 @@ def observe(state: State, transitions: Transition) -> State:
 
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the greedy policy, or with `explore` the ε-greedy one at the current ε."""
-    q = _QFunction.of(state.config, state.spec, state.params)
-    return _EpsilonGreedy(q, _epsilon(state) if explore else jnp.float32(0))
+    config, spec = state.config, state.spec
+    q, start = _QFunction.of(config, spec, state.params), _actions(spec).start
+    if not explore:
+        return EpsilonGreedy(q, jnp.float32(0), start)
+    if config.epsilon_hold == 1:
+        return EpsilonGreedy(q, _epsilon(state), start)
+    return HoldingEpsilonGreedy(q, _epsilon(state), start, config.epsilon_hold, spec.agent_shape)
 
 
 def buffer(config: Config, spec: Spec) -> ReplayBuffer:
     """Returns the buffer that DQN learns from online."""
     return ReplayBuffer(config.buffer_size, config.batch_size)
-
-
-class _EpsilonGreedy(Policy):
-    q: _QFunction
-    epsilon: jax.Array
-
-    def distribution(self, memory: PyTree, timestep: TimeStep) -> Categorical:
-        actions, values = _actions(self.q.spec), self.q(timestep.observation)
-        greedy = jax.nn.one_hot(_best(values, timestep.mask), actions.n, dtype=jnp.float32)
-        uniform = Categorical.uniform(values.shape, timestep.mask).probs
-        return Categorical((1 - self.epsilon) * greedy + self.epsilon * uniform, actions.start)
 
 
 def _actions(spec: Spec) -> Discrete:
@@ -298,11 +305,6 @@ def _actions(spec: Spec) -> Discrete:
     if not isinstance(spec.action, Discrete):
         raise ValueError(f"dqn needs Discrete actions, but spec.action is {spec.action}")
     return spec.action
-
-
-def _best(values: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """The index of the best legal action; the first on a tie."""
-    return jnp.argmax(values if mask is None else jnp.where(mask, values, -jnp.inf), axis=-1)
 
 
 def _epsilon(state: State) -> jax.Array:

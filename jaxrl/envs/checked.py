@@ -4,33 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxrl.envs.registry import BUILT_IN, is_built_in, make
-from jaxrl.envs.time_limit import TimeLimit
+from jaxrl.settings import as_arrays
+from jaxrl.spaces import check_structure
 from jaxrl.types import Box, Discrete, Env, PyTree, Spec, TimeStep
-
-
-def resolve(env: Env | str) -> Env:
-    """Builds an env from its id, and refuses anything that is not a functional env."""
-    if isinstance(env, str):
-        if not is_built_in(env):
-            raise ValueError(f"env {env!r} is not a JAX env; built in are {', '.join(BUILT_IN)}")
-        return make(env)
-    if isinstance(env, TimeLimit):
-        resolve(env.env)
-    if not isinstance(getattr(env, "spec", None), Spec) or isinstance(env, type):
-        raise TypeError(
-            "env must be a built-in id, or a functional env with a jaxrl `spec`, `reset(key)` "
-            f"and `step(key, state, action)`; got {env!r}"
-        )
-    for leaf in jax.tree.leaves(env):
-        if not isinstance(leaf, int | float | np.generic | np.ndarray | jax.Array):
-            raise TypeError(
-                f"env must be a pytree of numbers, but holds {leaf!r}; derive its class from "
-                "jaxrl.Settings, and declare fields that are not numbers with jaxrl.static"
-            )
-    return env
 
 
 def reset(env: Env, key: jax.Array) -> tuple[PyTree, TimeStep]:
@@ -40,7 +17,11 @@ def reset(env: Env, key: jax.Array) -> tuple[PyTree, TimeStep]:
 
 def step(env: Env, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
     """Calls `env.step`."""
-    return _conform(env.spec, env.step(key, state, action), "env.step")
+    after, timestep = _conform(env.spec, env.step(key, state, action), "env.step")
+    was, now = _types(state), _types(after)
+    if was != now:
+        raise TypeError(f"env.step's state is {now}, but env.reset's is {was}")
+    return after, timestep
 
 
 def action(spec: Spec, chosen: Any) -> jax.Array:
@@ -52,11 +33,7 @@ def _conform(spec: Spec, result: Any, source: str) -> tuple[PyTree, TimeStep]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
         raise TypeError(f"{source} must return (state, TimeStep), got {jax.tree.structure(result)}")
     state, shown = result
-    if jax.tree.structure(shown.observation) != jax.tree.structure(spec.observation):
-        raise ValueError(
-            f"{source}'s observation is {jax.tree.structure(shown.observation)}, but the spec "
-            f"says {jax.tree.structure(spec.observation)}"
-        )
+    check_structure(f"{source}'s observation", shown.observation, spec.observation)
     if spec.masked != (shown.mask is not None):
         given = "no mask" if spec.masked else "a mask"
         raise ValueError(f"{source} gives {given}, but spec.masked is {spec.masked}")
@@ -68,20 +45,18 @@ def _conform(spec: Spec, result: Any, source: str) -> tuple[PyTree, TimeStep]:
     mask = shown.mask
     if isinstance(spec.action, Discrete) and spec.masked:
         mask = _array(f"{source}'s mask", mask, (*spec.agent_shape, spec.action.n), bool)
-    return strong(state), TimeStep(
+    return as_arrays(state), TimeStep(
         jax.tree.map_with_path(conform_observation, shown.observation, spec.observation),
         _array(f"{source}'s reward", shown.reward, (), jnp.float32),
         _array(f"{source}'s terminated", shown.terminated, (), bool),
         _array(f"{source}'s truncated", shown.truncated, (), bool),
         mask,
-        strong(shown.extras),
+        as_arrays(shown.extras),
     )
 
 
-def strong(tree: PyTree) -> PyTree:
-    """Turns Python numbers and weakly typed arrays into arrays of a fixed dtype."""
-    arrays = jax.tree.map(jnp.asarray, tree)
-    return jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, arrays)
+def _types(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", as_arrays(tree))
 
 
 def _in_space(name: str, x: Any, space: Box | Discrete, agents: tuple[int, ...]) -> jax.Array:

@@ -16,8 +16,9 @@ class Physics(Settings):
     """
 
     def validate(self) -> None:
-        for field in dataclasses.fields(self):  # type: ignore[arg-type]
-            check_number(field.name, getattr(self, field.name))
+        for field in dataclasses.fields(self):
+            is_positive = any(word in field.name for word in ("mass", "length", "max_", "dt"))
+            check_number(field.name, getattr(self, field.name), above=0 if is_positive else None)
 
 
 def wrap_angle(angle: jax.Array) -> jax.Array:

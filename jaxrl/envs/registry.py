@@ -3,12 +3,16 @@
 import dataclasses
 from typing import Any, Literal
 
+import jax
+import numpy as np
+
 from jaxrl.envs.acrobot import Acrobot
 from jaxrl.envs.cartpole import CartPole
 from jaxrl.envs.mountain_car import MountainCar, MountainCarContinuous
 from jaxrl.envs.pendulum import Pendulum
 from jaxrl.envs.time_limit import TimeLimit
 from jaxrl.settings import check_choice
+from jaxrl.types import Env, Spec
 
 # Each built-in env's class and time limit.
 BUILT_IN: dict[str, tuple[Any, int]] = {
@@ -33,7 +37,7 @@ def make(id: str, backend: Literal["jax", "gymnasium"] | None = None, **kwargs: 
     if not isinstance(id, str):
         raise TypeError(f"id must be a string, got {id!r}")
     check_choice("backend", backend, (None, "jax", "gymnasium"))
-    if backend == "gymnasium" or (backend is None and not is_built_in(id)):
+    if backend == "gymnasium" or (backend is None and not _is_built_in(id)):
         import gymnasium
 
         return gymnasium.make(id, **kwargs)
@@ -47,7 +51,7 @@ def make(id: str, backend: Literal["jax", "gymnasium"] | None = None, **kwargs: 
     return TimeLimit(cls(**kwargs), limit)
 
 
-def is_built_in(id: str) -> bool:
+def _is_built_in(id: str) -> bool:
     """Whether `make` takes this id for one of ours."""
     return id in BUILT_IN or id.startswith("jaxrl/")
 
@@ -56,3 +60,25 @@ def identify(env: Any) -> str | None:
     """The id from which `make` builds an env of this kind, whatever its numbers."""
     inner = type(env.env) if type(env) is TimeLimit else None
     return next((id for id, (cls, _) in BUILT_IN.items() if cls is inner), None)
+
+
+def resolve(env: Env | str) -> Env:
+    """Builds an env from its id, and refuses anything that is not a functional env."""
+    if isinstance(env, str):
+        if not _is_built_in(env):
+            raise ValueError(f"env {env!r} is not a JAX env; built in are {', '.join(BUILT_IN)}")
+        return make(env)
+    if isinstance(env, TimeLimit):
+        resolve(env.env)
+    if not isinstance(getattr(env, "spec", None), Spec) or isinstance(env, type):
+        raise TypeError(
+            "env must be a built-in id, or a functional env with a jaxrl `spec`, `reset(key)` "
+            f"and `step(key, state, action)`; got {env!r}"
+        )
+    for leaf in jax.tree.leaves(env):
+        if not isinstance(leaf, int | float | np.generic | np.ndarray | jax.Array):
+            raise TypeError(
+                f"env must be a pytree of numbers, but holds {leaf!r}; derive its class from "
+                "jaxrl.Settings, and declare fields that are not numbers with jaxrl.static"
+            )
+    return env

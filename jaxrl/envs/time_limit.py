@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxrl.envs import checked
 from jaxrl.settings import Settings, check_number
 from jaxrl.types import Env, PyTree, Spec, TimeStep
 
@@ -25,11 +26,11 @@ class TimeLimit(Settings):
         return self.env.spec
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
-        inner, timestep = self.env.reset(key)
+        inner, timestep = checked.reset(self.env, key)
         return (inner, jnp.int32(0)), timestep
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
         inner, taken = state
-        inner, timestep = self.env.step(key, inner, action)
+        inner, timestep = checked.step(self.env, key, inner, action)
         truncated = jnp.logical_or(timestep.truncated, taken + 1 >= self.max_episode_steps)
         return (inner, taken + 1), timestep.replace(truncated=truncated)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl import algorithms, envs
-from jaxrl.envs import checked
+from jaxrl.envs.registry import resolve
 from jaxrl.experiment import checkpoints, descriptions
 from jaxrl.experiment.folder import Folder
 from jaxrl.experiment.run import Run
@@ -39,7 +39,7 @@ def load(
     run = Run(title(stored), stored["seeds"], folder.path)
     run.history = folder.read_history()
     run.algorithm, run.config = algorithm, config
-    run.env = None if env is None else checked.resolve(env)
+    run.env = None if env is None else resolve(env)
     check_same(folder, stored, describe(algorithm, config, run.env), config)
     try:
         _rebuild(run, folder, stored)
@@ -98,7 +98,7 @@ def _rebuild(run: Run, folder: Folder, stored: Mapping[str, Any]) -> None:
 
     if latest is None:
         raise ValueError(f"{folder.path} has no checkpoint yet")
-    init = jax.vmap(lambda s: run.algorithm.init(jax.random.key(s), run.env.spec, config))
     config = as_arrays(run.config)
+    init = jax.vmap(lambda s: run.algorithm.init(jax.random.key(s), run.env.spec, config))
     template = jax.eval_shape(init, np.zeros(len(run.seeds), np.int32))
     run._state = checkpoints.restore(latest[1], "state", template)

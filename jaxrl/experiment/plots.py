@@ -28,7 +28,7 @@ def pyplot() -> Any:
 
 
 def interquartile_mean(values: ArrayLike) -> float:
-    """The mean without the lowest and highest quarters, each rounded down (Agarwal et al., 2021)."""
+    """The mean without the lowest and highest quarters, each rounded down to whole values."""
     ordered = np.sort(np.ravel(values))
     cut = len(ordered) // 4
     return float(ordered[cut : len(ordered) - cut].mean())

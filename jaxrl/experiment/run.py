@@ -21,7 +21,7 @@ class Run:
         steps: The env steps per seed at which `state` was taken.
         history: A dict for each iteration and seed. NaN means not measured.
         out: The folder that holds the run, if any.
-        algorithm: The algorithm. Like `config` and `env`, it is None if `load` could not rebuild it.
+        algorithm: The algorithm. Like `config` and `env`, None if `load` could not rebuild it.
         config: The config, with no seed axis.
         env: The env.
     """

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.envs import checked
+from jaxrl.envs.registry import resolve
 from jaxrl.loops import rollouts
 from jaxrl.loops.policies import as_policy
 from jaxrl.settings import check_size
@@ -55,7 +55,7 @@ def evaluate(
     num_envs = episodes if num_envs is None else num_envs
     check_size("num_envs", num_envs)
     key = jax.random.key(0) if key is None else key
-    env, policy = checked.resolve(env), as_policy(policy)
+    env, policy = resolve(env), as_policy(policy)
     return _evaluate(env, policy, key, max_steps, episodes, min(num_envs, episodes))
 
 

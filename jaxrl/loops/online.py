@@ -11,11 +11,11 @@ import numpy as np
 from flax import struct
 
 from jaxrl.algorithms.schedules import count
-from jaxrl.envs import checked
+from jaxrl.envs.registry import resolve
 from jaxrl.loops import rollouts
 from jaxrl.loops.policies import RandomPolicy, WarmingUp
 from jaxrl.loops.tally import Tally
-from jaxrl.settings import INT32_MAX, Settings, check_number, check_size, static
+from jaxrl.settings import INT32_MAX, Settings, as_arrays, check_number, check_size, static
 from jaxrl.types import Buffer, Metrics, Policy, PyTree, Transition
 
 # How many steps' keys are derived at once, outside the loop over those steps.
@@ -89,7 +89,7 @@ class Online(Settings):
     num_updates: int = static(default=1)
 
     def __post_init__(self) -> None:
-        vars(self).update(algorithm=_Functions.of(self.algorithm), env=checked.resolve(self.env))
+        vars(self).update(algorithm=_Functions.of(self.algorithm), env=resolve(self.env))
         super().__post_init__()
 
     def validate(self) -> None:
@@ -170,7 +170,8 @@ def advance(loop: Online, carry: Carry, length: jax.Array) -> Carry:
         env_keys, learn_keys = jax.vmap(keys_of_turn)(carry.clock + jnp.arange(_BLOCK))
 
         def turn(j: jax.Array, carry: Carry) -> Carry:
-            carry, transitions = _act(loop, carry, env_keys[j])
+            # `clone` tells the key-reuse checker what it cannot see: each j gives other keys.
+            carry, transitions = _act(loop, carry, jax.random.clone(env_keys[j]))
             carry = _learn(loop, carry, learn_keys[j])
             if loop.algorithm.observe is None:
                 return carry
@@ -196,7 +197,7 @@ def _init(loop: Online, key: jax.Array, state: Any) -> Carry:
 
     metrics = jax.eval_shape(one_update, state, stored, key)[1]
     return Carry(
-        state=checked.strong(state),
+        state=as_arrays(state),
         buffer=stored,
         clock=jnp.int32(0),
         key=key,
@@ -249,7 +250,8 @@ def _learn(loop: Online, carry: Carry, key: jax.Array) -> Carry:
 
     def update(i: jax.Array, learner: tuple[Any, PyTree, Tally]) -> tuple[Any, PyTree, Tally]:
         state, stored, tally = learner
-        indices = buffer.draw(stored, key if loop.num_updates == 1 else jax.random.fold_in(key, i))
+        own_key = jax.random.clone(key) if loop.num_updates == 1 else jax.random.fold_in(key, i)
+        indices = buffer.draw(stored, own_key)
         state, metrics = loop.algorithm.update(state, buffer.gather(stored, indices))
         if "priority" in metrics:
             stored = buffer.prioritize(stored, indices, metrics["priority"])

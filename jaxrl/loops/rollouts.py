@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.envs import checked
+from jaxrl.envs.registry import resolve
 from jaxrl.loops.policies import as_policy
-from jaxrl.settings import check_size
+from jaxrl.settings import as_arrays, check_size
 from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition
 
 
@@ -31,7 +32,7 @@ class Episode(struct.PyTreeNode):
 def start(env: Env, policy: Policy, key: jax.Array) -> Episode:
     """Begins an episode in one env."""
     env_state, timestep = checked.reset(env, key)
-    memory = checked.strong(policy.initial_memory())
+    memory = as_arrays(policy.initial_memory())
     return Episode(env_state, timestep.replace(extras=None), memory, jnp.float32(0), jnp.int32(0))
 
 
@@ -58,7 +59,7 @@ def step(
     # Extras go to the transition alone, so a reset need not invent any.
     shown = after.replace(extras=None)
     total = episode.total_reward + after.reward
-    return Episode(env_state, shown, checked.strong(memory), total, episode.length + 1), transition
+    return Episode(env_state, shown, as_arrays(memory), total, episode.length + 1), transition
 
 
 def autoreset(episode: Episode, fresh: Episode) -> Episode:
@@ -83,7 +84,7 @@ def rollout(
     """
     check_size("length", length)
     check_size("num_envs", num_envs)
-    return _rollout(checked.resolve(env), as_policy(policy), key, length, num_envs)
+    return _rollout(resolve(env), as_policy(policy), key, length, num_envs)
 
 
 @functools.partial(jax.jit, static_argnames=("length", "num_envs"))

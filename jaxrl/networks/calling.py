@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
+from jaxrl.spaces import check_structure
 from jaxrl.types import Box, Discrete, PyTree
 
 # The argument by which a network switches dropout, and its value during an update.
 _MODE_ARGUMENTS = {"train": True, "training": True, "deterministic": False}
 
 
-def _mode(network: nn.Module, training: bool) -> dict[str, bool]:
+def _mode(network: nn.Module, training: bool) -> dict[str, Any]:
     arguments = inspect.signature(network.__call__).parameters
     return {name: on == training for name, on in _MODE_ARGUMENTS.items() if name in arguments}
 
@@ -65,6 +66,7 @@ def inputs(spaces: PyTree, observation: PyTree, *, scale: bool) -> tuple[PyTree,
     Returns:
         The inputs, and the leading axes of `observation` that were merged into their batch axis.
     """
+    check_structure("observation", observation, spaces)
     space, leaf = jax.tree.leaves(spaces)[0], jax.tree.leaves(observation)[0]
     leading = jnp.shape(leaf)[: max(jnp.ndim(leaf) - len(space.shape), 0)]
 
