@@ -1,0 +1,39 @@
+# Each target sets up the environment that it needs. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= .venv-peers
+
+.PHONY: demo test test-without-torch lint bench-speed bench-learning
+
+demo: $(VENV)/.with-plot
+	$(VENV)/bin/jaxrl train dqn --env CartPole-v1 --eval-episodes 100 \
+		--out runs/demo --plot runs/demo/curve.png
+
+test: $(VENV)/.with-dev
+	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile
+
+# Tests that need PyTorch skip where it is absent.
+test-without-torch: $(VENV)/.with-test
+	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.with-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+bench-speed: $(VENV)/.with-plot $(PEERS)/.ready
+	$(VENV)/bin/python -m bench.dqn_speed --peers $(PEERS)/bin/python
+
+bench-learning: $(VENV)/.with-dev
+	$(VENV)/bin/python -m bench.dqn_learning
+	$(VENV)/bin/python -m bench.acrobot_recipe
+
+$(VENV)/.with-%: pyproject.toml
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable ".[$*]"
+	touch $@
+
+$(PEERS)/.ready: bench/peers.txt
+	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --requirement bench/peers.txt
+	touch $@

@@ -1,0 +1,204 @@
+"""What every algorithm must do. A new one joins by adding to CASES."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen as nn
+
+import jaxrl
+from jaxrl.algorithms import BUILT_IN, dqn
+from jaxrl.experiment import checkpoints
+from tests import probes
+from tests.helpers import TINY, assert_close, assert_identical, member, on_host, start_loop
+
+
+class WithDropout(nn.Module):
+    @nn.compact
+    def __call__(self, observation, train):
+        x = jnp.tanh(nn.Dense(8)(observation["position"]))
+        return nn.Dense(3)(nn.Dropout(0.5)(x, deterministic=not train))
+
+
+@dataclasses.dataclass
+class Case:
+    algorithm: Any
+    config: Any
+    env: Any
+
+    def state(self, seed=0, **changes):
+        config = dataclasses.replace(self.config, **changes)
+        return self.algorithm.init(jax.random.key(seed), self.env.spec, config)
+
+    def batches(self, count):
+        """Batches as the algorithm's own buffer gives them, stacked."""
+        policy = self.algorithm.policy(self.state(), explore=True)
+        rows = jaxrl.loops.rollout(self.env, policy, jax.random.key(1), length=20, num_envs=2)
+        buffer = self.algorithm.buffer(self.config, self.env.spec)
+        stored, _ = jax.lax.scan(
+            lambda stored, step: (buffer.add(stored, step), None),
+            buffer.init(member(rows, 0)),
+            rows,
+        )
+        keys = jax.random.split(jax.random.key(2), count)
+        return jax.vmap(lambda key: buffer.gather(stored, buffer.draw(stored, key)))(keys)
+
+    def loop(self, **settings):
+        return jaxrl.loops.Online(self.algorithm, self.env, **settings)
+
+    def carry(self, loop, seed=0, **changes):
+        return start_loop(loop, dataclasses.replace(self.config, **changes), seed, self.algorithm)
+
+
+CASES = {
+    "dqn": Case(dqn, TINY.replace(target_period=2), jaxrl.envs.make("CartPole-v1")),
+    "dqn with every option": Case(
+        dqn,
+        TINY.replace(
+            network=WithDropout(),
+            optimizer=optax.adamw,
+            loss="huber",
+            double=False,
+            max_grad_norm=1.0,
+            decay_updates=100,
+            target_unit="episodes",
+            target_rate=0.5,
+            epsilon_schedule="exponential",
+            epsilon_hold=2,
+        ),
+        jaxrl.envs.TimeLimit(probes.Team(), 3),
+    ),
+}
+
+
+@pytest.fixture(params=CASES.values(), ids=CASES)
+def case(request):
+    return request.param
+
+
+def test_every_built_in_algorithm_has_a_case():
+    assert {case.algorithm for case in CASES.values()} == set(BUILT_IN.values())
+
+
+def test_init_is_repeatable_and_follows_the_seed(case):
+    assert_identical(case.state(3), case.state(3))
+    with pytest.raises(AssertionError):
+        assert_identical(case.state(3).params, case.state(4).params)
+
+
+def test_init_gives_strongly_typed_arrays_that_share_no_memory(case):
+    rate = jnp.float32(0.01)
+    leaves = jax.tree.leaves(case.state(learning_rate=rate, discount=1))
+    assert all(isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type for leaf in leaves)
+    addresses = [leaf.unsafe_buffer_pointer() for leaf in [rate, *leaves]]
+    assert len(set(addresses)) == len(addresses)
+
+
+def test_update_is_pure_and_keeps_shapes_and_dtypes(case):
+    state, batch = case.state(), member(case.batches(1), 0)
+    before = on_host((state, batch))
+    new, metrics = case.algorithm.update(state, batch)
+
+    assert_identical((state, batch), before)
+    assert_identical(case.algorithm.update(state, batch), (new, metrics))
+    assert jax.tree.structure(new) == jax.tree.structure(state)
+    assert list(map(jax.typeof, jax.tree.leaves(new))) == list(
+        map(jax.typeof, jax.tree.leaves(state))
+    )
+    with pytest.raises(AssertionError):
+        assert_close(new.params, state.params)
+    for name, value in metrics.items():
+        assert value.shape == ((case.config.batch_size,) if name == "priority" else ())
+
+
+def test_jit_scan_and_vmap_agree_with_a_plain_loop(case):
+    update, batches = case.algorithm.update, case.batches(3)
+    starts = [case.state(0), case.state(1, learning_rate=0.03, discount=0.5)]
+
+    def plain_loop(update, state):
+        history = []
+        for i in range(3):
+            state, metrics = update(state, member(batches, i))
+            history.append(metrics)
+        return state, jax.tree.map(lambda *x: jnp.stack(x), *history)
+
+    def scanned(state):
+        return jax.lax.scan(update, state, batches)
+
+    expected = [plain_loop(update, state) for state in starts]
+    assert_close(plain_loop(jax.jit(update), starts[0]), expected[0])
+    assert_close(scanned(starts[0]), expected[0])
+    swept = jax.vmap(scanned)(jax.tree.map(lambda *x: jnp.stack(x), *starts))
+    assert_close([member(swept, 0), member(swept, 1)], expected)
+
+
+def test_one_trace_serves_all_seeds_rates_and_a_reloaded_state(case, tmp_path):
+    traces, batch = [], member(case.batches(1), 0)
+
+    @jax.jit
+    def update(state):
+        traces.append(None)
+        return case.algorithm.update(state, batch)[0]
+
+    update(case.state(1, learning_rate=np.float64(0.5), discount=1))
+    state = update(update(update(case.state())))
+    checkpoints.save(tmp_path / "saved", {"state": state})
+    restored = checkpoints.restore(tmp_path / "saved", "state", jax.eval_shape(case.state))
+    assert_identical(update(restored), update(state))
+    assert len(traces) == 1
+
+
+def test_the_loop_compiles_once_and_moves_nothing_to_or_from_the_host(case, compilations):
+    case.loop().run(case.carry(case.loop()), 10)
+    compilations.clear()
+    loop = jax.device_put(case.loop().replace(env=jax.tree.map(lambda x: x, case.env)))
+    carry = case.carry(case.loop(), seed=1, learning_rate=0.02)
+    with jax.transfer_guard("disallow"):
+        loop.run(loop.run(carry, 25)[0], 3)
+    assert compilations == []
+    assert "callback" not in jax.jit(lambda carry: loop.run(carry, 5)).lower(carry).as_text()
+
+
+def test_the_loop_under_vmap_agrees_with_each_member_alone(case):
+    loop = case.loop()
+
+    def train(seed, rate):
+        return loop.run(case.carry(loop, seed, learning_rate=rate), 12)
+
+    swept = jax.vmap(train)(jnp.array([3, 4]), jnp.array([0.001, 0.01]))
+    for i, (seed, rate) in enumerate([(3, 0.001), (4, 0.01)]):
+        (carry, metrics), (alone, its_metrics) = member(swept, i), train(seed, rate)
+        assert_close((carry.state, metrics), (alone.state, its_metrics))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_loop_lowers_for_accelerators(case, platform):
+    loop = case.loop(num_envs=2, warmup=4)
+    leaves, structure = jax.tree.flatten(jax.eval_shape(lambda: case.carry(loop)))
+
+    def run(leaves, steps):
+        return jax.tree.leaves(loop.run(jax.tree.unflatten(structure, leaves), steps))
+
+    exported = jax.export.export(jax.jit(run), platforms=[platform])(leaves, 100)
+    assert exported.platforms == (platform,)
+    assert "stablehlo.dot_general" in exported.mlir_module()
+
+
+def test_no_key_is_used_twice(case):
+    loop = case.loop(warmup=2, num_updates=2)
+    with jax.debug_key_reuse(True):
+        jax.make_jaxpr(lambda: loop.run(case.carry(loop), 5))()
+
+
+def test_the_policy_acts_in_the_spec_and_reports_its_own_log_probability(case):
+    policy = case.algorithm.policy(case.state(), explore=True)
+    _, shown = case.env.reset(jax.random.key(0))
+    memory, spec = policy.initial_memory(), case.env.spec
+    _, action, log_prob = policy.act(memory, jax.random.key(1), shown)
+    assert action.shape == (*spec.agent_shape, *spec.action.shape)
+    assert action.dtype == spec.action.dtype
+    assert_close(log_prob, policy.distribution(memory, shown).log_prob(action))

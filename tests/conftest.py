@@ -1,0 +1,34 @@
+import os
+import pathlib
+
+import jax
+import pytest
+
+os.environ["MPLBACKEND"] = "agg"
+# Tests spend their time compiling, and not running.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")  # GPUs default to TF32.
+
+
+@pytest.fixture
+def public_data():
+    """The folder of public data and trained policies, which is not part of the repository."""
+    folder = os.environ.get("JAXRL_TEST_DATA")
+    if not folder:
+        pytest.skip("JAXRL_TEST_DATA is not set")
+    return pathlib.Path(folder)
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that XLA is asked to compile during the test, as a growing list."""
+    names = []
+
+    def listen(event, duration, fun_name="", **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,92 @@
+"""Small things that many tests share."""
+
+import functools
+
+import chex
+import jax
+import numpy as np
+import optax
+
+import jaxrl
+from jaxrl.algorithms import dqn
+from jaxrl.networks import from_state_dict
+
+# Optax's counterparts of PyTorch's optimisers, at PyTorch's defaults.
+OPTIMIZERS = {
+    "adam": optax.adam,
+    "rmsprop": functools.partial(optax.rmsprop, decay=0.99, eps=1e-8, eps_in_sqrt=False),
+    "sgd": optax.sgd,
+}
+
+# One small config for many tests, so that they share compiled programs.
+TINY = dqn.Config(hidden=(8,), batch_size=4, buffer_size=50, target_period=7, epsilon_steps=100)
+
+
+def on_host(tree):
+    def convert(leaf):
+        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
+            leaf.dtype, jax.dtypes.prng_key
+        )
+        return np.array(jax.random.key_data(leaf) if is_key else leaf)
+
+    return jax.tree.map(convert, tree)
+
+
+def assert_identical(a, b):
+    chex.assert_trees_all_equal(on_host(a), on_host(b), strict=True)
+
+
+def assert_close(a, b):
+    """Equal but for the order of float32 sums."""
+    chex.assert_trees_all_close(on_host(a), on_host(b), rtol=1e-5, atol=1e-6)
+
+
+def member(tree, index):
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def vector_spec(size, actions, **options):
+    return jaxrl.Spec(jaxrl.Box(-np.inf, np.inf, (size,)), jaxrl.Discrete(actions), **options)
+
+
+def random_batch(spec, rows, seed=0):
+    """Transitions that follow a spec with discrete actions."""
+    rng, leading = np.random.default_rng(seed), (rows, *spec.agent_shape)
+
+    def draw(space):
+        if isinstance(space, jaxrl.Discrete):
+            return rng.integers(space.start, space.start + space.n, leading, np.int32)
+        if space.dtype == np.uint8:
+            return rng.integers(0, 256, (*leading, *space.shape), np.uint8)
+        return rng.normal(size=(*leading, *space.shape)).astype(np.float32)
+
+    return jaxrl.Transition(
+        observation=jax.tree.map(draw, spec.observation),
+        action=draw(spec.action),
+        reward=rng.normal(0, 2, rows).astype(np.float32),
+        next_observation=jax.tree.map(draw, spec.observation),
+        terminated=rng.random(rows) < 0.25,
+        truncated=rng.random(rows) < 0.25,
+        next_mask=rng.random((*leading, spec.action.n)) < 0.7 if spec.masked else None,
+    )
+
+
+def dqn_from_state_dict(state_dict, spec, config):
+    state = dqn.init(jax.random.key(0), spec, config)
+    params = from_state_dict(state_dict, state.params)
+    return state.replace(params=params, target_params=params)
+
+
+def start_loop(loop, config, seed=0, algorithm=dqn):
+    state_key, loop_key = jax.random.split(jax.random.key(seed))
+    return loop.init(loop_key, algorithm.init(state_key, loop.env.spec, config))
+
+
+def train(**options):
+    """A tiny run of DQN."""
+    defaults = {"env": "CartPole-v1", "config": TINY, "steps": 200, "eval_every": 100}
+    return jaxrl.train(dqn, **defaults | {"progress": False} | options)
+
+
+def timeless(history):
+    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in history]

@@ -1,0 +1,1 @@
+"""Plain PyTorch versions of the algorithms. They import nothing from jaxrl."""

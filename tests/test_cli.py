@@ -1,0 +1,60 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import jaxrl
+from jaxrl.algorithms import dqn, tuned
+from jaxrl.cli import main
+from tests.helpers import assert_identical
+
+
+def test_the_command_is_train_and_nothing_more(tmp_path):
+    flags = "--env CartPole-v1 --steps 1200 --seed 3 --out run --plot run/curve.png"
+    command = [sys.executable, "-m", "jaxrl", "train", "dqn", *flags.split()]
+    environment = os.environ | {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+    expected = jaxrl.train(dqn, env="CartPole-v1", steps=1200, seed=3, progress=False)
+    assert_identical(jaxrl.load(tmp_path / "run").state, expected.state)
+    score = expected.latest[0]["evaluation/return_mean"]
+    assert f"Seed 3: greedy return {score:.1f} after 1,200 steps" in result.stdout
+    assert "tuned settings" in result.stderr
+    assert "100%" in result.stderr
+    assert (tmp_path / "run" / "curve.png").stat().st_size > 0
+
+
+def test_flags_change_the_tuned_settings_one_by_one(monkeypatch, capsys):
+    calls = []
+    monkeypatch.setattr(jaxrl, "train", lambda _, **o: calls.append(o) or jaxrl.Run("", [], None))
+    flags = "--config.hidden 8 4 --config.loss huber --config.no-double --config.decay-updates None"
+    main(["train", "dqn", "--env=MountainCar-v0", "--num-envs", "2", *flags.split()])
+
+    (options,), preset = calls, tuned(dqn, "MountainCar-v0")
+    changes = {"hidden": (8, 4), "loss": "huber", "double": False, "decay_updates": None}
+    assert options["config"] == preset.config.replace(**changes)
+    assert options.items() >= {"steps": preset.steps, **preset.loop, "num_envs": 2}.items()
+    assert "tuned settings" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "required"),
+        ("train ddqn --env CartPole-v1", "invalid choice"),
+        ("train dqn", "--env"),
+        ("train dqn --env Cartpole-v1", "built in are"),
+        ("train dqn --env Pendulum-v1 --steps 10", "dqn needs Discrete actions"),
+        ("train dqn --env CartPole-v1 --steps many", "--steps"),
+        ("train dqn --env CartPole-v1 --config.discount 2", "discount must be at most 1"),
+        ("train dqn --env CartPole-v1 --config.discont 2", "--config.discont"),
+        ("train dqn --env CartPole-v1 --plot curve.txt", "--plot must end in one of"),
+    ],
+)
+def test_bad_input_gets_a_message_and_status_2(arguments, message, capsys):
+    with pytest.raises(SystemExit) as exit:
+        main(arguments.split())
+    assert exit.value.code == 2
+    assert message in capsys.readouterr().err
