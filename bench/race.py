@@ -23,7 +23,7 @@ class Entry:
 
 
 def race(entries: dict[str, Entry], rounds: int) -> dict[str, list[float]]:
-    """Returns each entry's microseconds per step in each round. Set-up and compiling are left out."""
+    """Returns each entry's microseconds per step in each round, after one round to compile."""
     with contextlib.ExitStack() as stack:
         workers = {}
         for name, entry in entries.items():
