@@ -53,6 +53,11 @@ class Settings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             if is_static(field):
+                if isinstance(getattr(self, field.name), np.ndarray | jax.Array):
+                    raise TypeError(
+                        f"{field.name} is static, so it cannot be an array; make it a plain "
+                        "field, or a tuple"
+                    )
                 vars(self)[field.name] = _by_value(getattr(self, field.name))
         self.validate()
 

@@ -45,12 +45,13 @@ def test_static_parts_that_are_built_again_do_not_retrace():
         (lambda: Box(1, 0), "low must not exceed high"),
         (lambda: Box(np.nan, 0), "low must not exceed high"),
         (lambda: Box([0, 0], 1, (3,)), r"low has shape \(2,\), not \(3,\)"),
+        (lambda: dqn.Config(hidden=np.ones(2, int)), "hidden is static, so it cannot be an array"),
         (lambda: Discrete(0), "n must be at least 1"),
         (lambda: Spec((4,), Discrete(2)), "observation must be a jaxrl Box or Discrete"),
         (lambda: Spec(Discrete(2), 2), "action must be a jaxrl Box or Discrete"),
         (lambda: Spec(Discrete(2), Box(0, 1), masked=True), "masked needs Discrete actions"),
     ],
 )
-def test_a_bad_space_is_refused(build, message):
+def test_a_bad_space_or_static_field_is_refused(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()

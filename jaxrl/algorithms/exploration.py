@@ -60,7 +60,7 @@ class HoldingEpsilonGreedy(EpsilonGreedy):
         index = action - self.start
         strays = index != best(self.values(timestep.observation), timestep.mask)
         left = jnp.where(_holding(memory, timestep), memory[1] - 1, strays * (self.hold - 1))
-        return (index, left), action, log_prob
+        return (index, left.astype(jnp.int32)), action, log_prob
 
 
 def _holding(memory: PyTree, timestep: TimeStep) -> jax.Array:

@@ -32,7 +32,7 @@ def countdown(left: jax.Array, events: Any, period: Any) -> tuple[jax.Array, jax
         a period's end count towards the next one, so the period holds however they are grouped.
     """
     periods, remainder = jnp.divmod(left - events - 1, period)
-    return remainder + 1, -periods
+    return (remainder + 1).astype(left.dtype), -periods
 
 
 def follow(target: PyTree, params: PyTree, rate: Any, times: jax.Array) -> PyTree:

@@ -134,13 +134,14 @@ def _text(value: Any, depth: int) -> str:
     if isinstance(value, functools.partial):
         return call("partial", value.func, *value.args, keywords=value.keywords)
     if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
-        # A lambda or a nested function: its name says little, so add what it mentions and holds.
-        code = value.__code__
-        numbers = [c for c in code.co_consts if type(c) in (int, float)]
-        held = inspect.getclosurevars(value).nonlocals
-        return call(
-            value.__name__, *code.co_names, *numbers, *value.__defaults__ or (), keywords=held
-        )
+        # A lambda or a nested function: its name says little, so add the values that it holds.
+        variables, mentions = inspect.getclosurevars(value), []
+        held = dict(variables.nonlocals)
+        if value.__name__ == "<lambda>":  # Other bodies may be a library's, which can change.
+            held |= {k: v for k, v in variables.globals.items() if isinstance(v, int | float | str)}
+            constants = [c for c in value.__code__.co_consts if isinstance(c, int | float | tuple)]
+            mentions = [*value.__code__.co_names, *constants, *(value.__defaults__ or ())]
+        return call(value.__name__, *mentions, keywords=held)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         # Fields at their defaults are left out, so that a library may add more.
         hidden = ("parent", "name") if isinstance(value, nn.Module) else ()

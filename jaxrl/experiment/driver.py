@@ -72,7 +72,7 @@ class Driver:
 
     @property
     def _step(self) -> int:
-        return self._turn * self._loop.num_envs
+        return int(self._turn * self._loop.num_envs)  # A user's sizes may be NumPy's.
 
     def _open(self) -> None:
         """Starts afresh, or from the folder's checkpoint."""
@@ -156,7 +156,7 @@ class Driver:
         clear = np.bool_(self._turn == self._logged_turn)
         with _uninterrupted():  # The call consumes the old carry, so its result must not be lost.
             self._carry = seeds.advance(self._loop, self._carry, np.int32(length), clear)
-            self._turn += length
+            self._turn += int(length)
         jax.block_until_ready(self._carry.clock)
 
     def _publish(self) -> dict[str, Any]:

@@ -123,6 +123,9 @@ def _check(plan: Plan, out: Any) -> None:
     check_size("eval_episodes", plan.eval_episodes, low=0)
     if out is not None and not isinstance(out, str | os.PathLike):
         raise TypeError(f"out must be a path, got {out!r}")
+    if out is not None and "[" in os.path.realpath(os.path.expanduser(out)):
+        # Orbax reads it as a glob pattern, and then writes a checkpoint that cannot be opened.
+        raise ValueError(f"out must have no '[' anywhere in its full path, got {out}")
     if plan.checkpoint_every is not None:
         check_size("checkpoint_every", plan.checkpoint_every, high=sys.maxsize)
         if out is None:

@@ -246,7 +246,7 @@ def _learn(loop: Online, carry: Carry, key: jax.Array) -> Carry:
     """Makes the updates that are due."""
     buffer = _buffer(loop, carry.state)
     on_time = (carry.clock >= turns(loop, loop.warmup)) & (carry.clock % loop.update_every == 0)
-    due = jnp.where(on_time & buffer.ready(carry.buffer), loop.num_updates, 0)
+    due = jnp.where(on_time & buffer.ready(carry.buffer), loop.num_updates, 0).astype(jnp.int32)
 
     def update(i: jax.Array, learner: tuple[Any, PyTree, Tally]) -> tuple[Any, PyTree, Tally]:
         state, stored, tally = learner

@@ -1,5 +1,6 @@
 """How algorithms initialise and call a Flax network that a user may have written."""
 
+import functools
 import inspect
 import math
 from typing import Any
@@ -18,7 +19,8 @@ _MODE_ARGUMENTS = {"train": True, "training": True, "deterministic": False}
 
 
 def _mode(network: nn.Module, training: bool) -> dict[str, Any]:
-    arguments = inspect.signature(network.__call__).parameters
+    module = getattr(network, "nnx_class", network)  # The NNX bridge passes arguments on.
+    arguments = inspect.signature(module.__call__).parameters
     return {name: on == training for name, on in _MODE_ARGUMENTS.items() if name in arguments}
 
 
@@ -33,7 +35,7 @@ def apply(
 
 def init(network: nn.Module, key: jax.Array, batch: PyTree) -> PyTree:
     """Returns a network's first parameters, and refuses a network that `apply` cannot call."""
-    name = type(network).__name__
+    name = getattr(network, "nnx_class", type(network)).__name__
     params_key, dropout_key = jax.random.split(key)
     rngs = {"params": params_key, "dropout": dropout_key}
     variables = dict(network.init(rngs, batch, **_mode(network, training=True)))
@@ -47,14 +49,22 @@ def init(network: nn.Module, key: jax.Array, batch: PyTree) -> PyTree:
         raise ValueError(f"network {name} keeps {sorted(variables)}; only 'params' are supported")
     if params is None:
         raise ValueError(f"network {name} has no parameters")
-    try:
-        jax.eval_shape(lambda: apply(network, params, batch))
-    except flax.errors.InvalidRngError as error:
+    if _is_random_when_acting(network, params, batch):
         raise ValueError(
             f"network {name} draws random numbers when acting; give its __call__ a `train` "
             "argument, and call Dropout with `deterministic=not train`"
-        ) from error
+        )
     return params
+
+
+def _is_random_when_acting(network: nn.Module, params: PyTree, batch: PyTree) -> bool:
+    shapes = jax.eval_shape(lambda: (params, batch))
+    try:
+        traced = jax.jit(functools.partial(apply, network)).trace(*shapes)
+    except flax.errors.InvalidRngError:
+        return True
+    # The NNX bridge makes up a key instead of raising. Lowering drops the draws that go unused.
+    return hasattr(network, "nnx_class") and "threefry" in traced.lower().as_text()
 
 
 def inputs(spaces: PyTree, observation: PyTree, *, scale: bool) -> tuple[PyTree, tuple[int, ...]]:

@@ -241,6 +241,19 @@ class AlwaysDropping(nn.Module):
         return Dropping()(x, deterministic=False)
 
 
+class NnxDropping(nnx.Module):
+    def __init__(self, rngs):
+        self.linear, self.dropout = nnx.Linear(5, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x, train):
+        return self.linear(self.dropout(x, deterministic=not train))
+
+
+class NnxAlwaysDropping(NnxDropping):
+    def __call__(self, x):
+        return super().__call__(x, train=True)
+
+
 class Normalising(nn.Module):
     @nn.compact
     def __call__(self, x, train):
@@ -248,14 +261,22 @@ class Normalising(nn.Module):
 
 
 class TestNetworks:
-    def test_dropout_is_on_in_updates_with_fresh_noise_and_off_when_acting(self):
-        state = dqn.init(KEY, SPEC, TINY.replace(network=Dropping(), learning_rate=0))
+    @pytest.mark.parametrize(
+        ("network", "acting"),
+        [
+            (Dropping(), {"deterministic": True}),
+            (nnx.bridge.to_linen(NnxDropping), {"train": False}),
+        ],
+        ids=["linen", "nnx"],
+    )
+    def test_dropout_is_on_in_updates_with_fresh_noise_and_off_when_acting(self, network, acting):
+        state = dqn.init(KEY, SPEC, TINY.replace(network=network, learning_rate=0))
         batch = random_batch(SPEC, 4)
         later, first = dqn.update(state, batch)
         _, second = dqn.update(later, batch)
         without, _ = dqn.loss(state.params, state, batch)
         assert len({float(first["loss"]), float(second["loss"]), float(without)}) == 3
-        expected = Dropping().apply({"params": state.params}, batch.observation, True)
+        expected = network.apply({"params": state.params}, batch.observation, **acting)
         assert_close(dqn.q_values(later, batch.observation), expected)
 
     @pytest.mark.parametrize(
@@ -263,6 +284,7 @@ class TestNetworks:
         [
             (Normalising(), "Normalising uses BatchNorm"),
             (AlwaysDropping(), "AlwaysDropping draws random numbers when acting"),
+            (nnx.bridge.to_linen(NnxAlwaysDropping), "draws random numbers when acting"),
             (nn.Dense(4), r"one value per row and action, of shape \(1, 3\), but gives \(1, 4\)"),
         ],
     )

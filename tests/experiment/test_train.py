@@ -81,6 +81,18 @@ class TestHistory:
         assert frozen["evaluation/return_mean"] < 11 < frozen["training/episode_return_mean"]
 
 
+def test_sizes_may_be_numpy_integers(tmp_path):
+    train_spy(steps=np.int64(12), eval_every=np.int64(8), num_envs=np.int64(1), out=tmp_path)
+    assert [row["step"] for row in jaxrl.load(tmp_path).history] == [8, 12]
+
+
+def test_it_trains_in_64_bit_mode():
+    with jax.enable_x64(True):
+        run = train(config=TINY.replace(epsilon_hold=2), warmup=4)
+    assert run.state.params["0"]["kernel"].dtype == np.float32
+    assert np.isfinite(run.latest[0]["training/train_loss_mean"])
+
+
 class TestSeeds:
     def test_a_seed_trains_the_same_alone_and_among_others(self):
         together, alone = train(seed=5, seeds=2), train(seed=6)
@@ -281,6 +293,7 @@ class TestResuming:
         ({"evaluators": [print]}, "evaluators must map names to functions"),
         ({"callbacks": print}, "callbacks must be a list"),
         ({"checkpoint_every": 5, "out": None}, "checkpoint_every needs out"),
+        ({"out": "runs/hidden=[64]"}, r"out must have no '\['"),
         ({"out": 5}, "out must be a path"),
         ({"config": {"discount": 0.9}}, "config must be an instance"),
         (
