@@ -35,13 +35,10 @@ def main(
             float(jaxrl.evaluate(env, run.policy(s), key=jax.random.key(s)).returns.mean())
             for s in run.seeds
         ]
-        seconds = sum(row["time/training"] for row in run.history if row["seed"] == seed) / seeds
         each = ", ".join(f"{score:.0f}" for score in scores)
-        rows.append(
-            [env, f"{run.steps:,}", f"{interquartile_mean(scores):.1f}", each, f"{seconds:.0f}"]
-        )
+        rows.append([env, f"{run.steps:,}", f"{interquartile_mean(scores):.1f}", each])
         run.plot(ax=canvas.add_subplot(1, len(envs), i + 1)).set_title(env)
-    report.table(["env", "steps", "interquartile mean", "each seed", "seconds per seed"], rows)
+    report.table(["env", "steps", "interquartile mean", "each seed"], rows)
     figure.parent.mkdir(parents=True, exist_ok=True)
     canvas.savefig(figure, dpi=100)
 

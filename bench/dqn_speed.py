@@ -108,7 +108,7 @@ def first_call() -> None:
 
 def compile_time() -> None:
     command = [sys.executable, "-c", "from bench.dqn_speed import first_call; first_call()"]
-    runs = [list(map(float, subprocess.check_output(command).split())) for _ in range(7)]
+    runs = [list(map(float, subprocess.check_output(command).split())) for _ in range(5)]
     names = ["`dqn.init` and `loop.init`", "`loop.run`", "together"]
     columns = [*zip(*runs, strict=True), [sum(run) for run in runs]]
     report.table(
@@ -119,7 +119,7 @@ def compile_time() -> None:
 
 def main(
     peers: str = ".venv-peers/bin/python",
-    rounds: int = 11,
+    rounds: int = 7,
     parts: tuple[Part, ...] = ("peers", "capacity", "train", "compile"),
 ) -> None:
     """Prints medians over the rounds, with the quartiles. Run nothing else meanwhile.

@@ -43,7 +43,7 @@ _DQN: dict[str, tuple[int, dict[str, int], dict[str, Any]]] = {
             "decay_updates": 50_000,
             "decay_to": 0.02,
             "epsilon_steps": 8000,
-            "target_period": 30,
+            "batch_size": 128,
         },
     ),
     "Acrobot-v1": (

@@ -238,7 +238,10 @@ class TestResuming:
         assert jaxrl.load(tmp_path).steps == 100
         np.testing.assert_equal(timeless(train(out=tmp_path).history), timeless(train().history))
 
-    def test_ctrl_c_inside_a_compiled_call_loses_nothing(self, tmp_path, monkeypatch):
+    def test_ctrl_c_inside_a_compiled_call_loses_nothing(self, tmp_path, monkeypatch, request):
+        # A process started in the background ignores the signal.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
         advance = driver.seeds.advance
 
         def interrupted(loop, carry, length, clear):
