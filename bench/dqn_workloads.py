@@ -33,7 +33,11 @@ def jaxrl_config(width: int = 64, batch_size: int = 64, buffer_size: int = 100_0
 
 
 def jaxrl_loop(steps: int, seeds: int | None = None, full: bool = False, **sizes: int) -> Workload:
-    """`loops.Online`, called as a user would. With `full`, the buffer is filled first."""
+    """`loops.Online`, called as a user would.
+
+    With `full`, the buffer is filled first, and the carry is donated: otherwise each call would
+    copy the buffer once, which is a cost of the call and not of its steps.
+    """
     import jax
 
     import jaxrl
@@ -58,6 +62,8 @@ def jaxrl_loop(steps: int, seeds: int | None = None, full: bool = False, **sizes
     else:
         carry = jax.vmap(start)(jax.random.split(jax.random.key(0), seeds))
         run = jax.vmap(run)
+    if full:
+        run = jax.jit(run, donate_argnums=0)
 
     def advance() -> None:
         nonlocal carry

@@ -66,6 +66,7 @@ def learning_curve(
     several = f", interquartile mean of {len(seeds)} seeds" if len(seeds) > 1 else ""
     axes.set(title=title + several, xlabel="env steps", ylabel=metric or "episode return")
     axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.locator_params(axis="x", nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     if metric is None:
