@@ -5,8 +5,9 @@ PEERS ?= .venv-peers
 
 .PHONY: demo test test-without-torch lint bench-speed bench-learning
 
+# Several seeds, because about one DQN run in eight ends on a poor policy.
 demo: $(VENV)/.with-plot
-	$(VENV)/bin/jaxrl train dqn --env CartPole-v1 --eval-episodes 100 \
+	$(VENV)/bin/jaxrl train dqn --env CartPole-v1 --seeds 4 --eval-episodes 100 \
 		--out runs/demo --plot runs/demo/curve.png
 
 test: $(VENV)/.with-dev
