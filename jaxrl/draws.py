@@ -19,9 +19,8 @@ def bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     if words.ndim != 1:
         raise ValueError(f"key must be one key, got an array of shape {words.shape[:-1]}")
     if isinstance(key, jax.core.Tracer):
-        jax.random.bits(
-            key
-        )  # Never computed: it tells JAX's key-reuse checker that `key` is spent.
+        # Never computed: it tells JAX's key-reuse checker that `key` is spent.
+        jax.random.bits(key)
     x = jnp.arange(1, math.prod(shape) + 1, dtype=jnp.uint32).reshape(shape) * np.uint32(0x9E3779B9)
     for word in words:
         # One round of MurmurHash3's finaliser for each word of the key.
