@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 
-.PHONY: demo test test-without-torch lint bench-speed bench-learning
+.PHONY: demo test test-without-torch test-gymnax lint bench-speed bench-learning
 
 # Several seeds, because about one DQN run in eight ends on a poor policy.
 demo: $(VENV)/.with-plot
@@ -17,16 +17,24 @@ test: $(VENV)/.with-dev
 test-without-torch: $(VENV)/.with-test
 	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile
 
+# gymnax holds gymnasium and JAX back, so it gets an environment of its own.
+test-gymnax: VENV = .venv-gymnax
+test-gymnax:
+	$(MAKE) VENV=$(VENV) $(VENV)/.with-gymnax $(VENV)/.with-test
+	$(VENV)/bin/python -c "import gymnax"
+	$(VENV)/bin/pytest tests/envs/test_gymnax.py tests/envs/test_hosted.py tests/test_docs.py -k "not test_docs or envs.md"
+
 lint: $(VENV)/.with-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-bench-speed: $(VENV)/.with-plot $(PEERS)/.ready
+bench-speed: $(VENV)/.with-bench $(PEERS)/.ready
 	$(VENV)/bin/python -m bench.dqn_speed --peers $(PEERS)/bin/python
+	$(VENV)/bin/python -m bench.sac_speed --peers $(PEERS)/bin/python
 
-bench-learning: $(VENV)/.with-dev
-	$(VENV)/bin/python -m bench.dqn_learning
+bench-learning: $(VENV)/.with-bench
+	$(VENV)/bin/python -m bench.learning
 	$(VENV)/bin/python -m bench.acrobot_recipe
 
 $(VENV)/.with-%: pyproject.toml

@@ -2,8 +2,8 @@
 
 from jaxrl import algorithms, data, envs, loops, networks, types
 from jaxrl._version import __version__
-from jaxrl.experiment import Run, load, train
-from jaxrl.loops import Actor, evaluate
+from jaxrl.experiment import Run, load, record, train
+from jaxrl.loops import Actor, async_run_episode, evaluate, run_episode
 from jaxrl.settings import Settings, static
 from jaxrl.types import Box, Discrete, Policy, Spec, TimeStep, Transition
 
@@ -19,12 +19,15 @@ __all__ = [
     "Transition",
     "__version__",
     "algorithms",
+    "async_run_episode",
     "data",
     "envs",
     "evaluate",
     "load",
     "loops",
     "networks",
+    "record",
+    "run_episode",
     "static",
     "train",
     "types",

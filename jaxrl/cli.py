@@ -12,6 +12,7 @@ import tyro
 
 import jaxrl
 from jaxrl.algorithms import BUILT_IN, tuned
+from jaxrl.envs.hosted import RAISED_BY_ENV
 from jaxrl.experiment.plots import interquartile_mean, pyplot
 
 
@@ -20,8 +21,9 @@ class _Train:
     """Trains an algorithm. Settings that you leave out are the tuned ones for the env, if any.
 
     Attributes:
-        env: The id of a built-in env.
+        env: The id of a built-in env, or of one of gymnasium's.
         steps: Total env steps per seed. With the same --out, a larger total continues the run.
+        episodes: Total episodes per seed, in place of --steps. The intervals then count episodes.
         seed: The first seed.
         seeds: How many seeds train at once.
         out: The folder for the settings, history and checkpoint.
@@ -32,12 +34,14 @@ class _Train:
         num_updates: The updates in a round.
         eval_every: Env steps between evaluations; by default a twentieth of --steps.
         eval_episodes: The episodes of each evaluation; 0 for none.
+        eval_max_steps: Where an episode of evaluation is cut.
         checkpoint_every: Env steps between checkpoints; by default one each minute.
         progress: Whether to show a progress bar.
     """
 
     env: str
     steps: int | None = None
+    episodes: int | None = None
     seed: int = 0
     seeds: int = 1
     out: pathlib.Path | None = None
@@ -48,6 +52,7 @@ class _Train:
     num_updates: int = 1
     eval_every: int | None = None
     eval_episodes: int = 10
+    eval_max_steps: int = 100_000
     checkpoint_every: int | None = None
     progress: bool = True
 
@@ -68,6 +73,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         _train(name, argv[2:])
     except (ValueError, TypeError, OSError, ImportError) as error:
+        if RAISED_BY_ENV in getattr(error, "__notes__", ()):
+            raise
         parser.exit(2, f"jaxrl: error: {error}\n")
     except KeyboardInterrupt:
         parser.exit(130, "jaxrl: interrupted\n")
@@ -77,8 +84,9 @@ def _train(name: str, argv: list[str]) -> None:
     # The env comes first, because it decides the defaults of the other options.
     early = argparse.ArgumentParser(prog="jaxrl", add_help=False, allow_abbrev=False)
     early.add_argument("--env", default="")
-    algorithm = BUILT_IN[name]
-    preset = tuned(algorithm, early.parse_known_args(argv)[0].env)
+    early.add_argument("--episodes")
+    algorithm, known = BUILT_IN[name], early.parse_known_args(argv)[0]
+    preset = tuned(algorithm, known.env)
     config = preset.config if preset else algorithm.Config()
 
     flags = _config_flags(config)
@@ -87,6 +95,8 @@ def _train(name: str, argv: list[str]) -> None:
     )
     command.__doc__ = _Train.__doc__
     defaults = {"steps": preset.steps, **preset.loop} if preset else {}
+    if known.episodes is not None:
+        defaults.pop("steps", None)
     default = command(env=tyro.MISSING, config=flags(), **defaults)
     options = dataclasses.asdict(
         tyro.cli(command, args=argv, default=default, prog=f"jaxrl train {name}")

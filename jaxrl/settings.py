@@ -117,6 +117,11 @@ def as_arrays(tree: Any) -> Any:
     return converted
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether an array holds JAX's random keys."""
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def check_number(
     name: str,
     value: Any,

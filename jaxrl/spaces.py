@@ -43,6 +43,12 @@ class Box:
         except ValueError:
             raise ValueError(f"{name} has shape {np.shape(bound)}, not {self.shape}") from None
 
+    @property
+    def bounded(self) -> NDArray[np.bool_]:
+        """Which entries have two finite bounds."""
+        largest = np.finfo(np.float32).max  # Some envs write this where they mean no bound.
+        return (self.low > -largest) & (self.high < largest)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Box) and self._identity == other._identity
 
@@ -111,6 +117,12 @@ class Spec:
     def agent_shape(self) -> tuple[int, ...]:
         """The agent axis, or no axis."""
         return () if self.num_agents is None else (self.num_agents,)
+
+
+def check_spec(spec: Any) -> None:
+    """Checks an argument that should be a Spec."""
+    if not isinstance(spec, Spec):
+        raise TypeError(f"spec must be a jaxrl.Spec, such as env.spec, got {spec!r}")
 
 
 def check_structure(name: str, observation: Any, spaces: Any) -> None:

@@ -81,6 +81,22 @@ class Transition(struct.PyTreeNode, kw_only=True):
     extras: PyTree = None
 
 
+def link(before: TimeStep, action: Any, log_prob: Any, after: TimeStep) -> Transition:
+    """The transition that an action made, from what the env showed before and after it."""
+    return Transition(
+        observation=before.observation,
+        action=action,
+        reward=after.reward,
+        next_observation=after.observation,
+        terminated=after.terminated,
+        truncated=after.truncated,
+        mask=before.mask,
+        next_mask=after.mask,
+        log_prob=log_prob,
+        extras=after.extras,
+    )
+
+
 class Distribution(Protocol):
     """A distribution over actions, in the env's units."""
 
@@ -139,7 +155,11 @@ class _FunctionPolicy(Policy):
 
 
 class Env(Protocol):
-    """A functional env: a pytree whose numbers are leaves. It never resets itself."""
+    """A functional env: a pytree whose numbers are leaves. It never resets itself.
+
+    It may also define `render(state)`, which runs on the host and returns an RGB image, and
+    `render_fps`.
+    """
 
     @property
     def spec(self) -> Spec: ...
@@ -150,7 +170,11 @@ class Env(Protocol):
 
 
 class Buffer(Protocol):
-    """Pure functions over stored experience. `rows` is a pytree with one leading axis."""
+    """Pure functions over stored experience. `rows` is a pytree with one leading axis.
+
+    A buffer that links an env's consecutive rows also defines `interrupt(state) -> state`. It is
+    called when the envs have been reset in mid-episode, as host envs are when a run resumes.
+    """
 
     def init(self, rows: PyTree) -> PyTree:
         """Allocates empty storage for rows like these: one step of every env, in a loop."""
@@ -168,7 +192,7 @@ class Buffer(Protocol):
         """Returns the batch at those indices."""
 
     def prioritize(self, state: PyTree, indices: PyTree, priority: jax.Array) -> PyTree:
-        """Takes the `priority` that an update reported for the batch at those indices."""
+        """Takes the `priority` that an update reported for that batch. NaN is not a report."""
 
 
 class Algorithm(Protocol):

@@ -5,6 +5,7 @@ import jax
 import pytest
 
 os.environ["MPLBACKEND"] = "agg"
+os.environ["SDL_VIDEODRIVER"] = "dummy"
 # Tests spend their time compiling, and not running.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import jaxrl
-from jaxrl.algorithms import dqn
+from jaxrl.algorithms import dqn, sac
 from jaxrl.networks import from_state_dict
 
 # Optax's counterparts of PyTorch's optimisers, at PyTorch's defaults.
@@ -20,6 +20,7 @@ OPTIMIZERS = {
 
 # One small config for many tests, so that they share compiled programs.
 TINY = dqn.Config(hidden=(8,), batch_size=4, buffer_size=50, target_period=7, epsilon_steps=100)
+TINY_SAC = sac.Config(hidden=(8,), batch_size=4, buffer_size=50)
 
 
 def on_host(tree):
@@ -50,7 +51,7 @@ def vector_spec(size, actions, **options):
 
 
 def random_batch(spec, rows, seed=0):
-    """Transitions that follow a spec with discrete actions."""
+    """Transitions that follow a spec."""
     rng, leading = np.random.default_rng(seed), (rows, *spec.agent_shape)
 
     def draw(space):

@@ -12,7 +12,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 from jaxrl import cli
-from jaxrl.algorithms import dqn
+from jaxrl.algorithms import BUILT_IN
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -24,7 +24,7 @@ def text(page):
 
 def examples(page):
     """The Python blocks, and the `jaxrl` commands as lists of arguments, in order."""
-    pattern = r"^```python\n(.*?)^```|(?:^|`)jaxrl (train dqn [^`\n]*)"
+    pattern = r"^```python\n(.*?)^```|(?:^|`)jaxrl (train (?:dqn|sac) [^`\n]*)"
     found = re.findall(pattern, text(page), re.DOTALL | re.MULTILINE)
     return [code or shlex.split(command) for code, command in found]
 
@@ -40,7 +40,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
                 cli.main(example)
         elif isinstance(example, list):
             cli.main(example)
-        elif "import torch" not in example or importlib.util.find_spec("torch"):
+        elif all(map(importlib.util.find_spec, re.findall(r"import (torch|gymnax)", example))):
             exec(compile(example, page, "exec"), vars(module))
     plt.close("all")
 
@@ -55,7 +55,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_setting_of_dqn_is_documented():
-    assert [
-        f.name for f in dataclasses.fields(dqn.Config) if f"`{f.name}`" not in text("dqn.md")
-    ] == []
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_setting_is_documented(name):
+    fields = [field.name for field in dataclasses.fields(BUILT_IN[name].Config)]
+    assert [f for f in fields if f"`{f}`" not in text(f"{name}.md") + text("replay.md")] == []

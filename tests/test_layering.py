@@ -13,7 +13,7 @@ from jaxrl.algorithms import BUILT_IN
 ROOT = pathlib.Path(jaxrl.__file__).parent
 # Each layer imports only from those before it.
 LAYERS = [
-    *("_version", "settings", "draws", "spaces", "types"),
+    *("_version", "extras", "settings", "draws", "spaces", "types"),
     *("networks", "envs", "data", "algorithms", "loops", "experiment"),
     *("__init__", "cli", "__main__"),
 ]
@@ -50,7 +50,8 @@ def test_a_file_imports_only_what_its_layer_may(name):
 def test_importing_touches_no_device_and_no_optional_package():
     program = (
         "import sys, jax, jaxrl\n"
-        "heavy = {'torch', 'matplotlib', 'orbax.checkpoint', 'gymnasium'}\n"
+        "heavy = {'torch', 'gymnax', 'pygame', 'PIL', 'matplotlib'}\n"
+        "heavy |= {'orbax.checkpoint', 'gymnasium'}\n"
         "print(sorted(heavy & sys.modules.keys()))\n"
         "jax.config.update('jax_num_cpu_devices', 3)\n"  # Raises once a backend has started.
         "print(len(jax.devices('cpu')))"

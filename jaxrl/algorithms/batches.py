@@ -1,4 +1,4 @@
-"""Checks a batch against a spec while tracing, so that no wrong shape can broadcast."""
+"""Reading a batch: checked against a spec while tracing, so that no wrong shape can broadcast."""
 
 from collections.abc import Collection
 from typing import Any
@@ -47,6 +47,28 @@ def check_transitions(spec: Spec, batch: Any, *, needs: Collection[str]) -> Tran
     if isinstance(spec.action, Discrete) and is_float:
         raise TypeError(f"batch.action must hold integers, got {arrays.action.dtype}")
     return arrays
+
+
+def td_target(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
+    """Returns r + γ · (1 − terminated) · `next_value`, for each agent, with no gradient."""
+    discount = _spread(discount if batch.discount is None else batch.discount, next_value)
+    future = jnp.where(_spread(batch.terminated, next_value), 0, discount * next_value)
+    return jax.lax.stop_gradient(_spread(batch.reward, next_value) + future)
+
+
+def mean_loss(batch: Transition, losses: jax.Array) -> jax.Array:
+    """The mean over rows and agents, with each row multiplied by its weight."""
+    return jnp.mean(losses if batch.weight is None else _spread(batch.weight, losses) * losses)
+
+
+def per_row(values: jax.Array) -> jax.Array:
+    """The mean over any agents."""
+    return values.reshape(len(values), -1).mean(axis=1)
+
+
+def _spread(x: Any, like: jax.Array) -> jax.Array:
+    """Gives a row's value an agent axis, if `like` has one."""
+    return jnp.reshape(x, (-1,) + (1,) * (like.ndim - 1))
 
 
 def _check_shape(name: str, value: Any, shape: tuple[int, ...]) -> None:

@@ -10,20 +10,24 @@ Q̄ is the target network, and no gradient flows through y.
 from collections.abc import Callable
 from typing import Any, Literal
 
-import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import schedules
-from jaxrl.algorithms.batches import check_transitions
-from jaxrl.algorithms.exploration import EpsilonGreedy, HoldingEpsilonGreedy, best
-from jaxrl.data import ReplayBuffer
-from jaxrl.networks import MLP, calling
+from jaxrl.algorithms import off_policy, schedules
+from jaxrl.algorithms.batches import check_transitions, mean_loss, per_row, td_target
+from jaxrl.algorithms.exploration import (
+    EpsilonGreedy,
+    HoldingEpsilonGreedy,
+    TeamEpsilonGreedy,
+    best,
+)
+from jaxrl.networks import MLP, Dueling
+from jaxrl.networks.cnn import with_encoder
 from jaxrl.networks.distributions import pick
+from jaxrl.networks.function import Function
 from jaxrl.settings import (
     Settings,
     as_arrays,
@@ -33,7 +37,8 @@ from jaxrl.settings import (
     check_size,
     static,
 )
-from jaxrl.types import Discrete, Metrics, Policy, PyTree, Spec, Transition
+from jaxrl.spaces import check_spec
+from jaxrl.types import Buffer, Discrete, Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = ["Config", "State", "buffer", "init", "loss", "observe", "policy", "q_values", "update"]
 
@@ -55,6 +60,7 @@ class Config(Settings, kw_only=True):
         epsilon_steps: The env steps that a linear ε takes, or an exponential ε's time constant.
         epsilon_schedule: How ε falls.
         epsilon_hold: For how many steps an exploring action is repeated.
+        epsilon_coin: Whether each agent decides by itself when to explore, or the team as one.
         target_period: How often the target network moves, counted in `target_unit`.
         target_unit: Updates, env steps, or episodes. By episodes, the target moves after
             episodes 0, `target_period`, 2 · `target_period`, …, counted from 0.
@@ -63,11 +69,17 @@ class Config(Settings, kw_only=True):
         loss: "huber" (δ = 1), "mse", or a function from predictions and targets to a loss each.
         optimizer: A function from a learning rate to an optax optimiser.
         hidden: The widths of the default network's hidden layers.
+        dueling: Whether the default network is a dueling one.
         network: A Flax module from a batch of observations to one value per action, in place
             of the default network.
         scale_observations: Whether bounded observations are mapped onto [−1, 1] first.
         batch_size: Rows per update.
         buffer_size: Rows kept for replay.
+        replay: How rows are drawn. With "none", a batch is the envs' latest step.
+        n_step: How many steps of reward a target sums before it bootstraps.
+        priority_exponent: Prioritised odds are errors to this power.
+        priority_correction: The first exponent of the weights that undo those odds.
+        priority_updates: Over how many updates that exponent rises to 1.
     """
 
     learning_rate: float = 1e-3
@@ -80,6 +92,7 @@ class Config(Settings, kw_only=True):
     epsilon_steps: int = 10_000
     epsilon_schedule: Literal["linear", "exponential"] = static(default="linear")
     epsilon_hold: int = static(default=1)
+    epsilon_coin: Literal["agent", "team"] = static(default="agent")
     target_period: int = 100
     target_unit: Literal["updates", "steps", "episodes"] = static(default="updates")
     target_rate: float = 1.0
@@ -87,40 +100,43 @@ class Config(Settings, kw_only=True):
     loss: Literal["huber", "mse"] | Callable[..., jax.Array] = static(default="mse")
     optimizer: Callable[..., optax.GradientTransformation] = static(default=optax.adam)
     hidden: tuple[int, ...] = static(default=(64, 64))
+    dueling: bool = static(default=False)
     network: nn.Module | None = static(default=None)
     scale_observations: bool = static(default=False)
     batch_size: int = static(default=64)
     buffer_size: int = static(default=100_000)
+    replay: Literal["uniform", "prioritized", "none"] = static(default="uniform")
+    n_step: int = static(default=1)
+    priority_exponent: float = 0.6
+    priority_correction: float = 0.4
+    priority_updates: int = 100_000
 
     def validate(self) -> None:
-        check_number("learning_rate", self.learning_rate, 0)
-        for name in ("decay_to", "discount", "epsilon_start", "epsilon_end"):
+        off_policy.check_learning(self, networks=("network",))
+        off_policy.check_replay(self)
+        for name in ("decay_to", "epsilon_start", "epsilon_end"):
             check_number(name, getattr(self, name), 0, 1)
         for name in ("epsilon_steps", "target_period"):
             check_number(name, getattr(self, name), 1, integer=True)
-        check_number("target_rate", self.target_rate, high=1, above=0)
         if self.decay_updates is not None:
             check_number("decay_updates", self.decay_updates, 1, integer=True)
         if self.max_grad_norm is not None:
             check_number("max_grad_norm", self.max_grad_norm, above=0)
 
         check_choice("epsilon_schedule", self.epsilon_schedule, _EPSILON_SCHEDULES)
+        check_size("epsilon_hold", self.epsilon_hold)
+        check_choice("epsilon_coin", self.epsilon_coin, ("agent", "team"))
+        if self.epsilon_coin == "team" and self.epsilon_hold > 1:
+            raise ValueError("epsilon_hold must be 1 when epsilon_coin is 'team'")
         check_choice("target_unit", self.target_unit, ("updates", "steps", "episodes"))
-        for name in ("double", "scale_observations"):
+        for name in ("double", "dueling"):
             check_choice(name, getattr(self, name), (True, False))
+        if self.dueling and self.network is not None:
+            raise ValueError(
+                "dueling shapes the default network; end your own with jaxrl.networks.Dueling"
+            )
         if not callable(self.loss):
             check_choice("loss, unless it is a function,", self.loss, _LOSSES)
-        if not callable(self.optimizer):
-            raise TypeError("optimizer must be a function of the learning rate, like optax.adam")
-        if not isinstance(self.network, nn.Module | None):
-            raise TypeError(f"network must be a flax.linen.Module instance, got {self.network!r}")
-        if not isinstance(self.hidden, tuple):
-            raise TypeError(f"hidden must be a tuple of widths, got {self.hidden!r}")
-        for width in self.hidden:
-            check_size("each width in hidden", width)
-        check_size("epsilon_hold", self.epsilon_hold)
-        check_size("batch_size", self.batch_size)
-        check_size("buffer_size", self.buffer_size, low=self.batch_size, high=2**30)
 
 
 class State(struct.PyTreeNode):
@@ -144,31 +160,6 @@ class State(struct.PyTreeNode):
     spec: Spec = struct.field(pytree_node=False)
 
 
-class _QFunction(struct.PyTreeNode):
-    """A network with its weights, from raw observations to values. It holds no other setting."""
-
-    params: PyTree
-    spec: Spec = struct.field(pytree_node=False)
-    network: nn.Module = struct.field(pytree_node=False)
-    scale: bool = struct.field(pytree_node=False)
-
-    @classmethod
-    def of(cls, config: Config, spec: Spec, params: PyTree) -> "_QFunction":
-        network = config.network or MLP(config.hidden, _actions(spec).n)
-        return cls(params, spec, network, config.scale_observations)
-
-    def __call__(self, observation: PyTree, dropout_key: jax.Array | None = None) -> jax.Array:
-        inputs, leading = calling.inputs(self.spec.observation, observation, scale=self.scale)
-        values = calling.apply(self.network, self.params, inputs, dropout_key=dropout_key)
-        expected = (len(jax.tree.leaves(inputs)[0]), _actions(self.spec).n)
-        if getattr(values, "shape", None) != expected:
-            raise ValueError(
-                f"network must give one value per row and action, of shape {expected}, but gives "
-                f"{jax.tree.map(jnp.shape, values)}"
-            )
-        return jnp.reshape(values, (*leading, expected[1])).astype(jnp.float32)
-
-
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The target network starts as a copy."""
     if not isinstance(config, Config):
@@ -181,11 +172,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 @jax.jit
 def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     network_key, key = jax.random.split(key)
-    q = _QFunction.of(config, spec, params=None)
-    blank = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), spec.observation)
-    inputs, _ = calling.inputs(spec.observation, blank, scale=q.scale)
-    params = calling.init(q.network, network_key, inputs)
-    jax.eval_shape(q.replace(params=params), blank)  # Checks the network's output.
+    params = _q(config, spec, None).init(network_key)
     return State(
         config=jax.tree.map(jnp.copy, config),
         params=params,
@@ -203,7 +190,7 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def q_values(state: State, observation: PyTree) -> jax.Array:
     """Returns Q(s, ·) for raw observations with any leading axes, with dropout off."""
-    return _QFunction.of(state.config, state.spec, state.params)(observation)
+    return _q(state.config, state.spec, state.params)(observation)
 
 
 def loss(
@@ -216,28 +203,19 @@ def loss(
     config, spec = state.config, state.spec
     needs = ("action", "reward", "next_mask") if spec.masked else ("action", "reward")
     batch = check_transitions(spec, batch, needs=needs)
-    q = _QFunction.of(config, spec, params)
-
-    def per_agent(x: Any) -> jax.Array:
-        return jnp.reshape(x, (-1, *(1 for _ in spec.agent_shape)))
+    q = _q(config, spec, params)
 
     next_values = q.replace(params=state.target_params)(batch.next_observation)
     chooser = q(batch.next_observation) if config.double else next_values
-    next_value = pick(next_values, best(chooser, batch.next_mask))
-    discount = per_agent(config.discount if batch.discount is None else batch.discount)
-    future = jnp.where(per_agent(batch.terminated), 0, discount * next_value)
-    target = jax.lax.stop_gradient(per_agent(batch.reward) + future)
+    target = td_target(batch, config.discount, pick(next_values, best(chooser, batch.next_mask)))
 
     value = pick(q(batch.observation, dropout_key), batch.action - _actions(spec).start)
-    chex.assert_equal_shape([value, target])
     losses = (config.loss if callable(config.loss) else _LOSSES[config.loss])(value, target)
     if jnp.shape(losses) != value.shape:
         raise ValueError(
             f"loss must give one value per row, {value.shape}, not {jnp.shape(losses)}"
         )
-    mean = jnp.mean(losses if batch.weight is None else per_agent(batch.weight) * losses)
-
-    error = jnp.abs(value - target).reshape(len(value), -1).mean(axis=1)
+    mean, error = mean_loss(batch, losses), per_row(jnp.abs(value - target))
     return mean, {"loss": mean, "q_value": value.mean(), "priority": error}
 
 
@@ -286,22 +264,31 @@ def observe(state: State, transitions: Transition) -> State:
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the greedy policy, or with `explore` the ε-greedy one at the current ε."""
     config, spec = state.config, state.spec
-    q, start = _QFunction.of(config, spec, state.params), _actions(spec).start
+    q, start = _q(config, spec, state.params), _actions(spec).start
     if not explore:
         return EpsilonGreedy(q, jnp.float32(0), start)
-    if config.epsilon_hold == 1:
-        return EpsilonGreedy(q, _epsilon(state), start)
-    return HoldingEpsilonGreedy(q, _epsilon(state), start, config.epsilon_hold, spec.agent_shape)
+    if config.epsilon_hold > 1:
+        hold = config.epsilon_hold
+        return HoldingEpsilonGreedy(q, _epsilon(state), start, hold, spec.agent_shape)
+    one_coin = config.epsilon_coin == "team" and spec.num_agents is not None
+    return (TeamEpsilonGreedy if one_coin else EpsilonGreedy)(q, _epsilon(state), start)
 
 
-def buffer(config: Config, spec: Spec) -> ReplayBuffer:
+def buffer(config: Config, spec: Spec) -> Buffer:
     """Returns the buffer that DQN learns from online."""
-    return ReplayBuffer(config.buffer_size, config.batch_size)
+    return off_policy.buffer(config)
+
+
+def _q(config: Config, spec: Spec, params: PyTree) -> Function:
+    spaces, width = spec.observation, _actions(spec).n
+    head = Dueling if config.dueling else MLP
+    network = config.network or with_encoder(head(config.hidden, width), spaces)
+    demand = "network must give one value per row and action"
+    return Function.of(params, network, spaces, config.scale_observations, width, demand)
 
 
 def _actions(spec: Spec) -> Discrete:
-    if not isinstance(spec, Spec):
-        raise TypeError(f"spec must be a jaxrl.Spec, such as env.spec, got {spec!r}")
+    check_spec(spec)
     if not isinstance(spec.action, Discrete):
         raise ValueError(f"dqn needs Discrete actions, but spec.action is {spec.action}")
     return spec.action

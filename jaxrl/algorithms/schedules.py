@@ -35,19 +35,19 @@ def countdown(left: jax.Array, events: Any, period: Any) -> tuple[jax.Array, jax
     return (remainder + 1).astype(left.dtype), -periods
 
 
-def follow(target: PyTree, params: PyTree, rate: Any, times: jax.Array) -> PyTree:
-    """Moves `target` a share `rate` of the way to `params`, `times` times over (0 or more)."""
+def mix(target: PyTree, params: PyTree, rate: Any) -> PyTree:
+    """Moves `target` a share `rate` of the way to `params`."""
+    return jax.tree.map(lambda t, p: ((1 - rate) * t + rate * p).astype(t.dtype), target, params)
 
-    def mix(share: Any, tree: PyTree) -> PyTree:
-        return jax.tree.map(
-            lambda t, p: ((1 - share) * t + share * p).astype(t.dtype), tree, params
-        )
+
+def follow(target: PyTree, params: PyTree, rate: Any, times: jax.Array) -> PyTree:
+    """Does what `mix` does, `times` times over (0 or more)."""
 
     def by_looping() -> PyTree:
-        return jax.lax.fori_loop(0, times, lambda _, tree: mix(rate, tree), target)
+        return jax.lax.fori_loop(0, times, lambda _, tree: mix(tree, params, rate), target)
 
     def by_arithmetic() -> PyTree:
-        return mix(jnp.where(times > 1, 1 - (1 - rate) ** times, times * rate), target)
+        return mix(target, params, jnp.where(times > 1, 1 - (1 - rate) ** times, times * rate))
 
     # Most steps move nothing. On a CPU, a loop of no turns then saves a pass over the weights;
     # an accelerator would have to stop to learn the number of turns.

@@ -1,10 +1,10 @@
-"""Tuned settings for each algorithm and built-in env. docs/benchmarks.md has their scores."""
+"""Tuned settings for each algorithm and some envs. docs/benchmarks.md has their scores."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.algorithms import dqn
+from jaxrl.algorithms import dqn, sac
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,15 +26,18 @@ def tuned(algorithm: Any, env: str) -> Tuned | None:
     """Returns the tuned settings for an algorithm on the env with this id, if there are any."""
     if not isinstance(env, str):
         raise TypeError(f"env must be an id such as 'CartPole-v1', got {env!r}")
-    if algorithm is not dqn or env not in _DQN:
+    table = _DQN if algorithm is dqn else _SAC if algorithm is sac else {}
+    if env not in table:
         return None
-    steps, loop, config = _DQN[env]
-    return Tuned(dqn.Config(**config), steps, dict(loop))
+    steps, loop, config = table[env]
+    return Tuned(algorithm.Config(**config), steps, dict(loop))
 
 
-# The budget, the loop's settings and the config. Each rate decays, so that the last policy is a
-# settled one, but not to 0, so that a longer run still learns.
-_DQN: dict[str, tuple[int, dict[str, int], dict[str, Any]]] = {
+# By env: the budget, the loop's settings and the config.
+_Table = dict[str, tuple[int, dict[str, int], dict[str, Any]]]
+
+# A rate decays so that the last policy is a settled one, but not to 0, so that a longer run learns.
+_DQN: _Table = {
     "CartPole-v1": (
         50_000,
         {"warmup": 1000},
@@ -74,4 +77,71 @@ _DQN: dict[str, tuple[int, dict[str, int], dict[str, Any]]] = {
             "buffer_size": 120_000,
         },
     ),
+    "jaxrl/Offloading-v0": (
+        1900,
+        {},
+        {
+            "epsilon_start": 0.1,
+            "epsilon_end": 0.1,
+            "epsilon_coin": "team",
+            "target_period": 10,
+            "target_unit": "episodes",
+            "double": False,
+            "hidden": (100, 100),
+            "replay": "none",
+        },
+    ),
+    "Taxi-v4": (
+        60_000,
+        {"warmup": 1000},
+        {
+            "learning_rate": 3e-2,
+            "decay_updates": 60_000,
+            "decay_to": 0.05,
+            "discount": 0.95,
+            "epsilon_end": 0.1,
+            "epsilon_steps": 30_000,
+            "hidden": (),  # On one-hot states, that is a table.
+        },
+    ),
+    "LunarLander-v3": (
+        200_000,
+        {"warmup": 2000, "update_every": 2},
+        {
+            "decay_updates": 100_000,
+            "decay_to": 0.05,
+            "epsilon_steps": 20_000,
+            "hidden": (128, 128),
+            "batch_size": 128,
+            "buffer_size": 50_000,
+            "n_step": 3,
+        },
+    ),
+}
+
+_SMALL_SAC = {"hidden": (64, 64), "batch_size": 128, "buffer_size": 100_000}
+
+_SAC: _Table = {
+    "Pendulum-v1": (
+        20_000,
+        {"warmup": 500},
+        _SMALL_SAC | {"learning_rate": 2e-3, "discount": 0.98},
+    ),
+    # Random actions reach the goal about once in 500,000 steps, and priorities make the most of it.
+    "MountainCarContinuous-v0": (
+        2_040_000,
+        {"warmup": 2_000_000},
+        {
+            "learning_rate": 1e-3,
+            "discount": 0.999,
+            "temperature": 0.1,
+            "hidden": (64, 64),
+            "scale_observations": True,
+            "batch_size": 64,
+            "buffer_size": 2_040_000,
+            "replay": "prioritized",
+            "n_step": 10,
+        },
+    ),
+    "InvertedPendulum-v5": (50_000, {"warmup": 1000}, _SMALL_SAC | {"learning_rate": 1e-3}),
 }

@@ -27,8 +27,7 @@ class _Column:
 
     @property
     def packed(self) -> bool:
-        fits_a_word = self.dtype in (np.float32, np.int32, np.uint32, np.bool_)
-        return fits_a_word and self.width <= _MAX_PACKED_WIDTH
+        return fits_a_word(self.dtype) and self.width <= _MAX_PACKED_WIDTH
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +91,11 @@ class Layout:
             else:
                 leaves.append(arrays[str(i)])
         return jax.tree.unflatten(self.structure, leaves)
+
+
+def fits_a_word(dtype: Any) -> bool:
+    """Whether a dtype can be kept in a uint32."""
+    return dtype in (np.float32, np.int32, np.uint32, np.bool_)
 
 
 def _to_words(x: jax.Array) -> jax.Array:

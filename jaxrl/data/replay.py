@@ -97,6 +97,10 @@ class ReplayBuffer(Settings):
         """Changes nothing: sampling is uniform."""
         return state
 
+    def interrupt(self, state: ReplayState) -> ReplayState:
+        """Changes nothing: each row stands alone."""
+        return state
+
 
 def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
     def plainly() -> jax.Array:

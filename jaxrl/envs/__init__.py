@@ -2,7 +2,10 @@
 
 from jaxrl.envs.acrobot import Acrobot
 from jaxrl.envs.cartpole import CartPole
+from jaxrl.envs.checking import check_env
+from jaxrl.envs.gymnax_adapter import from_gymnax
 from jaxrl.envs.mountain_car import MountainCar, MountainCarContinuous
+from jaxrl.envs.offloading import Offloading
 from jaxrl.envs.pendulum import Pendulum
 from jaxrl.envs.registry import make
 from jaxrl.envs.time_limit import TimeLimit
@@ -12,7 +15,10 @@ __all__ = [
     "CartPole",
     "MountainCar",
     "MountainCarContinuous",
+    "Offloading",
     "Pendulum",
     "TimeLimit",
+    "check_env",
+    "from_gymnax",
     "make",
 ]

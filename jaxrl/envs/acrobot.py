@@ -5,8 +5,10 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrl import draws
+from jaxrl.envs import rendering
 from jaxrl.envs.physics import Physics, wrap_angle
 from jaxrl.types import Box, Discrete, Spec, TimeStep
 
@@ -33,7 +35,9 @@ class Acrobot(Physics, kw_only=True):
     max_speed_2: float = 9 * math.pi
     dt: float = 0.2
 
+    _positive = ("mass_1", "mass_2", "length_1", "max_speed_1", "max_speed_2", "dt")
     spec = Spec(Box(-_HIGH, _HIGH), Discrete(3))
+    render_fps = 15
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
         state = draws.uniform(key, (4,), -0.1, 0.1)
@@ -54,6 +58,9 @@ class Acrobot(Physics, kw_only=True):
         state = jnp.concatenate([wrap_angle(state[:2]), jnp.clip(state[2:], -limit, limit)])
         above = -jnp.cos(state[0]) - jnp.cos(state[0] + state[1]) > 1
         return state, TimeStep(_observe(state), jnp.where(above, 0.0, -1.0), above)
+
+    def render(self, state: jax.Array) -> NDArray[np.uint8]:
+        return rendering.classic("Acrobot-v1", state, LINK_LENGTH_1=self.length_1)
 
     def _rates(self, state: jax.Array, torque: jax.Array) -> jax.Array:
         """Solves M·acceleration = forces, where M is the chain's 2 × 2 inertia matrix."""

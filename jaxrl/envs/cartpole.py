@@ -5,8 +5,10 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrl import draws
+from jaxrl.envs import rendering
 from jaxrl.envs.physics import Physics
 from jaxrl.types import Box, Discrete, Spec, TimeStep
 
@@ -28,7 +30,9 @@ class CartPole(Physics, kw_only=True):
     max_position: float = 2.4
     max_angle: float = math.radians(12)
 
+    _positive = ("cart_mass", "pole_mass", "pole_half_length", "dt", "max_position", "max_angle")
     spec = Spec(Box(-_HIGH, _HIGH), Discrete(2))
+    render_fps = 50
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
         state = draws.uniform(key, (4,), -0.05, 0.05)
@@ -51,3 +55,8 @@ class CartPole(Physics, kw_only=True):
         state = state + self.dt * jnp.stack([velocity, linear, spin, angular])
         fell = (jnp.abs(state[0]) > self.max_position) | (jnp.abs(state[2]) > self.max_angle)
         return state, TimeStep(state, reward=1.0, terminated=fell)
+
+    def render(self, state: jax.Array) -> NDArray[np.uint8]:
+        return rendering.classic(
+            "CartPole-v1", state, length=self.pole_half_length, x_threshold=self.max_position
+        )

@@ -24,9 +24,19 @@ def step(env: Env, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[Py
     return after, timestep
 
 
-def action(spec: Spec, chosen: Any) -> jax.Array:
-    """Checks what a policy chose."""
-    return _in_space("the policy's action", chosen, spec.action, spec.agent_shape)
+def render(env: Any, state: PyTree) -> Any:
+    """Calls `env.render`, which is optional."""
+    if not hasattr(env, "render"):
+        raise TypeError(
+            f"{type(env).__name__} cannot be drawn: give it a method render(state) that returns "
+            "an RGB image"
+        )
+    return env.render(state)
+
+
+def action(spec: Spec, chosen: Any, xp: Any = jnp) -> Any:
+    """Checks what a policy chose. On the host, `xp` is NumPy."""
+    return _in_space("the policy's action", chosen, spec.action, spec.agent_shape, xp)
 
 
 def _conform(spec: Spec, result: Any, source: str) -> tuple[PyTree, TimeStep]:
@@ -59,14 +69,17 @@ def _types(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", as_arrays(tree))
 
 
-def _in_space(name: str, x: Any, space: Box | Discrete, agents: tuple[int, ...]) -> jax.Array:
-    if isinstance(space, Discrete) and jnp.issubdtype(jnp.asarray(x).dtype, jnp.floating):
-        raise TypeError(f"{name} must be an integer for {space}, got {jnp.asarray(x).dtype}")
-    return _array(name, x, (*agents, *space.shape), jax.dtypes.canonicalize_dtype(space.dtype))
+def _in_space(
+    name: str, x: Any, space: Box | Discrete, agents: tuple[int, ...], xp: Any = jnp
+) -> Any:
+    array, dtype = xp.asarray(x), jax.dtypes.canonicalize_dtype(space.dtype)
+    if jnp.issubdtype(array.dtype, jnp.floating) and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{name} must be an integer for {space}, got {array.dtype}")
+    return _array(name, array, (*agents, *space.shape), dtype, xp)
 
 
-def _array(name: str, x: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    array = jnp.asarray(x)
+def _array(name: str, x: Any, shape: tuple[int, ...], dtype: Any, xp: Any = jnp) -> Any:
+    array = xp.asarray(x)
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}, expected {shape}")
     return array.astype(dtype)

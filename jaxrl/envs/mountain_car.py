@@ -2,8 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
 
 from jaxrl import draws
+from jaxrl.envs import rendering
 from jaxrl.envs.physics import Physics
 from jaxrl.types import Box, Discrete, Spec, TimeStep
 
@@ -18,10 +21,15 @@ class _Valley(Physics, kw_only=True):
     gravity: float = 0.0025
     max_speed: float = 0.07
 
+    _positive = ("max_speed",)
+
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
         position = draws.uniform(key, (), -0.6, -0.4)
         state = jnp.stack([position, jnp.zeros_like(position)])
         return state, TimeStep(state)
+
+    def render(self, state: jax.Array) -> NDArray[np.uint8]:
+        return rendering.classic("MountainCar-v0", state, goal_position=self.goal_position)
 
     def _drive(self, state: jax.Array, throttle: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the next state, and whether it is at the goal."""

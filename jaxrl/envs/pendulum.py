@@ -2,8 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
 
 from jaxrl import draws
+from jaxrl.envs import rendering
 from jaxrl.envs.physics import Physics, wrap_angle
 from jaxrl.types import Box, Spec, TimeStep
 
@@ -22,6 +25,7 @@ class Pendulum(Physics, kw_only=True):
     max_torque: float = 2.0
     dt: float = 0.05
 
+    _positive = ("mass", "length", "max_speed", "max_torque", "dt")
     spec = Spec(Box([-1, -1, -8], [1, 1, 8]), Box(-2, 2, (1,)))
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
@@ -42,6 +46,9 @@ class Pendulum(Physics, kw_only=True):
         # Wrapped at each step, so that a spinning rod loses no float32 precision.
         state = jnp.stack([wrap_angle(angle + self.dt * spin), spin])
         return state, TimeStep(_observe(state), reward=-cost)
+
+    def render(self, state: jax.Array) -> NDArray[np.uint8]:
+        return rendering.classic("Pendulum-v1", state)
 
 
 def _observe(state: jax.Array) -> jax.Array:

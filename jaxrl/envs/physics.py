@@ -1,6 +1,7 @@
 """What the classic-control envs share."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,11 @@ class Physics(Settings):
     while the constants can be swept.
     """
 
+    _positive: ClassVar[tuple[str, ...]] = ()
+
     def validate(self) -> None:
         for field in dataclasses.fields(self):
-            is_positive = any(word in field.name for word in ("mass", "length", "max_", "dt"))
+            is_positive = field.name in self._positive
             check_number(field.name, getattr(self, field.name), above=0 if is_positive else None)
 
 

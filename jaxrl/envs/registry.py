@@ -9,9 +9,10 @@ import numpy as np
 from jaxrl.envs.acrobot import Acrobot
 from jaxrl.envs.cartpole import CartPole
 from jaxrl.envs.mountain_car import MountainCar, MountainCarContinuous
+from jaxrl.envs.offloading import Offloading
 from jaxrl.envs.pendulum import Pendulum
 from jaxrl.envs.time_limit import TimeLimit
-from jaxrl.settings import check_choice
+from jaxrl.settings import Settings, check_choice
 from jaxrl.types import Env, Spec
 
 # Each built-in env's class and time limit.
@@ -21,6 +22,7 @@ BUILT_IN: dict[str, tuple[Any, int]] = {
     "MountainCar-v0": (MountainCar, 200),
     "MountainCarContinuous-v0": (MountainCarContinuous, 999),
     "Pendulum-v1": (Pendulum, 200),
+    "jaxrl/Offloading-v0": (Offloading, 19),
 }
 
 
@@ -37,10 +39,8 @@ def make(id: str, backend: Literal["jax", "gymnasium"] | None = None, **kwargs: 
     if not isinstance(id, str):
         raise TypeError(f"id must be a string, got {id!r}")
     check_choice("backend", backend, (None, "jax", "gymnasium"))
-    if backend == "gymnasium" or (backend is None and not _is_built_in(id)):
-        import gymnasium
-
-        return gymnasium.make(id, **kwargs)
+    if backend == "gymnasium" or (backend is None and not is_built_in(id)):
+        return _make_gymnasium(id, kwargs)
 
     check_choice("the id of a built-in env", id, BUILT_IN)
     cls, limit = BUILT_IN[id]
@@ -51,7 +51,21 @@ def make(id: str, backend: Literal["jax", "gymnasium"] | None = None, **kwargs: 
     return TimeLimit(cls(**kwargs), limit)
 
 
-def _is_built_in(id: str) -> bool:
+def _make_gymnasium(id: str, kwargs: dict[str, Any]) -> Any:
+    import gymnasium
+
+    try:
+        return gymnasium.make(id, **kwargs)
+    except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
+        raise ValueError(
+            f"there is no env {id!r}: {error} Gymnasium's ids can be used, and built in are "
+            f"{', '.join(BUILT_IN)}"
+        ) from error
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise ImportError(f"the env {id!r} cannot be made: {error}") from error
+
+
+def is_built_in(id: str) -> bool:
     """Whether `make` takes this id for one of ours."""
     return id in BUILT_IN or id.startswith("jaxrl/")
 
@@ -62,18 +76,30 @@ def identify(env: Any) -> str | None:
     return next((id for id, (cls, _) in BUILT_IN.items() if cls is inner), None)
 
 
+def has_spec(env: Any) -> bool:
+    """Whether an env, or its class, declares a jaxrl Spec."""
+    is_ours = isinstance(env, type) and issubclass(env, Settings)
+    return is_ours or isinstance(getattr(env, "spec", None), Spec)
+
+
+def is_gymnax(env: Any) -> bool:
+    """Whether an env has gymnax's interface."""
+    return hasattr(env, "default_params") and callable(getattr(env, "action_space", None))
+
+
 def resolve(env: Env | str) -> Env:
     """Builds an env from its id, and refuses anything that is not a functional env."""
-    if isinstance(env, str):
-        if not _is_built_in(env):
-            raise ValueError(f"env {env!r} is not a JAX env; built in are {', '.join(BUILT_IN)}")
+    if isinstance(env, str) and is_built_in(env):
         return make(env)
     if isinstance(env, TimeLimit):
         resolve(env.env)
-    if not isinstance(getattr(env, "spec", None), Spec) or isinstance(env, type):
+    if is_gymnax(env):
+        raise TypeError("env is a gymnax env; pass jaxrl.envs.from_gymnax(env)")
+    if isinstance(env, str) or not has_spec(env) or isinstance(env, type):
         raise TypeError(
             "env must be a built-in id, or a functional env with a jaxrl `spec`, `reset(key)` "
-            f"and `step(key, state, action)`; got {env!r}"
+            f"and `step(key, state, action)`; got {env!r}. Gymnasium's envs, with their "
+            "observation_space and action_space, work in train, evaluate, rollout and run_episode"
         )
     for leaf in jax.tree.leaves(env):
         if not isinstance(leaf, int | float | np.generic | np.ndarray | jax.Array):

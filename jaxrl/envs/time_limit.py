@@ -1,5 +1,7 @@
 """The time limit, for any functional env."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -25,6 +27,10 @@ class TimeLimit(Settings):
     def spec(self) -> Spec:
         return self.env.spec
 
+    @property
+    def render_fps(self) -> float:
+        return getattr(self.env, "render_fps", 30)
+
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
         inner, timestep = checked.reset(self.env, key)
         return (inner, jnp.int32(0)), timestep
@@ -34,3 +40,7 @@ class TimeLimit(Settings):
         inner, timestep = checked.step(self.env, key, inner, action)
         truncated = jnp.logical_or(timestep.truncated, taken + 1 >= self.max_episode_steps)
         return (inner, taken + 1), timestep.replace(truncated=truncated)
+
+    def render(self, state: PyTree) -> Any:
+        """Draws the inner env, if it can be drawn."""
+        return checked.render(self.env, state[0])

@@ -1,5 +1,6 @@
 """Pytrees on disk, as arrays by name. This is the only module that uses Orbax."""
 
+import os
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.settings import is_key
 from jaxrl.types import PyTree
+
+
+def check_place(out: str | os.PathLike[str]) -> None:
+    """Refuses a folder in which a checkpoint could be written, but not opened again."""
+    if "[" in os.path.realpath(os.path.expanduser(out)):  # Orbax reads it as a glob pattern.
+        raise ValueError(f"out must have no '[' anywhere in its full path, got {out}")
 
 
 def save(path: pathlib.Path, parts: Mapping[str, PyTree]) -> None:
@@ -16,7 +24,7 @@ def save(path: pathlib.Path, parts: Mapping[str, PyTree]) -> None:
     from orbax.checkpoint import v1 as orbax  # It takes a second or two to import.
 
     def stored(leaf: Any) -> Any:
-        return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
     arrays = {
         # Orbax refuses empty arrays, and a template is enough to restore them.
@@ -41,14 +49,14 @@ def restore(path: pathlib.Path, part: str, template: PyTree) -> PyTree:
         if name not in arrays:
             raise ValueError(f"the checkpoint {path} has no {part}.{name}")
         array = arrays.pop(name)
-        wanted = jax.eval_shape(jax.random.key_data, like) if _is_key(like) else like
+        wanted = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
         if (array.shape, array.dtype) != (wanted.shape, wanted.dtype):
             raise ValueError(
                 f"the checkpoint {path} has {part}.{name} as {array.dtype}{list(array.shape)}, "
                 f"but these settings make it {wanted.dtype}{list(wanted.shape)}"
             )
         return (
-            jax.random.wrap_key_data(array, dtype=like.dtype) if _is_key(like) else jnp.array(array)
+            jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else jnp.array(array)
         )
 
     leaves = [restored(name, like) for name, like in _by_name(template).items()]
@@ -65,7 +73,3 @@ def _by_name(tree: PyTree) -> dict[str, Any]:
             raise ValueError(f"two arrays would both be saved as {name!r}")
         leaves[name] = leaf
     return leaves
-
-
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

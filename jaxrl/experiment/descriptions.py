@@ -21,8 +21,11 @@ import numpy as np
 from flax import linen as nn
 
 from jaxrl import algorithms, envs
+from jaxrl.envs.gymnax_adapter import Gymnax
+from jaxrl.envs.hosted import HostEnvs
 from jaxrl.envs.registry import identify
-from jaxrl.settings import is_static
+from jaxrl.experiment import stored_spaces
+from jaxrl.settings import is_key, is_static
 
 _MAX_DEPTH = 6  # Closures and attributes can lead in circles.
 
@@ -37,6 +40,8 @@ def describe_algorithm(algorithm: Any) -> dict[str, Any]:
 
 def describe_env(env: Any) -> dict[str, Any]:
     """An env's id or class, and its settings in the form that `envs.make` takes."""
+    if isinstance(env, HostEnvs):
+        return _describe_hosted(env)
     id, settings = identify(env), {}
     if type(env) is envs.TimeLimit:
         settings["max_episode_steps"] = _describe(env.max_episode_steps)
@@ -45,7 +50,23 @@ def describe_env(env: Any) -> dict[str, Any]:
         settings = describe_fields(env) | settings
     else:
         settings["leaves"] = _describe(jax.tree.leaves(env))
-    return {"name": id or type(env).__name__, "built_in": id is not None, "settings": settings}
+    name = id or (env.env.name if isinstance(env, Gymnax) else type(env).__name__)
+    return {"name": name, "built_in": id is not None, "settings": settings}
+
+
+def _describe_hosted(envs: HostEnvs) -> dict[str, Any]:
+    """What gymnasium's registry knows of an env, and its spaces."""
+    made = envs.registration
+    arguments = {**made.kwargs, "max_episode_steps": made.max_episode_steps} if made else {}
+    incidental = ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs")
+    return {
+        "name": made.id if made else type(envs.base).__name__,
+        "built_in": False,
+        "settings": {
+            k: _describe(v, exact=True) for k, v in arguments.items() if k not in incidental
+        },
+        "spaces": stored_spaces.describe(envs.spec),
+    }
 
 
 def describe_fields(settings: Any) -> dict[str, Any]:
@@ -159,7 +180,7 @@ def _text(value: Any, depth: int) -> str:
 
 
 def _array_text(array: Any) -> str:
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         array = jax.random.key_data(array)
     array = np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype))
     return f"{array.dtype}{list(array.shape)}#{hashlib.sha256(array.tobytes()).hexdigest()[:12]}"

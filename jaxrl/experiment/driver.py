@@ -8,31 +8,35 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
-import jax
 import numpy as np
 from tqdm import tqdm
 
 from jaxrl.experiment import checkpoints, rows, seeds
 from jaxrl.experiment.folder import Folder, Row
+from jaxrl.experiment.groups import Group, Groups
 from jaxrl.experiment.plots import interquartile_mean
 from jaxrl.experiment.run import Run
-from jaxrl.loops.online import Online, turns
-from jaxrl.settings import as_arrays
+from jaxrl.experiment.scoring import Scorer
+from jaxrl.loops.learner import check_turns
 
-# How long one compiled call should take: the bar moves, and Ctrl-C is heard, between calls.
+# How long the groups should train between looks at the bar, the clock and Ctrl-C.
 _CALL_SECONDS = 0.25
 _CHECKPOINT_SECONDS = 60
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The arguments of `train` that do not change what is learned."""
+    """The arguments of `train` that do not change what is learned.
 
-    steps: int
+    `total`, `eval_every` and `checkpoint_every` count in `unit`, which is a key of the history.
+    """
+
+    unit: Literal["step", "episodes"]
+    total: int
     eval_every: int
-    eval_episodes: int
+    scorer: Scorer | None
     evaluators: Mapping[str, rows.Evaluator]
     callbacks: Sequence[Callable[[Run], Any]]
     checkpoint_every: int | None
@@ -40,15 +44,14 @@ class Plan:
 
 
 class Driver:
-    """Fills in a Run. An iteration is some training, then evaluation, history and callbacks."""
+    """Fills in a Run. An iteration is some training, then evaluation, history and callbacks.
 
-    def __init__(self, run: Run, loop: Online, plan: Plan) -> None:
-        """Traces the run's start, so that bad settings fail before anything is written."""
-        self._run, self._plan, self._began = run, plan, time.perf_counter()
-        self._loop, self._config = loop.replace(env=as_arrays(loop.env)), as_arrays(run.config)
-        self._seeds = np.array(run.seeds, np.int32)
-        self._start = (run.algorithm.init, self._loop, self._config, self._seeds)
-        self._template = seeds.start.eval_shape(*self._start)
+    With a budget of episodes, each episode within an iteration gets its rows of history too.
+    """
+
+    def __init__(self, run: Run, groups: Groups, num_envs: int, plan: Plan, began: float) -> None:
+        self._run, self._groups, self._num_envs, self._plan = run, groups, num_envs, plan
+        self._began = began
         self._warned: set[Any] = set()
 
     def drive(self, folder: Folder | None) -> None:
@@ -58,73 +61,95 @@ class Driver:
         try:
             with tqdm(
                 desc=self._run._title,
-                total=max(turns(self._loop, self._plan.steps), self._turn) * self._loop.num_envs,
-                initial=self._step,
-                unit="step",
-                unit_scale=True,
+                total=max(self._reachable(self._plan.total), self._position),
+                initial=self._position,
+                unit=self._plan.unit.removesuffix("s"),
+                unit_scale=self._plan.unit == "step",
                 disable=not self._plan.progress,
             ) as self._bar:
-                while (end := self._iteration_end()) and self._iterate(end):
+                while (goal := self._next_row()) and self._iterate(goal):
                     pass
         finally:
             self._save()
         self._publish()
 
+    def _at(self, group: Group) -> int:
+        return group.turn * self._num_envs if self._plan.unit == "step" else group.finished
+
     @property
-    def _step(self) -> int:
-        return int(self._turn * self._loop.num_envs)  # A user's sizes may be NumPy's.
+    def _position(self) -> int:
+        """How far the hindmost seed is."""
+        return min(map(self._at, self._groups))
+
+    @property
+    def _steps(self) -> list[int]:
+        return [turn * self._num_envs for turn in self._groups.turns]
+
+    @property
+    def _logged(self) -> int:
+        return min((row[self._plan.unit] for row in self._run.latest), default=0)
+
+    def _reachable(self, goal: int) -> int:
+        """Rounds steps up to a whole turn."""
+        return -(-goal // self._num_envs) * self._num_envs if self._plan.unit == "step" else goal
 
     def _open(self) -> None:
         """Starts afresh, or from the folder's checkpoint."""
-        latest = self._folder and self._folder.latest_checkpoint()
-        if latest:
-            state = checkpoints.restore(latest[1], "state", self._template.state)
-            rest = checkpoints.restore(latest[1], "loop", self._template.replace(state=None))
-            self._carry = rest.replace(state=state)
-        else:
-            self._carry = seeds.start(*self._start)
-        self._turn = int(np.asarray(self._carry.clock)[0])
+        saved, template = None, self._groups.template
+        if latest := self._folder and self._folder.latest_checkpoint():
+            rest = checkpoints.restore(latest[1], "loop", template.replace(state=None))
+            saved = rest.replace(state=checkpoints.restore(latest[1], "state", template.state))
+        self._groups.open(saved)
 
         if self._folder:
-            # Rows past the checkpoint, and an iteration that lacks some seeds, will be made again.
-            history = [row for row in self._folder.read_history() if row["step"] <= self._step]
-            self._run.history = history[: len(history) - len(history) % len(self._seeds)]
+            # Rows past the checkpoint, and a set of rows that lacks some seeds, will be made again.
+            history, steps = self._folder.read_history(), self._steps
+            is_past = (row["step"] > steps[i % len(steps)] for i, row in enumerate(history))
+            kept = next((i for i, past in enumerate(is_past) if past), len(history))
+            self._run.history = history[: kept - kept % len(steps)]
             self._folder.rewrite_history(self._run.history)
-        before = self._run.history[-1] if self._run.history else {}
-        self._logged_turn = before.get("step", 0) // self._loop.num_envs
-        self._seconds_before = before.get("time/total", 0.0)
-        self._saved_step, self._saved_at = self._step, time.perf_counter()
+        self._seconds_before = (self._run.history or [{}])[-1].get("time/total", 0.0)
+        self._note_saved()
         self._setup_seconds: float | None = None
         self._call_turns = 16
 
-    def _iteration_end(self) -> int | None:
-        """The turn at which the next row is due, or None when all is done."""
-        last, every = max(turns(self._loop, self._plan.steps), self._turn), self._plan.eval_every
-        if self._logged_turn >= last:
+    def _next_row(self) -> int | None:
+        """The position at which the next row is due, or None when all is done."""
+        total, every = self._plan.total, self._plan.eval_every
+        if self._plan.unit == "episodes":
+            return self._logged + 1 if self._logged < total else None
+        furthest = max(self._steps)
+        if self._logged >= max(total, furthest):
             return None
         # The first multiple of `every` that has not been passed, or has been reached with no row.
-        passed = max(self._logged_turn, self._turn - 1) * self._loop.num_envs // every
-        return min(turns(self._loop, (passed + 1) * every), last)
+        passed = max(self._logged, furthest - self._num_envs) // every
+        return self._reachable(min((passed + 1) * every, max(total, furthest)))
 
-    def _iterate(self, end: int) -> bool:
-        """Runs one iteration, and returns whether to go on."""
-        compile_seconds = 0.0
+    def _iterate(self, goal: int) -> bool:
+        """Trains up to the next row, and returns whether to go on."""
+        plan, compile_seconds = self._plan, 0.0
         if self._setup_seconds is None:
-            self._advance(0)
+            self._train(0)
             self._publish()
+            self._groups.figures()
             compile_seconds = self._setup_seconds = time.perf_counter() - self._began
             self._bar.unpause()
 
-        first_step, training_seconds = self._step, 0.0
-        while self._turn < end:
-            training_seconds += self._train(end)
-            if self._turn < end:
-                self._save_if_due()
-        trained = (self._step - first_step) * len(self._seeds)
+        first_steps, training_seconds = sum(self._steps), self._train(goal)
+        while self._position < goal:
+            self._save_if_due()
+            training_seconds += self._train(goal)
+        trained = sum(self._steps) - first_steps
 
-        figures = self._publish()
-        began = time.perf_counter()
+        passes = self._position // plan.eval_every > self._logged // plan.eval_every
+        ends_iteration = plan.unit == "step" or passes or self._position >= plan.total
+        figures = self._groups.figures()
         new = self._rows(figures)
+        if ends_iteration:
+            self._publish()
+        began = time.perf_counter()
+        if ends_iteration:
+            self._evaluate(new)
         now = time.perf_counter()
         for row in new:
             row["time/compile"] = compile_seconds
@@ -133,103 +158,116 @@ class Driver:
             row["time/total"] = self._seconds_before + now - self._began
             row["time/steps_per_second"] = trained / training_seconds if trained else np.nan
         self._log(new)
-        self._warn(figures)
+        self._warn_of_training(figures)
         self._save_if_due()
+        if not ends_iteration:
+            return True
 
+        key = "evaluation/return_mean" if plan.scorer else "training/episode_return_mean"
+        self._bar.set_postfix_str(f"return {interquartile_mean([row[key] for row in new]):.1f}")
         # Each callback gets a Run of its own, which it may keep: later iterations leave it alone.
-        answers = [callback(copy.copy(self._run)) for callback in self._plan.callbacks]
+        answers = [callback(self._snapshot()) for callback in plan.callbacks]
         return not any(_is_true(answer) for answer in answers)
 
-    def _train(self, end: int) -> float:
-        """Makes one compiled call towards `end`, and returns its seconds."""
+    def _train(self, goal: int) -> float:
+        """Takes each group some way towards `goal`, and returns the seconds that this took."""
         if every := self._plan.checkpoint_every:
-            end = min(end, turns(self._loop, (self._step // every + 1) * every))
-        length, began = min(self._call_turns, end - self._turn), time.perf_counter()
-        self._advance(length)
+            goal = min(goal, self._reachable((self._position // every + 1) * every))
+        began, taken, logged = time.perf_counter(), 0, self._run.latest
+        for i, group in enumerate(self._groups):
+            length, until, turn = self._call_turns, None, group.turn
+            if self._plan.unit == "step":
+                length = max(0, min(length, goal // self._num_envs - turn))
+            else:
+                until = goal
+                check_turns(turn + length)
+            is_logged = turn * self._num_envs == (logged[i]["step"] if logged else 0)
+            with _uninterrupted():  # A call consumes the old carry, so its result must not be lost.
+                group.advance(length, until, clear=is_logged)
+            taken = max(taken, group.turn - turn)
         seconds = time.perf_counter() - began
-        # The result does not depend on these lengths, so they are free to follow the clock.
-        self._call_turns = max(1, min(int(length * _CALL_SECONDS / seconds), 16 * self._call_turns))
-        self._bar.update(length * self._loop.num_envs)
+        if taken:  # The result does not depend on these lengths, so they can follow the clock.
+            suited = int(taken * _CALL_SECONDS / seconds)
+            self._call_turns = max(1, min(suited, 16 * self._call_turns))
+        self._bar.update(self._position - self._bar.n)
         return seconds
 
-    def _advance(self, length: int) -> None:
-        clear = np.bool_(self._turn == self._logged_turn)
-        with _uninterrupted():  # The call consumes the old carry, so its result must not be lost.
-            self._carry = seeds.advance(self._loop, self._carry, np.int32(length), clear)
-            self._turn += int(length)
-        jax.block_until_ready(self._carry.clock)
+    def _publish(self) -> None:
+        """Brings the Run's state up to date."""
+        self._run._state = self._groups.state()
+        self._run.steps = sum(self._steps) // len(self._steps)
 
-    def _publish(self) -> dict[str, Any]:
-        """Brings the Run's state up to date, and returns the loop's figures."""
-        self._run._state, figures = seeds.report(self._carry)
-        self._run.steps = self._step
-        return jax.device_get(figures)
+    def _snapshot(self) -> Run:
+        run = copy.copy(self._run)
+        run.history = list(run.history)
+        return run
 
     def _rows(self, figures: Mapping[str, Any]) -> list[Row]:
-        run, plan = self._run, self._plan
-        if plan.eval_episodes:
-            scores = seeds.score(self._loop, run.state, self._seeds, self._turn, plan.eval_episodes)
-            scores = jax.device_get(scores)
         new = []
-        for i, (seed, before) in enumerate(
-            zip(run.seeds, run.latest or [{}] * len(run.seeds), strict=True)
-        ):
+        for i, (seed, step) in enumerate(zip(self._run.seeds, self._steps, strict=True)):
             own = seeds.member(figures, i)
-            row = {
-                "step": self._step,
-                "seed": seed,
-                "updates": int(own["updates"]),
-                "episodes": before.get("episodes", 0)
-                + int(own["episodes"]["episode_return"]["count"]),
-                **rows.training(own),
-            }
-            if plan.eval_episodes:
-                row |= rows.evaluation(seeds.member(scores, i))
-            if plan.evaluators:
-                rows.add_evaluators(row, plan.evaluators, seeds.member(run.state, i), self._turn)
-            new.append(row)
+            counts = {"updates": int(own["updates"]), "episodes": int(own["finished"])}
+            row = {"step": step, "seed": seed, **counts, **rows.training(own)}
+            new.append(row | rows.UNEVALUATED if self._plan.scorer else row)
         return new
+
+    def _evaluate(self, new: list[Row]) -> None:
+        run, scorer, turns = self._run, self._plan.scorer, self._groups.turns
+        if scorer:
+            scores = scorer(run.state, run.seeds, turns)
+            for i, row in enumerate(new):
+                row |= rows.evaluation(seeds.member(scores, i))
+            if np.any((scores.lengths == scorer.max_steps) & ~scores.terminated):
+                self._warn(
+                    "cut", f"evaluation cut an episode at eval_max_steps = {scorer.max_steps}"
+                )
+        for i, row in enumerate(new if self._plan.evaluators else []):
+            rows.add_evaluators(row, self._plan.evaluators, seeds.member(run.state, i), turns[i])
 
     def _log(self, new: list[Row]) -> None:
         with _uninterrupted():
-            self._run.history = self._run.history + new
-            self._logged_turn = self._turn
+            self._run.history.extend(new)
             if self._folder:
                 self._folder.append_history(new)
-        key = (
-            "evaluation/return_mean" if self._plan.eval_episodes else "training/episode_return_mean"
-        )
-        self._bar.set_postfix_str(f"return {interquartile_mean([row[key] for row in new]):.1f}")
 
-    def _warn(self, figures: Mapping[str, Any]) -> None:
-        notes = {
-            seed: f"seed {seed} diverged: its parameters are not finite at step {self._step}"
-            for seed in self._seeds[~figures["finite"]]
-        }
+    def _warn_of_training(self, figures: Mapping[str, Any]) -> None:
+        for seed, step, finite in zip(self._run.seeds, self._steps, figures["finite"], strict=True):
+            if not finite:
+                self._warn(
+                    seed, f"seed {seed} diverged: its parameters are not finite at step {step}"
+                )
         length = getattr(self._run.config, "decay_updates", None)
         ends_at_zero = length is not None and getattr(self._run.config, "decay_to", 0) == 0
         if ends_at_zero and figures["updates"].max() > length:
-            notes["decay"] = (
+            self._warn(
+                "decay",
                 f"the learning rate reached 0 after config.decay_updates = {length} updates, "
-                "so further steps learn nothing"
+                "so further steps learn nothing",
             )
-        for topic in notes.keys() - self._warned:
-            warnings.warn(notes[topic], RuntimeWarning, stacklevel=5)
-        self._warned |= notes.keys()
+
+    def _warn(self, topic: Any, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, RuntimeWarning, stacklevel=6)
 
     def _save_if_due(self) -> None:
         if every := self._plan.checkpoint_every:
-            due = self._step // every > self._saved_step // every
+            due = self._position // every > self._saved_position // every
         else:
             due = time.perf_counter() - self._saved_at >= _CHECKPOINT_SECONDS
         if due:
             self._save()
 
     def _save(self) -> None:
-        if self._folder and self._step > self._saved_step:
-            parts = {"state": self._carry.state, "loop": self._carry.replace(state=None)}
-            self._folder.save_checkpoint(self._step, parts)
-        self._saved_step, self._saved_at = self._step, time.perf_counter()
+        if self._folder and sum(self._steps) > self._saved_steps:
+            carry = self._groups.carry()
+            parts = {"state": carry.state, "loop": carry.replace(state=None)}
+            self._folder.save_checkpoint(sum(self._steps), parts)
+        self._note_saved()
+
+    def _note_saved(self) -> None:
+        self._saved_steps, self._saved_position = sum(self._steps), self._position
+        self._saved_at = time.perf_counter()
 
 
 def _is_true(answer: Any) -> bool:
@@ -240,17 +278,23 @@ def _is_true(answer: Any) -> bool:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Holds back Ctrl-C until the block ends."""
+    """Holds back Ctrl-C until the block ends. A second one gets through, in case an env hangs."""
     if threading.current_thread() is not threading.main_thread() or not callable(
         signal.getsignal(signal.SIGINT)
     ):
         yield
         return
     heard = []
-    handler = signal.signal(signal.SIGINT, lambda *_: heard.append(True))
+
+    def hear(*_: Any) -> None:
+        heard.append(True)
+        if len(heard) > 1:
+            raise KeyboardInterrupt
+
+    handler = signal.signal(signal.SIGINT, hear)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        if heard:
+        if len(heard) == 1:
             signal.raise_signal(signal.SIGINT)

@@ -25,6 +25,7 @@ _SETTINGS = {
     "config": dict,
     "loop": dict,
     "seeds": list,
+    "budget": str,
 }
 
 
@@ -114,7 +115,7 @@ class Folder:
         _replace(self._history, _lines(rows))
 
     def latest_checkpoint(self) -> tuple[int, pathlib.Path] | None:
-        """The step and place of the last checkpoint that was written whole."""
+        """The steps, summed over seeds, and the place of the last whole checkpoint."""
         return max(self._saved(), default=None)
 
     def save_checkpoint(self, step: int, parts: Mapping[str, PyTree]) -> None:

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from jaxrl import algorithms, envs
+from jaxrl.envs import opening
 from jaxrl.envs.registry import resolve
-from jaxrl.experiment import checkpoints, descriptions
+from jaxrl.experiment import checkpoints, descriptions, stored_spaces
 from jaxrl.experiment.folder import Folder
 from jaxrl.experiment.run import Run
 from jaxrl.settings import as_arrays
@@ -21,26 +22,31 @@ def load(
 ) -> Run:
     """Opens a run that `train` saved. Nothing is unpickled, and no code comes from the files.
 
-    Built-in algorithms and envs, and settings that are numbers or names, are rebuilt. What you
-    supplied yourself has to be passed again. Without it the history and plots still work, and
-    `run.state` and `run.policy()` raise an error that names what is missing.
+    Built-in algorithms and envs, and settings that are numbers or names, are rebuilt, and a
+    gymnasium env is not needed. What else you supplied has to be passed again. Without it the
+    history and plots still work, and `run.state` and `run.policy()` raise an error that names it.
 
     Args:
         path: The `out` folder of the run.
         algorithm: The algorithm, if it was your own.
         config: The config, if it held a network, loss or optimiser of your choice.
-        env: The env, if it was your own.
+        env: The env, if it was a functional env of your own.
 
     Raises:
         ValueError: If something passed differs from what the run was trained with.
     """
     folder = Folder(path)
     stored = folder.read_settings()
-    run = Run(title(stored), stored["seeds"], folder.path)
+    run = Run(title(stored), stored["seeds"], folder.path, stored["budget"])
     run.history = folder.read_history()
     run.algorithm, run.config = algorithm, config
-    run.env = None if env is None else resolve(env)
-    check_same(folder, stored, describe(algorithm, config, run.env), config)
+    if env is not None and opening.is_hosted(env):
+        with opening.open_envs(env) as opened:
+            run.env, given = env, describe(algorithm, config, opened)
+    else:
+        run.env = None if env is None else resolve(env)
+        given = describe(algorithm, config, run.env)
+    check_same(folder, stored, given, config)
     try:
         _rebuild(run, folder, stored)
     except (ValueError, TypeError) as problem:
@@ -78,9 +84,10 @@ def check_same(
 
 def _rebuild(run: Run, folder: Folder, stored: Mapping[str, Any]) -> None:
     latest = folder.latest_checkpoint()
-    run.steps = latest[0] if latest else 0
+    run.steps = latest[0] // len(run.seeds) if latest else 0
+    spaces = stored["env"].get("spaces")
 
-    for part, given in (("algorithm", run.algorithm), ("env", run.env)):
+    for part, given in (("algorithm", run.algorithm), ("env", spaces or run.env)):
         if given is None and not stored[part]["built_in"]:
             raise ValueError(
                 f"the {part} {stored[part]['name']} is not built in, so it cannot be rebuilt from "
@@ -91,14 +98,14 @@ def _rebuild(run: Run, folder: Folder, stored: Mapping[str, Any]) -> None:
         if name not in algorithms.BUILT_IN:
             raise ValueError(f"this version of jaxrl has no algorithm {name!r}")
         run.algorithm = algorithms.BUILT_IN[name]
-    if run.env is None:
+    if run.env is None and not spaces:
         run.env = envs.make(stored["env"]["name"], "jax", **stored["env"]["settings"])
     if run.config is None:
         run.config = descriptions.rebuild_config(run.algorithm.Config, stored["config"])
 
     if latest is None:
         raise ValueError(f"{folder.path} has no checkpoint yet")
-    config = as_arrays(run.config)
-    init = jax.vmap(lambda s: run.algorithm.init(jax.random.key(s), run.env.spec, config))
+    config, spec = as_arrays(run.config), stored_spaces.rebuild(spaces) if spaces else run.env.spec
+    init = jax.vmap(lambda s: run.algorithm.init(jax.random.key(s), spec, config))
     template = jax.eval_shape(init, np.zeros(len(run.seeds), np.int32))
     run._state = checkpoints.restore(latest[1], "state", template)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxrl.experiment.folder import Row
+from jaxrl.extras import need
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,13 +19,7 @@ _RETURNS = {"evaluation/return_mean": "evaluation", "training/episode_return_mea
 
 def pyplot() -> Any:
     """Imports Matplotlib, or says how to get it."""
-    try:
-        import matplotlib.pyplot
-    except ImportError as error:
-        raise ImportError(
-            "plots need matplotlib: install jaxrl's `plot` extra, or run `pip install matplotlib`"
-        ) from error
-    return matplotlib.pyplot
+    return need("matplotlib.pyplot", "plots", "plot")
 
 
 def interquartile_mean(values: ArrayLike) -> float:
@@ -37,6 +32,7 @@ def interquartile_mean(values: ArrayLike) -> float:
 def learning_curve(
     history: Sequence[Row],
     title: str,
+    unit: str,
     metric: str | None,
     path: str | os.PathLike[str] | None,
     ax: "Axes | None",
@@ -54,17 +50,19 @@ def learning_curve(
     seeds = sorted({row["seed"] for row in history})
     for key, label in labels.items():
         rows = [row for row in history if np.isfinite(row.get(key, np.nan))]
-        by_step: dict[int, list[float]] = {}
+        by_place: dict[int, list[float]] = {}
         for row in rows:
-            by_step.setdefault(row["step"], []).append(row[key])
-        middle = [interquartile_mean(values) for values in by_step.values()]
-        (line,) = axes.plot(list(by_step), middle, label=label, linewidth=2, marker=".", zorder=3)
+            by_place.setdefault(row[unit], []).append(row[key])
+        middle = [interquartile_mean(values) for values in by_place.values()]
+        style = {"linewidth": 2, "marker": "."} if len(middle) <= 50 else {"linewidth": 1}
+        (line,) = axes.plot(list(by_place), middle, label=label, zorder=3, **style)
         for seed in seeds if len(seeds) > 1 else ():
-            points = [(row["step"], row[key]) for row in rows if row["seed"] == seed]
+            points = [(row[unit], row[key]) for row in rows if row["seed"] == seed]
             axes.plot(*zip(*points, strict=True), color=line.get_color(), alpha=0.2, linewidth=0.8)
 
     several = f", interquartile mean of {len(seeds)} seeds" if len(seeds) > 1 else ""
-    axes.set(title=title + several, xlabel="env steps", ylabel=metric or "episode return")
+    across = "env steps" if unit == "step" else unit
+    axes.set(title=title + several, xlabel=across, ylabel=metric or "episode return")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.locator_params(axis="x", nbins=5)
     axes.spines[["top", "right"]].set_visible(False)

@@ -14,9 +14,15 @@ from jaxrl.loops import Evaluation
 
 Evaluator = Callable[[Any, jax.Array], Any]
 
+UNEVALUATED = {
+    f"evaluation/{name}_{statistic}": math.nan
+    for name in ("return", "length")
+    for statistic in ("mean", "std")
+}
+
 
 def training(figures: Mapping[str, Any]) -> Row:
-    """The `training/` entries, from one seed's part of `seeds.report`."""
+    """The `training/` entries, from one seed's part of `seeds.figures`."""
     row = {}
     for name, statistics in figures["metrics"].items():
         if name == "loss":

@@ -18,15 +18,17 @@ class Run:
 
     Attributes:
         seeds: The seeds, in the order of the state's leading axis.
-        steps: The env steps per seed at which `state` was taken.
-        history: A dict for each iteration and seed. NaN means not measured.
+        steps: The env steps per seed at which `state` was taken; their mean, if they differ.
+        history: A dict for each seed and iteration, or episode. NaN means not measured.
         out: The folder that holds the run, if any.
         algorithm: The algorithm. Like `config` and `env`, None if `load` could not rebuild it.
         config: The config, with no seed axis.
-        env: The env.
+        env: The env, as it was passed if it steps on the host.
     """
 
-    def __init__(self, title: str, seeds: list[int], out: pathlib.Path | None) -> None:
+    def __init__(
+        self, title: str, seeds: list[int], out: pathlib.Path | None, unit: str = "step"
+    ) -> None:
         self.seeds = seeds
         self.steps = 0
         self.history: list[Row] = []
@@ -34,7 +36,7 @@ class Run:
         self.algorithm: Any = None
         self.config: Any = None
         self.env: Any = None
-        self._title = title
+        self._title, self._unit = title, unit
         self._state: Any = None
         self._problem: Exception | None = None
 
@@ -48,7 +50,8 @@ class Run:
     @property
     def latest(self) -> list[Row]:
         """The last iteration's rows of history, one per seed."""
-        return [row for row in self.history if row["step"] == self.history[-1]["step"]]
+        whole = len(self.history) - len(self.history) % len(self.seeds)
+        return self.history[max(whole - len(self.seeds), 0) : whole]
 
     def policy(self, seed: int | None = None, **options: Any) -> Policy:
         """Returns one seed's policy, by default the first's.
@@ -76,7 +79,7 @@ class Run:
             path: Where to save the figure, in the format that its suffix names.
             ax: Matplotlib axes to draw on; by default those of a new figure.
         """
-        return plots.learning_curve(self.history, self._title, metric, path, ax)
+        return plots.learning_curve(self.history, self._title, self._unit, metric, path, ax)
 
     def __repr__(self) -> str:
         where = "" if self.out is None else f", out={str(self.out)!r}"

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl.loops import Evaluation, evaluate, online
-from jaxrl.loops.online import Carry, Online
-from jaxrl.types import PyTree
+from jaxrl.loops import Evaluation, evaluate, learner, online
+from jaxrl.loops.learner import Carry
+from jaxrl.types import Policy, PyTree
 
 
 class Keys(NamedTuple):
@@ -28,7 +28,7 @@ class Keys(NamedTuple):
         return cls(*jax.random.split(jax.random.key(seed), 3))
 
 
-def member(tree: PyTree, index: int) -> PyTree:
+def member(tree: PyTree, index: int | slice) -> PyTree:
     """One seed's part of a pytree that has a leading seed axis."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
@@ -41,38 +41,53 @@ def _per_seed(function: Callable[..., PyTree], *trees: PyTree) -> PyTree:
 
 
 @functools.partial(jax.jit, static_argnames="init")
-def start(init: Callable[..., Any], loop: Online, config: Any, seeds: jax.Array) -> Carry:
-    """Each seed's first carry, given the algorithm's `init`."""
+def start_one(init: Callable[..., Any], loop: Any, config: Any, seed: jax.Array) -> Carry:
+    """A seed's first carry, given the algorithm's `init`."""
+    keys = Keys.of(seed)
+    return loop.init(keys.loop, init(keys.state, loop.env.spec, config))
 
-    def one(seed: jax.Array) -> Carry:
-        keys = Keys.of(seed)
-        return loop.init(keys.loop, init(keys.state, loop.env.spec, config))
 
-    return _per_seed(one, seeds)
+@functools.partial(jax.jit, static_argnames="init")
+def start(init: Callable[..., Any], loop: Any, config: Any, seeds: jax.Array) -> Carry:
+    """Each seed's first carry."""
+    return _per_seed(functools.partial(start_one, init, loop, config), seeds)
 
 
 @functools.partial(jax.jit, donate_argnames="carry")
-def advance(loop: Online, carry: Carry, length: jax.Array, clear: jax.Array) -> Carry:
-    """Takes `length` turns in place, after emptying the tallies if asked to."""
+def advance(
+    loop: online.Online, carry: Carry, length: jax.Array, until: jax.Array | None, clear: jax.Array
+) -> Carry:
+    """Does `online.advance` in place, after emptying the tallies if asked to."""
 
     def one(carry: Carry) -> Carry:
-        return online.advance(loop, online.clear(carry, clear), length)
+        return online.advance(loop, learner.clear(carry, clear), length, until)
 
     return _per_seed(one, carry)
 
 
-@jax.jit
-def report(carry: Carry) -> tuple[Any, dict[str, Any]]:
-    """A copy of the state that the next `advance` will not consume, and figures about it."""
+@functools.partial(jax.jit, static_argnames="function")
+def look(function: Callable[[Carry], PyTree], carry: Carry) -> PyTree:
+    """Applies `state` or `figures` to each seed's carry."""
+    return _per_seed(function, carry)
+
+
+def state(carry: Carry) -> Any:
+    """A copy of the algorithm's state."""
+    return jax.tree.map(jnp.copy, carry.state)
+
+
+def figures(carry: Carry) -> dict[str, Any]:
+    """The counts and tallies, and whether the parameters are finite."""
     # A config may hold an infinite number on purpose.
     in_config = {id(leaf) for leaf in jax.tree.leaves(carry.state.config)}
-    finite = jnp.ones_like(carry.clock, bool)
+    finite = jnp.bool_(True)
     for leaf in jax.tree.leaves(getattr(carry.state, "params", carry.state)):
         if id(leaf) not in in_config and jnp.issubdtype(leaf.dtype, jnp.floating):
-            finite &= jnp.isfinite(leaf).all(axis=tuple(range(1, leaf.ndim)))
-    return jax.tree.map(jnp.copy, carry.state), {
+            finite &= jnp.isfinite(leaf).all()
+    return {
         "finite": finite,
         "updates": carry.updates,
+        "finished": carry.finished,
         "metrics": carry.update_tally.summary(),
         "episodes": carry.episode_tally.summary(),
     }
@@ -84,12 +99,20 @@ def evaluation_key(seed: Any, turn: Any, index: Any) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(Keys.of(seed).evaluation, turn), index)
 
 
-@functools.partial(jax.jit, static_argnames="episodes")
-def score(loop: Online, state: Any, seeds: jax.Array, turn: Any, episodes: int) -> Evaluation:
-    """Evaluates each seed's policy, without exploration."""
+@functools.partial(jax.jit, static_argnames=("policy", "episodes", "max_steps"))
+def score(
+    policy: Callable[..., Policy],
+    env: Any,
+    states: Any,
+    seeds: jax.Array,
+    turns: jax.Array,
+    episodes: int,
+    max_steps: int,
+) -> Evaluation:
+    """Evaluates each seed's policy in a functional env, without exploration."""
 
-    def one(state: Any, seed: jax.Array) -> Evaluation:
-        policy = loop.algorithm.policy(state, explore=False)
-        return evaluate(loop.env, policy, episodes=episodes, key=evaluation_key(seed, turn, 0))
+    def one(state: Any, seed: jax.Array, turn: jax.Array) -> Evaluation:
+        key, greedy = evaluation_key(seed, turn, 0), policy(state, explore=False)
+        return evaluate(env, greedy, episodes=episodes, key=key, max_steps=max_steps)
 
-    return _per_seed(one, state, seeds)
+    return _per_seed(one, states, seeds, turns)

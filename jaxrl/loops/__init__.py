@@ -1,8 +1,17 @@
-"""Pure loops over envs, policies and algorithms."""
+"""Loops over envs, policies and algorithms. Those over functional envs are pure."""
 
 from jaxrl.loops.actor import Actor
+from jaxrl.loops.episodes import async_run_episode, run_episode
 from jaxrl.loops.evaluation import Evaluation, evaluate
 from jaxrl.loops.online import Online
 from jaxrl.loops.rollouts import rollout
 
-__all__ = ["Actor", "Evaluation", "Online", "evaluate", "rollout"]
+__all__ = [
+    "Actor",
+    "Evaluation",
+    "Online",
+    "async_run_episode",
+    "evaluate",
+    "rollout",
+    "run_episode",
+]

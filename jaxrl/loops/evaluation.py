@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
+from jaxrl.envs import opening
 from jaxrl.envs.registry import resolve
-from jaxrl.loops import rollouts
+from jaxrl.loops import host_rollouts, rollouts
 from jaxrl.loops.policies import as_policy
 from jaxrl.settings import check_size
 from jaxrl.types import Env, Policy, PyTree
@@ -24,13 +26,13 @@ class Evaluation(struct.PyTreeNode):
         terminated: Whether the episode reached a real end, rather than a time limit.
     """
 
-    returns: jax.Array
-    lengths: jax.Array
-    terminated: jax.Array
+    returns: jax.Array | np.ndarray
+    lengths: jax.Array | np.ndarray
+    terminated: jax.Array | np.ndarray
 
 
 def evaluate(
-    env: Env | str,
+    env: Any,
     policy: Policy | Callable[[PyTree], Any],
     *,
     episodes: int = 100,
@@ -38,25 +40,29 @@ def evaluate(
     num_envs: int | None = None,
     max_steps: int = 100_000,
 ) -> Evaluation:
-    """Runs whole episodes of a policy. It is pure, so it can be jitted and vmapped.
+    """Runs whole episodes of a policy. In a functional env it is pure: jit or vmap it freely.
 
     Each episode has a key of its own and is run to its end, so short ones are not favoured.
 
     Args:
-        env: A functional env, or the id of a built-in one.
+        env: A functional env; a gymnasium env, vector env or factory; or an id.
         policy: A Policy, or a function from an observation to an action.
         episodes: How many episodes to run.
         key: The source of all randomness; by default `jax.random.key(0)`.
-        num_envs: How many episodes run at once, to bound memory; by default all of them.
+        num_envs: How many episodes run at once: by default all of them in a functional env,
+            and otherwise one, or as many as a vector env has.
         max_steps: Where an episode is cut, so that an env with no time limit cannot hang.
     """
     check_size("episodes", episodes)
     check_size("max_steps", max_steps)
-    num_envs = episodes if num_envs is None else num_envs
-    check_size("num_envs", num_envs)
+    if num_envs is not None:
+        check_size("num_envs", num_envs)
     key = jax.random.key(0) if key is None else key
+    if opening.is_hosted(env):
+        with opening.open_envs(env, num_envs) as envs:
+            return Evaluation(*host_rollouts.play(envs, policy, key, episodes, max_steps))
     env, policy = resolve(env), as_policy(policy)
-    return _evaluate(env, policy, key, max_steps, episodes, min(num_envs, episodes))
+    return _evaluate(env, policy, key, max_steps, episodes, min(num_envs or episodes, episodes))
 
 
 @functools.partial(jax.jit, static_argnames=("episodes", "num_envs"))

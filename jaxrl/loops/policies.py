@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 
 from jaxrl.networks import Categorical
+from jaxrl.networks.distributions import check_bounded
 from jaxrl.types import Box, Discrete, Policy, PyTree, Spec, TimeStep
 
 
@@ -44,9 +45,8 @@ class RandomPolicy(Policy):
     spec: Spec = struct.field(pytree_node=False)
 
     def __post_init__(self) -> None:
-        space = self.spec.action
-        if isinstance(space, Box) and not np.isfinite([space.low, space.high]).all():
-            raise ValueError(f"random actions need finite bounds, but spec.action is {space}")
+        if isinstance(self.spec.action, Box):
+            check_bounded("random actions", self.spec.action)
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Categorical | _Uniform:
         space, agents = self.spec.action, self.spec.agent_shape

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.envs import checked
+from jaxrl.envs import checked, opening
 from jaxrl.envs.registry import resolve
+from jaxrl.loops import host_rollouts
 from jaxrl.loops.policies import as_policy
 from jaxrl.settings import as_arrays, check_size
-from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition
+from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition, link
 
 
 class Episode(struct.PyTreeNode):
@@ -44,18 +45,7 @@ def step(
     memory, action, log_prob = policy.act(episode.memory, policy_key, before)
     action = checked.action(env.spec, action)
     env_state, after = checked.step(env, env_key, episode.env_state, action)
-    transition = Transition(
-        observation=before.observation,
-        action=action,
-        reward=after.reward,
-        next_observation=after.observation,
-        terminated=after.terminated,
-        truncated=after.truncated,
-        mask=before.mask,
-        next_mask=after.mask,
-        log_prob=jnp.asarray(log_prob, jnp.float32),
-        extras=after.extras,
-    )
+    transition = link(before, action, jnp.asarray(log_prob, jnp.float32), after)
     # Extras go to the transition alone, so a reset need not invent any.
     shown = after.replace(extras=None)
     total = episode.total_reward + after.reward
@@ -68,23 +58,35 @@ def autoreset(episode: Episode, fresh: Episode) -> Episode:
 
 
 def rollout(
-    env: Env | str,
+    env: Any,
     policy: Policy | Callable[[PyTree], Any],
     key: jax.Array,
     *,
     length: int,
-    num_envs: int = 1,
+    num_envs: int | None = None,
 ) -> Transition:
     """Runs a policy from fresh resets, for `length` steps in each of `num_envs` envs.
 
     An env whose episode ends is reset within the same step, so every row is a real transition.
 
+    Args:
+        env: A functional env, in which case this is pure; or a gymnasium env, vector env or
+            factory; or an id.
+        policy: A Policy, or a function from an observation to an action.
+        key: The source of all randomness.
+        length: The steps of each env.
+        num_envs: How many envs step together: by default one, or as many as a vector env has.
+
     Returns:
-        Transitions with leading axes (length, num_envs).
+        Transitions with leading axes (length, num_envs), as NumPy arrays for gymnasium envs.
     """
     check_size("length", length)
-    check_size("num_envs", num_envs)
-    return _rollout(resolve(env), as_policy(policy), key, length, num_envs)
+    if num_envs is not None:
+        check_size("num_envs", num_envs)
+    if opening.is_hosted(env):
+        with opening.open_envs(env, num_envs) as envs:
+            return host_rollouts.rollout(envs, policy, key, length)
+    return _rollout(resolve(env), as_policy(policy), key, length, num_envs or 1)
 
 
 @functools.partial(jax.jit, static_argnames=("length", "num_envs"))

@@ -94,7 +94,6 @@ def inputs(spaces: PyTree, observation: PyTree, *, scale: bool) -> tuple[PyTree,
 
 
 def _to_unit_range(space: Box, x: jax.Array) -> jax.Array:
-    largest = np.finfo(np.float32).max  # Some envs write this where they mean no bound.
-    bounded = (space.low > -largest) & (space.high < largest) & (space.low < space.high)
+    bounded = space.bounded & (space.low < space.high)
     low, high = np.where(bounded, space.low, -1)[None], np.where(bounded, space.high, 1)[None]
     return (x.astype(jnp.float32) - (high / 2 + low / 2)) / (high / 2 - low / 2)

@@ -1,10 +1,17 @@
 """Distributions over actions."""
 
+import math
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxrl import draws
+from jaxrl.spaces import Box
+
+_LOG_STD_RANGE = -20.0, 2.0
 
 
 class Categorical(struct.PyTreeNode):
@@ -39,6 +46,104 @@ class Categorical(struct.PyTreeNode):
     def log_prob(self, action: jax.Array) -> jax.Array:
         """The log-probability of each action."""
         return jnp.log(pick(self.probs, action - self.start))
+
+
+class SquashedNormal(struct.PyTreeNode):
+    """Independent normal draws, squashed by tanh and stretched to the bounds of a Box.
+
+    Attributes:
+        mean: The means before squashing. The last axes are the space's, and any before them are
+            independent draws.
+        log_std: The logarithms of the standard deviations, likewise.
+        space: The actions' space, with finite bounds.
+    """
+
+    mean: jax.Array
+    log_std: jax.Array
+    space: Box = struct.field(pytree_node=False)
+
+    @classmethod
+    def from_outputs(cls, outputs: jax.Array, space: Box) -> Self:
+        """Reads a last axis of means and then of log standard deviations, kept in [−20, 2]."""
+        mean, log_std = (x.reshape(*x.shape[:-1], *space.shape) for x in jnp.split(outputs, 2, -1))
+        return cls(mean, jnp.clip(log_std, *_LOG_STD_RANGE), space)
+
+    def mode(self) -> jax.Array:
+        """The squashed mean."""
+        return _from_unit(self.space, jnp.tanh(self.mean))
+
+    def unit_draw(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The action in [−1, 1] that standard normal noise gives, and its log-density there.
+
+        Gradients pass through both, and stay finite when tanh saturates.
+        """
+        x = self.mean + jnp.exp(self.log_std) * noise
+        return jnp.tanh(x), self._unit_log_prob(x, noise)
+
+    def draw(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """An action in the env's units, and its exact log-density in those units."""
+        action, log_prob = self.unit_draw(jax.random.normal(key, self.mean.shape, jnp.float32))
+        return _from_unit(self.space, action), log_prob - self._log_stretch
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        """Draws actions in the env's units."""
+        return self.draw(key)[0]
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        """The log-density of each action. One at or past a bound counts as just inside it."""
+        x = jnp.arctanh(jnp.clip(to_unit(self.space, action), -1 + 1e-6, 1 - 1e-6))
+        return self._unit_log_prob(x, (x - self.mean) / jnp.exp(self.log_std)) - self._log_stretch
+
+    def _unit_log_prob(self, x: jax.Array, noise: jax.Array) -> jax.Array:
+        normal = -(noise**2) / 2 - self.log_std - math.log(2 * math.pi) / 2
+        log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))  # log(1 − tanh² x)
+        return (normal - log_slope).sum(axis=tuple(range(-len(self.space.shape), 0)))
+
+    @property
+    def _log_stretch(self) -> float:
+        return float(np.log(_centre_and_radius(self.space, ())[1]).sum())
+
+
+class Certain(struct.PyTreeNode):
+    """The distribution of a policy that always takes one action of a Box."""
+
+    action: jax.Array
+    space: Box = struct.field(pytree_node=False)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.action
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        same = jnp.all(action == self.action, axis=tuple(range(-len(self.space.shape), 0)))
+        return jnp.log(same.astype(jnp.float32))
+
+
+def check_bounded(name: str, space: Box) -> None:
+    """Refuses a space with an entry that lacks a bound."""
+    if not space.bounded.all():
+        raise ValueError(
+            f"{name} need finite bounds, but spec.action is {space}; give the env an action space "
+            "with the range that is worth trying"
+        )
+
+
+def to_unit(space: Box, action: Any) -> jax.Array:
+    """Maps a space's bounds onto −1 and 1."""
+    centre, radius = _centre_and_radius(space, jnp.shape(action))
+    return (jnp.asarray(action, jnp.float32) - centre) / radius
+
+
+def _from_unit(space: Box, unit: jax.Array) -> jax.Array:
+    centre, radius = _centre_and_radius(space, unit.shape)
+    low, high = (np.reshape(bound, centre.shape) for bound in (space.low, space.high))
+    return jnp.clip(centre + radius * unit, low, high)  # Rounding could pass a bound.
+
+
+def _centre_and_radius(space: Box, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """Both with as many axes as `shape`. An entry whose bounds are equal has the radius 1."""
+    radius = np.where(space.low < space.high, space.high / 2 - space.low / 2, np.float32(1))
+    axes = (1,) * (len(shape) - len(space.shape)) + space.shape
+    return np.reshape(space.high / 2 + space.low / 2, axes), np.reshape(radius, axes)
 
 
 def pick(values: jax.Array, index: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,19 +37,29 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> jax.Array:
-        x = jnp.concatenate([_features(leaf) for leaf in jax.tree.leaves(inputs)], axis=1)
+        x = jnp.concatenate([flatten(leaf) for leaf in jax.tree.leaves(inputs)], axis=1)
         for i, width in enumerate((*self.hidden, self.outputs)):
             if i > 0:
                 x = self.activation(x)
-            uniform = _uniform(1 / math.sqrt(x.shape[1]))
-            x = nn.Dense(width, kernel_init=uniform, bias_init=uniform, name=str(2 * i))(x)
+            x = nn.Dense(width, name=str(2 * i), **torch_init(x.shape[1]))(x)
         return x
 
 
-def _features(leaf: jax.Array) -> jax.Array:
-    flat = jnp.reshape(leaf, (len(leaf), math.prod(leaf.shape[1:]))).astype(jnp.float32)
-    return flat / 255 if leaf.dtype == jnp.uint8 else flat
+def as_floats(x: jax.Array) -> jax.Array:
+    """Casts to float32, and divides uint8 by 255."""
+    return x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x.astype(jnp.float32)
 
 
-def _uniform(bound: float) -> Callable[..., jax.Array]:
-    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -bound, bound)
+def flatten(x: jax.Array) -> jax.Array:
+    """One vector of floats for each row."""
+    return as_floats(jnp.reshape(x, (len(x), math.prod(x.shape[1:]))))
+
+
+def torch_init(fan_in: int) -> dict[str, Any]:
+    """The arguments that make a Flax layer start as PyTorch's does."""
+    bound = 1 / math.sqrt(fan_in)
+
+    def uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        return jax.random.uniform(key, shape, dtype, -bound, bound)
+
+    return {"kernel_init": uniform, "bias_init": uniform}

@@ -11,10 +11,18 @@ import pytest
 from flax import linen as nn
 
 import jaxrl
-from jaxrl.algorithms import BUILT_IN, dqn
+from jaxrl.algorithms import BUILT_IN, dqn, sac
 from jaxrl.experiment import checkpoints
 from tests import probes
-from tests.helpers import TINY, assert_close, assert_identical, member, on_host, start_loop
+from tests.helpers import (
+    TINY,
+    TINY_SAC,
+    assert_close,
+    assert_identical,
+    member,
+    on_host,
+    start_loop,
+)
 
 
 class WithDropout(nn.Module):
@@ -69,9 +77,12 @@ CASES = {
             target_rate=0.5,
             epsilon_schedule="exponential",
             epsilon_hold=2,
+            replay="prioritized",
+            n_step=2,
         ),
         jaxrl.envs.TimeLimit(probes.Team(), 3),
     ),
+    "sac": Case(sac, TINY_SAC, jaxrl.envs.make("Pendulum-v1")),
 }
 
 

@@ -69,8 +69,23 @@ class TestTarget:
         assert error_of(state, next_mask=[True, False, True]) == 3
         assert error_of(state, next_mask=[True, False, False]) == 2
         assert error_of(state, next_mask=[False, False, False], terminated=True) == 1
+        assert error_of(state, next_mask=[False, False, False], truncated=True) == 500_001
         with pytest.raises(ValueError, match=r"batch.next_mask is missing"):
             error_of(state)
+
+    @pytest.mark.parametrize("double", [False, True])
+    def test_illegal_actions_are_left_out_of_a_dueling_target_too(self, double):
+        config = TINY.replace(hidden=(), dueling=True, double=double, discount=0.5)
+        state = dqn.init(KEY, vector_spec(5, 3, masked=True), config)
+        params = jax.tree.map(jnp.zeros_like, state.params)
+        params["value"]["0"]["bias"] = jnp.array([1e6])
+        params["advantage"]["0"]["bias"] = jnp.array([0, 3e6 - 6, 6])  # Q is 0, 3e6 − 6 and 6.
+        state = state.replace(params=params, target_params=params)
+        assert error_of(state, next_mask=[True, False, True]) == 1 + 0.5 * 6
+        assert error_of(state, next_mask=[True, False, False]) == 1
+        assert error_of(state, next_mask=[False, False, False], terminated=True) == 1
+        shown = TimeStep(np.zeros(5), mask=np.array([True, False, True]))
+        assert dqn.policy(state).act((), KEY, shown)[1] == 2
 
     def test_weights_multiply_each_rows_loss(self):
         state, batch = dqn.init(KEY, SPEC, TINY), random_batch(SPEC, 4)
@@ -90,7 +105,7 @@ class TestTarget:
 
 
 class TestProbeEnvs:
-    def learn(self, env):
+    def learn(self, env, **settings):
         config = dqn.Config(
             hidden=(16,),
             learning_rate=0.02,
@@ -100,6 +115,7 @@ class TestProbeEnvs:
             epsilon_end=1.0,
             batch_size=32,
             buffer_size=500,
+            **settings,
         )
         loop = jaxrl.loops.Online(dqn, env)
         return loop.run(start_loop(loop, config), 3000)[0].state
@@ -109,8 +125,9 @@ class TestProbeEnvs:
         state = self.learn(TimeLimit(probes.OneState(terminates), 5))
         np.testing.assert_allclose(dqn.q_values(state, np.ones(1)), value, atol=0.01)
 
-    def test_rewards_are_discounted(self):
-        values = dqn.q_values(self.learn(probes.Delayed()), np.arange(3))
+    @pytest.mark.parametrize("replay", [{}, {"n_step": 2, "replay": "prioritized"}], ids=str)
+    def test_rewards_are_discounted(self, replay):
+        values = dqn.q_values(self.learn(probes.Delayed(), **replay), np.arange(3))
         np.testing.assert_allclose(values, [[0.81] * 2, [0.9] * 2, [1] * 2], atol=0.01)
 
     @pytest.mark.parametrize("first", [-1, 5])
@@ -194,6 +211,18 @@ class TestExploration:
         shown = TimeStep(np.zeros(5), mask=np.array([1, 0, 1], np.int8))
         probs = dqn.policy(state, explore=True).distribution((), shown).probs
         np.testing.assert_allclose(probs, [0.25, 0, 0.75])
+
+    @pytest.mark.parametrize(("coin", "all_greedy"), [("agent", 0.8**2), ("team", 0.7 + 0.3 / 9)])
+    def test_a_team_explores_with_a_coin_each_or_with_one(self, coin, all_greedy):
+        spec = vector_spec(5, 3, num_agents=2)
+        state = constant_state([0, 9, 1], [0] * 3, spec, epsilon_start=0.3, epsilon_coin=coin)
+        policy, shown = dqn.policy(state, explore=True), TimeStep(np.zeros((2, 5)))
+        act = jax.jit(jax.vmap(lambda key: policy.act((), key, shown)[1:]))
+        actions, log_probs = act(jax.random.split(KEY, 50_000))
+        _, firsts, counts = np.unique(actions, axis=0, return_index=True, return_counts=True)
+        chances = np.exp(log_probs[firsts].sum(axis=1))
+        assert (chances[4], chances.sum()) == pytest.approx((all_greedy, 1), rel=1e-5)
+        assert (np.abs(counts - 50_000 * chances) < 4 * np.sqrt(50_000 * chances)).all()
 
     def test_an_exploring_action_is_held_until_its_count_or_the_episode_ends(self):
         env = TimeLimit(probes.Counter(Discrete(3, 5)), 40)

@@ -22,7 +22,7 @@ SKILLED = {
 }
 
 
-@pytest.fixture(params=BUILT_IN)
+@pytest.fixture(params=[id for id in BUILT_IN if not id.startswith("jaxrl/")])
 def id(request):
     return request.param
 

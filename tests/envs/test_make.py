@@ -68,10 +68,10 @@ def test_what_is_not_a_functional_env_is_refused():
         spec = probes.OneState.spec
 
     for env, message in [
-        ("FrozenLake-v1", "is not a JAX env; built in are Acrobot-v1"),
+        ("FrozenLake-v1", "Gymnasium's envs, .* work in train, evaluate"),
         (gymnasium.make("CartPole-v1"), "env must be a built-in id, or a functional env"),
         (CartPole, "env must be a built-in id, or a functional env"),
         (Plain(), "derive its class from jaxrl.Settings"),
     ]:
-        with pytest.raises((ValueError, TypeError), match=message):
-            jaxrl.evaluate(env, lambda _: 0)
+        with pytest.raises(TypeError, match=message):
+            jaxrl.loops.Online(probes.spy, env)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.algorithms import dqn, tuned
+from jaxrl.algorithms import dqn, sac, tuned
 from jaxrl.envs import TimeLimit
 from jaxrl.envs.registry import BUILT_IN
 from jaxrl.experiment import driver
@@ -189,10 +189,10 @@ class TestTunedSettings:
         assert train().latest[0]["updates"] == 200 - TINY.batch_size + 1
         assert "tuned" not in capsys.readouterr().err
 
-    def test_every_env_that_dqn_can_play_has_them(self):
+    def test_every_built_in_env_has_them_for_the_algorithm_that_can_play_it(self):
         for id in BUILT_IN:
             is_discrete = isinstance(jaxrl.envs.make(id).spec.action, jaxrl.Discrete)
-            assert (tuned(dqn, id) is not None) == is_discrete
+            assert (tuned(dqn, id) is not None) == is_discrete == (tuned(sac, id) is None)
         assert tuned(spy, "CartPole-v1") is None
 
 
@@ -205,7 +205,7 @@ class TestResuming:
         parts = train(steps=400, seeds=seeds, out=tmp_path)
         assert_identical(parts.state, whole.state)
         np.testing.assert_equal(timeless(parts.history), timeless(whole.history))
-        assert os.listdir(tmp_path / "checkpoints") == ["400"]
+        assert os.listdir(tmp_path / "checkpoints") == [str(400 * seeds)]
         times = [row["time/total"] for row in parts.history]
         assert times == sorted(times)
 
@@ -244,8 +244,8 @@ class TestResuming:
         request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
         advance = driver.seeds.advance
 
-        def interrupted(loop, carry, length, clear):
-            carry = advance(loop, carry, length, clear)
+        def interrupted(loop, carry, length, *others):
+            carry = advance(loop, carry, length, *others)
             if length:
                 signal.raise_signal(signal.SIGINT)
             return carry

@@ -10,12 +10,16 @@ import pytest
 LOSS_RTOL, PARAMETER_ATOL = 1e-4, 2e-4
 
 
+def find(name):
+    path = pathlib.Path(os.environ.get("JAXRL_GOLDEN_DIR") or os.path.dirname(__file__)) / name
+    if not path.exists():
+        pytest.skip(f"there is no {path}")
+    return path
+
+
 class Recording:
     def __init__(self, name):
-        path = pathlib.Path(os.environ.get("JAXRL_GOLDEN_DIR") or os.path.dirname(__file__)) / name
-        if not path.exists():
-            pytest.skip(f"there is no {path}")
-        with np.load(path) as file:
+        with np.load(find(name)) as file:
             self.arrays = dict(file)
         self.config = json.loads(str(self.arrays["config"]))
 

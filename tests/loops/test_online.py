@@ -13,7 +13,7 @@ from jaxrl.algorithms import dqn
 from jaxrl.envs import TimeLimit
 from jaxrl.loops import Online
 from tests import probes
-from tests.helpers import TINY, assert_identical, start_loop
+from tests.helpers import TINY, assert_identical, member, start_loop
 from tests.probes import spy
 
 COUNTER = TimeLimit(probes.Counter(), 3)
@@ -95,6 +95,19 @@ def test_priorities_reach_the_buffer_with_their_indices_and_each_update_draws_an
     assert carry.buffer[1].tolist() == [1, 2, 3, 1, 2, 3]
 
 
+def test_under_vmap_a_member_that_is_not_due_keeps_its_state_and_priorities():
+    class Prioritising(probes.Spy):
+        def buffer(self, config, spec):
+            return jaxrl.data.PrioritizedBuffer(jaxrl.data.ReplayBuffer(9, 1), exponent=1.0)
+
+    loop = Online(algorithm := Prioritising(), COUNTER, update_every=3, num_updates=2)
+    carries = [loop.run(start_loop(loop, spy.Config(), 0, algorithm), steps)[0] for steps in (1, 2)]
+    together = jax.vmap(loop.run, (0, None))(jax.tree.map(lambda *x: jnp.stack(x), *carries), 4)
+    assert together[0].state.updates.tolist() == [2, 4]
+    for i, carry in enumerate(carries):
+        assert_identical(member(together, i), loop.run(carry, 4))
+
+
 class TestWarmUp:
     @pytest.mark.parametrize(
         "space", [Box([0, -3], [10, -1]), Discrete(3, -1), Discrete(3, 5)], ids=str
@@ -173,8 +186,9 @@ class TestRepeatability:
 
 
 class TestCompiledProgram:
-    def lower(self, seeds=None, buffer_size=1000, **settings):
-        loop, config = Online(dqn, "CartPole-v1", **settings), TINY.replace(buffer_size=buffer_size)
+    def lower(self, seeds=None, buffer_size=1000, config=TINY, **settings):
+        loop = Online(dqn, "CartPole-v1", **settings)
+        config = config.replace(buffer_size=buffer_size)
         start, run = (lambda seed: start_loop(loop, config, seed)), loop.run
         if seeds:
             start, run = jax.vmap(start), jax.vmap(run, (0, None))
@@ -182,10 +196,12 @@ class TestCompiledProgram:
         return jax.jit(run, donate_argnums=0).lower(carry, 100)
 
     @pytest.mark.parametrize("seeds", [None, 3])
-    def test_the_buffer_is_never_copied(self, seeds):
-        compiled = self.lower(seeds, buffer_size=1_000_003, num_envs=2, warmup=9).compile()
+    @pytest.mark.parametrize("replay", [{}, {"replay": "prioritized", "n_step": 3}], ids=str)
+    def test_the_buffer_is_never_copied(self, seeds, replay):
+        config = TINY.replace(**replay)
+        compiled = self.lower(seeds, 1_000_003, config, num_envs=2, warmup=9).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < 1_000_000
-        assert not re.search(r"1000003[\d,]*\]\S* copy\(", compiled.as_text())
+        assert not re.search(r"(1000003|62501)[\d,]*\]\S* (copy|select)\(", compiled.as_text())
 
     def test_its_size_does_not_grow_with_updates_or_rows(self):
         def size(**settings):

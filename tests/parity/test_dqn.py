@@ -47,12 +47,14 @@ def assert_state_dicts_close(ours, theirs, **tolerances):
         ("huber", "rmsprop", {"double": False, "target_period": 1, "target_rate": 0.05}),
         ("own", "sgd", {"double": True, "target_period": 3, "target_rate": 0.5}),
         ("mse", "sgd", {"max_grad_norm": 0.9, "decay_updates": 40, "decay_to": 0.1}),
+        ("mse", "adam", {"dueling": True, "target_period": 7}),
     ],
 )
 def test_losses_gradients_and_parameters_over_50_updates(
     torch, reference, loss, optimizer, settings
 ):
-    spec, rate = vector_spec(6, 3), 0.05 if optimizer == "sgd" else 1e-3
+    masked = dueling = settings.get("dueling", False)
+    spec, rate = vector_spec(6, 3, masked=masked), 0.05 if optimizer == "sgd" else 1e-3
     config = dqn.Config(
         learning_rate=rate,
         discount=0.9,
@@ -62,7 +64,7 @@ def test_losses_gradients_and_parameters_over_50_updates(
         **settings,
     )
     torch.manual_seed(0)
-    network = reference.mlp(6, 32, 16, 3)
+    network = (reference.Dueling if dueling else reference.mlp)(6, 32, 16, 3)
     agent = reference.DQN(
         network,
         (lambda q, y: torch.log1p((q - 2 * y) ** 2).mean())
@@ -83,6 +85,9 @@ def test_losses_gradients_and_parameters_over_50_updates(
         batch = random_batch(spec, 24, seed=step)
         theirs = {name: torch.tensor(getattr(batch, field)) for name, field in FIELDS.items()}
         theirs["actions"] = theirs["actions"].long()
+        if masked:
+            batch.next_mask[:, 0] |= ~batch.next_mask.any(axis=1) & ~batch.terminated
+            theirs["next_mask"] = torch.tensor(batch.next_mask)
 
         names, parameters = zip(*network.named_parameters(), strict=True)
         raw = dict(zip(names, torch.autograd.grad(agent.loss(**theirs), parameters), strict=True))

@@ -21,6 +21,17 @@ def mlp(*sizes):
     return nn.Sequential(*layers[:-1])
 
 
+class Dueling(nn.Module):
+    def __init__(self, inputs, shared, own, actions):
+        super().__init__()
+        self.shared = nn.Sequential(nn.Linear(inputs, shared), nn.ReLU())
+        self.value, self.advantage = mlp(shared, own, 1), mlp(shared, own, actions)
+
+    def forward(self, x):
+        value, advantage = self.value(self.shared(x)), self.advantage(self.shared(x))
+        return value + advantage - advantage.mean(dim=1, keepdim=True)
+
+
 class DQN:
     def __init__(self, network, criterion, optimizer, discount, double=False, max_grad_norm=None):
         self.network = network
@@ -31,10 +42,12 @@ class DQN:
         self.double = double
         self.max_grad_norm = max_grad_norm
 
-    def loss(self, observations, actions, rewards, next_observations, terminated):
+    def loss(self, observations, actions, rewards, next_observations, terminated, next_mask=None):
         with torch.no_grad():
             next_q = self.target(next_observations)
             chooser = self.network(next_observations) if self.double else next_q
+            if next_mask is not None:
+                chooser = chooser - 1e9 * (1 - next_mask.float())
             next_value = next_q.gather(1, chooser.argmax(1, keepdim=True)).squeeze(1)
             target = rewards + self.discount * (1 - terminated.float()) * next_value
         q = self.network(observations).gather(1, actions.unsqueeze(1)).squeeze(1)

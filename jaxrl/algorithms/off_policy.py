@@ -1,0 +1,53 @@
+"""The settings that off-policy algorithms have in common: their checks, and their buffer."""
+
+from typing import Any
+
+from flax import linen as nn
+
+from jaxrl.data import NStepBuffer, PrioritizedBuffer, RecentBuffer, ReplayBuffer
+from jaxrl.settings import check_choice, check_number, check_size
+from jaxrl.types import Buffer
+
+
+def check_learning(config: Any, networks: tuple[str, ...]) -> None:
+    """Checks the settings of the optimiser, the target and the networks that are named."""
+    check_number("learning_rate", config.learning_rate, 0)
+    check_number("discount", config.discount, 0, 1)
+    check_number("target_rate", config.target_rate, high=1, above=0)
+    check_choice("scale_observations", config.scale_observations, (True, False))
+    if not callable(config.optimizer):
+        raise TypeError("optimizer must be a function of the learning rate, like optax.adam")
+    for name in networks:
+        if not isinstance(network := getattr(config, name), nn.Module | None):
+            raise TypeError(f"{name} must be a flax.linen.Module instance, got {network!r}")
+    if not isinstance(config.hidden, tuple):
+        raise TypeError(f"hidden must be a tuple of widths, got {config.hidden!r}")
+    for width in config.hidden:
+        check_size("each width in hidden", width)
+
+
+def check_replay(config: Any) -> None:
+    """Checks the settings that `buffer` reads."""
+    check_choice("replay", config.replay, ("uniform", "prioritized", "none"))
+    check_size("batch_size", config.batch_size)
+    check_size("buffer_size", config.buffer_size, low=config.batch_size, high=2**30)
+    check_size("n_step", config.n_step, high=config.buffer_size)
+    if config.n_step > 1 and config.replay == "none":
+        raise ValueError(f"n_step must be 1 when replay is 'none', got {config.n_step}")
+    for name in ("priority_exponent", "priority_correction"):
+        check_number(name, getattr(config, name), 0, 1)
+    check_number("priority_updates", config.priority_updates, 1, integer=True)
+
+
+def buffer(config: Any) -> Buffer:
+    """The buffer that a config asks for."""
+    if config.replay == "none":
+        return RecentBuffer()
+    rows = ReplayBuffer(config.buffer_size, config.batch_size)
+    if config.n_step > 1:
+        rows = NStepBuffer(config.buffer_size, config.batch_size, config.n_step, config.discount)
+    if config.replay == "uniform":
+        return rows
+    return PrioritizedBuffer(
+        rows, config.priority_exponent, config.priority_correction, config.priority_updates
+    )

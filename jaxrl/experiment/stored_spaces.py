@@ -1,0 +1,48 @@
+"""A Spec as JSON, so that a run in a gymnasium env opens without that env."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxrl.types import Box, Discrete, PyTree, Spec
+
+
+def describe(spec: Spec) -> dict[str, Any]:
+    """The stored form of a host env's spec."""
+    observation, action = _describe(spec.observation), _describe(spec.action)
+    return {"observation": observation, "action": action, "masked": spec.masked}
+
+
+def rebuild(stored: Any) -> Spec:
+    """The inverse of `describe`."""
+    try:
+        observation, action = _rebuild(stored["observation"]), _rebuild(stored["action"])
+        return Spec(observation, action, masked=stored["masked"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"settings.env.spaces in run.json is damaged: {error!r}") from None
+
+
+def _describe(space: PyTree) -> dict[str, Any]:
+    if isinstance(space, dict):
+        return {"dict": [[key, _describe(space[key])] for key in sorted(space)]}
+    if isinstance(space, tuple):
+        return {"tuple": [_describe(part) for part in space]}
+    if isinstance(space, Discrete):
+        return {"n": space.n, "start": space.start}
+    low, high = _bound(space.low), _bound(space.high)
+    return {"low": low, "high": high, "shape": list(space.shape), "dtype": space.dtype.name}
+
+
+def _bound(bound: Any) -> Any:
+    """One value if all are the same. As text, since JSON has no infinity."""
+    return str(bound.flat[0]) if np.unique(bound).size == 1 else bound.astype(str).tolist()
+
+
+def _rebuild(stored: dict[str, Any]) -> PyTree:
+    if "dict" in stored:
+        return {key: _rebuild(part) for key, part in stored["dict"]}
+    if "tuple" in stored:
+        return tuple(_rebuild(part) for part in stored["tuple"])
+    if "n" in stored:
+        return Discrete(stored["n"], stored["start"])
+    return Box(stored["low"], stored["high"], tuple(stored["shape"]), stored["dtype"])

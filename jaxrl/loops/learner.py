@@ -1,0 +1,222 @@
+"""What the online loops share, wherever their envs step: storing, updating and counting."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.algorithms.schedules import count
+from jaxrl.loops.policies import RandomPolicy, WarmingUp
+from jaxrl.loops.tally import Tally
+from jaxrl.settings import INT32_MAX, Settings, as_arrays, check_size, static
+from jaxrl.types import Buffer, Metrics, Policy, PyTree, Transition
+
+_EPISODE_METRICS = ("episode_return", "episode_length")
+
+
+class Carry(struct.PyTreeNode):
+    """All that an online loop needs to go on. Fields other than these three are internal.
+
+    Attributes:
+        state: The algorithm's state.
+        buffer: The buffer's state.
+        clock: The steps that each env has taken.
+    """
+
+    state: Any
+    buffer: PyTree
+    clock: jax.Array
+    key: jax.Array
+    episodes: Any
+    finished: jax.Array
+    updates: jax.Array
+    update_tally: Tally
+    episode_tally: Tally
+
+
+@dataclasses.dataclass(frozen=True)
+class Functions:
+    """An algorithm's functions. Unlike its module, they differ after a reload, and so retrace."""
+
+    update: Callable[..., tuple[Any, Metrics]]
+    policy: Callable[..., Policy]
+    buffer: Callable[..., Buffer]
+    observe: Callable[..., Any] | None
+
+    @classmethod
+    def of(cls, algorithm: Any) -> Self:
+        for name in ("update", "policy", "buffer"):
+            if not callable(getattr(algorithm, name, None)):
+                raise TypeError(
+                    f"algorithm has no function {name!r}; to train online it must be a module or "
+                    f"object like jaxrl.algorithms.dqn, got {algorithm!r}"
+                )
+        observe = getattr(algorithm, "observe", None)
+        return cls(algorithm.update, algorithm.policy, algorithm.buffer, observe)
+
+
+class Learner(Settings):
+    """An algorithm and its schedule, which `Online` documents. It reads only `spec` of `env`."""
+
+    algorithm: Any = static()
+    env: Any
+    _: dataclasses.KW_ONLY
+    num_envs: int = static(default=1)
+    warmup: int = static(default=0)
+    update_every: int = static(default=1)
+    num_updates: int = static(default=1)
+
+    def __post_init__(self) -> None:
+        vars(self).update(algorithm=Functions.of(self.algorithm))
+        super().__post_init__()
+
+    def validate(self) -> None:
+        for name in ("num_envs", "update_every", "num_updates"):
+            check_size(name, getattr(self, name))
+        check_size("warmup", self.warmup, low=0)
+        if self.warmup:
+            RandomPolicy(self.env.spec)  # Refuses actions that cannot be drawn uniformly.
+
+
+def turns(loop: Learner, steps: Any) -> Any:
+    """The turns that it takes to make at least `steps` env steps."""
+    return -(-steps // loop.num_envs)
+
+
+def check_turns(total: int) -> None:
+    """Refuses a run that would overflow a carry's clock."""
+    if total > INT32_MAX:
+        raise ValueError(f"steps would take each env to step {total}; the limit is {INT32_MAX}")
+
+
+def check_state(state: Any) -> None:
+    """Refuses a state that a loop cannot use."""
+    if not hasattr(state, "config"):
+        raise TypeError(f"state must hold its `config`, got {type(state).__name__}")
+
+
+def buffer_of(loop: Learner, state: Any) -> Buffer:
+    """The algorithm's buffer."""
+    return loop.algorithm.buffer(state.config, loop.env.spec)
+
+
+def start(loop: Learner, key: jax.Array, state: Any, episodes: Any, rows: Transition) -> Carry:
+    """The first carry. `rows` has the shapes of one step of every env."""
+    buffer = buffer_of(loop, state)
+    stored = buffer.init(rows)
+
+    def one_update(state: Any, stored: PyTree, key: jax.Array) -> tuple[Any, Metrics]:
+        return loop.algorithm.update(state, buffer.gather(stored, buffer.draw(stored, key)))
+
+    metrics = jax.eval_shape(one_update, state, stored, key)[1]
+    return Carry(
+        state=as_arrays(state),
+        buffer=stored,
+        clock=jnp.int32(0),
+        key=key,
+        episodes=episodes,
+        finished=jnp.int32(0),
+        updates=jnp.int32(0),
+        update_tally=Tally.empty(_scalar_names(metrics)),
+        episode_tally=Tally.empty(_EPISODE_METRICS),
+    )
+
+
+def clear(carry: Carry, wanted: Any = True) -> Carry:
+    """Empties the tallies, if `wanted`."""
+    return carry.replace(
+        update_tally=carry.update_tally.cleared(wanted),
+        episode_tally=carry.episode_tally.cleared(wanted),
+    )
+
+
+def behaviour(loop: Learner, carry: Carry) -> Policy:
+    """The policy that takes the next step."""
+    policy = loop.algorithm.policy(carry.state, explore=True)
+    if not loop.warmup:
+        return policy
+    return WarmingUp(policy, RandomPolicy(loop.env.spec), carry.clock < turns(loop, loop.warmup))
+
+
+def absorb(loop: Learner, carry: Carry, rows: Transition, key: jax.Array) -> Carry:
+    """Stores one step of every env, makes the updates that are due, and tells the algorithm.
+
+    `carry.episodes` must hold each episode's `total_reward` and `length`, with this step counted.
+    """
+    ended = rows.terminated | rows.truncated
+    finished = {
+        "episode_return": jnp.where(ended, carry.episodes.total_reward, jnp.nan),
+        "episode_length": jnp.where(ended, carry.episodes.length, jnp.nan),
+    }
+    carry = carry.replace(
+        clock=carry.clock + 1,
+        buffer=buffer_of(loop, carry.state).add(carry.buffer, rows),
+        finished=count(carry.finished, ended.sum(dtype=jnp.int32)),
+        episode_tally=carry.episode_tally.add(finished),
+    )
+    carry = _learn(loop, carry, key)
+    if loop.algorithm.observe is None:
+        return carry
+    return carry.replace(state=loop.algorithm.observe(carry.state, rows))
+
+
+def _learn(loop: Learner, carry: Carry, key: jax.Array) -> Carry:
+    """Makes the updates that are due.
+
+    Loops stand in for `cond`: they work in place, and under `vmap` they still do nothing when no
+    member is due. But there a loop whose trip count differs between members selects between two
+    copies of all that it changes. So the outer loop, which changes the buffer's priorities, has
+    one count for all, and the inner one, of one trip or none, leaves the buffer alone.
+    """
+    buffer = buffer_of(loop, carry.state)
+    traced_once = jax.jit(lambda state, batch: loop.algorithm.update(state, batch))
+    on_time = (carry.clock >= turns(loop, loop.warmup)) & (carry.clock % loop.update_every == 0)
+    due = jnp.where(on_time & buffer.ready(carry.buffer), loop.num_updates, 0).astype(jnp.int32)
+
+    def attempt(i: jax.Array, carry: Carry) -> Carry:
+        own_key = jax.random.clone(key) if loop.num_updates == 1 else jax.random.fold_in(key, i)
+        indices = buffer.draw(carry.buffer, own_key)
+        batch = buffer.gather(carry.buffer, indices)
+
+        def update(_: Any, learned: tuple[Any, Tally, Any]) -> tuple[Any, Tally, Any]:
+            state, metrics = traced_once(learned[0], batch)
+            priority = jax.tree.map(jnp.float32, metrics.get("priority"))
+            return state, learned[1].add(metrics), priority
+
+        reported = traced_once.eval_shape(carry.state, batch)[1].get("priority")
+        unreported = jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan, jnp.float32), reported)
+        learned = carry.state, carry.update_tally, unreported
+        state, tally, priority = jax.lax.fori_loop(0, jnp.minimum(due, 1), update, learned)
+        stored = carry.buffer
+        if priority is not None:
+            stored = buffer.prioritize(stored, indices, priority)
+        return carry.replace(state=state, buffer=stored, update_tally=tally)
+
+    carry = jax.lax.fori_loop(0, _most(due), attempt, carry)
+    return carry.replace(updates=count(carry.updates, due))
+
+
+@jax.custom_batching.custom_vmap
+def _most(x: jax.Array) -> jax.Array:
+    """`x`, or under `vmap` its largest value over the members."""
+    return x
+
+
+@_most.def_vmap
+def _most_of_members(size: int, mapped: Any, x: jax.Array) -> tuple[jax.Array, bool]:
+    return _most(x.max(axis=0)), False
+
+
+def _scalar_names(metrics: Any) -> list[str]:
+    if not isinstance(metrics, dict):
+        raise TypeError(f"update must return a dict of metrics, got {type(metrics).__name__}")
+    names = [name for name in metrics if name != "priority"]
+    for name in names:
+        if getattr(metrics[name], "shape", None) != ():
+            raise ValueError(f"update's metric {name!r} must be a scalar, got {metrics[name]}")
+        if name in (*_EPISODE_METRICS, "episodes", "updates"):
+            raise ValueError(f"update's metric {name!r} has a name that the loop reports itself")
+    return names

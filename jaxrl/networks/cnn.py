@@ -1,0 +1,134 @@
+"""Networks for images, alone or among other observations."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from jaxrl.networks.mlp import as_floats, flatten, torch_init
+from jaxrl.types import PyTree
+
+
+class CNN(nn.Module):
+    """Unpadded convolutions and a linear layer, each with a ReLU.
+
+    The defaults are the network of Mnih et al. (2015), which needs images of at least 36 × 36.
+    Names and first weights are those of the equivalent `torch.nn.Sequential`, and features are
+    flattened channels first as they are there, so the two exchange a `state_dict`.
+
+    The input is a batch of images. Height and width are the two neighbouring axes whose shorter
+    one is longest, and all other axes count as channels. So channels may come first or last, or
+    be absent, and frames may be stacked. uint8 is divided by 255.
+
+    Attributes:
+        layers: Each convolution's channels, kernel size and stride.
+        outputs: The width of the linear layer.
+    """
+
+    layers: Sequence[tuple[int, int, int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+    outputs: int = 512
+
+    def __post_init__(self) -> None:
+        self.layers = tuple((c, k, s) for c, k, s in self.layers)  # Lists are unhashable.
+        super().__post_init__()
+
+    @property
+    def least_side(self) -> int:
+        """The side of the smallest image that it can take."""
+        side = 1
+        for _, kernel, stride in reversed(self.layers):
+            side = (side - 1) * stride + kernel
+        return side
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape, with no batch axis, is an image that is large enough."""
+        return len(shape) >= 2 and max(_sides(shape)) >= self.least_side
+
+    @nn.compact
+    def __call__(self, images: jax.Array) -> jax.Array:
+        if not hasattr(images, "shape"):
+            raise TypeError("CNN takes one array; for a dict or tuple, use jaxrl.networks.Encoder")
+        if not self.takes(images.shape[1:]):
+            raise ValueError(
+                f"CNN with layers {self.layers} needs images of at least {self.least_side} × "
+                f"{self.least_side}, but each input has shape {images.shape[1:]}"
+            )
+        sides = _sides(images.shape[1:])
+        height = 1 + sides.index(max(sides))
+        x = jnp.moveaxis(images, (height, height + 1), (1, 2))
+        x = as_floats(x.reshape(*x.shape[:3], math.prod(x.shape[3:])))
+        for i, (channels, kernel, stride) in enumerate(self.layers):
+            options = {"conv_general_dilated": _convolve, **torch_init(kernel**2 * x.shape[-1])}
+            layer = nn.Conv(channels, (kernel, kernel), stride, "VALID", name=str(2 * i), **options)
+            x = nn.relu(layer(x))
+        x = flatten(jnp.moveaxis(x, 3, 1))
+        name = str(2 * len(self.layers) + 1)
+        return nn.relu(nn.Dense(self.outputs, name=name, **torch_init(x.shape[1]))(x))
+
+
+class Encoder(nn.Module):
+    """Turns a batch of any observation, such as a dict, into one vector for each row.
+
+    Each leaf that `cnn` can take goes through its own copy of it, and each other is flattened.
+    The results are joined, a dict's in the order of its sorted keys.
+
+    Attributes:
+        cnn: The network for images.
+    """
+
+    cnn: CNN = CNN()
+
+    @nn.compact
+    def __call__(self, inputs: PyTree) -> jax.Array:
+        features = [
+            self.cnn.copy(name=f"image_{i}")(x) if self.cnn.takes(x.shape[1:]) else flatten(x)
+            for i, x in enumerate(jax.tree.leaves(inputs))
+        ]
+        return jnp.concatenate(features, axis=1)
+
+
+def with_encoder(head: nn.Module, spaces: PyTree) -> nn.Module:
+    """Puts an Encoder before a network, if the observation has an image that it can take."""
+    has_image = any(CNN().takes(space.shape) for space in jax.tree.leaves(spaces))
+    return nn.Sequential((Encoder(), head)) if has_image else head
+
+
+def _convolve(x: jax.Array, kernel: jax.Array, strides: Any, *args: Any, **kwargs: Any) -> Any:
+    """`lax.conv_general_dilated`, for unpadded square windows with channels last.
+
+    Inside a loop, XLA's CPU compiler has no fast code for a convolution's gradient: a product
+    with the image's patches is over ten times as quick there.
+    """
+    return jax.lax.platform_dependent(
+        cpu=lambda: _by_patches(x, kernel, strides[0]),
+        default=lambda: jax.lax.conv_general_dilated(x, kernel, strides, *args, **kwargs),
+    )
+
+
+def _by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    size, outputs = kernel.shape[0], kernel.shape[-1]
+    height, width = ((side - size) // stride + 1 for side in x.shape[1:3])
+    # With each stride × stride block of pixels folded into channels, the stride becomes 1.
+    span = -(-size // stride)
+    x = _fold(x, height + span - 1, width + span - 1, stride)
+    kernel = _fold(jnp.moveaxis(kernel, 3, 0), span, span, stride)
+    x = jnp.concatenate([x[:, :, j : j + width] for j in range(span)], axis=3)
+    x = jnp.concatenate([x[:, i : i + height] for i in range(span)], axis=3)
+    products = jax.lax.collapse(x, 0, 3) @ jax.lax.collapse(kernel, 1).T
+    return products.reshape(len(x), height, width, outputs)
+
+
+def _fold(x: jax.Array, height: int, width: int, block: int) -> jax.Array:
+    """Cuts or pads images to `height` × `width` blocks, and makes each block one pixel."""
+    margins = [(0, side * block - x.shape[i], 0) for i, side in ((1, height), (2, width))]
+    x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
+    x = x.reshape(len(x), height, block, width, block, x.shape[3]).swapaxes(2, 3)
+    return jax.lax.collapse(x, 3)
+
+
+def _sides(shape: tuple[int, ...]) -> list[int]:
+    """The shorter of each two neighbouring axes."""
+    return list(map(min, shape, shape[1:]))

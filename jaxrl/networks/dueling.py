@@ -1,0 +1,36 @@
+"""The dueling network (Wang et al., 2016)."""
+
+from collections.abc import Sequence
+
+import jax
+from flax import linen as nn
+
+from jaxrl.networks.mlp import MLP
+from jaxrl.types import PyTree
+
+
+class Dueling(nn.Module):
+    """Action values as Q = V + A − mean A, where the mean is over all actions, legal or not.
+
+    It takes what an `MLP` takes. V and A share all hidden layers but the last.
+
+    Attributes:
+        hidden: The widths of the hidden layers.
+        outputs: The number of actions.
+    """
+
+    hidden: Sequence[int]
+    outputs: int
+
+    def __post_init__(self) -> None:
+        self.hidden = tuple(self.hidden)  # A list would make the module unhashable.
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, inputs: PyTree) -> jax.Array:
+        shared, own = self.hidden[:-1], self.hidden[-1:]
+        if shared:
+            inputs = nn.relu(MLP(shared[:-1], shared[-1], name="shared")(inputs))
+        value = MLP(own, 1, name="value")(inputs)
+        advantage = MLP(own, self.outputs, name="advantage")(inputs)
+        return value + advantage - advantage.mean(axis=1, keepdims=True)

@@ -1,0 +1,259 @@
+"""`train` in gymnasium envs."""
+
+import functools
+import os
+import pathlib
+import shutil
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import jaxrl
+from jaxrl import cli
+from jaxrl.algorithms import dqn, sac
+from jaxrl.envs import TimeLimit
+from jaxrl.experiment import driver
+from jaxrl.loops import host_online
+from tests import probes
+from tests.gym_probes import VECTOR_KINDS, Counter, Nested, counters
+from tests.helpers import TINY, assert_identical, member, timeless, train
+from tests.probes import spy
+
+SAMPLE = pathlib.Path(__file__).parents[1] / "samples" / "run-v1-gymnasium"
+SAMPLE_ACTION = [-0.88668334]  # What its policy gave when it was saved.
+
+
+def train_spy(env=Counter, **options):
+    return jaxrl.train(spy, **{"env": env, "steps": 12, "progress": False} | options)
+
+
+@pytest.fixture
+def last_buffer(monkeypatch):
+    """A function that gives the first seed's buffer, as the latest `train` left it."""
+    carries, save = [], driver.Driver._save
+    monkeypatch.setattr(
+        driver.Driver, "_save", lambda self: (carries.append(self._groups.carry()), save(self))
+    )
+    return lambda: member(carries[-1].buffer, 0)
+
+
+def stored_rows(stored):
+    return jaxrl.data.ReplayBuffer(1, 1).gather(stored, np.arange(stored.size))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"num_envs": 2, "warmup": 3, "update_every": 2, "num_updates": 3}], ids=str
+)
+def test_the_schedule_and_the_history_are_those_of_a_functional_env(settings):
+    hosted, functional = (
+        train_spy(env, eval_every=8, **settings)
+        for env in (Counter, TimeLimit(probes.Counter(), 3))
+    )
+    np.testing.assert_equal(timeless(hosted.history), timeless(functional.history))
+    assert_identical(hosted.state, functional.state)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [k for k in VECTOR_KINDS if k[0] != "async" or k[1] == "NextStep"]
+)
+def test_every_autoreset_mode_stores_the_same_rows(kind, mode, last_buffer):
+    env = counters(kind, mode)
+    (row,) = train_spy(env, steps=26, eval_every=26, eval_episodes=2).history
+    env.close()
+    rows = stored_rows(last_buffer())
+    place = np.stack(np.divmod(np.arange(13)[:, None], [[2, 3]]), axis=-1).reshape(26, 2)
+    np.testing.assert_array_equal(rows.observation["place"], place)
+    np.testing.assert_array_equal(rows.next_observation["place"], place + np.array([[0, 1]]))
+    assert (row["updates"], row["episodes"]) == (13, 6 + 4)
+    assert row["training/episode_return_mean"] == pytest.approx((6 * 3 + 4 * 6) / 10)
+
+
+def test_each_step_is_one_compiled_call_and_a_second_run_compiles_nothing(
+    monkeypatch, compilations
+):
+    train_spy()
+    compilations.clear()
+    calls, turn = [], host_online._turn
+    counting = functools.wraps(turn)(lambda *arguments: calls.append(0) or turn(*arguments))
+    counting.lower = turn.lower
+    monkeypatch.setattr(host_online, "_turn", counting)
+    train_spy(seed=3, steps=50, config=spy.Config(scale=2.0))
+    assert (len(calls), compilations) == (50, [])
+
+
+class Endless(Counter):
+    observation_space = spaces.Discrete(1, start=5)
+
+    def show(self):
+        return 5
+
+    def step(self, action):
+        shown, _, *rest = super().step(action)
+        return shown, float(action == -1), *rest
+
+
+@pytest.mark.parametrize(("length", "terminates", "value"), [(5, False, 10), (1, True, 1)])
+def test_a_time_limit_is_not_an_ending_wherever_discrete_starts(length, terminates, value):
+    config = TINY.replace(
+        learning_rate=0.03, decay_updates=2000, discount=0.9, epsilon_end=1.0, batch_size=32
+    )
+    env = Endless(length, terminates, spaces.Discrete(2, start=-1))
+    run = train(env=env, config=config, steps=2000, eval_every=2000, eval_episodes=1)
+    values = dqn.q_values(member(run.state, 0), 5)
+    np.testing.assert_allclose(values, [value, value - 1], atol=0.05)
+    assert set(env.actions) == {-1, 0}
+    assert run.latest[0]["evaluation/return_mean"] == length
+
+
+def test_no_action_is_illegal_and_a_run_with_images_opens_without_its_env(tmp_path, last_buffer):
+    env = Nested(5, masked=True)
+    run = train(env=env, warmup=50, out=tmp_path)
+    assert len(env.actions) == 200  # Evaluation had a copy.
+    assert all(action != t % 5 % 3 for t, action in enumerate(env.actions))
+    assert stored_rows(last_buffer()).observation["image"].dtype == np.uint8
+    loaded = jaxrl.load(tmp_path)
+    assert_identical(loaded.state, run.state)
+    assert (loaded.state.spec, loaded.env) == (run.state.spec, None)
+    assert jaxrl.load(tmp_path, env=env).env is env
+    with pytest.raises(ValueError, match=r"env\.spaces\.masked was True, and is now False"):
+        train(env=Nested(5), warmup=50, out=tmp_path)
+
+
+class TestContinuousActions:
+    config = sac.Config(hidden=(8,), batch_size=4, buffer_size=50)
+
+    def test_warm_up_and_the_policy_both_act_in_the_envs_units(self):
+        env = Counter(action_space=spaces.Box(np.float32([0, -3]), np.float32([10, -1])))
+        jaxrl.train(
+            sac, env=env, config=self.config, steps=400, warmup=200, eval_episodes=0, progress=False
+        )
+        assert all(map(env.action_space.contains, env.actions))
+        for actions in np.split((np.array(env.actions) - [0, -3]) / [10, 2], 2):
+            assert (actions.min(axis=0) < 0.1).all()
+            assert (actions.max(axis=0) > 0.9).all()
+
+    def test_infinite_bounds_are_refused(self, compilations):
+        env = Counter(action_space=spaces.Box(-np.inf, 1, (1,)))
+        with pytest.raises(ValueError, match="sac's actions need finite bounds"):
+            jaxrl.train(sac, env=env, config=self.config, steps=10)
+        assert compilations == []
+
+    def test_the_committed_sample_opens_whole_and_continues(self, tmp_path):
+        run = jaxrl.load(shutil.copytree(SAMPLE, tmp_path / "run"))
+        action = jaxrl.Actor(run.policy())(np.float32([0.6, 0.8, -1.0]))
+        np.testing.assert_allclose(action, SAMPLE_ACTION, rtol=1e-5)
+        env = gymnasium.make("Pendulum-v1", max_episode_steps=10)
+        longer = jaxrl.train(
+            sac, env=env, config=run.config, episodes=4, out=run.out, progress=False
+        )
+        assert [row["step"] for row in longer.history] == [10, 20, 30, 40]
+        np.testing.assert_equal(longer.history[:3], run.history)
+
+
+class TestSeeds:
+    def test_a_seed_trains_the_same_alone_and_among_others_however_it_is_evaluated(self):
+        env = functools.partial(gymnasium.make, "CartPole-v1")
+        together, alone = train(env=env, seed=5, seeds=2), train(env=env(), seed=6, eval_every=30)
+        assert_identical(member(together.state, 1), member(alone.state, 0))
+        key = "training/train_loss_mean"
+        assert together.latest[0][key] != together.latest[1][key]
+        assert (
+            together.latest[1]["evaluation/return_mean"]
+            == alone.latest[0]["evaluation/return_mean"]
+        )
+
+    def test_each_env_gets_its_own_seed_and_another_on_resuming(self, tmp_path):
+        made = []
+
+        def make():
+            made.append(Counter())
+            return made[-1]
+
+        for steps in (12, 24):
+            train_spy(make, seeds=2, num_envs=2, steps=steps, eval_episodes=0, out=tmp_path)
+        assert len({seed for env in made for seed in env.seeds}) == len(made) == 8
+        assert [env.closed for env in made] == [1] * 8
+
+    def test_one_env_cannot_serve_twice(self):
+        env = Counter()
+        with pytest.raises(ValueError, match="seeds is 2, which takes more than one env"):
+            train_spy(env, seeds=2)
+        with pytest.raises(ValueError, match="needs an eval_env that is not trained in"):
+            train_spy(env, eval_env=env)
+
+
+class TestWhenTheEnvRaises:
+    def test_progress_is_saved_envs_are_closed_and_the_traceback_survives(self, tmp_path):
+        fails_at = iter([None, 7, None])
+        made = []
+
+        def make():
+            made.append(Counter(fails_at=next(fails_at)))
+            return made[-1]
+
+        with pytest.raises(ZeroDivisionError, match="the simulator broke") as raised:
+            train_spy(make, seeds=2, eval_every=5, out=tmp_path)
+        assert raised.traceback[-1].name == "step"
+        assert [env.closed for env in made] == [1, 1, 1]
+        assert jaxrl.load(tmp_path, algorithm=spy).state.observed.tolist() == [10, 7]
+
+        resumed = train_spy(seeds=2, eval_every=5, out=tmp_path)
+        assert [(r["step"], r["updates"]) for r in resumed.history[1::2]] == [
+            (5, 5),
+            (10, 10),
+            (12, 12),
+        ]
+        assert resumed.history[3]["training/train_loss_mean"] == np.mean([6, 7, 8, 9, 10])
+
+    def test_the_callers_env_is_closed_too_and_a_failure_to_close_hides_nothing(self):
+        class Stuck(Counter):
+            def close(self):
+                super().close()
+                raise OSError
+
+        env = Stuck(fails_at=2)
+        with pytest.raises(ZeroDivisionError):
+            train_spy(env, eval_episodes=0)
+        assert env.closed == 1
+
+    def test_the_command_line_shows_the_traceback(self, monkeypatch):
+        monkeypatch.setattr(
+            gymnasium.envs.toy_text.TaxiEnv, "reset", lambda _, seed, options: int("x")
+        )
+        with pytest.raises(ValueError, match="invalid literal"):
+            cli.main(["train", "dqn", "--env", "Taxi-v4"])
+
+
+def test_no_n_step_window_crosses_the_reset_of_a_resumed_run(tmp_path, last_buffer):
+    config = TINY.replace(n_step=3, discount=0.5, replay="prioritized")
+    for steps in (2, 6):
+        run = train(env=Counter(9), config=config, steps=steps, eval_episodes=0, out=tmp_path)
+    windows = dqn.buffer(config, run.state.spec).gather(last_buffer(), np.arange(3))
+    assert windows.reward.tolist() == [1 + 2 / 2, 2, 1 + 2 / 2 + 3 / 4]
+
+
+class TestEvalEnv:
+    def test_it_may_be_of_the_other_kind(self):
+        short = functools.partial(jaxrl.envs.make, "CartPole-v1", max_episode_steps=3)
+        for env, eval_env in [("CartPole-v1", short("gymnasium")), (short("gymnasium"), short())]:
+            assert train(env=env, eval_env=eval_env).latest[0]["evaluation/length_mean"] == 3
+
+    def test_it_must_suit_the_policy(self, tmp_path):
+        with pytest.raises(ValueError, match=r"eval_env has Spec.*but env has"):
+            train(eval_env="Acrobot-v1", out=tmp_path / "run")
+        assert os.listdir(tmp_path) == []
+
+    def test_an_endless_episode_is_cut_with_a_warning(self):
+        with pytest.warns(RuntimeWarning, match="cut an episode at eval_max_steps = 4") as got:
+            run = train_spy(Counter(-1), eval_max_steps=4)
+        assert run.latest[0]["evaluation/return_mean"] == 10
+        assert [warning.filename for warning in got] == [__file__]
+
+
+def test_it_trains_in_64_bit_mode():
+    with jax.enable_x64(True):
+        run = train(env=Nested, config=TINY.replace(n_step=2, replay="prioritized"), steps=20)
+    assert np.isfinite(run.latest[0]["training/train_loss_mean"])
