@@ -5,7 +5,6 @@ import multiprocessing
 import pathlib
 
 import gymnasium
-import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import tyro
@@ -43,29 +42,11 @@ def in_pytorch(seed: int) -> Curves:
     return train_acrobot(gymnasium.make("Acrobot-v1"), seed, EPISODES)
 
 
-@jax.jit
-def one_episode(loop: jaxrl.loops.Online, carry: object) -> tuple[object, jax.Array, jax.Array]:
-    def step(progress: tuple) -> tuple:
-        carry, _, losses, updates = progress
-        carry, metrics = loop.run(carry, 1)
-        losses += jax.numpy.nan_to_num(metrics["loss"])
-        return carry, metrics["episode_return"], losses, updates + metrics["updates"]
-
-    start = (carry, np.float32("nan"), np.float32(0), np.int32(0))
-    carry, total, losses, updates = jax.lax.while_loop(lambda p: jax.numpy.isnan(p[1]), step, start)
-    return carry, total, losses / updates
-
-
 def in_jaxrl(seed: int) -> Curves:
-    loop = jaxrl.loops.Online(dqn, "Acrobot-v1")
-    state_key, loop_key = jax.random.split(jax.random.key(seed))
-    carry = loop.init(loop_key, dqn.init(state_key, loop.env.spec, RECIPE))
-    returns, losses = [], []
-    for _ in range(EPISODES):
-        carry, total, loss = one_episode(loop, carry)
-        returns.append(float(total))
-        losses.append(float(loss))
-    return returns, losses
+    settings = {"config": RECIPE, "episodes": EPISODES, "eval_episodes": 0, "progress": False}
+    history = jaxrl.train(dqn, env="Acrobot-v1", seed=seed, **settings).history
+    returns = [row["training/episode_return_mean"] for row in history]
+    return returns, [row["training/train_loss_mean"] for row in history]
 
 
 def mean_and_error(per_seed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,34 +5,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal
 
 import jax
-import numpy as np
 import tyro
 
 import jaxrl
 from bench import report
 from bench.dqn_workloads import jaxrl_config
 from bench.race import Entry, race
+from bench.report import compare
 from jaxrl.algorithms import dqn
 
-Part = Literal["peers", "capacity", "train", "compile"]
-
-
-def spread(values: Sequence[float], digits: int = 0) -> str:
-    low, middle, high = np.percentile(values, [25, 50, 75])
-    return f"{middle:,.{digits}f} ({low:,.{digits}f}–{high:,.{digits}f})"
-
-
-def compare(title: str, times: dict[str, list[float]]) -> None:
-    """Ratios are to the first entry, round by round, so that slow spells of the machine cancel."""
-    first = next(iter(times))
-    report.table(
-        [title, "µs per step", f"time ÷ {first}"],
-        [[name, spread(t), spread(np.divide(t, times[first]), 2)] for name, t in times.items()],
-    )
+Part = Literal["peers", "host", "capacity", "train", "compile"]
 
 
 def entry(workload: str, python: str = sys.executable, **arguments: object) -> Entry:
@@ -52,6 +38,18 @@ def against_peers(peers: str, rounds: int) -> None:
             "sbx": entry("sbx", peers, steps=400, **sizes),
         }
         compare(f"{width}-{width}, batch {batch_size}", race(entries, rounds))
+
+
+def on_the_host(peers: str, rounds: int) -> None:
+    sizes = {"width": 64, "batch_size": 64, "buffer_size": 100_000}
+    entries = {
+        "jaxrl": entry("jaxrl_host", steps=10_000, **sizes),
+        "jaxrl, synchronous dispatch": entry("jaxrl_host", steps=10_000, inline=True, **sizes),
+        "Stable-Baselines3, 1 thread": entry("sb3", peers, steps=1000, threads=1, **sizes),
+        "Stable-Baselines3, 2 threads": entry("sb3", peers, steps=1000, threads=2, **sizes),
+        "sbx": entry("sbx", peers, steps=500, **sizes),
+    }
+    compare("gymnasium's CartPole-v1", race(entries, rounds))
 
 
 def against_capacity(rounds: int) -> None:
@@ -120,7 +118,7 @@ def compile_time() -> None:
 def main(
     peers: str = ".venv-peers/bin/python",
     rounds: int = 7,
-    parts: tuple[Part, ...] = ("peers", "capacity", "train", "compile"),
+    parts: tuple[Part, ...] = ("peers", "host", "capacity", "train", "compile"),
 ) -> None:
     """Prints medians over the rounds, with the quartiles. Run nothing else meanwhile.
 
@@ -132,6 +130,8 @@ def main(
     print(report.machine(), end="\n\n")
     if "peers" in parts:
         against_peers(peers, rounds)
+    if "host" in parts:
+        on_the_host(peers, rounds)
     if "capacity" in parts:
         against_capacity(rounds)
     if "train" in parts:

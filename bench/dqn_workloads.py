@@ -5,10 +5,9 @@ Stable-Baselines3 in using the Huber loss and clipping the gradient's norm; sbx 
 the squared error. Each function imports its own library, as they live in different environments.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-Workload = tuple[Callable[[], Any], int]
+from bench.race import Workload, whole_train
 
 LEARNING_RATE, DISCOUNT, TARGET_PERIOD, MAX_GRAD_NORM = 1e-3, 0.99, 250, 10.0
 EPSILON = 0.05  # Constant and low, so that every library runs its network to act.
@@ -72,6 +71,18 @@ def jaxrl_loop(steps: int, seeds: int | None = None, full: bool = False, **sizes
     return advance, steps * (seeds or 1)
 
 
+def jaxrl_host(steps: int, inline: bool = False, **sizes: int) -> Workload:
+    """`train` on gymnasium's own env. With `inline`, JAX runs each call on the caller's thread."""
+    import jax
+
+    from jaxrl.algorithms import dqn
+
+    jax.config.update("jax_cpu_enable_async_dispatch", not inline)
+    return whole_train(
+        dqn, jaxrl_config(**sizes), "CartPole-v1", steps, idle=sizes["batch_size"] - 1
+    )
+
+
 def _learn(library: Any, steps: int, width: int, **settings: Any) -> Workload:
     model = library.DQN(
         "MlpPolicy",
@@ -106,7 +117,6 @@ def sbx(**settings: Any) -> Workload:
 
 
 def rejax(steps: int, width: int, batch_size: int, buffer_size: int) -> Workload:
-    import jax
     import rejax
 
     algorithm = rejax.DQN.create(
@@ -127,10 +137,14 @@ def rejax(steps: int, width: int, batch_size: int, buffer_size: int) -> Workload
         eval_freq=steps,
         skip_initial_evaluation=True,
     )
-    algorithm = algorithm.replace(  # `create` has no argument for either.
-        agent=algorithm.agent.clone(hidden_layer_sizes=(width, width)),
-        eval_callback=lambda *_: (),
-    )
+    agent = algorithm.agent.clone(hidden_layer_sizes=(width, width))  # `create` cannot set it.
+    return rejax_workload(algorithm.replace(agent=agent), steps)
+
+
+def rejax_workload(algorithm: Any, steps: int) -> Workload:
+    import jax
+
+    algorithm = algorithm.replace(eval_callback=lambda *_: ())
     state = algorithm.init_state(jax.random.PRNGKey(0))
     # Its settings are constants here, which lets XLA drop the branch for double DQN.
     train = jax.jit(lambda state: algorithm.train(train_state=state)[0]).lower(state).compile()

@@ -12,7 +12,10 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
+
+Workload = tuple[Callable[[], Any], int]
 
 
 @dataclasses.dataclass
@@ -37,6 +40,19 @@ def race(entries: dict[str, Entry], rounds: int) -> dict[str, list[float]]:
             for name, worker in workers.items():
                 times[name].append(_turn(name, worker))
         return times
+
+
+def whole_train(algorithm: Any, config: Any, id: str, steps: int, idle: int) -> Workload:
+    """Calls of `jaxrl.train` on gymnasium's env, with all their setting up.
+
+    Each first takes `idle` steps with no update. Their time counts, and they do not.
+    """
+    import gymnasium
+
+    import jaxrl
+
+    settings = {"config": config, "steps": idle + steps, "eval_episodes": 0, "progress": False}
+    return lambda: jaxrl.train(algorithm, env=lambda: gymnasium.make(id), **settings), steps
 
 
 def _turn(name: str, worker: Any) -> float:

@@ -7,6 +7,8 @@ import platform
 import re
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 
 def machine() -> str:
     import jax
@@ -25,3 +27,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for cells in [header, ["---"] * len(header), *rows]:
         print("|", " | ".join(map(str, cells)), "|")
     print(flush=True)
+
+
+def spread(values: Sequence[float], digits: int = 0) -> str:
+    low, middle, high = np.percentile(values, [25, 50, 75])
+    return f"{middle:,.{digits}f} ({low:,.{digits}f}–{high:,.{digits}f})"
+
+
+def compare(title: str, times: dict[str, list[float]]) -> None:
+    """Ratios are to the first entry, round by round, so that slow spells of the machine cancel."""
+    first = next(iter(times))
+    table(
+        [title, "µs per step", f"time ÷ {first}"],
+        [[name, spread(t), spread(np.divide(t, times[first]), 2)] for name, t in times.items()],
+    )
