@@ -12,7 +12,7 @@ import tyro
 
 import jaxrl
 from jaxrl.algorithms import BUILT_IN, tuned
-from jaxrl.envs.hosted import RAISED_BY_ENV
+from jaxrl.envs.faults import raised_by_env
 from jaxrl.experiment.plots import interquartile_mean, pyplot
 
 
@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         _train(name, argv[2:])
     except (ValueError, TypeError, OSError, ImportError) as error:
-        if RAISED_BY_ENV in getattr(error, "__notes__", ()):
+        if raised_by_env(error):
             raise
         parser.exit(2, f"jaxrl: error: {error}\n")
     except KeyboardInterrupt:

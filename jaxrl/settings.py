@@ -122,6 +122,15 @@ def is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def key_or_default(key: Any) -> jax.Array:
+    """Checks an argument named `key`. None stands for the key of seed 0."""
+    if key is None:
+        return jax.random.key(0)
+    if not (hasattr(key, "dtype") and (is_key(key) or key.dtype == np.uint32)):
+        raise TypeError(f"key must come from jax.random.key(seed), got {key!r}")
+    return key
+
+
 def check_number(
     name: str,
     value: Any,

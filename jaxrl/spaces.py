@@ -125,6 +125,14 @@ def check_spec(spec: Any) -> None:
         raise TypeError(f"spec must be a jaxrl.Spec, such as env.spec, got {spec!r}")
 
 
+def check_within(name: str, space: Box | Discrete, values: NDArray[Any]) -> None:
+    """Checks values of a Discrete space, on the host. A Box's bounds are only a guide."""
+    if isinstance(space, Discrete):
+        for value in values.ravel().tolist():
+            if not 0 <= value - space.start < space.n:
+                raise ValueError(f"{name} is {value}, which is outside {space}")
+
+
 def check_structure(name: str, observation: Any, spaces: Any) -> None:
     """Checks that an observation has one leaf for each space, under the same keys."""
     given: Any = jax.tree.structure(observation)

@@ -154,7 +154,7 @@ class Spy:
         return state.replace(observed=state.observed + len(transitions.reward))
 
     def policy(self, state, *, explore=False):
-        return self.Constant(state.action)
+        return self.Constant(state.action if explore else 0 * state.action)
 
     def buffer(self, config, spec):
         return jaxrl.data.ReplayBuffer(config.buffer_size, config.batch_size)

@@ -73,6 +73,8 @@ def _in_space(
     name: str, x: Any, space: Box | Discrete, agents: tuple[int, ...], xp: Any = jnp
 ) -> Any:
     array, dtype = xp.asarray(x), jax.dtypes.canonicalize_dtype(space.dtype)
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must be a number or an array, got {x!r}")
     if jnp.issubdtype(array.dtype, jnp.floating) and not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{name} must be an integer for {space}, got {array.dtype}")
     return _array(name, array, (*agents, *space.shape), dtype, xp)

@@ -20,9 +20,9 @@ def check_env(env: Env, *, steps: int = 200, seed: int = 0) -> None:
     """Plays random legal actions in a functional env, and raises an error at the first fault.
 
     It checks that `reset` and `step` can be jitted and vmapped with the env's numbers traced, and
-    depend on their arguments alone; that the state keeps its shapes and dtypes; that observations
-    follow the spec, bounds included; that all numbers are finite; that a reset has no reward and no
-    flag; and that a mask allows some action until the episode ends.
+    depend on their arguments alone; that the state keeps its shapes and dtypes, and has no NaN;
+    that observations follow the spec, bounds included; that they and the rewards are finite; that
+    a reset has no reward and no flag; and that a mask allows some action until the episode ends.
 
     Args:
         env: The env, with or without a time limit.
@@ -34,14 +34,14 @@ def check_env(env: Env, *, steps: int = 200, seed: int = 0) -> None:
     keys = jax.random.split(jax.random.key(seed), (steps + 1, 2, _COPIES))
 
     states, shown = _twice("env.reset", _reset, env, keys[0, 0])
-    _check_start(env.spec, shown)
+    _check_start(env.spec, states, shown)
     for t in range(1, steps + 1):
         arguments = env, keys[t, 0], states, _random_actions(env.spec, shown.mask, rng)
         states, shown = _twice("env.step", _step, *arguments) if t == 1 else _step(*arguments)
-        _check_values(env.spec, shown, f"env.step, at step {t},")
+        _check_values(env.spec, states, shown, f"env.step, at step {t},")
         if (ended := np.asarray(shown.terminated | shown.truncated)).any():
             fresh = _reset(env, keys[t, 1])
-            _check_start(env.spec, fresh[1])
+            _check_start(env.spec, *fresh)
             states, shown = _restart(ended, fresh, (states, shown.replace(extras=None)))
 
 
@@ -87,14 +87,17 @@ def _twice(name: str, function: Callable[..., Any], *arguments: Any) -> tuple[Py
     return result
 
 
-def _check_start(spec: Spec, shown: TimeStep) -> None:
+def _check_start(spec: Spec, state: PyTree, shown: TimeStep) -> None:
     for name in ("reward", "terminated", "truncated"):
         if np.any(np.asarray(getattr(shown, name))):
             raise ValueError(f"env.reset must leave {name} at its default")
-    _check_values(spec, shown, "env.reset")
+    _check_values(spec, state, shown, "env.reset")
 
 
-def _check_values(spec: Spec, shown: TimeStep, source: str) -> None:
+def _check_values(spec: Spec, state: PyTree, shown: TimeStep, source: str) -> None:
+    for path, x in jax.tree.leaves_with_path(state):
+        if not is_key(x) and np.isnan(np.asarray(x)).any():
+            raise ValueError(f"{source} gave NaN in state{jax.tree_util.keystr(path)}")
     shown = jax.device_get(shown.replace(extras=None))
     if not np.isfinite(shown.reward).all():
         raise ValueError(f"{source} gave a reward that is not finite")

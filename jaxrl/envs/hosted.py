@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -9,10 +10,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl.envs.faults import call_env, raised_by_env
 from jaxrl.envs.reading import Reader, check_playable
 from jaxrl.types import PyTree, Spec, TimeStep
-
-RAISED_BY_ENV = "This was raised inside the env, which jaxrl has closed."
 
 
 class Outcome(NamedTuple):
@@ -34,29 +34,32 @@ class Outcome(NamedTuple):
 class HostEnvs(abc.ABC):
     """Envs whose episodes follow one another. Making one resets them, to learn their spec.
 
-    As a context manager it closes the envs that it owns. If an env raises, all are closed.
+    As a context manager it closes the envs that it owns. If an env has raised, it closes any.
     """
 
     _reader: Reader
 
     def __init__(self, members: Sequence[Any], num_envs: int, owned: bool) -> None:
-        self.members, self.num_envs, self._open, self._owned = members, num_envs, True, owned
+        self.members, self.num_envs, self._owned = members, num_envs, owned
 
     @property
     def spec(self) -> Spec:
         return self._reader.spec
 
-    @property
-    def base(self) -> Any:
-        """The first env without its wrappers, inside a synchronous vector env too."""
-        base = getattr(self.members[0], "unwrapped", self.members[0])
-        return base.envs[0].unwrapped if type(base).__name__ == "SyncVectorEnv" else base
-
-    @property
-    def registration(self) -> Any:
-        """Gymnasium's record of how the envs were made, if they were made from an id."""
-        specs = (getattr(env, "spec", None) for env in (self.members[0], self.base))
-        return next((spec for spec in specs if hasattr(spec, "id")), None)
+    @functools.cached_property
+    def origin(self) -> tuple[str, Any]:
+        """The id of the envs and gymnasium's record of how they were made; or a class and None."""
+        env = self.members[0]
+        base = getattr(env, "unwrapped", env)
+        if has_workers(base) and base.spec is None:
+            with contextlib.closing(base.env_fns[0]()) as env:
+                base = env.unwrapped
+        elif hasattr(base, "env_fns") and not has_workers(base):
+            env, base = base.envs[0], base.envs[0].unwrapped
+        record = getattr(env, "spec", None)
+        return (
+            (record.id, record) if record and hasattr(record, "id") else (type(base).__name__, None)
+        )
 
     @abc.abstractmethod
     def reset(self, seed: int | None) -> TimeStep:
@@ -66,36 +69,33 @@ class HostEnvs(abc.ABC):
     def step(self, actions: NDArray[Any]) -> Outcome:
         """Steps every env."""
 
-    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(*args, **kwargs)
-        except Exception as error:
-            error.add_note(RAISED_BY_ENV)
-            self._close(after_error=True)
-            raise
-
-    def _close(self, *, after_error: bool) -> None:
-        if self._open:
-            self._open = False
-            close_all(self.members, after_error=after_error)
-
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
-        if self._owned:
-            self._close(after_error=kind is not None)
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._owned or raised_by_env(error):
+            close_all(self.members, after_error=error is not None)
+
+
+def has_workers(env: Any) -> bool:
+    """Whether an env, under any wrappers, steps in processes of its own."""
+    from gymnasium.vector import AsyncVectorEnv
+
+    return isinstance(getattr(env, "unwrapped", env), AsyncVectorEnv)
 
 
 def close_all(envs: Sequence[Any], *, after_error: bool) -> None:
     """Closes every env. After an error, a failure to close must not hide that error."""
-    with contextlib.suppress(*[Exception] * after_error), contextlib.ExitStack() as stack:
-        for env in envs:
-            # Workers that have died would never answer a polite request.
-            if after_error and hasattr(base := getattr(env, "unwrapped", env), "processes"):
-                stack.callback(base.close, terminate=True)
-            elif hasattr(env, "close"):
-                stack.callback(env.close)
+    try:
+        with contextlib.ExitStack() as stack:
+            for env in envs:
+                if after_error and has_workers(env):  # A dead worker would never answer.
+                    stack.callback(env.unwrapped.close, terminate=True)
+                elif hasattr(env, "close"):
+                    stack.callback(env.close)
+    except Exception:
+        if not after_error:
+            raise
 
 
 class SingleEnvs(HostEnvs):
@@ -114,7 +114,7 @@ class SingleEnvs(HostEnvs):
 
     def step(self, actions: NDArray[Any]) -> Outcome:
         pairs = zip(self.members, self._reader.actions(actions), strict=True)
-        after = self._reader.step([self._call(env.step, action) for env, action in pairs])
+        after = self._reader.step([call_env(env.step, action) for env, action in pairs])
         check_playable(after)
         ended = after.terminated | after.truncated
         if not np.count_nonzero(ended):
@@ -124,7 +124,7 @@ class SingleEnvs(HostEnvs):
         return Outcome(after, _where(ended, row(fresh, places), after), ended)
 
     def _reset(self, seeds: dict[int, int | None]) -> TimeStep:
-        results = [self._call(self.members[i].reset, seed=seed) for i, seed in seeds.items()]
+        results = [call_env(self.members[i].reset, seed=seed) for i, seed in seeds.items()]
         check_playable(shown := self._reader.reset(results))
         return shown
 
@@ -162,13 +162,13 @@ class VectorEnvs(HostEnvs):
         self.reset(None)
 
     def reset(self, seed: int | None) -> TimeStep:
-        shown = row(self._reader.reset([self._call(self._env.reset, seed=seed)]), 0)
+        shown = row(self._reader.reset([call_env(self._env.reset, seed=seed)]), 0)
         check_playable(shown)
         self._ended = np.zeros(self.num_envs, bool)
         return shown
 
     def step(self, actions: NDArray[Any]) -> Outcome:
-        result = self._call(self._env.step, self._reader.actions(actions))
+        result = call_env(self._env.step, self._reader.actions(actions))
         after = row(self._reader.step([result]), 0)
         outcome = self._conclude(after, after.terminated | after.truncated, result[4])
         check_playable(outcome.shown)
@@ -193,7 +193,7 @@ class VectorEnvs(HostEnvs):
     def _reset_ended(self, after: TimeStep, ended: NDArray[np.bool_], info: Any) -> Outcome:
         if not ended.any():
             return Outcome(after, after, ended)
-        result = self._call(self._env.reset, options={"reset_mask": ended.copy()})
+        result = call_env(self._env.reset, options={"reset_mask": ended.copy()})
         return Outcome(after, _where(ended, row(self._reader.reset([result]), 0), after), ended)
 
     def _after_next_step(self, after: TimeStep, ended: NDArray[np.bool_], info: Any) -> Outcome:

@@ -5,7 +5,8 @@ import inspect
 from typing import Any
 
 from jaxrl.envs import registry
-from jaxrl.envs.hosted import HostEnvs, SingleEnvs, VectorEnvs, close_all
+from jaxrl.envs.faults import call_env, raised_by_env
+from jaxrl.envs.hosted import HostEnvs, SingleEnvs, VectorEnvs, close_all, has_workers
 
 
 def is_hosted(env: Any) -> bool:
@@ -33,7 +34,7 @@ def build(source: Any, **options: Any) -> Any:
         return source
     if isinstance(source, str):
         return registry.make(source, "gymnasium", **options)
-    env = source()
+    env = call_env(source)
     if not is_instance(env):
         raise TypeError(
             f"env, as a function, must return a gymnasium env or vector env, got {env!r}; a "
@@ -49,8 +50,8 @@ def open_envs(source: Any, num_envs: int | None = None) -> HostEnvs:
     """
     envs, owned = [build(source)], not is_instance(source)
     try:
-        if inspect.iscoroutinefunction(envs[0].step):
-            raise TypeError("env.step is a coroutine; only jaxrl.async_run_episode can await it")
+        if any(map(inspect.iscoroutinefunction, (envs[0].reset, envs[0].step))):
+            raise TypeError("env has a coroutine for a method; only jaxrl.async_run_episode awaits")
         if is_vector(envs[0]):
             if num_envs not in (None, envs[0].num_envs):
                 raise ValueError(f"num_envs is {num_envs}, but env has {envs[0].num_envs} envs")
@@ -59,8 +60,9 @@ def open_envs(source: Any, num_envs: int | None = None) -> HostEnvs:
             envs.append(build(source))
             check_apart(envs, f"num_envs is {num_envs}")
         return SingleEnvs(envs, owned=owned)
-    except BaseException:
-        close_all(envs if owned else [], after_error=True)
+    except BaseException as error:
+        if owned or raised_by_env(error):
+            close_all(envs, after_error=True)
         raise
 
 
@@ -74,15 +76,31 @@ def check_apart(envs: list[Any], reason: str) -> None:
 
 
 def another(source: Any) -> Any:
-    """A source of envs like these that steps apart from them. A live env is copied."""
+    """A source of envs like these that surely step apart from them, or None if there is none.
+
+    Only gymnasium's own classes are copied. A copy of any other might share a pipe or a simulator
+    with the original, and one that renders would share its window or its files.
+    """
     if not is_instance(source):
         return source
-    if is_vector(source) and source.unwrapped is source and hasattr(source, "processes"):
+    from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+    if type(source) is AsyncVectorEnv:
         return source.env_fns[0]
-    try:
+    if type(source) is SyncVectorEnv:
+        twin = build(source.env_fns[0])
+        if any(twin is env for env in source.envs):
+            return None
+    elif _is_gymnasiums(source) and source.render_mode is None:
         twin = copy.deepcopy(source)
-    except Exception as error:
-        raise ValueError(
-            f"env cannot be copied for evaluation ({error}); pass eval_env, or eval_episodes=0"
-        ) from error
+    else:
+        return None
     return lambda: twin
+
+
+def _is_gymnasiums(env: Any) -> bool:
+    """Whether an env, and all that it wraps, is gymnasium's and steps in this process."""
+    if type(env).__module__.partition(".")[0] != "gymnasium" or has_workers(env):
+        return False
+    inner = [env.env] if env.unwrapped is not env else getattr(env, "envs", [])
+    return all(map(_is_gymnasiums, inner))

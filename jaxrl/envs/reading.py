@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl.spaces import check_within
 from jaxrl.types import Box, Discrete, PyTree, Spec, TimeStep
 
 MASK = "action_mask"
@@ -49,8 +49,10 @@ class Reader:
     def reset(self, results: Sequence[Any]) -> TimeStep:
         """Reads what `env.reset` returned."""
         for result in results:
-            if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], dict):
+            if not isinstance(result, tuple) or len(result) != 2:
                 raise TypeError(_OLD_API)
+            if not isinstance(result[1], Mapping):
+                raise TypeError(f"the env's info must be a dict, got {type(result[1]).__name__}")
         if not self._was_reset and isinstance(self.spec.action, Discrete):
             self.spec = Spec(self.spec.observation, self.spec.action, masked=MASK in results[0][1])
         self._was_reset = True
@@ -120,7 +122,7 @@ def _observation_space(name: str, space: Any) -> PyTree:
         return Box(0, 1, space.shape, np.int8)
     if isinstance(space, spaces.Box):
         with np.errstate(over="ignore"):
-            return Box(space.low, space.high, space.shape, _narrowed(space.dtype))
+            return Box(space.low, space.high, space.shape, _narrowed(space))
     raise TypeError(
         f"env.{name} is {space!r}, but only Box, Discrete and MultiBinary spaces, and Dicts and "
         "Tuples of them, are supported; convert it with gymnasium.wrappers.FlattenObservation or "
@@ -146,13 +148,25 @@ def _action_space(space: Any) -> Box | Discrete:
     )
 
 
-def _narrowed(dtype: Any) -> Any:
-    return np.float32 if dtype == np.float64 else jax.dtypes.canonicalize_dtype(dtype)
+def _narrowed(space: Any) -> Any:
+    """A dtype of at most 32 bits for a Box."""
+    if space.dtype.itemsize <= 4:
+        return space.dtype
+    widest = np.iinfo(np.int32)
+    fits = (space.low >= widest.min).all() and (space.high <= widest.max).all()
+    return np.int32 if fits and space.dtype.kind in "iu" else np.float32
 
 
 def _read(name: str, space: PyTree, values: Sequence[Any], leading: tuple[int, ...]) -> PyTree:
     if not isinstance(space, dict | tuple):
-        return _array(name, values, leading + space.shape, space.dtype)
+        if space.dtype.kind == "f":
+            return _array(name, values, leading + space.shape, space.dtype)
+        given = _array(name, values, leading + space.shape, None)
+        array = given.astype(space.dtype, copy=False)
+        if array is not given and (array != given).any():
+            raise ValueError(f"the env's {name} has values that {space.dtype} cannot hold")
+        check_within(f"the env's {name}", space, array)
+        return array
     parts = {}
     for key, part in space.items() if isinstance(space, dict) else enumerate(space):
         try:
@@ -167,7 +181,7 @@ def _array(name: str, values: Sequence[Any], shape: tuple[int, ...], dtype: Any)
     try:
         array = np.array(values, dtype)
     except (TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"the env's {name} is not a {np.dtype(dtype)} array: {error}") from None
+        raise ValueError(f"the env's {name} is not an array of numbers: {error}") from None
     if values[0] is None:  # NumPy would make it NaN or False.
         raise ValueError(f"the env's {name} is None")
     if array.shape[1:] == shape:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl.envs.acrobot import Acrobot
 from jaxrl.envs.cartpole import CartPole
+from jaxrl.envs.faults import call_env
 from jaxrl.envs.mountain_car import MountainCar, MountainCarContinuous
 from jaxrl.envs.offloading import Offloading
 from jaxrl.envs.pendulum import Pendulum
@@ -55,14 +56,18 @@ def _make_gymnasium(id: str, kwargs: dict[str, Any]) -> Any:
     import gymnasium
 
     try:
-        return gymnasium.make(id, **kwargs)
+        gymnasium.envs.registration.parse_env_id(id.rpartition(":")[2])
+    except gymnasium.error.Error as error:
+        raise ValueError(f"there is no env {id!r}: {error}") from None
+    try:
+        return call_env(gymnasium.make, id, **kwargs)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         raise ValueError(
             f"there is no env {id!r}: {error} Gymnasium's ids can be used, and built in are "
             f"{', '.join(BUILT_IN)}"
-        ) from error
+        ) from None
     except gymnasium.error.DependencyNotInstalled as error:
-        raise ImportError(f"the env {id!r} cannot be made: {error}") from error
+        raise ImportError(f"the env {id!r} cannot be made: {error}") from None
 
 
 def is_built_in(id: str) -> bool:

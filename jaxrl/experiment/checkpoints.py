@@ -34,8 +34,11 @@ def save(path: pathlib.Path, parts: Mapping[str, PyTree]) -> None:
     orbax.save_checkpointables(path.resolve(), arrays)
 
 
-def restore(path: pathlib.Path, part: str, template: PyTree) -> PyTree:
-    """Reads one pytree, which must have the names, shapes and dtypes of `template`."""
+def restore(path: pathlib.Path, part: str, template: PyTree, config: Any = None) -> PyTree:
+    """Reads one pytree, which must have the names, shapes and dtypes of `template`.
+
+    A setting that is newer than the checkpoint is taken from `config`.
+    """
     from orbax.checkpoint import v1 as orbax
 
     try:
@@ -43,9 +46,13 @@ def restore(path: pathlib.Path, part: str, template: PyTree) -> PyTree:
     except Exception as error:  # Orbax and TensorStore have no error class of their own for this.
         raise ValueError(f"the checkpoint {path} is damaged: its {part} cannot be read") from error
 
+    settings = _by_name({"config": config})
+
     def restored(name: str, like: Any) -> jax.Array:
         if not like.size:
             return jnp.zeros(like.shape, like.dtype)
+        if name not in arrays and name in settings:
+            return jnp.full(like.shape, settings[name], like.dtype)
         if name not in arrays:
             raise ValueError(f"the checkpoint {path} has no {part}.{name}")
         array = arrays.pop(name)

@@ -56,11 +56,11 @@ def describe_env(env: Any) -> dict[str, Any]:
 
 def _describe_hosted(envs: HostEnvs) -> dict[str, Any]:
     """What gymnasium's registry knows of an env, and its spaces."""
-    made = envs.registration
-    arguments = {**made.kwargs, "max_episode_steps": made.max_episode_steps} if made else {}
+    name, record = envs.origin
+    arguments = {"max_episode_steps": record.max_episode_steps, **record.kwargs} if record else {}
     incidental = ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs")
     return {
-        "name": made.id if made else type(envs.base).__name__,
+        "name": name,
         "built_in": False,
         "settings": {
             k: _describe(v, exact=True) for k, v in arguments.items() if k not in incidental

@@ -98,7 +98,8 @@ class Driver:
         saved, template = None, self._groups.template
         if latest := self._folder and self._folder.latest_checkpoint():
             rest = checkpoints.restore(latest[1], "loop", template.replace(state=None))
-            saved = rest.replace(state=checkpoints.restore(latest[1], "state", template.state))
+            state = checkpoints.restore(latest[1], "state", template.state, self._run.config)
+            saved = rest.replace(state=state)
         self._groups.open(saved)
 
         if self._folder:

@@ -84,21 +84,25 @@ class Groups(Sequence[Group]):
 
     def open(self, saved: Carry | None) -> None:
         """Starts afresh, or from all seeds' carries."""
-        for i, envs in enumerate(self._envs):
-            if saved is None:
-                carry = seeds.start_one(*self._start, self._numbers[i])
-            else:
-                carry = seeds.member(saved, i)
-            self._groups.append(_Hosted(self._loop, envs, carry))
-        parts = (
-            [slice(i, i + 1) for i in range(len(self._numbers))] if self._apart else [slice(None)]
+        if self._envs:
+            self._groups = [self._hosted(saved, i) for i in range(len(self._numbers))]
+        elif self._apart:
+            self._groups = [self._alone(saved, i) for i in range(len(self._numbers))]
+        else:
+            self._groups = [
+                _Compiled(self._loop, saved or seeds.start(*self._start, self._numbers))
+            ]
+
+    def _hosted(self, saved: Carry | None, i: int) -> Group:
+        carry = seeds.member(saved, i) if saved else seeds.start_one(*self._start, self._numbers[i])
+        return _Hosted(self._loop, self._envs[i], carry)
+
+    def _alone(self, saved: Carry | None, i: int) -> Group:
+        part = slice(i, i + 1)
+        carry = (
+            seeds.member(saved, part) if saved else seeds.start(*self._start, self._numbers[part])
         )
-        for part in [] if self._envs else parts:
-            if saved is None:
-                carry = seeds.start(*self._start, self._numbers[part])
-            else:
-                carry = seeds.member(saved, part) if self._apart else saved
-            self._groups.append(_Compiled(self._loop, carry))
+        return _Compiled(self._loop, carry)
 
     @property
     def turns(self) -> list[int]:

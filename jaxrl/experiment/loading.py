@@ -108,4 +108,4 @@ def _rebuild(run: Run, folder: Folder, stored: Mapping[str, Any]) -> None:
     config, spec = as_arrays(run.config), stored_spaces.rebuild(spaces) if spaces else run.env.spec
     init = jax.vmap(lambda s: run.algorithm.init(jax.random.key(s), spec, config))
     template = jax.eval_shape(init, np.zeros(len(run.seeds), np.int32))
-    run._state = checkpoints.restore(latest[1], "state", template)
+    run._state = checkpoints.restore(latest[1], "state", template, config)

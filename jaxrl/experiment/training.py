@@ -73,7 +73,8 @@ def train(
         eval_every: The env steps of an iteration, after which come evaluation, a row of history
             per seed, and the callbacks. By default a twentieth of `steps`.
         eval_episodes: The episodes of each evaluation, without exploration; 0 for none.
-        eval_env: The env to evaluate in, in any form that `env` takes; by default one like `env`.
+        eval_env: The env to evaluate in, in any form that `env` takes; by default one like `env`,
+            if another can be made.
         eval_max_steps: Where an episode of evaluation is cut.
         evaluators: Functions by name, each called as `function(state, key)` for every seed. A
             number is logged as `evaluation/<name>`, and a dict's entries as `evaluation/<key>`.
@@ -103,13 +104,12 @@ def train(
     _check_out(out, checkpoint_every)
 
     with contextlib.ExitStack() as closing:
-        hosts = _open_hosts(env, seeds, schedule.get("num_envs"), closing)
+        hosts: list[HostEnvs] = []
         loop: Learner
-        if hosts:
-            loop, id = (
-                HostOnline(algorithm, Hosted(hosts[0].spec)),
-                getattr(hosts[0].registration, "id", None),
-            )
+        id: str | None
+        if opening.is_hosted(env):
+            hosts = _open_hosts(env, seeds, schedule.get("num_envs"), closing)
+            loop, id = HostOnline(algorithm, Hosted(hosts[0].spec)), hosts[0].origin[0]
             schedule["num_envs"] = hosts[0].num_envs
         else:
             loop = Online(algorithm, env)
@@ -129,10 +129,11 @@ def train(
             raise TypeError("steps is needed, or episodes, unless tuned settings are used")
         if episodes is None:
             check_turns(turns(loop, total))
+        if eval_episodes and eval_env is None:
+            eval_env = opening.another(env)
         scorer = None
-        if eval_episodes:
-            source = opening.another(env) if eval_env is None else eval_env
-            arena = open_eval_env(source, loop.env.spec, hosts, closing)
+        if eval_episodes and eval_env is not None:
+            arena = open_eval_env(eval_env, loop.env.spec, hosts, closing)
             scorer = Scorer(functions.policy, arena, int(eval_episodes), int(eval_max_steps))
         plan = Plan(
             unit="step" if episodes is None else "episodes",
@@ -161,6 +162,8 @@ def train(
             folder.create(settings)
         if preset:
             print(f"Using the tuned settings for {title}.", file=sys.stderr)
+        if eval_episodes and scorer is None:
+            print("Not evaluating: env cannot safely be copied. Pass eval_env.", file=sys.stderr)
         Driver(run, groups, loop.num_envs, plan, began).drive(folder)
     return run
 
@@ -177,9 +180,9 @@ def _counts(**values: Any) -> dict[str, int]:
 def _open_hosts(
     env: Any, seeds: int, num_envs: int | None, closing: contextlib.ExitStack
 ) -> list[HostEnvs]:
-    """Each seed's envs, if they step on the host."""
+    """Each seed's envs."""
     hosts = []
-    for _ in range(seeds if opening.is_hosted(env) else 0):
+    for _ in range(seeds):
         hosts.append(closing.enter_context(opening.open_envs(env, num_envs)))
         opening.check_apart([e for envs in hosts for e in envs.members], f"seeds is {seeds}")
     return hosts

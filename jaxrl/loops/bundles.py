@@ -30,9 +30,8 @@ class Bundle:
         ]
         groups: dict[Any, list[int]] = {}
         for i, x in enumerate(self._raw):
-            groups.setdefault(self._kind(x.dtype) if x.size <= _MAX_JOINED_SIZE else i, []).append(
-                i
-            )
+            is_small = x.size <= _MAX_JOINED_SIZE
+            groups.setdefault(self._kind(x.dtype) if is_small else i, []).append(i)
         self._groups = list(groups.values())
 
     def pack(self, tree: PyTree) -> list[Any]:

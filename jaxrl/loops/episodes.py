@@ -17,7 +17,7 @@ from jaxrl.envs.reading import Reader, check_playable
 from jaxrl.envs.registry import resolve
 from jaxrl.envs.window import Window
 from jaxrl.loops.host_rollouts import Pilot, env_seed
-from jaxrl.settings import as_arrays, check_size
+from jaxrl.settings import as_arrays, check_size, key_or_default
 from jaxrl.types import Policy, PyTree, Spec, TimeStep
 
 # An episode is a generator that yields what the env's methods return, and is sent the same thing
@@ -58,7 +58,8 @@ def run_episode(
         result = next(course)
         while not isinstance(result, Trajectory):
             if inspect.isawaitable(result):
-                getattr(result, "close", bool)()  # Or Python would warn that it was never awaited.
+                if inspect.iscoroutine(result):
+                    result.close()  # Or Python would warn that it was never awaited.
                 raise TypeError("env has a coroutine for a method; use jaxrl.async_run_episode")
             result = _resume(course, result)
     return result
@@ -76,18 +77,27 @@ async def async_run_episode(
     post_episode: Callable[[Trajectory], Any] | None = None,
     render: bool | Callable[[Any], Any] = False,
 ) -> Trajectory:
-    """`run_episode` as a coroutine: it awaits an env's `step` or `reset` that needs it.
+    """`run_episode` as a coroutine: it awaits those of an env's methods that need it.
 
     The policy and the hooks stay synchronous.
     """
-    course = _course(
-        env, policy, mdp_id, key, max_steps, fill_info, post_step, post_episode, render
-    )
-    with contextlib.closing(course):
+    async with contextlib.AsyncExitStack() as stack:
+        if callable(env) and opening.is_hosted(env) and not opening.is_instance(env):
+            env = opening.build(env)  # Made here, because its `close` may need awaiting too.
+            if hasattr(env, "close"):
+                stack.push_async_callback(lambda: _awaited(env.close()))
+        course = _course(
+            env, policy, mdp_id, key, max_steps, fill_info, post_step, post_episode, render
+        )
+        stack.callback(course.close)
         result = next(course)
         while not isinstance(result, Trajectory):
-            result = _resume(course, await result if inspect.isawaitable(result) else result)
+            result = _resume(course, await _awaited(result))
     return result
+
+
+async def _awaited(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result
 
 
 def _resume(course: _Course, answer: Any) -> Any:
@@ -115,7 +125,7 @@ def _course(
             raise TypeError(f"{name} must be a plain function, got {hook!r}")
     if not (isinstance(render, bool) or callable(render)):
         raise TypeError(f"render must be True, False or a function of a frame, got {render!r}")
-    env_key, policy_key = _keys(jax.random.key(0) if key is None else key, *_words(mdp_id))
+    env_key, policy_key = _keys(key_or_default(key), *_words(mdp_id))
 
     with contextlib.ExitStack() as stack:
         env: _Gymnasium | _Functional
@@ -227,10 +237,9 @@ class _Functional:
 
     def read_step(self, result: TimeStep) -> tuple[TimeStep, Any]:
         shown = jax.tree.map(np.array, result)
-        extras = {} if shown.extras is None else shown.extras
-        return shown.replace(extras=None), extras if isinstance(extras, dict) else {
-            "extras": extras
-        }
+        info = {} if shown.extras is None else shown.extras
+        info = info if isinstance(info, dict) else {"extras": info}
+        return shown.replace(extras=None), info
 
     def render(self) -> Any:
         return checked.render(self._env, self._state)

@@ -13,7 +13,7 @@ from jaxrl.envs import opening
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import host_rollouts, rollouts
 from jaxrl.loops.policies import as_policy
-from jaxrl.settings import check_size
+from jaxrl.settings import check_size, key_or_default
 from jaxrl.types import Env, Policy, PyTree
 
 
@@ -57,7 +57,7 @@ def evaluate(
     check_size("max_steps", max_steps)
     if num_envs is not None:
         check_size("num_envs", num_envs)
-    key = jax.random.key(0) if key is None else key
+    key = key_or_default(key)
     if opening.is_hosted(env):
         with opening.open_envs(env, num_envs) as envs:
             return Evaluation(*host_rollouts.play(envs, policy, key, episodes, max_steps))

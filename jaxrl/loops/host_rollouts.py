@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from jaxrl.envs import checked
 from jaxrl.envs.hosted import HostEnvs, row, stack
+from jaxrl.loops.actor import Actor
 from jaxrl.loops.policies import as_policy
 from jaxrl.settings import as_arrays
+from jaxrl.spaces import check_within
 from jaxrl.types import Policy, PyTree, Spec, TimeStep, Transition, link
 
 
@@ -50,6 +52,8 @@ class Pilot:
 
     def __init__(self, spec: Spec, policy: Policy | Callable[..., Any], key: jax.Array) -> None:
         as_policy(policy)  # Refuses what is neither.
+        if isinstance(policy, Actor):  # As a function, it would miss the masks and the resets.
+            policy = policy._policy
         self._spec, self._memory = spec, None
         self._policy = jax.device_put(policy) if isinstance(policy, Policy) else policy
         self._key = key
@@ -60,14 +64,18 @@ class Pilot:
         """Returns actions and log-probabilities. Env i draws by `stream + i` and by `step`."""
         if not isinstance(self._policy, Policy):
             chosen = [self._policy(row(shown.observation, i)) for i in range(len(first))]
-            return np.array([checked.action(self._spec, a, np) for a in chosen]), None
+            return self._within(np.array([checked.action(self._spec, a, np) for a in chosen])), None
         if self._memory is None:
             self._memory = first_memory(self._policy, len(first))
         place = np.array([stream, step], np.uint32)
         self._memory, action, log_prob = _act(
             self._spec, self._policy, self._memory, self._key, place, shown, first
         )
-        return np.asarray(action), np.asarray(log_prob)
+        return self._within(np.asarray(action)), np.asarray(log_prob)
+
+    def _within(self, actions: NDArray[Any]) -> NDArray[Any]:
+        check_within("the policy's action", self._spec.action, actions)
+        return actions
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """Networks for images, alone or among other observations."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,8 +21,9 @@ class CNN(nn.Module):
     flattened channels first as they are there, so the two exchange a `state_dict`.
 
     The input is a batch of images. Height and width are the two neighbouring axes whose shorter
-    one is longest, and all other axes count as channels. So channels may come first or last, or
-    be absent, and frames may be stacked. uint8 is divided by 255.
+    one is longest (on a tie, the first square pair), and all other axes count as channels. So
+    channels may come first or last, or be absent, and frames may be stacked.
+    uint8 is divided by 255.
 
     Attributes:
         layers: Each convolution's channels, kernel size and stride.
@@ -45,7 +47,7 @@ class CNN(nn.Module):
 
     def takes(self, shape: tuple[int, ...]) -> bool:
         """Whether an array of this shape, with no batch axis, is an image that is large enough."""
-        return len(shape) >= 2 and max(_sides(shape)) >= self.least_side
+        return len(shape) >= 2 and max(_sides(shape))[0] >= self.least_side
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
@@ -129,6 +131,6 @@ def _fold(x: jax.Array, height: int, width: int, block: int) -> jax.Array:
     return jax.lax.collapse(x, 3)
 
 
-def _sides(shape: tuple[int, ...]) -> list[int]:
-    """The shorter of each two neighbouring axes."""
-    return list(map(min, shape, shape[1:]))
+def _sides(shape: tuple[int, ...]) -> list[tuple[int, bool]]:
+    """For each two neighbouring axes, the shorter's length and whether they are equal."""
+    return [(min(pair), pair[0] == pair[1]) for pair in itertools.pairwise(shape)]

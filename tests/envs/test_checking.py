@@ -72,3 +72,12 @@ def test_a_fault_in_reset_is_named(spec, shown, message):
     Faulty.spec = spec
     with pytest.raises((TypeError, ValueError), match=message):
         check_env(Faulty())
+
+
+def test_nan_in_the_state_is_named():
+    class Faulty(probes.OneState):
+        def reset(self, key):
+            return {"speed": jnp.nan}, TimeStep(ONE)
+
+    with pytest.raises(ValueError, match=r"env.reset gave NaN in state\['speed'\]"):
+        check_env(Faulty())

@@ -1,13 +1,13 @@
 """Gymnasium envs, as rollouts and evaluation see them."""
 
 import functools
-import threading
 
 import gymnasium
 import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers.vector import DictInfoToList
 
 import jaxrl
 from jaxrl.envs import opening
@@ -221,6 +221,8 @@ SHARED = Counter()
         (counters("sync", "SameStep"), 3, "num_envs is 3, but env has 2"),
         (lambda: None, None, "must return a gymnasium env"),
         ("Taxy-v4", None, "there is no env 'Taxy-v4'.*Did you mean"),
+        ("bad/id/x!", None, "there is no env 'bad/id/x!'"),
+        (DictInfoToList(counters("sync", "SameStep")), None, "info must be a dict, got list"),
         (5, None, "env must be a built-in id"),
     ],
 )
@@ -235,11 +237,54 @@ def test_a_mask_may_be_missing_once_the_episode_is_over():
     assert not rows.next_mask.any()
 
 
-def test_an_env_that_cannot_be_copied_for_evaluation_says_what_to_do():
-    env = Counter()
-    env.lock = threading.Lock()
-    with pytest.raises(ValueError, match=r"cannot be copied .* pass eval_env, or eval_episodes=0"):
-        opening.another(env)
+def test_an_env_is_copied_for_evaluation_only_where_that_is_safe():
+    wrap, mine = gymnasium.vector.VectorWrapper, Counter()
+    remote = gymnasium.make_vec("Taxi-v4", 1, "async", vector_kwargs={"context": "spawn"})
+    for env in (
+        mine,
+        gymnasium.wrappers.TimeLimit(mine, 5),
+        gymnasium.make("Taxi-v4", render_mode="ansi"),
+        gymnasium.vector.SyncVectorEnv([lambda: mine]),
+        wrap(counters("sync", "SameStep")),
+        wrap(remote),
+    ):
+        assert opening.another(env) is None
+    for env in (gymnasium.make("Taxi-v4"), wrap(gymnasium.make_vec("Taxi-v4")), remote):
+        twin = opening.another(env)()
+        assert twin.unwrapped is not env.unwrapped
+        assert spec_of(twin) == spec_of(env)
+    remote.close()
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "message"),
+    [
+        (
+            spaces.Box(0, 255, (2,), np.uint8),
+            [0.4, 0.9],
+            "observation has values that uint8 cannot",
+        ),
+        (spaces.Box(0, 9, (1,), np.int64), np.array([2**33]), "values that int32 cannot hold"),
+        (spaces.Discrete(3, start=1), 4, r"observation is 4, which is outside Discrete\(n=3"),
+    ],
+)
+def test_an_observation_that_would_be_misread_is_refused(space, value, message):
+    env = with_spaces(space)
+    env.show = lambda: value
+    with pytest.raises(ValueError, match=message):
+        spec_of(env)
+
+
+def test_integers_too_wide_for_32_bits_are_read_as_floats():
+    env = with_spaces(spaces.Box(0, 2**40, (1,), np.int64))
+    env.show = lambda: np.array([2**33])
+    assert rollout(env, lambda _: 0, KEY, length=1).observation == 2**33
+
+
+def test_an_actor_stands_for_its_policy_and_so_sees_the_mask():
+    env = Counter(masked=True)
+    rows = rollout(env, jaxrl.Actor(RandomPolicy(spec_of(env))), KEY, length=30)
+    assert np.take_along_axis(rows.mask, rows.action[..., None], -1).all()
 
 
 def test_when_a_worker_raises_all_workers_end():

@@ -10,15 +10,17 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.toy_text import TaxiEnv
 
 import jaxrl
 from jaxrl import cli
 from jaxrl.algorithms import dqn, sac
 from jaxrl.envs import TimeLimit
-from jaxrl.experiment import driver
+from jaxrl.envs.opening import open_envs
+from jaxrl.experiment import descriptions, driver
 from jaxrl.loops import host_online
 from tests import probes
-from tests.gym_probes import VECTOR_KINDS, Counter, Nested, counters
+from tests.gym_probes import VECTOR_KINDS, Counter, Nested, counters, vector
 from tests.helpers import TINY, assert_identical, member, timeless, train
 from tests.probes import spy
 
@@ -100,8 +102,11 @@ def test_a_time_limit_is_not_an_ending_wherever_discrete_starts(length, terminat
     config = TINY.replace(
         learning_rate=0.03, decay_updates=2000, discount=0.9, epsilon_end=1.0, batch_size=32
     )
-    env = Endless(length, terminates, spaces.Discrete(2, start=-1))
-    run = train(env=env, config=config, steps=2000, eval_every=2000, eval_episodes=1)
+    arguments = length, terminates, spaces.Discrete(2, start=-1)
+    env = Endless(*arguments)
+    run = train(
+        env=env, config=config, steps=2000, eval_every=2000, eval_env=lambda: Endless(*arguments)
+    )
     values = dqn.q_values(member(run.state, 0), 5)
     np.testing.assert_allclose(values, [value, value - 1], atol=0.05)
     assert set(env.actions) == {-1, 0}
@@ -111,7 +116,7 @@ def test_a_time_limit_is_not_an_ending_wherever_discrete_starts(length, terminat
 def test_no_action_is_illegal_and_a_run_with_images_opens_without_its_env(tmp_path, last_buffer):
     env = Nested(5, masked=True)
     run = train(env=env, warmup=50, out=tmp_path)
-    assert len(env.actions) == 200  # Evaluation had a copy.
+    assert len(env.actions) == 200
     assert all(action != t % 5 % 3 for t, action in enumerate(env.actions))
     assert stored_rows(last_buffer()).observation["image"].dtype == np.uint8
     loaded = jaxrl.load(tmp_path)
@@ -214,17 +219,32 @@ class TestWhenTheEnvRaises:
                 super().close()
                 raise OSError
 
-        env = Stuck(fails_at=2)
+        env, eval_env = Stuck(), Stuck(fails_at=2)
         with pytest.raises(ZeroDivisionError):
-            train_spy(env, eval_episodes=0)
-        assert env.closed == 1
+            train_spy(env, eval_env=eval_env)
+        assert env.closed == eval_env.closed == 1
 
-    def test_the_command_line_shows_the_traceback(self, monkeypatch):
-        monkeypatch.setattr(
-            gymnasium.envs.toy_text.TaxiEnv, "reset", lambda _, seed, options: int("x")
-        )
+    @pytest.mark.parametrize("method", ["__init__", "reset"])
+    def test_the_command_line_shows_the_traceback(self, monkeypatch, method):
+        monkeypatch.setattr(TaxiEnv, method, lambda _, seed=None, options=None, **k: int("x"))
         with pytest.raises(ValueError, match="invalid literal"):
             cli.main(["train", "dqn", "--env", "Taxi-v4"])
+
+
+@pytest.mark.parametrize("kind", ["sync", "async", "native"])
+def test_a_vector_env_with_other_arguments_cannot_resume_a_run(kind):
+    def described(limit):
+        make = functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=limit)
+        native = gymnasium.make_vec("CartPole-v1", max_episode_steps=limit)
+        with open_envs(
+            lambda: native if kind == "native" else vector(kind, "SameStep", [make])
+        ) as envs:
+            return descriptions.describe_env(envs)
+
+    assert list(descriptions.differences(first := described(5), described(7))) == [
+        "settings.max_episode_steps was 5, and is now 7"
+    ]
+    assert first["name"] == "CartPole-v1"
 
 
 def test_no_n_step_window_crosses_the_reset_of_a_resumed_run(tmp_path, last_buffer):
@@ -241,6 +261,10 @@ class TestEvalEnv:
         for env, eval_env in [("CartPole-v1", short("gymnasium")), (short("gymnasium"), short())]:
             assert train(env=env, eval_env=eval_env).latest[0]["evaluation/length_mean"] == 3
 
+    def test_without_one_an_env_of_the_users_own_is_not_copied(self, capsys):
+        assert "evaluation/return_mean" not in train_spy(Counter()).latest[0]
+        assert "Not evaluating" in capsys.readouterr().err
+
     def test_it_must_suit_the_policy(self, tmp_path):
         with pytest.raises(ValueError, match=r"eval_env has Spec.*but env has"):
             train(eval_env="Acrobot-v1", out=tmp_path / "run")
@@ -248,7 +272,7 @@ class TestEvalEnv:
 
     def test_an_endless_episode_is_cut_with_a_warning(self):
         with pytest.warns(RuntimeWarning, match="cut an episode at eval_max_steps = 4") as got:
-            run = train_spy(Counter(-1), eval_max_steps=4)
+            run = train_spy(lambda: Counter(-1), eval_max_steps=4)
         assert run.latest[0]["evaluation/return_mean"] == 10
         assert [warning.filename for warning in got] == [__file__]
 

@@ -129,6 +129,16 @@ def test_a_setting_that_is_newer_than_the_run_takes_its_default(sample):
     assert jaxrl.load(sample, config=config).state.updates.tolist() == [197, 197]
 
 
+def test_a_number_that_is_newer_than_the_checkpoint_takes_its_default(sample):
+    run, place = jaxrl.load(sample), sample / "checkpoints" / "400"
+    older = run.state.replace(config=jax.tree.map(lambda x: x, run.state.config))
+    vars(older.config)["priority_exponent"] = None
+    shutil.rmtree(place)
+    checkpoints.save(place, {"state": older})
+    edit_manifest(sample, lambda manifest: manifest["settings"]["config"].pop("priority_exponent"))
+    assert_identical(jaxrl.load(sample).state, run.state)
+
+
 def test_checkpoints_keep_dtypes_keys_and_empty_arrays(tmp_path):
     tree = {
         "image": {"pixels": jnp.arange(12, dtype=jnp.uint8).reshape(2, 6)},

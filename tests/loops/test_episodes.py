@@ -88,6 +88,25 @@ def test_async_episodes_take_turns():
     assert log == [0, 1] * 3
 
 
+def test_an_env_that_it_made_is_closed_even_if_that_needs_awaiting():
+    class Lingering(Remote):
+        async def close(self):
+            super().close()
+
+    env = Lingering()
+    asyncio.run(async_run_episode(lambda: env, lambda _: 0))
+    assert env.closed == 1
+
+
+@pytest.mark.parametrize(
+    ("action", "message"), [(7, "action is 7, which is outside"), (None, "must be a number")]
+)
+def test_a_bad_action_is_named(action, message):
+    for env in (Counter(), "CartPole-v1"):
+        with pytest.raises((TypeError, ValueError), match=message):
+            run_episode(env, lambda _: action)
+
+
 def test_a_policy_keeps_its_memory_and_sees_the_last_reward():
     space = spaces.Box(0, 9, (1,))
     for env in (Counter(action_space=space), TimeLimit(probes.Counter(jaxrl.Box(0, 9, (1,))), 3)):
@@ -133,6 +152,7 @@ def test_an_env_that_it_made_is_closed_even_if_it_raises():
         (Remote(), {}, "use jaxrl.async_run_episode"),
         (counters("sync", "SameStep"), {}, "not a vector env"),
         (Counter(), {"max_steps": 0}, "max_steps must be at least 1"),
+        (Counter(), {"key": 3}, "key must come from jax.random.key"),
         (Counter(), {"mdp_id": 0.5}, "mdp_id must be an integer or a string"),
         (Counter(), {"post_step": asyncio.sleep}, "post_step must be a plain function"),
         (Counter(), {"render": "human"}, "render must be True, False or a function"),
