@@ -13,7 +13,7 @@ from jaxrl.algorithms import BUILT_IN
 ROOT = pathlib.Path(jaxrl.__file__).parent
 # Each layer imports only from those before it.
 LAYERS = [
-    *("_version", "extras", "settings", "draws", "spaces", "types"),
+    *("_version", "extras", "settings", "draws", "trees", "spaces", "types"),
     *("networks", "envs", "data", "algorithms", "loops", "experiment"),
     *("__init__", "cli", "__main__"),
 ]

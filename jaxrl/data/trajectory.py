@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jaxrl.settings import check_number
+from jaxrl.trees import stack
 from jaxrl.types import PyTree, Transition
 
 _OPTIONAL = ("log_prob", "mask", "next_mask", "info")
@@ -74,7 +74,7 @@ class Trajectory(Sequence[Step]):
     def transitions(self) -> Transition:
         """The steps by column, as NumPy arrays: `transitions.reward` holds every reward."""
         self._refuse_empty()
-        stacked: Transition = jax.tree.map(lambda *x: np.stack(x), *(s.transition for s in self))
+        stacked: Transition = stack([step.transition for step in self])
         return stacked
 
     def returns_to_go(self, discount: ArrayLike = 1.0) -> NDArray[np.float64]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from jaxrl.envs.faults import call_env, raised_by_env
 from jaxrl.envs.reading import Reader, check_playable
+from jaxrl.trees import take
 from jaxrl.types import PyTree, Spec, TimeStep
 
 
@@ -121,7 +122,7 @@ class SingleEnvs(HostEnvs):
             return Outcome(after, after, ended)
         fresh = self._reset(dict.fromkeys(np.flatnonzero(ended).tolist()))
         places = np.cumsum(ended) - 1
-        return Outcome(after, _where(ended, row(fresh, places), after), ended)
+        return Outcome(after, _where(ended, take(fresh, places), after), ended)
 
     def _reset(self, seeds: dict[int, int | None]) -> TimeStep:
         results = [call_env(self.members[i].reset, seed=seed) for i, seed in seeds.items()]
@@ -162,14 +163,14 @@ class VectorEnvs(HostEnvs):
         self.reset(None)
 
     def reset(self, seed: int | None) -> TimeStep:
-        shown = row(self._reader.reset([call_env(self._env.reset, seed=seed)]), 0)
+        shown = take(self._reader.reset([call_env(self._env.reset, seed=seed)]), 0)
         check_playable(shown)
         self._ended = np.zeros(self.num_envs, bool)
         return shown
 
     def step(self, actions: NDArray[Any]) -> Outcome:
         result = call_env(self._env.step, self._reader.actions(actions))
-        after = row(self._reader.step([result]), 0)
+        after = take(self._reader.step([result]), 0)
         outcome = self._conclude(after, after.terminated | after.truncated, result[4])
         check_playable(outcome.shown)
         return outcome
@@ -179,12 +180,12 @@ class VectorEnvs(HostEnvs):
             return Outcome(given, given, ended)
         final, spaces = info["final_obs"], self.spec.observation
         if getattr(final, "dtype", None) == np.object_:
-            rows = [final[i] if ended[i] else row(given.observation, i) for i in range(len(ended))]
+            rows = [final[i] if ended[i] else take(given.observation, i) for i in range(len(ended))]
         else:  # Some native vector envs give a whole batch.
             rows = [jax.tree.map(lambda _, x, i=i: x[i], spaces, final) for i in range(len(ended))]
         last = given.replace(
             observation=self._reader.observations(rows),
-            mask=row(self._reader.masks([info.get("final_info", {})]), 0),
+            mask=take(self._reader.masks([info.get("final_info", {})]), 0),
         )
         no = np.zeros_like(ended)
         fresh = given.replace(reward=np.zeros_like(given.reward), terminated=no, truncated=no)
@@ -194,22 +195,12 @@ class VectorEnvs(HostEnvs):
         if not ended.any():
             return Outcome(after, after, ended)
         result = call_env(self._env.reset, options={"reset_mask": ended.copy()})
-        return Outcome(after, _where(ended, row(self._reader.reset([result]), 0), after), ended)
+        return Outcome(after, _where(ended, take(self._reader.reset([result]), 0), after), ended)
 
     def _after_next_step(self, after: TimeStep, ended: NDArray[np.bool_], info: Any) -> Outcome:
         reset, self._ended = self._ended, ended & ~self._ended
         shown = after.replace(reward=np.where(reset, np.float32(0), after.reward))
         return Outcome(after, shown, reset, ~reset)
-
-
-def row(tree: PyTree, index: Any) -> PyTree:
-    """Indexes the leading axis of every leaf."""
-    return jax.tree.map(lambda leaf: leaf[index], tree)
-
-
-def stack(trees: Sequence[PyTree]) -> PyTree:
-    """Joins pytrees along a new leading axis."""
-    return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
 
 
 def _where(chosen: NDArray[np.bool_], tree: PyTree, other: PyTree) -> PyTree:

@@ -13,13 +13,14 @@ from typing import Any, Literal
 import numpy as np
 from tqdm import tqdm
 
-from jaxrl.experiment import checkpoints, rows, seeds
+from jaxrl.experiment import checkpoints, rows
 from jaxrl.experiment.folder import Folder, Row
 from jaxrl.experiment.groups import Group, Groups
 from jaxrl.experiment.plots import interquartile_mean
 from jaxrl.experiment.run import Run
 from jaxrl.experiment.scoring import Scorer
 from jaxrl.loops.learner import check_turns
+from jaxrl.trees import take
 
 # How long the groups should train between looks at the bar, the clock and Ctrl-C.
 _CALL_SECONDS = 0.25
@@ -206,7 +207,7 @@ class Driver:
     def _rows(self, figures: Mapping[str, Any]) -> list[Row]:
         new = []
         for i, (seed, step) in enumerate(zip(self._run.seeds, self._steps, strict=True)):
-            own = seeds.member(figures, i)
+            own = take(figures, i)
             counts = {"updates": int(own["updates"]), "episodes": int(own["finished"])}
             row = {"step": step, "seed": seed, **counts, **rows.training(own)}
             new.append(row | rows.UNEVALUATED if self._plan.scorer else row)
@@ -217,13 +218,13 @@ class Driver:
         if scorer:
             scores = scorer(run.state, run.seeds, turns)
             for i, row in enumerate(new):
-                row |= rows.evaluation(seeds.member(scores, i))
+                row |= rows.evaluation(take(scores, i))
             if np.any((scores.lengths == scorer.max_steps) & ~scores.terminated):
                 self._warn(
                     "cut", f"evaluation cut an episode at eval_max_steps = {scorer.max_steps}"
                 )
         for i, row in enumerate(new if self._plan.evaluators else []):
-            rows.add_evaluators(row, self._plan.evaluators, seeds.member(run.state, i), turns[i])
+            rows.add_evaluators(row, self._plan.evaluators, take(run.state, i), turns[i])
 
     def _log(self, new: list[Row]) -> None:
         with _uninterrupted():

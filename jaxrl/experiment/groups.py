@@ -18,6 +18,7 @@ from jaxrl.experiment import seeds
 from jaxrl.loops.host_online import HostRun
 from jaxrl.loops.learner import Carry
 from jaxrl.settings import is_key
+from jaxrl.trees import take
 from jaxrl.types import PyTree
 
 
@@ -94,14 +95,12 @@ class Groups(Sequence[Group]):
             ]
 
     def _hosted(self, saved: Carry | None, i: int) -> Group:
-        carry = seeds.member(saved, i) if saved else seeds.start_one(*self._start, self._numbers[i])
+        carry = take(saved, i) if saved else seeds.start_one(*self._start, self._numbers[i])
         return _Hosted(self._loop, self._envs[i], carry)
 
     def _alone(self, saved: Carry | None, i: int) -> Group:
         part = slice(i, i + 1)
-        carry = (
-            seeds.member(saved, part) if saved else seeds.start(*self._start, self._numbers[part])
-        )
+        carry = take(saved, part) if saved else seeds.start(*self._start, self._numbers[part])
         return _Compiled(self._loop, carry)
 
     @property

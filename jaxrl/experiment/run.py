@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl.experiment import plots
 from jaxrl.experiment.folder import Row
-from jaxrl.experiment.seeds import member
+from jaxrl.trees import take
 from jaxrl.types import Policy
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Run:
         """
         if seed is not None and seed not in self.seeds:
             raise ValueError(f"seed must be one of this run's, {self.seeds}, got {seed!r}")
-        state = member(self.state, 0 if seed is None else self.seeds.index(seed))
+        state = take(self.state, 0 if seed is None else self.seeds.index(seed))
         return self.algorithm.policy(state, **options)
 
     def plot(

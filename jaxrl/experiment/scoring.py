@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from jaxrl.envs import opening
-from jaxrl.envs.hosted import HostEnvs, stack
+from jaxrl.envs.hosted import HostEnvs
 from jaxrl.envs.registry import resolve
 from jaxrl.experiment import seeds
 from jaxrl.loops import Evaluation, host_rollouts
 from jaxrl.settings import as_arrays
+from jaxrl.trees import stack, take
 from jaxrl.types import Policy, Spec
 
 
@@ -41,7 +42,7 @@ class Scorer:
             )
         results = []
         for i, (seed, turn) in enumerate(zip(numbers, turns, strict=True)):
-            policy = self._policy(seeds.member(state, i), explore=False)
+            policy = self._policy(take(state, i), explore=False)
             key = seeds.evaluation_key(seed, turn, 0)
             results.append(
                 host_rollouts.play(self._env, policy, key, self.episodes, self.max_steps)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxrl.loops import Evaluation, evaluate, learner, online
 from jaxrl.loops.learner import Carry
+from jaxrl.trees import take
 from jaxrl.types import Policy, PyTree
 
 
@@ -28,16 +29,11 @@ class Keys(NamedTuple):
         return cls(*jax.random.split(jax.random.key(seed), 3))
 
 
-def member(tree: PyTree, index: int | slice) -> PyTree:
-    """One seed's part of a pytree that has a leading seed axis."""
-    return jax.tree.map(lambda leaf: leaf[index], tree)
-
-
 def _per_seed(function: Callable[..., PyTree], *trees: PyTree) -> PyTree:
     """A `vmap`, except for one seed, where that would only add selects to every loop."""
     if len(jax.tree.leaves(trees)[0]) > 1:
         return jax.vmap(function)(*trees)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(*member(trees, 0)))
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(*take(trees, 0)))
 
 
 @functools.partial(jax.jit, static_argnames="init")

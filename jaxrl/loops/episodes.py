@@ -12,12 +12,13 @@ import numpy as np
 
 from jaxrl.data import Step, Trajectory
 from jaxrl.envs import checked, opening
-from jaxrl.envs.hosted import close_all, row
+from jaxrl.envs.hosted import close_all
 from jaxrl.envs.reading import Reader, check_playable
 from jaxrl.envs.registry import resolve
 from jaxrl.envs.window import Window
 from jaxrl.loops.host_rollouts import Pilot, env_seed
 from jaxrl.settings import as_arrays, check_size, key_or_default
+from jaxrl.trees import take
 from jaxrl.types import Policy, PyTree, Spec, TimeStep
 
 # An episode is a generator that yields what the env's methods return, and is sent the same thing
@@ -142,7 +143,7 @@ def _course(
         while not (shown.terminated or shown.truncated):
             t, before = len(trajectory), shown
             batched = jax.tree.map(lambda x: x[None], before)
-            action, log_prob = row(pilot(batched, np.array([t == 0]), 0, t), 0)
+            action, log_prob = take(pilot(batched, np.array([t == 0]), 0, t), 0)
             shown, info = env.read_step((yield env.step(action)))
             shown = shown.replace(truncated=shown.truncated | (t + 1 == max_steps))
             step = Step(
@@ -208,11 +209,11 @@ class _Gymnasium:
 
     def read_reset(self, result: Any) -> TimeStep:
         check_playable(shown := self._reader.reset([result]))
-        return row(shown, 0)
+        return take(shown, 0)
 
     def read_step(self, result: Any) -> tuple[TimeStep, Any]:
         check_playable(shown := self._reader.step([result]))
-        return row(shown, 0), result[4]
+        return take(shown, 0), result[4]
 
     def render(self) -> Any:
         # An env in the "human" mode has drawn itself already.

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.envs import checked
-from jaxrl.envs.hosted import HostEnvs, row, stack
+from jaxrl.envs.hosted import HostEnvs
 from jaxrl.loops.actor import Actor
 from jaxrl.loops.policies import as_policy
 from jaxrl.settings import as_arrays
 from jaxrl.spaces import check_within
+from jaxrl.trees import stack, take
 from jaxrl.types import Policy, PyTree, Spec, TimeStep, Transition, link
 
 
@@ -63,7 +64,7 @@ class Pilot:
     ) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
         """Returns actions and log-probabilities. Env i draws by `stream + i` and by `step`."""
         if not isinstance(self._policy, Policy):
-            chosen = [self._policy(row(shown.observation, i)) for i in range(len(first))]
+            chosen = [self._policy(take(shown.observation, i)) for i in range(len(first))]
             return self._within(np.array([checked.action(self._spec, a, np) for a in chosen])), None
         if self._memory is None:
             self._memory = first_memory(self._policy, len(first))
@@ -119,7 +120,7 @@ class Collector:
         if real is None or (real.all() and not any(self._queues)):
             return rows
         for i in np.flatnonzero(real):
-            self._queues[i].append(row(rows, i))
+            self._queues[i].append(take(rows, i))
         return stack([queue.popleft() for queue in self._queues]) if all(self._queues) else None
 
 
