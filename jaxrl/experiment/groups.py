@@ -110,7 +110,8 @@ class Groups(Sequence[Group]):
 
     def state(self) -> Any:
         """A copy of the algorithm's state, which further training will not consume."""
-        return jax.device_put(_joined([group.look(seeds.state) for group in self], _on_device))
+        state = _joined([group.look(seeds.state) for group in self], _on_device)
+        return jax.device_put(state) if self._envs else state
 
     def figures(self) -> dict[str, Any]:
         """The loop's counts and tallies, on the host."""

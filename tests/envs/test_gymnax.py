@@ -20,7 +20,7 @@ def gymnax():
 
 
 @pytest.mark.parametrize(
-    "id", ["CartPole-v1", "Pendulum-v1", "Breakout-MinAtar", "Catch-bsuite", "Swimmer-misc"]
+    "id", ["CartPole-v1", "Pendulum-v1", "Breakout-MinAtar", "Catch-bsuite", "SimpleBandit-bsuite"]
 )
 def test_it_passes_the_check(gymnax, id):
     check_env(from_gymnax(id), steps=30)

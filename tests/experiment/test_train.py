@@ -14,6 +14,7 @@ from jaxrl.algorithms import dqn, sac, tuned
 from jaxrl.envs import TimeLimit
 from jaxrl.envs.registry import BUILT_IN
 from jaxrl.experiment import driver
+from jaxrl.experiment import seeds as seeding
 from tests import probes
 from tests.helpers import TINY, assert_close, assert_identical, member, timeless, train
 from tests.probes import spy
@@ -242,7 +243,7 @@ class TestResuming:
         # A process started in the background ignores the signal.
         before = signal.signal(signal.SIGINT, signal.default_int_handler)
         request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-        advance = driver.seeds.advance
+        advance = seeding.advance
 
         def interrupted(loop, carry, length, *others):
             carry = advance(loop, carry, length, *others)
@@ -251,7 +252,7 @@ class TestResuming:
             return carry
 
         with monkeypatch.context() as patch:
-            patch.setattr(driver.seeds, "advance", interrupted)
+            patch.setattr(seeding, "advance", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 train(out=tmp_path)
         assert 0 < jaxrl.load(tmp_path).steps < 100
