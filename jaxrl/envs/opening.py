@@ -92,7 +92,10 @@ def another(source: Any) -> Any:
         if any(twin is env for env in source.envs):
             return None
     elif _is_gymnasiums(source) and source.render_mode is None:
-        twin = copy.deepcopy(source)
+        try:
+            twin = copy.deepcopy(source)
+        except TypeError:  # It holds what cannot be copied, such as a generator or a file.
+            return None
     else:
         return None
     return lambda: twin

@@ -249,7 +249,7 @@ def test_an_env_is_copied_for_evaluation_only_where_that_is_safe():
         wrap(remote),
     ):
         assert opening.another(env) is None
-    for env in (gymnasium.make("Taxi-v4"), wrap(gymnasium.make_vec("Taxi-v4")), remote):
+    for env in (gymnasium.make("Taxi-v4"), wrap(gymnasium.make_vec("CartPole-v1")), remote):
         twin = opening.another(env)()
         assert twin.unwrapped is not env.unwrapped
         assert spec_of(twin) == spec_of(env)
