@@ -1,4 +1,4 @@
-"""Catch from pixels (Mnih et al., 2014), as a gymnasium env."""
+"""Catch from pixels, as a gymnasium env."""
 
 from typing import Any
 
