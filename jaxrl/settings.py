@@ -123,12 +123,17 @@ def is_key(leaf: Any) -> bool:
 
 
 def key_or_default(key: Any) -> jax.Array:
-    """Checks an argument named `key`. None stands for the key of seed 0."""
+    """Checks an optional argument named `key`. None stands for the key of seed 0."""
     if key is None:
         return jax.random.key(0)
+    check_key(key)
+    return key
+
+
+def check_key(key: Any) -> None:
+    """Checks an argument named `key`."""
     if not (hasattr(key, "dtype") and (is_key(key) or key.dtype == np.uint32)):
         raise TypeError(f"key must come from jax.random.key(seed), got {key!r}")
-    return key
 
 
 def check_number(

@@ -10,6 +10,7 @@ Q̄ is the target network, and no gradient flows through y.
 from collections.abc import Callable
 from typing import Any, Literal
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -210,6 +211,7 @@ def loss(
     target = td_target(batch, config.discount, pick(next_values, best(chooser, batch.next_mask)))
 
     value = pick(q(batch.observation, dropout_key), batch.action - _actions(spec).start)
+    chex.assert_equal_shape([value, target])
     losses = (config.loss if callable(config.loss) else _LOSSES[config.loss])(value, target)
     if jnp.shape(losses) != value.shape:
         raise ValueError(

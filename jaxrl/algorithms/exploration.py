@@ -7,15 +7,14 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl import draws
-from jaxrl.networks.distributions import Categorical, Certain, SquashedNormal, pick
+from jaxrl.networks.distributions import Categorical, Certain, SquashedNormal, allowed, pick
 from jaxrl.types import Box, Distribution, Policy, PyTree, TimeStep
 
 
 def best(values: jax.Array, mask: jax.Array | None) -> jax.Array:
     """The index of the best legal action, or of the best of all if none is; the first on a tie."""
     if mask is not None:
-        legal = jnp.asarray(mask, bool)
-        values = jnp.where(legal | ~legal.any(axis=-1, keepdims=True), values, -jnp.inf)
+        values = jnp.where(allowed(mask), values, -jnp.inf)
     return jnp.argmax(values, axis=-1)
 
 

@@ -2,32 +2,18 @@
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from jaxrl.data.packing import Layout
+from jaxrl.data.replay import ReplayState
 from jaxrl.settings import Settings, check_size, static
 from jaxrl.types import PyTree
-
-
-class RecentState(struct.PyTreeNode):
-    """A recent buffer's contents.
-
-    Attributes:
-        storage: Arrays with the leading axes (steps, envs), arranged by `layout`.
-        head: The step that the next one overwrites.
-        size: How many steps are held.
-    """
-
-    storage: dict[str, jax.Array]
-    head: jax.Array
-    size: jax.Array
-    layout: Layout = struct.field(pytree_node=False)
 
 
 class RecentBuffer(Settings):
     """Gives the latest `steps` steps of every env as one batch, oldest first, and keeps no others.
 
     `init` and each `add` take one step of every env. A batch has `steps` times as many rows.
+    Each slot of its state holds one such step.
     """
 
     steps: int = static(default=1)
@@ -35,16 +21,16 @@ class RecentBuffer(Settings):
     def validate(self) -> None:
         check_size("steps", self.steps)
 
-    def init(self, rows: PyTree) -> RecentState:
+    def init(self, rows: PyTree) -> ReplayState:
         """Allocates empty storage for as many envs as there are rows. They are not stored."""
         layout = Layout.of(rows)
         storage = {
             name: jnp.zeros((self.steps, *array.shape), array.dtype)
             for name, array in jax.eval_shape(layout.pack, rows).items()
         }
-        return RecentState(storage, head=jnp.int32(0), size=jnp.int32(0), layout=layout)
+        return ReplayState(storage, head=jnp.int32(0), size=jnp.int32(0), layout=layout)
 
-    def add(self, state: RecentState, rows: PyTree) -> RecentState:
+    def add(self, state: ReplayState, rows: PyTree) -> ReplayState:
         """Stores one step of every env."""
 
         def write(stored: jax.Array, new: jax.Array) -> jax.Array:
@@ -61,25 +47,25 @@ class RecentBuffer(Settings):
             size=jnp.minimum(state.size + 1, self.steps),
         )
 
-    def ready(self, state: RecentState) -> jax.Array:
+    def ready(self, state: ReplayState) -> jax.Array:
         """Whether the buffer holds `steps` steps."""
         return state.size == self.steps
 
-    def draw(self, state: RecentState, key: jax.Array) -> jax.Array:
+    def draw(self, state: ReplayState, key: jax.Array) -> jax.Array:
         """The places of all steps, oldest first. Nothing is random."""
         return (state.head + jnp.arange(self.steps, dtype=jnp.int32)) % self.steps
 
-    def gather(self, state: RecentState, indices: jax.Array) -> PyTree:
+    def gather(self, state: ReplayState, indices: jax.Array) -> PyTree:
         """Returns the steps in these places, one after another."""
         merged = jax.tree.map(lambda x: jax.lax.collapse(x[indices], 0, 2), state.storage)
         return state.layout.unpack(merged)
 
     def prioritize(
-        self, state: RecentState, indices: jax.Array, priority: jax.Array
-    ) -> RecentState:
+        self, state: ReplayState, indices: jax.Array, priority: jax.Array
+    ) -> ReplayState:
         """Changes nothing: every row is used."""
         return state
 
-    def interrupt(self, state: RecentState) -> RecentState:
+    def interrupt(self, state: ReplayState) -> ReplayState:
         """Forgets the steps held, so that no batch spans a reset that its flags do not show."""
         return state.replace(size=jnp.zeros_like(state.size))

@@ -138,7 +138,7 @@ def train(
         plan = Plan(
             unit="step" if episodes is None else "episodes",
             total=total,
-            eval_every=given.get("eval_every", -(-total // _DEFAULT_ITERATIONS)),
+            eval_every=given.get("eval_every", min(-(-total // _DEFAULT_ITERATIONS), INT32_MAX)),
             scorer=scorer,
             evaluators=evaluators or {},
             callbacks=callbacks,
@@ -172,7 +172,7 @@ def _counts(**values: Any) -> dict[str, int]:
     """Checks those of these arguments that were given, and makes them Python's integers."""
     given = {name: value for name, value in values.items() if value is not None}
     for name, value in given.items():
-        is_long = name in ("steps", "eval_every", "checkpoint_every")
+        is_long = name in ("steps", "checkpoint_every")
         check_size(name, value, 0 if name == "warmup" else 1, sys.maxsize if is_long else INT32_MAX)
     return {name: int(value) for name, value in given.items()}
 

@@ -12,7 +12,7 @@ from jaxrl.envs import checked, opening
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import host_rollouts
 from jaxrl.loops.policies import as_policy
-from jaxrl.settings import as_arrays, check_size, key_or_default
+from jaxrl.settings import as_arrays, check_key, check_size
 from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition, link
 
 
@@ -81,7 +81,7 @@ def rollout(
         Transitions with leading axes (length, num_envs), as NumPy arrays for gymnasium envs.
     """
     check_size("length", length)
-    key = key_or_default(key)
+    check_key(key)
     if num_envs is not None:
         check_size("num_envs", num_envs)
     if opening.is_hosted(env):

@@ -33,7 +33,7 @@ class Categorical(struct.PyTreeNode):
         legal = jnp.ones(shape, bool) if mask is None else jnp.asarray(mask, bool)
         if legal.shape != shape:
             raise ValueError(f"mask has shape {legal.shape}, expected {shape}")
-        weights = (legal | ~legal.any(axis=-1, keepdims=True)).astype(jnp.float32)
+        weights = allowed(legal).astype(jnp.float32)
         return cls(weights / weights.sum(axis=-1, keepdims=True), start)
 
     def sample(self, key: jax.Array) -> jax.Array:
@@ -144,6 +144,12 @@ def _centre_and_radius(space: Box, shape: tuple[int, ...]) -> tuple[Any, Any]:
     radius = np.where(space.low < space.high, space.high / 2 - space.low / 2, np.float32(1))
     axes = (1,) * (len(shape) - len(space.shape)) + space.shape
     return np.reshape(space.high / 2 + space.low / 2, axes), np.reshape(radius, axes)
+
+
+def allowed(mask: Any) -> jax.Array:
+    """The actions to choose from: the legal ones, or all where a mask allows none."""
+    legal = jnp.asarray(mask, bool)
+    return legal | ~legal.any(axis=-1, keepdims=True)
 
 
 def pick(values: jax.Array, index: jax.Array) -> jax.Array:
