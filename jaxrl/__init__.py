@@ -3,7 +3,7 @@
 from jaxrl import algorithms, data, envs, loops, networks, types
 from jaxrl._version import __version__
 from jaxrl.experiment import Run, load, record, train
-from jaxrl.loops import Actor, async_run_episode, evaluate, run_episode
+from jaxrl.loops import Actor, async_run_episode, collect, evaluate, run_episode
 from jaxrl.settings import Settings, static
 from jaxrl.types import Box, Discrete, Policy, Spec, TimeStep, Transition
 
@@ -20,6 +20,7 @@ __all__ = [
     "__version__",
     "algorithms",
     "async_run_episode",
+    "collect",
     "data",
     "envs",
     "evaluate",

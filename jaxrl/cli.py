@@ -1,10 +1,12 @@
-"""The `jaxrl` command: `jaxrl.train` from a shell."""
+"""The `jaxrl` command: `jaxrl.train` and `jaxrl.data.load` from a shell."""
 
 import argparse
 import dataclasses
+import math
 import pathlib
 import sys
 import typing
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -14,6 +16,7 @@ import jaxrl
 from jaxrl.algorithms import BUILT_IN, tuned
 from jaxrl.envs.faults import raised_by_env
 from jaxrl.experiment.plots import interquartile_mean, pyplot
+from jaxrl.experiment.rows import target_keys
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,40 +24,91 @@ class _Train:
     """Trains an algorithm. Settings that you leave out are the tuned ones for the env, if any.
 
     Attributes:
-        env: The id of a built-in env, or of one of gymnasium's.
-        steps: Total env steps per seed. With the same --out, a larger total continues the run.
-        episodes: Total episodes per seed, in place of --steps. The intervals then count episodes.
+        env: The id of a built-in env, or of one of gymnasium's. With --data, it is for evaluation.
+        steps: Total env steps per seed; with --data, updates. With the same --out, a larger total
+            continues the run.
         seed: The first seed.
         seeds: How many seeds train at once.
         out: The folder for the settings, history and checkpoint.
         plot: An image file for the learning curve.
-        num_envs: How many envs step together.
-        warmup: Env steps of random actions before the first update.
-        update_every: Steps of the envs from one round of updates to the next.
-        num_updates: The updates in a round.
-        eval_every: Env steps between evaluations; by default a twentieth of --steps.
+        eval_every: Steps between evaluations; by default a twentieth of --steps.
         eval_episodes: The episodes of each evaluation; 0 for none.
         eval_max_steps: Where an episode of evaluation is cut.
-        checkpoint_every: Env steps between checkpoints; by default one each minute.
+        checkpoint_every: Steps between checkpoints; by default one each minute.
         progress: Whether to show a progress bar.
     """
 
-    env: str
+    env: str | None = None
     steps: int | None = None
-    episodes: int | None = None
     seed: int = 0
     seeds: int = 1
     out: pathlib.Path | None = None
     plot: pathlib.Path | None = None
-    num_envs: int = 1
-    warmup: int = 0
-    update_every: int = 1
-    num_updates: int = 1
     eval_every: int | None = None
     eval_episodes: int = 10
     eval_max_steps: int = 100_000
     checkpoint_every: int | None = None
     progress: bool = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _InEnv:
+    """The flags of an algorithm that learns in an env.
+
+    Attributes:
+        episodes: Total episodes per seed, in place of --steps. The intervals then count episodes.
+        num_envs: How many envs step together.
+        warmup: Env steps of random actions before the first update.
+        update_every: Steps of the envs from one round of updates to the next.
+        num_updates: The updates in a round.
+    """
+
+    episodes: int | None = None
+    num_envs: int | None = None
+    warmup: int | None = None
+    update_every: int | None = None
+    num_updates: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Reading:
+    """How a data file is read.
+
+    Attributes:
+        endings: How episodes ended, where the file cannot tell: the env's time limit, or a word.
+        out_of_bounds: What to do with actions beyond the bounds of --env.
+    """
+
+    endings: int | Literal["terminated", "truncated"] | None = None
+    out_of_bounds: Literal["clip", "keep"] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _OnData(_Reading):
+    """The flags of an algorithm that learns from data.
+
+    Attributes:
+        data: A data file, or a Minari dataset's folder.
+        stream: Whether the data stays on the host; by default if it is too large for the device.
+        target_returns: The returns to ask of the policy in each evaluation.
+    """
+
+    data: pathlib.Path | None = None
+    stream: bool | None = None
+    target_returns: tuple[float, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Inspect(_Reading):
+    """Prints what a data file holds.
+
+    Attributes:
+        file: A data file, or a Minari dataset's folder.
+        env: The id of an env to check the data against.
+    """
+
+    file: tyro.conf.Positional[pathlib.Path]
+    env: str | None = None
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -65,13 +119,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     train = commands.add_parser(
         "train",
-        help="train an algorithm in an env",
+        help="train an algorithm in an env or on data",
         epilog="For the options, run: jaxrl train dqn --help",
     )
     train.add_argument("algorithm", choices=sorted(BUILT_IN))
-    name = parser.parse_args(argv[:2]).algorithm
+    commands.add_parser("inspect", help="print what a data file holds")
     try:
-        _train(name, argv[2:])
+        if argv[:1] == ["inspect"]:
+            _inspect(argv[1:])
+        else:
+            _train(parser.parse_args(argv[:2]).algorithm, argv[2:])
     except (ValueError, TypeError, OSError, ImportError) as error:
         if raised_by_env(error):
             raise
@@ -80,24 +137,37 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.exit(130, "jaxrl: interrupted\n")
 
 
+def _inspect(argv: list[str]) -> None:
+    given = tyro.cli(_Inspect, args=argv, prog="jaxrl inspect")
+    # The summary itself tells of actions beyond the bounds, and of all that a warning would.
+    bounds = given.out_of_bounds or ("keep" if given.env else None)
+    with warnings.catch_warnings(action="ignore", category=jaxrl.data.DataWarning):
+        print(
+            jaxrl.data.load(given.file, env=given.env, endings=given.endings, out_of_bounds=bounds)
+        )
+
+
 def _train(name: str, argv: list[str]) -> None:
     # The env comes first, because it decides the defaults of the other options.
     early = argparse.ArgumentParser(prog="jaxrl", add_help=False, allow_abbrev=False)
-    early.add_argument("--env", default="")
-    early.add_argument("--episodes")
+    for flag in ("--env", "--episodes", "--data"):
+        early.add_argument(flag)
     algorithm, known = BUILT_IN[name], early.parse_known_args(argv)[0]
-    preset = tuned(algorithm, known.env)
+    preset = tuned(algorithm, known.env) if known.env and not known.data else None
     config = preset.config if preset else algorithm.Config()
 
-    flags = _config_flags(config)
+    flags, ways = _config_flags(config), {"sampler": _OnData, "buffer": _InEnv}
+    bases = (*(way for function, way in ways.items() if hasattr(algorithm, function)), _Train)
     command: Any = dataclasses.make_dataclass(
-        "Train", [("config", flags)], bases=(_Train,), frozen=True, kw_only=True
+        "Train", [("config", flags)], bases=bases, frozen=True, kw_only=True
     )
     command.__doc__ = _Train.__doc__
     defaults = {"steps": preset.steps, **preset.loop} if preset else {}
     if known.episodes is not None:
         defaults.pop("steps", None)
-    default = command(env=tyro.MISSING, config=flags(), **defaults)
+    if len(bases) == 2:
+        defaults["env" if _InEnv in bases else "data"] = tyro.MISSING
+    default = command(config=flags(), **defaults)
     options = dataclasses.asdict(
         tyro.cli(command, args=argv, default=default, prog=f"jaxrl train {name}")
     )
@@ -112,6 +182,9 @@ def _train(name: str, argv: list[str]) -> None:
         options["config"] = None
     elif preset:
         print("Using the tuned settings for all that was not given.", file=sys.stderr)
+    reading = {field.name: options.pop(field.name, None) for field in dataclasses.fields(_Reading)}
+    if options.get("data") is not None:
+        options["data"] = jaxrl.data.load(options["data"], env=options["env"], **reading)
 
     run = jaxrl.train(algorithm, **options)
     _report(run)
@@ -140,6 +213,11 @@ def _report(run: jaxrl.Run) -> None:
     scored = [row for row in run.latest if key in row]
     for row in scored:
         print(f"Seed {row['seed']}: greedy return {row[key]:.1f} after {row['step']:,} steps")
+        for target, name in target_keys(list(row)).items():
+            print(f"  with a target of {target}: {row[name]:.1f}")
+    for row in [] if scored else run.latest:
+        loss = row.get("training/train_loss_mean", math.nan)
+        print(f"Seed {row['seed']}: loss {loss:.4g} after {row['step']:,} steps")
     if len(scored) > 1:
         print(f"Interquartile mean: {interquartile_mean([row[key] for row in scored]):.1f}")
     if run.out is not None:

@@ -12,6 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# 2³² over the golden ratio: its multiples spread a counter over all bits.
+SPREAD = np.uint32(0x9E3779B9)
+
 
 def bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Uniform uint32 values."""
@@ -21,14 +24,17 @@ def bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     if isinstance(key, jax.core.Tracer):
         # Never computed: it tells JAX's key-reuse checker that `key` is spent.
         jax.random.bits(key)
-    x = jnp.arange(1, math.prod(shape) + 1, dtype=jnp.uint32).reshape(shape) * np.uint32(0x9E3779B9)
+    x = jnp.arange(1, math.prod(shape) + 1, dtype=jnp.uint32).reshape(shape) * SPREAD
     for word in words:
-        # One round of MurmurHash3's finaliser for each word of the key.
-        x ^= word
-        x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-        x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-        x ^= x >> 16
+        x = scramble(x ^ word)
     return x
+
+
+def scramble(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: a one-to-one map of uint32 in which each bit stirs all others."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
 
 
 def uniform(key: jax.Array, shape: tuple[int, ...], low: Any = 0.0, high: Any = 1.0) -> jax.Array:

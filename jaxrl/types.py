@@ -17,9 +17,11 @@ __all__ = [
     "Distribution",
     "Env",
     "Metrics",
+    "OfflineAlgorithm",
     "OnlineAlgorithm",
     "Policy",
     "PyTree",
+    "Sampler",
     "Spec",
     "TimeStep",
     "Transition",
@@ -195,6 +197,19 @@ class Buffer(Protocol):
         """Takes the `priority` that an update reported for that batch. NaN is not a report."""
 
 
+class Sampler(Protocol):
+    """A pytree that holds offline data in its leaves, and gives batches of it.
+
+    To stream from the host, `draw` must read none of the data, and `gather` must work on NumPy.
+    """
+
+    def draw(self, key: jax.Array, step: Any) -> PyTree:
+        """Chooses the indices of batch number `step`. The key is the same for all steps."""
+
+    def gather(self, indices: PyTree) -> PyTree:
+        """Returns the batch at those indices."""
+
+
 class Algorithm(Protocol):
     """The names that every algorithm has, as a module or as any other object.
 
@@ -219,3 +234,12 @@ class OnlineAlgorithm(Algorithm, Protocol):
     """
 
     def buffer(self, config: Any, spec: Spec) -> Buffer: ...
+
+
+class OfflineAlgorithm(Algorithm, Protocol):
+    """An algorithm that can learn from data: `jaxrl.data.Episodes`, or a dict of them.
+
+    It may also define `prepare(state, data) -> state`, to take the data's statistics at the start.
+    """
+
+    def sampler(self, config: Any, data: Any) -> Sampler: ...

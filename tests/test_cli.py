@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -28,7 +29,8 @@ def test_the_command_is_train_and_nothing_more(tmp_path):
 
 def test_flags_change_the_tuned_settings_one_by_one(monkeypatch, capsys):
     calls = []
-    monkeypatch.setattr(jaxrl, "train", lambda _, **o: calls.append(o) or jaxrl.Run("", [0], None))
+    run = types.SimpleNamespace(latest=[], out=None)
+    monkeypatch.setattr(jaxrl, "train", lambda _, **options: calls.append(options) or run)
     flags = "--config.hidden 8 4 --config.loss huber --config.no-double --config.decay-updates None"
     main(["train", "dqn", "--env=MountainCar-v0", "--num-envs", "2", *flags.split()])
 

@@ -39,7 +39,7 @@ def test_a_file_imports_only_what_its_layer_may(name):
     layer = layer_of(name)
     for package, *rest in imports(name):
         assert package != "torch"
-        if layer < LAYERS.index("experiment"):
+        if layer < LAYERS.index("experiment") and not name.startswith("data/files/"):
             assert package not in HOST_MODULES
         if package == "jaxrl":
             assert layer_of(rest[0] if rest and rest[0] in LAYERS else "__init__") <= layer
@@ -51,7 +51,7 @@ def test_importing_touches_no_device_and_no_optional_package():
     program = (
         "import sys, jax, jaxrl\n"
         "heavy = {'torch', 'gymnax', 'pygame', 'PIL', 'matplotlib'}\n"
-        "heavy |= {'orbax.checkpoint', 'gymnasium'}\n"
+        "heavy |= {'orbax.checkpoint', 'gymnasium', 'h5py', 'minari', 'pyarrow'}\n"
         "print(sorted(heavy & sys.modules.keys()))\n"
         "jax.config.update('jax_num_cpu_devices', 3)\n"  # Raises once a backend has started.
         "print(len(jax.devices('cpu')))"

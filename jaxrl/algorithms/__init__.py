@@ -2,10 +2,15 @@
 
 from typing import Any
 
-from jaxrl.algorithms import dqn, sac
+from jaxrl.algorithms import bc, decision_transformer, dqn, sac
 from jaxrl.algorithms.tuning import Tuned, tuned
 
-__all__ = ["Tuned", "dqn", "sac", "tuned"]
+__all__ = ["Tuned", "bc", "decision_transformer", "dqn", "sac", "tuned"]
 
 # By the names that the command line and saved runs use.
-BUILT_IN: dict[str, Any] = {"dqn": dqn, "sac": sac}
+BUILT_IN: dict[str, Any] = {
+    "bc": bc,
+    "decision_transformer": decision_transformer,
+    "dqn": dqn,
+    "sac": sac,
+}

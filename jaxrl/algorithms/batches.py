@@ -1,12 +1,13 @@
 """Reading a batch: checked against a spec while tracing, so that no wrong shape can broadcast."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.data import Window
 from jaxrl.spaces import check_structure
 from jaxrl.types import Discrete, Spec, Transition
 
@@ -24,8 +25,6 @@ def check_transitions(spec: Spec, batch: Any, *, needs: Collection[str]) -> Tran
     for name in ("observation", "next_observation", "terminated", *needs):
         if getattr(batch, name) is None:
             raise ValueError(f"batch.{name} is missing")
-    for name in ("observation", "next_observation"):
-        check_structure(f"batch.{name}", getattr(batch, name), spec.observation)
 
     rows = np.shape(jax.tree.leaves(batch.observation)[0])[:1]
     agents = (*rows, *spec.agent_shape)
@@ -34,19 +33,28 @@ def check_transitions(spec: Spec, batch: Any, *, needs: Collection[str]) -> Tran
     if isinstance(spec.action, Discrete):
         shapes["mask"] = shapes["next_mask"] = (*agents, spec.action.n)
 
-    for name in ("observation", "next_observation"):
-        leaves = jax.tree.leaves_with_path(getattr(batch, name))
-        for (path, leaf), space in zip(leaves, jax.tree.leaves(spec.observation), strict=True):
-            _check_shape(name + jax.tree_util.keystr(path), leaf, (*agents, *space.shape))
-    for name, shape in shapes.items():
-        if getattr(batch, name) is not None:
-            _check_shape(name, getattr(batch, name), shape)
-
-    arrays: Transition = jax.tree.map(jnp.asarray, batch)
-    is_float = arrays.action is not None and jnp.issubdtype(arrays.action.dtype, jnp.floating)
-    if isinstance(spec.action, Discrete) and is_float:
-        raise TypeError(f"batch.action must hold integers, got {arrays.action.dtype}")
+    _check_shapes(spec, batch, agents, shapes)
+    arrays: Transition = _as_arrays(spec, batch)
     return arrays
+
+
+def check_windows(spec: Spec, batch: Any, *, needs: Collection[str] = ()) -> Window:
+    """What `check_transitions` does, for Windows with leading axes (batch, context)."""
+    if not isinstance(batch, Window):
+        raise TypeError(f"batch must be a jaxrl.data.Window, got {type(batch).__name__}")
+    for name in ("observation", "action", "valid", *needs):
+        if getattr(batch, name) is None:
+            raise ValueError(f"batch.{name} is missing")
+    if len(steps := np.shape(batch.valid)) != 2:
+        raise ValueError(f"batch.valid has shape {steps}, expected (batch, context)")
+
+    shapes = dict.fromkeys(["reward", "return_to_go", "timestep", "has_next"], steps)
+    shapes["action"] = (*steps, *spec.action.shape)
+    if isinstance(spec.action, Discrete):
+        shapes["mask"] = (*steps, spec.action.n)
+    _check_shapes(spec, batch, steps, shapes)
+    arrays: Window = _as_arrays(spec, batch)
+    return arrays.replace(valid=arrays.valid.astype(bool))
 
 
 def td_target(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
@@ -69,6 +77,28 @@ def per_row(values: jax.Array) -> jax.Array:
 def _spread(x: Any, like: jax.Array) -> jax.Array:
     """Gives a row's value an agent axis, if `like` has one."""
     return jnp.reshape(x, (-1,) + (1,) * (like.ndim - 1))
+
+
+def _check_shapes(
+    spec: Spec, batch: Any, leading: tuple[int, ...], shapes: Mapping[str, tuple[int, ...]]
+) -> None:
+    for name in ("observation", "next_observation"):
+        if (observation := getattr(batch, name)) is not None:
+            check_structure(f"batch.{name}", observation, spec.observation)
+            leaves = jax.tree.leaves_with_path(observation)
+            for (path, leaf), space in zip(leaves, jax.tree.leaves(spec.observation), strict=True):
+                _check_shape(name + jax.tree_util.keystr(path), leaf, (*leading, *space.shape))
+    for name, shape in shapes.items():
+        if getattr(batch, name) is not None:
+            _check_shape(name, getattr(batch, name), shape)
+
+
+def _as_arrays(spec: Spec, batch: Any) -> Any:
+    arrays = jax.tree.map(jnp.asarray, batch)
+    is_float = arrays.action is not None and jnp.issubdtype(arrays.action.dtype, jnp.floating)
+    if isinstance(spec.action, Discrete) and is_float:
+        raise TypeError(f"batch.action must hold integers, got {arrays.action.dtype}")
+    return arrays
 
 
 def _check_shape(name: str, value: Any, shape: tuple[int, ...]) -> None:

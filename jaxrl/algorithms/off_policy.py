@@ -5,6 +5,7 @@ from typing import Any
 from flax import linen as nn
 
 from jaxrl.data import NStepBuffer, PrioritizedBuffer, RecentBuffer, ReplayBuffer
+from jaxrl.networks.mlp import check_hidden
 from jaxrl.settings import check_choice, check_number, check_size
 from jaxrl.types import Buffer
 
@@ -20,10 +21,7 @@ def check_learning(config: Any, networks: tuple[str, ...]) -> None:
     for name in networks:
         if not isinstance(network := getattr(config, name), nn.Module | None):
             raise TypeError(f"{name} must be a flax.linen.Module instance, got {network!r}")
-    if not isinstance(config.hidden, tuple):
-        raise TypeError(f"hidden must be a tuple of widths, got {config.hidden!r}")
-    for width in config.hidden:
-        check_size("each width in hidden", width)
+    check_hidden(config.hidden)
 
 
 def check_replay(config: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from jaxrl.envs import registry
 from jaxrl.envs.faults import call_env, raised_by_env
 from jaxrl.envs.hosted import HostEnvs, SingleEnvs, VectorEnvs, close_all, has_workers
+from jaxrl.types import Spec
 
 
 def is_hosted(env: Any) -> bool:
@@ -64,6 +65,16 @@ def open_envs(source: Any, num_envs: int | None = None) -> HostEnvs:
         if owned or raised_by_env(error):
             close_all(envs, after_error=True)
         raise
+
+
+def spec_of(env: Any) -> Spec:
+    """The spec of an env of either kind. A gymnasium env is reset, to learn of any masks."""
+    if isinstance(env, Spec):
+        return env
+    if not is_hosted(env):
+        return registry.resolve(env).spec
+    with open_envs(env) as envs:
+        return envs.spec
 
 
 def check_apart(envs: list[Any], reason: str) -> None:

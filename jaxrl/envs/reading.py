@@ -39,9 +39,7 @@ class Reader:
         takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
         if not takes_seed or type(action).__module__.partition(".")[0] == "gym":
             raise TypeError(_OLD_API)
-        self.spec = Spec(
-            _observation_space("observation_space", observation), _action_space(action)
-        )
+        self.spec = spec_of(observation, action, "env.")
         self._action_dtype = action.dtype
         self._leading = () if rows is None else (rows,)
         self._was_reset = False
@@ -99,6 +97,12 @@ class Reader:
         return np.array(actions, self._action_dtype)
 
 
+def spec_of(observation: Any, action: Any, owner: str) -> Spec:
+    """Converts gymnasium's spaces. An error puts `owner` before their names."""
+    spaces = _observation_space(f"{owner}observation_space", observation)
+    return Spec(spaces, _action_space(f"{owner}action_space", action))
+
+
 def check_playable(shown: TimeStep) -> None:
     """Refuses a mask that allows no action, unless the episode is over."""
     if shown.mask is None:
@@ -124,13 +128,13 @@ def _observation_space(name: str, space: Any) -> PyTree:
         with np.errstate(over="ignore"):
             return Box(space.low, space.high, space.shape, _narrowed(space))
     raise TypeError(
-        f"env.{name} is {space!r}, but only Box, Discrete and MultiBinary spaces, and Dicts and "
+        f"{name} is {space!r}, but only Box, Discrete and MultiBinary spaces, and Dicts and "
         "Tuples of them, are supported; convert it with gymnasium.wrappers.FlattenObservation or "
         "TransformObservation, or drop it with FilterObservation"
     )
 
 
-def _action_space(space: Any) -> Box | Discrete:
+def _action_space(name: str, space: Any) -> Box | Discrete:
     from gymnasium import spaces
 
     if isinstance(space, spaces.Discrete):
@@ -143,7 +147,7 @@ def _action_space(space: Any) -> Box | Discrete:
         high = np.where(high > space.high, np.nextafter(high, low), high)
         return Box(low, high, space.shape)
     raise TypeError(
-        f"env.action_space is {space!r}, but only Discrete and a Box of floats are supported; "
+        f"{name} is {space!r}, but only Discrete and a Box of floats are supported; "
         "offer one of those through gymnasium.wrappers.TransformAction"
     )
 

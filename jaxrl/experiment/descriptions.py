@@ -21,11 +21,12 @@ import numpy as np
 from flax import linen as nn
 
 from jaxrl import algorithms, envs
+from jaxrl.data import Episodes, stored_spaces
 from jaxrl.envs.gymnax_adapter import Gymnax
 from jaxrl.envs.hosted import HostEnvs
 from jaxrl.envs.registry import identify
-from jaxrl.experiment import stored_spaces
 from jaxrl.settings import is_key, is_static
+from jaxrl.types import Spec
 
 _MAX_DEPTH = 6  # Closures and attributes can lead in circles.
 
@@ -67,6 +68,22 @@ def _describe_hosted(envs: HostEnvs) -> dict[str, Any]:
         },
         "spaces": stored_spaces.describe(envs.spec),
     }
+
+
+def describe_data(data: Episodes | Mapping[str, Episodes], spec: Spec) -> dict[str, Any]:
+    """Enough to notice that a run is resumed on other data, and the spaces that it learns in."""
+
+    def measured(part: Episodes) -> dict[str, Any]:
+        digest = hashlib.sha256()
+        columns = part.lengths, part.observation, part.action, part.reward, part.terminated
+        for array in jax.tree.leaves(columns):
+            digest.update(np.ascontiguousarray(array).data)
+        return {"episodes": len(part), "steps": part.steps, "fingerprint": digest.hexdigest()[:16]}
+
+    spaces = {"spaces": stored_spaces.describe(spec)}
+    if isinstance(data, Episodes):
+        return measured(data) | spaces
+    return {"parts": {name: measured(part) for name, part in data.items()}} | spaces
 
 
 def describe_fields(settings: Any) -> dict[str, Any]:

@@ -25,6 +25,12 @@ from jaxrl.trees import take
 # How long the groups should train between looks at the bar, the clock and Ctrl-C.
 _CALL_SECONDS = 0.25
 _CHECKPOINT_SECONDS = 60
+# The bar shows the first of these that a row has.
+_SHOWN = {
+    "evaluation/return_mean": "return {:.1f}",
+    "training/episode_return_mean": "return {:.1f}",
+    "training/train_loss_mean": "loss {:.4g}",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,8 +171,8 @@ class Driver:
         if not ends_iteration:
             return True
 
-        key = "evaluation/return_mean" if plan.scorer else "training/episode_return_mean"
-        self._bar.set_postfix_str(f"return {interquartile_mean([row[key] for row in new]):.1f}")
+        if key := next(filter(new[0].__contains__, _SHOWN), None):
+            self._bar.set_postfix_str(_SHOWN[key].format(interquartile_mean([r[key] for r in new])))
         # Each callback gets a Run of its own, which it may keep: later iterations leave it alone.
         answers = [callback(self._snapshot()) for callback in plan.callbacks]
         return not any(_is_true(answer) for answer in answers)
@@ -208,7 +214,7 @@ class Driver:
         new = []
         for i, (seed, step) in enumerate(zip(self._run.seeds, self._steps, strict=True)):
             own = take(figures, i)
-            counts = {"updates": int(own["updates"]), "episodes": int(own["finished"])}
+            counts = {name: int(count) for name, count in own["counts"].items()}
             row = {"step": step, "seed": seed, **counts, **rows.training(own)}
             new.append(row | rows.UNEVALUATED if self._plan.scorer else row)
         return new
@@ -218,7 +224,7 @@ class Driver:
         if scorer:
             scores = scorer(run.state, run.seeds, turns)
             for i, row in enumerate(new):
-                row |= rows.evaluation(take(scores, i))
+                row |= rows.evaluation(take(scores, i), scorer.target_returns)
             if np.any((scores.lengths == scorer.max_steps) & ~scores.terminated):
                 self._warn(
                     "cut", f"evaluation cut an episode at eval_max_steps = {scorer.max_steps}"
@@ -240,7 +246,7 @@ class Driver:
                 )
         length = getattr(self._run.config, "decay_updates", None)
         ends_at_zero = length is not None and getattr(self._run.config, "decay_to", 0) == 0
-        if ends_at_zero and figures["updates"].max() > length:
+        if ends_at_zero and figures["counts"]["updates"].max() > length:
             self._warn(
                 "decay",
                 f"the learning rate reached 0 after config.decay_updates = {length} updates, "

@@ -21,12 +21,13 @@ Row = dict[str, Any]
 # What `settings` must hold.
 _SETTINGS = {
     "algorithm": {"name": str, "built_in": bool},
-    "env": {"name": str, "built_in": bool, "settings": dict},
     "config": dict,
     "loop": dict,
     "seeds": list,
     "budget": str,
 }
+# It also holds one of these, or both.
+_SOURCES = {"env": {"name": str, "built_in": bool, "settings": dict}, "data": {"spaces": dict}}
 
 
 class Folder:
@@ -75,6 +76,8 @@ class Folder:
                 f"up to {VERSION}; upgrade jaxrl"
             )
         self._check(manifest, {"settings": _SETTINGS})
+        present = [name for name in _SOURCES if name in manifest["settings"]] or ["env"]
+        self._check(manifest, {"settings": {name: _SOURCES[name] for name in present}})
         return manifest["settings"]
 
     def _check(self, value: Any, schema: Any, name: str = "") -> None:

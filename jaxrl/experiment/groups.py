@@ -2,9 +2,11 @@
 
 Seeds in a functional env with a budget of steps are one group, under `vmap`. With a budget of
 episodes they stop at different steps, and in host envs each has envs of its own, so then each seed
-is a group.
+is a group. Seeds that learn from data are one group, unless the data streams.
 """
 
+import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,17 +17,18 @@ from numpy.typing import NDArray
 
 from jaxrl.envs.hosted import HostEnvs
 from jaxrl.experiment import seeds
+from jaxrl.experiment.seeds import Carry
+from jaxrl.loops import offline
 from jaxrl.loops.host_online import HostRun
-from jaxrl.loops.learner import Carry
 from jaxrl.settings import is_key
 from jaxrl.trees import take
-from jaxrl.types import PyTree
+from jaxrl.types import PyTree, Spec
 
 
 class _Compiled:
     """Seeds in a functional env. All that it gives has a leading seed axis."""
 
-    def __init__(self, loop: Any, carry: Carry) -> None:
+    def __init__(self, loop: Any, carry: Any) -> None:
         self._loop, self._carry = loop, carry
         self._count()
 
@@ -47,15 +50,27 @@ class _Compiled:
         self.finished = int(np.asarray(self._carry.finished)[0])
 
 
+class _FromData(_Compiled):
+    """Seeds that learn from data. Only one streams at a time, since each has batches of its own."""
+
+    def advance(self, length: int, until: int | None, clear: bool) -> None:
+        key = self._carry.key[0] if self._loop.stream else None
+        for feed, count in offline.feeds(self._loop, key, self.turn, np.int32(length)):
+            self._carry, clear = seeds.learn(feed, self._carry, count, np.bool_(clear)), False
+        self._count()
+
+    def _count(self) -> None:
+        self.turn, self.finished = int(np.asarray(self._carry.clock)[0]), 0
+
+
 class _Hosted(HostRun):
     """One seed in host envs. All that it gives has a leading seed axis."""
 
-    def look(self, function: Callable[[Carry], PyTree]) -> PyTree:
+    def look(self, function: Callable[..., PyTree]) -> PyTree:
         return _with_seed_axis(super().look(function))
 
-    def carry(self) -> Carry:
-        carry: Carry = _with_seed_axis(super().carry())
-        return carry
+    def carry(self) -> Any:
+        return _with_seed_axis(super().carry())
 
 
 Group = _Compiled | _Hosted
@@ -64,44 +79,27 @@ Group = _Compiled | _Hosted
 class Groups(Sequence[Group]):
     """All seeds of a run. It is empty until `open`.
 
+    Making it traces the start, so that bad settings fail before anything is compiled or written.
+
     Attributes:
         template: The shapes of all seeds' carries, along a leading axis.
     """
 
-    def __init__(
-        self,
-        init: Callable[..., Any],
-        loop: Any,
-        config: Any,
-        numbers: NDArray[np.int32],
-        envs: Sequence[HostEnvs],
-        apart: bool,
-    ) -> None:
-        """Traces the start, so that bad settings fail before anything is compiled or written."""
-        self._start, self._loop, self._numbers = (init, loop, config), loop, numbers
-        self._envs, self._apart = envs, apart and len(numbers) > 1
+    def __init__(self, numbers: NDArray[np.int32], template: Carry, apart: bool) -> None:
+        self._numbers, self.template, self._apart = numbers, template, apart and len(numbers) > 1
         self._groups: list[Group] = []
-        self.template = seeds.start.eval_shape(*self._start, numbers)
 
     def open(self, saved: Carry | None) -> None:
         """Starts afresh, or from all seeds' carries."""
-        if self._envs:
-            self._groups = [self._hosted(saved, i) for i in range(len(self._numbers))]
-        elif self._apart:
-            self._groups = [self._alone(saved, i) for i in range(len(self._numbers))]
-        else:
-            self._groups = [
-                _Compiled(self._loop, saved or seeds.start(*self._start, self._numbers))
-            ]
+        if not self._apart:
+            self._groups = [self._group(slice(None), saved)]
+            return
+        parts = (slice(i, i + 1) for i in range(len(self._numbers)))
+        self._groups = [self._group(part, take(saved, part)) for part in parts]
 
-    def _hosted(self, saved: Carry | None, i: int) -> Group:
-        carry = take(saved, i) if saved else seeds.start_one(*self._start, self._numbers[i])
-        return _Hosted(self._loop, self._envs[i], carry)
-
-    def _alone(self, saved: Carry | None, i: int) -> Group:
-        part = slice(i, i + 1)
-        carry = take(saved, part) if saved else seeds.start(*self._start, self._numbers[part])
-        return _Compiled(self._loop, carry)
+    @abc.abstractmethod
+    def _group(self, part: slice, saved: Carry | None) -> Group:
+        """Some of the seeds."""
 
     @property
     def turns(self) -> list[int]:
@@ -111,7 +109,7 @@ class Groups(Sequence[Group]):
     def state(self) -> Any:
         """A copy of the algorithm's state, which further training will not consume."""
         state = _joined([group.look(seeds.state) for group in self], _on_device)
-        return jax.device_put(state) if self._envs else state
+        return jax.device_put(state) if isinstance(self[0], _Hosted) else state
 
     def figures(self) -> dict[str, Any]:
         """The loop's counts and tallies, on the host."""
@@ -126,6 +124,55 @@ class Groups(Sequence[Group]):
 
     def __len__(self) -> int:
         return len(self._groups)
+
+
+class OnlineGroups(Groups):
+    """Seeds in a functional env, or each in its own host envs."""
+
+    def __init__(
+        self,
+        init: Callable[..., Any],
+        loop: Any,
+        config: Any,
+        numbers: NDArray[np.int32],
+        envs: Sequence[HostEnvs],
+        apart: bool,
+    ) -> None:
+        self._start, self._loop, self._envs = (init, loop, config), loop, envs
+        template = seeds.start.eval_shape(*self._start, numbers)
+        super().__init__(numbers, template, apart or bool(envs))
+
+    def _group(self, part: slice, saved: Carry | None) -> Group:
+        numbers = self._numbers[part]
+        if not self._envs:
+            return _Compiled(self._loop, saved or seeds.start(*self._start, numbers))
+        carry = take(saved, 0) if saved else seeds.start_one(*self._start, numbers[0])
+        return _Hosted(self._loop, self._envs[part][0], carry)
+
+
+class OfflineGroups(Groups):
+    """Seeds that learn from data."""
+
+    def __init__(
+        self,
+        init: Callable[..., Any],
+        loop: offline.Offline,
+        spec: Spec,
+        config: Any,
+        numbers: NDArray[np.int32],
+    ) -> None:
+        self._start, self._loop = (init, offline.outline(loop), spec, config), loop
+        super().__init__(
+            numbers, seeds.start_offline.eval_shape(*self._start, numbers), loop.stream
+        )
+
+    def _group(self, part: slice, saved: Carry | None) -> Group:
+        if saved:
+            return _FromData(self._loop, saved)
+        carry = seeds.start_offline(*self._start, self._numbers[part])
+        # Not under `jit`, where all that `prepare` gives to JAX would become a constant.
+        state = jax.vmap(functools.partial(offline.prepared, self._loop))(carry.state)
+        return _FromData(self._loop, carry.replace(state=state))
 
 
 def _joined(trees: list[PyTree], join: Callable[[list[PyTree]], PyTree]) -> Any:

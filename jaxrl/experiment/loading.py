@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from jaxrl import algorithms, envs
+from jaxrl.data import stored_spaces
 from jaxrl.envs import opening
 from jaxrl.envs.registry import resolve
-from jaxrl.experiment import checkpoints, descriptions, stored_spaces
+from jaxrl.experiment import checkpoints, descriptions
 from jaxrl.experiment.folder import Folder
 from jaxrl.experiment.run import Run
 from jaxrl.settings import as_arrays
@@ -23,8 +24,9 @@ def load(
     """Opens a run that `train` saved. Nothing is unpickled, and no code comes from the files.
 
     Built-in algorithms and envs, and settings that are numbers or names, are rebuilt, and a
-    gymnasium env is not needed. What else you supplied has to be passed again. Without it the
-    history and plots still work, and `run.state` and `run.policy()` raise an error that names it.
+    gymnasium env is not needed, nor is data. What else you supplied has to be passed again. Without
+    it the history and plots still work, and `run.state` and `run.policy()` raise an error that
+    names it.
 
     Args:
         path: The `out` folder of the run.
@@ -37,7 +39,7 @@ def load(
     """
     folder = Folder(path)
     stored = folder.read_settings()
-    run = Run(title(stored), stored["seeds"], folder.path, stored["budget"])
+    run = Run(stored, folder.path)
     run.history = folder.read_history()
     run.algorithm, run.config = algorithm, config
     if env is not None and opening.is_hosted(env):
@@ -66,15 +68,15 @@ def describe(algorithm: Any, config: Any, env: Any) -> dict[str, Any]:
     return {name: describer(value) for name, value, describer in parts if value is not None}
 
 
-def title(settings: Mapping[str, Any]) -> str:
-    """A run's name, for bars and plots."""
-    return f"{settings['algorithm']['name']} on {settings['env']['name']}"
-
-
 def check_same(
     folder: Folder, stored: Mapping[str, Any], given: Mapping[str, Any], config: Any
 ) -> None:
     """Refuses settings that differ from a saved run's, and lists the differences."""
+    if "seeds" in given and ("data" in stored) != ("data" in given):
+        how = "from data" if "data" in stored else "in an env"
+        raise ValueError(f"{folder.path} holds a run that learned {how}")
+    if "data" in stored:  # Its env is for evaluation alone.
+        given = {name: value for name, value in given.items() if name != "env"}
     was = {name: stored[name] for name in given}
     if config is not None:
         was["config"] = descriptions.with_new_defaults(was["config"], type(config))
@@ -85,7 +87,7 @@ def check_same(
 def _rebuild(run: Run, folder: Folder, stored: Mapping[str, Any]) -> None:
     latest = folder.latest_checkpoint()
     run.steps = latest[0] // len(run.seeds) if latest else 0
-    spaces = stored["env"].get("spaces")
+    spaces, env = stored.get("data", stored.get("env")).get("spaces"), stored.get("env")
 
     for part, given in (("algorithm", run.algorithm), ("env", spaces or run.env)):
         if given is None and not stored[part]["built_in"]:
@@ -98,8 +100,8 @@ def _rebuild(run: Run, folder: Folder, stored: Mapping[str, Any]) -> None:
         if name not in algorithms.BUILT_IN:
             raise ValueError(f"this version of jaxrl has no algorithm {name!r}")
         run.algorithm = algorithms.BUILT_IN[name]
-    if run.env is None and not spaces:
-        run.env = envs.make(stored["env"]["name"], "jax", **stored["env"]["settings"])
+    if run.env is None and env and env["built_in"]:
+        run.env = envs.make(env["name"], "jax", **env["settings"])
     if run.config is None:
         run.config = descriptions.rebuild_config(run.algorithm.Config, stored["config"])
 

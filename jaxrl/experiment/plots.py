@@ -2,13 +2,14 @@
 
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxrl.experiment.folder import Row
+from jaxrl.experiment.rows import target_keys
 from jaxrl.extras import need
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def interquartile_mean(values: ArrayLike) -> float:
 
 def learning_curve(
     history: Sequence[Row],
-    title: str,
+    texts: Mapping[str, str],
     unit: str,
     metric: str | None,
     path: str | os.PathLike[str] | None,
@@ -41,9 +42,11 @@ def learning_curve(
     keys = sorted({key for row in history for key in row} - {"step", "seed"})
     if not keys:
         raise ValueError("this run has no history to plot")
+    if metric is None and not _RETURNS.keys() & keys:
+        metric = "training/train_loss_mean"
     if metric is not None and metric not in keys:
         raise ValueError(f"metric must be one of {', '.join(keys)}; got {metric!r}")
-    labels = {metric: metric} if metric else {k: v for k, v in _RETURNS.items() if k in keys}
+    labels = {metric: metric} if metric else _returns(keys)
 
     plt, is_ours = pyplot(), ax is None
     axes: Any = plt.subplots(figsize=(6.4, 4), layout="constrained")[1] if is_ours else ax
@@ -61,8 +64,9 @@ def learning_curve(
             axes.plot(*zip(*points, strict=True), color=line.get_color(), alpha=0.2, linewidth=0.8)
 
     several = f", interquartile mean of {len(seeds)} seeds" if len(seeds) > 1 else ""
-    across = "env steps" if unit == "step" else unit
-    axes.set(title=title + several, xlabel=across, ylabel=metric or "episode return")
+    axes.set(
+        title=texts["title"] + several, xlabel=texts["xlabel"], ylabel=metric or "episode return"
+    )
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.locator_params(axis="x", nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
@@ -76,3 +80,12 @@ def learning_curve(
         if is_ours:
             plt.close(axes.figure)
     return axes
+
+
+def _returns(keys: Sequence[str]) -> dict[str, str]:
+    """The keys that hold returns, with their labels."""
+    targets = {key: f"target {target}" for target, key in target_keys(keys).items()}
+    labels = {key: label for key, label in _RETURNS.items() if key in keys}
+    if targets:
+        labels.pop("evaluation/return_mean", None)  # It repeats one of them.
+    return targets | labels

@@ -1,8 +1,9 @@
 """What goes into a row of history."""
 
 import math
+import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,13 +35,21 @@ def training(figures: Mapping[str, Any]) -> Row:
     return {f"training/{name}": _number(value) for name, value in row.items()}
 
 
-def evaluation(result: Evaluation) -> Row:
-    """The entries of the built-in evaluation."""
+def evaluation(result: Evaluation, target_returns: Sequence[float]) -> Row:
+    """The entries of the built-in evaluation. Those that name no target are the first's."""
+    named = [(f"target_{target:.15g}_", i) for i, target in enumerate(target_returns)]
     row = {}
-    for name, values in (("return", result.returns), ("length", result.lengths)):
-        row[f"evaluation/{name}_mean"] = _number(np.mean(values, dtype=np.float64))
-        row[f"evaluation/{name}_std"] = _number(np.std(values, dtype=np.float64))
+    for prefix, i in [("", 0), *named]:
+        for name, values in (("return", result.returns[i]), ("length", result.lengths[i])):
+            row[f"evaluation/{prefix}{name}_mean"] = _number(np.mean(values, dtype=np.float64))
+            row[f"evaluation/{prefix}{name}_std"] = _number(np.std(values, dtype=np.float64))
     return row
+
+
+def target_keys(keys: Sequence[str]) -> dict[str, str]:
+    """Each target return among these keys, from the highest down, and its mean return's key."""
+    matches = (re.fullmatch(r"evaluation/target_(-?\d[-+.\de]*)_return_mean", key) for key in keys)
+    return {m[1]: m[0] for m in sorted(filter(None, matches), key=lambda m: -float(m[1]))}
 
 
 def add_evaluators(row: Row, evaluators: Mapping[str, Evaluator], state: Any, turn: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxrl.experiment import plots
@@ -18,7 +19,8 @@ class Run:
 
     Attributes:
         seeds: The seeds, in the order of the state's leading axis.
-        steps: The env steps per seed at which `state` was taken; their mean, if they differ.
+        steps: The env steps per seed at which `state` was taken (their mean, if they differ); or
+            for a run on data, the updates.
         history: A dict for each seed and iteration, or episode. NaN means not measured.
         out: The folder that holds the run, if any.
         algorithm: The algorithm. Like `config` and `env`, None if `load` could not rebuild it.
@@ -26,17 +28,19 @@ class Run:
         env: The env, as it was passed if it steps on the host.
     """
 
-    def __init__(
-        self, title: str, seeds: list[int], out: pathlib.Path | None, unit: str = "step"
-    ) -> None:
-        self.seeds = seeds
+    def __init__(self, settings: Mapping[str, Any], out: pathlib.Path | None) -> None:
+        self.seeds: list[int] = settings["seeds"]
         self.steps = 0
         self.history: list[Row] = []
         self.out = out
         self.algorithm: Any = None
         self.config: Any = None
         self.env: Any = None
-        self._title, self._unit = title, unit
+        place = settings["env"]["name"] if "env" in settings else "offline data"
+        self._title, self._unit = f"{settings['algorithm']['name']} on {place}", settings["budget"]
+        self._across = (
+            "updates" if "data" in settings else {"step": "env steps"}.get(self._unit, self._unit)
+        )
         self._state: Any = None
         self._problem: Exception | None = None
 
@@ -75,11 +79,13 @@ class Run:
         """Draws a learning curve: each seed, and the interquartile mean of several.
 
         Args:
-            metric: A key of `history`. By default the evaluation and training returns.
+            metric: A key of `history`. By default the evaluation and training returns, with a
+                line for each target return; or, if there are none, the loss.
             path: Where to save the figure, in the format that its suffix names.
             ax: Matplotlib axes to draw on; by default those of a new figure.
         """
-        return plots.learning_curve(self.history, self._title, self._unit, metric, path, ax)
+        labels = {"title": self._title, "xlabel": self._across}
+        return plots.learning_curve(self.history, labels, self._unit, metric, path, ax)
 
     def __repr__(self) -> str:
         where = "" if self.out is None else f", out={str(self.out)!r}"

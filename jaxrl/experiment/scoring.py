@@ -1,6 +1,7 @@
 """The evaluation that `train` makes after each iteration."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxrl.envs.hosted import HostEnvs
 from jaxrl.envs.registry import resolve
 from jaxrl.experiment import seeds
 from jaxrl.loops import Evaluation, host_rollouts
-from jaxrl.settings import as_arrays
+from jaxrl.settings import as_arrays, check_number
 from jaxrl.trees import stack, take
 from jaxrl.types import Policy, Spec
 
@@ -25,29 +26,58 @@ class Scorer:
         env: A functional env, or open host envs.
         episodes: How many episodes each seed plays.
         max_steps: Where an episode is cut.
+        target_returns: If any, the policy is asked for each of them, on the same episodes.
     """
 
     def __init__(
-        self, policy: Callable[..., Policy], env: Any, episodes: int, max_steps: int
+        self,
+        policy: Callable[..., Policy],
+        env: Any,
+        episodes: int,
+        max_steps: int,
+        target_returns: Sequence[float],
     ) -> None:
         self._policy, self.episodes, self.max_steps = policy, episodes, max_steps
         self._env = env if isinstance(env, HostEnvs) else as_arrays(env)
+        self.target_returns = target_returns
+        targets = np.array(target_returns, np.float32)
+        self._options: Any = {"target_return": targets} if target_returns else {}
 
     def __call__(self, state: Any, numbers: Sequence[int], turns: Sequence[int]) -> Evaluation:
-        """Returns NumPy arrays with a leading seed axis."""
+        """Returns NumPy arrays with axes for seeds, targets (one, if there are none), episodes."""
+        limits = self.episodes, self.max_steps
         if not isinstance(self._env, HostEnvs):
             places = np.array(numbers, np.int32), np.array(turns, np.int32)
             return jax.device_get(
-                seeds.score(self._policy, self._env, state, *places, self.episodes, self.max_steps)
+                seeds.score(self._policy, self._env, state, *places, self._options, *limits)
             )
         results = []
         for i, (seed, turn) in enumerate(zip(numbers, turns, strict=True)):
-            policy = self._policy(take(state, i), explore=False)
-            key = seeds.evaluation_key(seed, turn, 0)
-            results.append(
-                host_rollouts.play(self._env, policy, key, self.episodes, self.max_steps)
-            )
+            own, key, played = take(state, i), seeds.evaluation_key(seed, turn, 0), []
+            for target in range(len(self.target_returns) or 1):
+                policy = self._policy(own, explore=False, **take(self._options, target))
+                played.append(host_rollouts.play(self._env, policy, key, *limits))
+            results.append(stack(played))
         return Evaluation(*stack(results))
+
+
+def check_target_returns(policy: Callable[..., Policy], targets: Any) -> tuple[float, ...]:
+    """Checks an argument named `target_returns`, for an algorithm with this `policy`."""
+    if isinstance(targets, str) or np.ndim(targets) != 1:
+        raise TypeError(f"target_returns must be a list of numbers, got {targets!r}")
+    for target in targets:
+        check_number("each of target_returns", target)
+    given = tuple(float(str(target)) for target in targets)  # A float32 keeps its short form.
+    if len(set(given)) < len(given):
+        raise ValueError(f"target_returns has a number twice: {list(given)}")
+    try:
+        inspect.signature(policy).bind_partial(**{"target_return": 0} if given else {})
+    except TypeError:
+        raise TypeError(
+            "target_returns needs an algorithm whose policy takes `target_return`, such as "
+            "decision_transformer"
+        ) from None
+    return given
 
 
 def open_eval_env(

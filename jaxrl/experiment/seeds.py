@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl.loops import Evaluation, evaluate, learner, online
-from jaxrl.loops.learner import Carry
+from jaxrl.loops import Evaluation, evaluate, learner, offline, online
 from jaxrl.trees import take
-from jaxrl.types import Policy, PyTree
+from jaxrl.types import Policy, PyTree, Spec
+
+Carry = learner.Carry | offline.Carry
 
 
 class Keys(NamedTuple):
@@ -51,14 +52,39 @@ def start(init: Callable[..., Any], loop: Any, config: Any, seeds: jax.Array) ->
 
 @functools.partial(jax.jit, donate_argnames="carry")
 def advance(
-    loop: online.Online, carry: Carry, length: jax.Array, until: jax.Array | None, clear: jax.Array
+    loop: online.Online,
+    carry: learner.Carry,
+    length: jax.Array,
+    until: jax.Array | None,
+    clear: jax.Array,
 ) -> Carry:
     """Does `online.advance` in place, after emptying the tallies if asked to."""
 
-    def one(carry: Carry) -> Carry:
+    def one(carry: learner.Carry) -> Carry:
         return online.advance(loop, learner.clear(carry, clear), length, until)
 
     return _per_seed(one, carry)
+
+
+@functools.partial(jax.jit, static_argnames=("init", "outline"))
+def start_offline(
+    init: Callable[..., Any], outline: Any, spec: Spec, config: Any, seeds: jax.Array
+) -> Carry:
+    """Each seed's first carry, before the algorithm's `prepare`."""
+
+    def one(seed: jax.Array) -> Carry:
+        keys = Keys.of(seed)
+        state = init(keys.state, spec, config)
+        learner.check_state(state)
+        return offline.start(outline, keys.loop, state)
+
+    return _per_seed(one, seeds)
+
+
+@functools.partial(jax.jit, donate_argnames="carry")
+def learn(feed: offline.Feed, carry: offline.Carry, length: jax.Array, clear: jax.Array) -> Carry:
+    """Does `offline.advance` in place."""
+    return _per_seed(lambda carry: offline.advance(feed, carry, length, clear), carry)
 
 
 @functools.partial(jax.jit, static_argnames="function")
@@ -80,13 +106,11 @@ def figures(carry: Carry) -> dict[str, Any]:
     for leaf in jax.tree.leaves(getattr(carry.state, "params", carry.state)):
         if id(leaf) not in in_config and jnp.issubdtype(leaf.dtype, jnp.floating):
             finite &= jnp.isfinite(leaf).all()
-    return {
-        "finite": finite,
-        "updates": carry.updates,
-        "finished": carry.finished,
-        "metrics": carry.update_tally.summary(),
-        "episodes": carry.episode_tally.summary(),
-    }
+    found = {"finite": finite, "metrics": carry.update_tally.summary()}
+    if isinstance(carry, offline.Carry):
+        return found | {"counts": {"updates": carry.clock}, "episodes": {}}
+    counts = {"updates": carry.updates, "episodes": carry.finished}
+    return found | {"counts": counts, "episodes": carry.episode_tally.summary()}
 
 
 @jax.jit
@@ -102,13 +126,21 @@ def score(
     states: Any,
     seeds: jax.Array,
     turns: jax.Array,
+    options: dict[str, jax.Array],
     episodes: int,
     max_steps: int,
 ) -> Evaluation:
-    """Evaluates each seed's policy in a functional env, without exploration."""
+    """Evaluates each seed's policy in a functional env, without exploration.
+
+    `options` holds a vector for each further argument of `policy`. The result's axes are seeds,
+    the entries of those vectors (one, if there are none), and episodes.
+    """
 
     def one(state: Any, seed: jax.Array, turn: jax.Array) -> Evaluation:
-        key, greedy = evaluation_key(seed, turn, 0), policy(state, explore=False)
-        return evaluate(env, greedy, episodes=episodes, key=key, max_steps=max_steps)
+        def play(options: dict[str, jax.Array]) -> Evaluation:
+            key, greedy = evaluation_key(seed, turn, 0), policy(state, explore=False, **options)
+            return evaluate(env, greedy, episodes=episodes, key=key, max_steps=max_steps)
+
+        return jax.vmap(play)(options) if options else take(play({}), None)
 
     return _per_seed(one, states, seeds, turns)

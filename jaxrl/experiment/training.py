@@ -9,30 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.algorithms import tuned
-from jaxrl.envs import opening
-from jaxrl.envs.hosted import HostEnvs
-from jaxrl.envs.registry import identify
-from jaxrl.experiment import checkpoints, loading
+from jaxrl.experiment import checkpoints, loading, setups
 from jaxrl.experiment.driver import Driver, Plan
 from jaxrl.experiment.folder import Folder
-from jaxrl.experiment.groups import Groups
 from jaxrl.experiment.rows import Evaluator
 from jaxrl.experiment.run import Run
-from jaxrl.experiment.scoring import Scorer, open_eval_env
-from jaxrl.loops.host_online import Hosted, HostOnline
-from jaxrl.loops.learner import Functions, Learner, check_turns, turns
-from jaxrl.loops.online import Online
-from jaxrl.settings import INT32_MAX, as_arrays, check_size
+from jaxrl.experiment.scoring import Scorer, check_target_returns
+from jaxrl.loops.learner import check_functions, check_turns
+from jaxrl.loops.offline import Data
+from jaxrl.settings import INT32_MAX, check_size
 
 _DEFAULT_ITERATIONS = 20
-_SCHEDULE = ("num_envs", "warmup", "update_every", "num_updates")
 
 
 def train(
     algorithm: Any,
     *,
-    env: Any,
+    env: Any = None,
+    data: Data | None = None,
     config: Any = None,
     steps: int | None = None,
     episodes: int | None = None,
@@ -43,24 +37,28 @@ def train(
     warmup: int | None = None,
     update_every: int | None = None,
     num_updates: int | None = None,
+    stream: bool | None = None,
     eval_every: int | None = None,
     eval_episodes: int = 10,
     eval_env: Any = None,
     eval_max_steps: int = 100_000,
+    target_returns: Sequence[float] = (),
     evaluators: Mapping[str, Evaluator] | None = None,
     callbacks: Sequence[Callable[[Run], Any]] = (),
     checkpoint_every: int | None = None,
     progress: bool = True,
 ) -> Run:
-    """Trains an algorithm in an env, with evaluation, history and checkpoints.
+    """Trains an algorithm in an env or on data, with evaluation, history and checkpoints.
 
     Args:
         algorithm: A module such as `jaxrl.algorithms.dqn`, or your own.
-        env: A functional env; a gymnasium env, vector env or factory; or an id.
+        env: A functional env; a gymnasium env, vector env or factory; or an id. With `data` it is
+            optional: it gives the data its spaces, and is used for evaluation alone.
+        data: Episodes to learn from, or a dict of them.
         config: The algorithm's settings. Without it, the tuned settings for this env supply the
             config, `steps` and the loop's settings; failing that, `algorithm.Config()` is used.
-        steps: The total of env steps per seed, summed over envs. With the same `out`, the same
-            call resumes and a larger total continues.
+        steps: The total per seed of env steps, summed over envs; or with `data`, of updates. With
+            the same `out`, the same call resumes and a larger total continues.
         episodes: A total of episodes per seed, in place of `steps`. Each episode then gets a row
             of history, and `eval_every` and `checkpoint_every` count episodes.
         seed: The first seed.
@@ -70,21 +68,26 @@ def train(
         warmup: See `jaxrl.loops.Online`.
         update_every: See `jaxrl.loops.Online`.
         num_updates: See `jaxrl.loops.Online`.
-        eval_every: The env steps of an iteration, after which come evaluation, a row of history
+        stream: See `jaxrl.loops.Offline`.
+        eval_every: The steps of an iteration, after which come evaluation, a row of history
             per seed, and the callbacks. By default a twentieth of `steps`.
         eval_episodes: The episodes of each evaluation, without exploration; 0 for none.
         eval_env: The env to evaluate in, in any form that `env` takes; by default one like `env`,
             if another can be made.
         eval_max_steps: Where an episode of evaluation is cut.
+        target_returns: For a policy that takes a `target_return`, those to evaluate. Each gives
+            `evaluation/target_<R>_return_mean` and the like.
         evaluators: Functions by name, each called as `function(state, key)` for every seed. A
             number is logged as `evaluation/<name>`, and a dict's entries as `evaluation/<key>`.
         callbacks: Functions of the Run so far. One that returns True stops the training.
-        checkpoint_every: The env steps between checkpoints; by default one each minute. One is
+        checkpoint_every: The steps between checkpoints; by default one each minute. One is
             also written when training ends, or is stopped by an error or Ctrl-C.
         progress: Whether to show a progress bar.
     """
     began = time.perf_counter()
-    functions = Functions.of(algorithm)
+    if env is None and data is None:
+        raise TypeError("env is needed, or data")
+    check_functions(algorithm, "online" if data is None else "offline")
     for name in ("Config", "init"):
         if not callable(getattr(algorithm, name, None)):
             raise TypeError(f"algorithm has no {name!r}, got {algorithm!r}")
@@ -102,39 +105,44 @@ def train(
         raise ValueError("give steps or episodes, not both")
     _check_hooks(evaluators or {}, callbacks)
     _check_out(out, checkpoint_every)
+    targets = check_target_returns(algorithm.policy, target_returns)
+    if data is None and stream is not None:
+        raise ValueError("stream needs data")
+    online_only = {**schedule, "episodes": episodes, "eval_env": eval_env}
+    for name, value in online_only.items() if data is not None else ():
+        if value is not None:
+            raise ValueError(
+                f"{name} is for training in an env; with data, `steps` counts updates, and `env` "
+                "is the one to evaluate in"
+            )
 
     with contextlib.ExitStack() as closing:
-        hosts: list[HostEnvs] = []
-        loop: Learner
-        id: str | None
-        if opening.is_hosted(env):
-            hosts = _open_hosts(env, seeds, schedule.get("num_envs"), closing)
-            loop, id = HostOnline(algorithm, Hosted(hosts[0].spec)), hosts[0].origin[0]
-            schedule["num_envs"] = hosts[0].num_envs
+        if data is None:
+            setup = setups.online(
+                *(algorithm, config, env, eval_env, closing),
+                eval_episodes=eval_episodes,
+                seeds=seeds,
+                schedule=schedule,
+                apart=episodes is not None,
+            )
         else:
-            loop = Online(algorithm, env)
-            env, id = loop.env, identify(loop.env)
-
-        preset = tuned(algorithm, id) if config is None and id else None
-        if preset:
-            config, schedule = preset.config, {**preset.loop, **schedule}
-        elif config is None:
-            config = algorithm.Config()
-        if isinstance(algorithm.Config, type) and not isinstance(config, algorithm.Config):
-            raise TypeError(f"config must be an instance of the algorithm's Config, got {config!r}")
-        loop = loop.replace(env=as_arrays(loop.env), **schedule)
-
-        total = given.get("episodes") or given.get("steps") or (preset and preset.steps)
+            setup = setups.offline(
+                algorithm, config, data, env, closing, eval_episodes=eval_episodes, stream=stream
+            )
+        total = given.get("episodes") or given.get("steps") or setup.tuned_steps
         if not total:
-            raise TypeError("steps is needed, or episodes, unless tuned settings are used")
+            others = ", or episodes, unless tuned settings are used" if data is None else ""
+            raise TypeError(f"steps is needed{others}")
         if episodes is None:
-            check_turns(turns(loop, total))
-        if eval_episodes and eval_env is None:
-            eval_env = opening.another(env)
+            check_turns(-(-total // setup.num_envs))
         scorer = None
-        if eval_episodes and eval_env is not None:
-            arena = open_eval_env(eval_env, loop.env.spec, hosts, closing)
-            scorer = Scorer(functions.policy, arena, int(eval_episodes), int(eval_max_steps))
+        if setup.arena is not None:
+            limits = int(eval_episodes), int(eval_max_steps)
+            scorer = Scorer(algorithm.policy, setup.arena, *limits, targets)
+        elif targets:
+            raise ValueError(
+                "target_returns needs an env to evaluate in, and eval_episodes above 0"
+            )
         plan = Plan(
             unit="step" if episodes is None else "episodes",
             total=total,
@@ -146,25 +154,22 @@ def train(
             progress=progress,
         )
 
-        settings = loading.describe(algorithm, config, hosts[0] if hosts else env)
-        settings["loop"] = {name: getattr(loop, name) for name in _SCHEDULE}
+        settings = loading.describe(algorithm, setup.config, None) | setup.describe()
         settings["seeds"], settings["budget"] = list(range(seed, seed + seeds)), plan.unit
         folder = None if out is None else Folder(out)
         if folder and folder.holds_run():
-            loading.check_same(folder, folder.read_settings(), settings, config)
+            loading.check_same(folder, folder.read_settings(), settings, setup.config)
 
-        title, numbers = loading.title(settings), np.array(settings["seeds"], np.int32)
-        run = Run(title, settings["seeds"], folder.path if folder else None, plan.unit)
-        run.algorithm, run.config, run.env = algorithm, config, env
-        apart = episodes is not None
-        groups = Groups(algorithm.init, loop, as_arrays(config), numbers, hosts, apart)
+        run = Run(settings, folder.path if folder else None)
+        run.algorithm, run.config, run.env = algorithm, setup.config, setup.env
+        groups = setup.groups(np.array(settings["seeds"], np.int32))
         if folder and not folder.holds_run():
             folder.create(settings)
-        if preset:
-            print(f"Using the tuned settings for {title}.", file=sys.stderr)
-        if eval_episodes and scorer is None:
+        if setup.tuned_steps:
+            print(f"Using the tuned settings for {run._title}.", file=sys.stderr)
+        if eval_episodes and scorer is None and data is None:
             print("Not evaluating: env cannot safely be copied. Pass eval_env.", file=sys.stderr)
-        Driver(run, groups, loop.num_envs, plan, began).drive(folder)
+        Driver(run, groups, setup.num_envs, plan, began).drive(folder)
     return run
 
 
@@ -175,17 +180,6 @@ def _counts(**values: Any) -> dict[str, int]:
         is_long = name in ("steps", "checkpoint_every")
         check_size(name, value, 0 if name == "warmup" else 1, sys.maxsize if is_long else INT32_MAX)
     return {name: int(value) for name, value in given.items()}
-
-
-def _open_hosts(
-    env: Any, seeds: int, num_envs: int | None, closing: contextlib.ExitStack
-) -> list[HostEnvs]:
-    """Each seed's envs."""
-    hosts = []
-    for _ in range(seeds):
-        hosts.append(closing.enter_context(opening.open_envs(env, num_envs)))
-        opening.check_apart([e for envs in hosts for e in envs.members], f"seeds is {seeds}")
-    return hosts
 
 
 def _check_out(out: Any, checkpoint_every: int | None) -> None:

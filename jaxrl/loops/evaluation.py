@@ -70,16 +70,11 @@ def _evaluate(
     env: Env, policy: Policy, key: jax.Array, max_steps: jax.Array, episodes: int, num_envs: int
 ) -> Evaluation:
     def play(index: jax.Array) -> Evaluation:
-        start_key, steps_key = jax.random.split(jax.random.fold_in(key, index))
-
-        def advance(episode: rollouts.Episode) -> rollouts.Episode:
-            policy_key, env_key = jax.random.split(jax.random.fold_in(steps_key, episode.length))
-            return rollouts.step(env, policy, episode, policy_key, env_key)[0]
-
+        first, steps_key = rollouts.start_numbered(env, policy, key, index)
         last = jax.lax.while_loop(
             lambda episode: ~episode.ended & (episode.length < max_steps),
-            advance,
-            rollouts.start(env, policy, start_key),
+            lambda episode: rollouts.step_numbered(env, policy, steps_key, episode)[0],
+            first,
         )
         return Evaluation(last.total_reward, last.length, last.timestep.terminated)
 

@@ -1,7 +1,8 @@
 """A policy acting in gymnasium envs, which step on the host."""
 
 import collections
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -137,29 +138,41 @@ def rollout(envs: HostEnvs, policy: Any, key: jax.Array, length: int) -> Transit
     return stack(turns)
 
 
-def play(
-    envs: HostEnvs, policy: Any, key: jax.Array, episodes: int, max_steps: int
-) -> tuple[NDArray[np.float32], NDArray[np.int32], NDArray[np.bool_]]:
-    """Returns each episode's return, its length, and whether it terminated.
+def waves(
+    envs: HostEnvs, policy: Any, key: jax.Array, episodes: int | None, max_steps: int
+) -> Iterator[Iterator[tuple[Transition, NDArray[np.bool_]]]]:
+    """Runs `episodes` episodes, or any number. A wave yields each turn, and which envs count in it.
 
     The envs start their episodes together, and those that end early idle until the last has ended.
     So each episode has its own seed, and short ones are not favoured.
     """
     env_key, policy_key = jax.random.split(key)
     pilot, seed, count = Pilot(envs.spec, policy, policy_key), env_seed(env_key), envs.num_envs
-    waves = -(-episodes // count)
-    returns, lengths = np.zeros((waves, count)), np.zeros((waves, count), np.int32)
-    terminated = np.zeros((waves, count), bool)
-    for wave in range(waves):
-        shown, first = envs.reset(seed + wave * count), np.ones(count, bool)
-        going = wave * count + np.arange(count) < episodes
+
+    def wave(number: int) -> Iterator[tuple[Transition, NDArray[np.bool_]]]:
+        shown, first = envs.reset(seed + number), np.ones(count, bool)
+        going = number + np.arange(count) < (episodes or np.inf)
         for step in range(max_steps):
-            after, shown, first, _ = envs.step(pilot(shown, first, wave * count, step)[0])
-            returns[wave] += np.where(going, after.reward, 0)
-            lengths[wave] += going
-            terminated[wave] |= going & after.terminated
-            going &= ~(after.terminated | after.truncated)
+            before, (action, log_prob) = shown, pilot(shown, first, number, step)
+            after, shown, first, _ = envs.step(action)
+            yield link(before, action, log_prob, after), going
+            going = going & ~(after.terminated | after.truncated)
             if not going.any():
                 break
-    played = np.arange(waves * count).reshape(waves, count) < episodes
+
+    return map(wave, range(0, episodes, count) if episodes else itertools.count(0, count))
+
+
+def play(
+    envs: HostEnvs, policy: Any, key: jax.Array, episodes: int, max_steps: int
+) -> tuple[NDArray[np.float32], NDArray[np.int32], NDArray[np.bool_]]:
+    """Returns each episode's return, its length, and whether it terminated."""
+    shape = -(-episodes // envs.num_envs), envs.num_envs
+    returns, lengths, terminated = np.zeros(shape), np.zeros(shape, np.int32), np.zeros(shape, bool)
+    for i, wave in enumerate(waves(envs, policy, key, episodes, max_steps)):
+        for rows, going in wave:
+            returns[i] += np.where(going, rows.reward, 0)
+            lengths[i] += going
+            terminated[i] |= going & rows.terminated
+    played = lengths > 0
     return returns[played].astype(np.float32), lengths[played], terminated[played]

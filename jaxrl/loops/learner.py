@@ -1,17 +1,18 @@
-"""What the online loops share, wherever their envs step: storing, updating and counting."""
+"""What the training loops share: checks, and for online ones storing, updating and counting."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxrl.algorithms.schedules import count
 from jaxrl.loops.policies import RandomPolicy, WarmingUp
 from jaxrl.loops.tally import Tally
-from jaxrl.settings import INT32_MAX, Settings, as_arrays, check_size, static
+from jaxrl.settings import INT32_MAX, Settings, as_arrays, check_number, check_size, static
 from jaxrl.types import Buffer, Metrics, Policy, PyTree, Transition
 
 _EPISODE_METRICS = ("episode_return", "episode_length")
@@ -48,12 +49,7 @@ class Functions:
 
     @classmethod
     def of(cls, algorithm: Any) -> Self:
-        for name in ("update", "policy", "buffer"):
-            if not callable(getattr(algorithm, name, None)):
-                raise TypeError(
-                    f"algorithm has no function {name!r}; to train online it must be a module or "
-                    f"object like jaxrl.algorithms.dqn, got {algorithm!r}"
-                )
+        check_functions(algorithm, "online")
         observe = getattr(algorithm, "observe", None)
         return cls(algorithm.update, algorithm.policy, algorithm.buffer, observe)
 
@@ -86,10 +82,44 @@ def turns(loop: Learner, steps: Any) -> Any:
     return -(-steps // loop.num_envs)
 
 
+def check_functions(algorithm: Any, how: Literal["online", "offline"]) -> None:
+    """Refuses an algorithm that cannot learn in this way."""
+    own, other, like = (
+        ("buffer", "sampler", "dqn") if how == "online" else ("sampler", "buffer", "bc")
+    )
+    for name in ("update", "policy", own):
+        if callable(getattr(algorithm, name, None)):
+            continue
+        if name == own and callable(getattr(algorithm, other, None)):
+            source = (
+                "from data, so train needs `data`"
+                if how == "online"
+                else "in an env, and takes no `data`"
+            )
+            raise TypeError(f"algorithm has no function {name!r}: it learns {source}")
+        raise TypeError(
+            f"algorithm has no function {name!r}; to train {how} it must be a module or object "
+            f"like jaxrl.algorithms.{like}, got {algorithm!r}"
+        )
+
+
+def checked_steps(steps: Any, clock: jax.Array, per_turn: int) -> jax.Array:
+    """Checks the `steps` of a loop's `run`, as far as they can be seen."""
+    if jnp.ndim(steps) != 0:
+        raise ValueError(f"steps must be one number, got shape {jnp.shape(steps)}")
+    if isinstance(steps, jax.core.Tracer):
+        return steps
+    steps = jax.device_get(steps)
+    check_number("steps", steps, 0, integer=True)
+    if not isinstance(clock, jax.core.Tracer):
+        check_turns(int(jax.device_get(clock)) - (-int(steps) // per_turn))
+    return jax.device_put(np.int32(steps))
+
+
 def check_turns(total: int) -> None:
     """Refuses a run that would overflow a carry's clock."""
     if total > INT32_MAX:
-        raise ValueError(f"steps would take each env to step {total}; the limit is {INT32_MAX}")
+        raise ValueError(f"steps would take the loop to turn {total}; the limit is {INT32_MAX}")
 
 
 def check_state(state: Any) -> None:
@@ -120,7 +150,7 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any, rows: Transi
         episodes=episodes,
         finished=jnp.int32(0),
         updates=jnp.int32(0),
-        update_tally=Tally.empty(_scalar_names(metrics)),
+        update_tally=Tally.empty(scalar_names(metrics)),
         episode_tally=Tally.empty(_EPISODE_METRICS),
     )
 
@@ -210,7 +240,8 @@ def _most_of_members(size: int, mapped: Any, x: jax.Array) -> tuple[jax.Array, b
     return _most(x.max(axis=0)), False
 
 
-def _scalar_names(metrics: Any) -> list[str]:
+def scalar_names(metrics: Any) -> list[str]:
+    """Checks what an update reports, and returns the names to tally."""
     if not isinstance(metrics, dict):
         raise TypeError(f"update must return a dict of metrics, got {type(metrics).__name__}")
     names = [name for name in metrics if name != "priority"]

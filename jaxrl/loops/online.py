@@ -5,12 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import learner, rollouts
-from jaxrl.loops.learner import Carry, Learner, check_turns, turns
-from jaxrl.settings import check_number
+from jaxrl.loops.learner import Carry, Learner, turns
 from jaxrl.types import Metrics
 
 # How many steps' keys are derived at once, outside the loop over those steps.
@@ -63,15 +61,7 @@ class Online(Learner):
                 f"carry holds envs of shape {carry.episodes.length.shape}, but num_envs is "
                 f"{self.num_envs}; for a carry with a seed axis, use jax.vmap"
             )
-        if jnp.ndim(steps) != 0:
-            raise ValueError(f"steps must be one number, got shape {jnp.shape(steps)}")
-        if not isinstance(steps, jax.core.Tracer):
-            steps = jax.device_get(steps)
-            check_number("steps", steps, 0, integer=True)
-            if not isinstance(carry.clock, jax.core.Tracer):
-                check_turns(int(jax.device_get(carry.clock)) + turns(self, int(steps)))
-            steps = jax.device_put(np.int32(steps))
-        return _run(self, carry, steps)
+        return _run(self, carry, learner.checked_steps(steps, carry.clock, self.num_envs))
 
 
 def advance(loop: Online, carry: Carry, length: jax.Array, until: jax.Array | None = None) -> Carry:

@@ -52,6 +52,22 @@ def step(
     return Episode(env_state, shown, as_arrays(memory), total, episode.length + 1), transition
 
 
+def start_numbered(
+    env: Env, policy: Policy, key: jax.Array, number: jax.Array
+) -> tuple[Episode, jax.Array]:
+    """Begins one of the episodes that a key stands for. Also returns the key of its steps."""
+    start_key, steps_key = jax.random.split(jax.random.fold_in(key, number))
+    return start(env, policy, start_key), steps_key
+
+
+def step_numbered(
+    env: Env, policy: Policy, steps_key: jax.Array, episode: Episode
+) -> tuple[Episode, Transition]:
+    """Takes the next step of an episode that `start_numbered` began."""
+    policy_key, env_key = jax.random.split(jax.random.fold_in(steps_key, episode.length))
+    return step(env, policy, episode, policy_key, env_key)
+
+
 def autoreset(episode: Episode, fresh: Episode) -> Episode:
     """Puts `fresh` in the place of an episode that has ended."""
     return jax.tree.map(functools.partial(jnp.where, episode.ended), fresh, episode)

@@ -70,7 +70,7 @@ class SquashedNormal(struct.PyTreeNode):
 
     def mode(self) -> jax.Array:
         """The squashed mean."""
-        return _from_unit(self.space, jnp.tanh(self.mean))
+        return from_unit(self.space, jnp.tanh(self.mean))
 
     def unit_draw(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The action in [−1, 1] that standard normal noise gives, and its log-density there.
@@ -83,7 +83,7 @@ class SquashedNormal(struct.PyTreeNode):
     def draw(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """An action in the env's units, and its exact log-density in those units."""
         action, log_prob = self.unit_draw(jax.random.normal(key, self.mean.shape, jnp.float32))
-        return _from_unit(self.space, action), log_prob - self._log_stretch
+        return from_unit(self.space, action), log_prob - self._log_stretch
 
     def sample(self, key: jax.Array) -> jax.Array:
         """Draws actions in the env's units."""
@@ -133,7 +133,8 @@ def to_unit(space: Box, action: Any) -> jax.Array:
     return (jnp.asarray(action, jnp.float32) - centre) / radius
 
 
-def _from_unit(space: Box, unit: jax.Array) -> jax.Array:
+def from_unit(space: Box, unit: jax.Array) -> jax.Array:
+    """The inverse of `to_unit`."""
     centre, radius = _centre_and_radius(space, unit.shape)
     low, high = (np.reshape(bound, centre.shape) for bound in (space.low, space.high))
     return jnp.clip(centre + radius * unit, low, high)  # Rounding could pass a bound.

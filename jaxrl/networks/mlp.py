@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
+from jaxrl.settings import check_size
 from jaxrl.types import PyTree
 
 
@@ -43,6 +44,14 @@ class MLP(nn.Module):
                 x = self.activation(x)
             x = nn.Dense(width, name=str(2 * i), **torch_init(x.shape[1]))(x)
         return x
+
+
+def check_hidden(hidden: Any) -> None:
+    """Checks a setting named `hidden`."""
+    if not isinstance(hidden, tuple):
+        raise TypeError(f"hidden must be a tuple of widths, got {hidden!r}")
+    for width in hidden:
+        check_size("each width in hidden", width)
 
 
 def as_floats(x: jax.Array) -> jax.Array:

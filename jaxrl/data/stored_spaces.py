@@ -1,4 +1,4 @@
-"""A Spec as JSON, so that a run in a gymnasium env opens without that env."""
+"""A Spec as JSON, so that saved data and runs open without their env."""
 
 from typing import Any
 
@@ -8,18 +8,19 @@ from jaxrl.types import Box, Discrete, PyTree, Spec
 
 
 def describe(spec: Spec) -> dict[str, Any]:
-    """The stored form of a host env's spec."""
+    """The stored form of a spec."""
     observation, action = _describe(spec.observation), _describe(spec.action)
-    return {"observation": observation, "action": action, "masked": spec.masked}
+    stored = {"observation": observation, "action": action, "masked": spec.masked}
+    return stored if spec.num_agents is None else stored | {"num_agents": spec.num_agents}
 
 
 def rebuild(stored: Any) -> Spec:
     """The inverse of `describe`."""
     try:
         observation, action = _rebuild(stored["observation"]), _rebuild(stored["action"])
-        return Spec(observation, action, masked=stored["masked"])
+        return Spec(observation, action, stored.get("num_agents"), stored["masked"])
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"settings.env.spaces in run.json is damaged: {error!r}") from None
+        raise ValueError(f"the stored spaces are damaged: {error!r}") from None
 
 
 def _describe(space: PyTree) -> dict[str, Any]:

@@ -1,0 +1,135 @@
+"""From arrays as a user has them to checked steps and episode boundaries."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl.data import columns
+from jaxrl.data.steps import Steps
+from jaxrl.settings import INT32_MAX
+from jaxrl.types import Box, Discrete, Spec, Transition
+
+
+def assemble(
+    given: Transition, lengths: Any, final_observation: Any, *, copy: bool
+) -> tuple[Steps, NDArray[np.int64]]:
+    """Returns the steps and each episode's length. See `Episodes.from_arrays`."""
+    observation = columns.read("observation", given.observation, copy=copy)
+    size = columns.count(observation)
+    if not 0 < size <= INT32_MAX:
+        raise ValueError(f"observation must have from 1 to {INT32_MAX:,} rows, but has {size:,}")
+
+    terminated, truncated = (
+        np.zeros(size, bool) if value is None else columns.flags(name, value, size)
+        for name, value in (("terminated", given.terminated), ("truncated", given.truncated))
+    )
+    if lengths is None and given.terminated is None and given.truncated is None:
+        raise TypeError("lengths is needed, or terminated and truncated, to tell episodes apart")
+    ends = _ends(terminated | truncated, lengths)
+    truncated[ends] |= ~terminated[ends]
+    rows = Transition(
+        observation=observation, next_observation=None, terminated=terminated, truncated=truncated
+    )
+
+    for name in ("action", "mask", "next_mask"):
+        if (value := getattr(given, name)) is not None:
+            array = columns.read(name, columns.numbers(name, value), size, copy=copy)
+            rows = rows.replace(**{name: array if name == "action" else array.astype(bool)})
+    for name in ("reward", "discount", "weight"):
+        if (value := getattr(given, name)) is not None:
+            rows = rows.replace(**{name: columns.scalars(name, value, size).astype(np.float32)})
+    if given.log_prob is not None:  # NaN stands for a log-probability that is not known.
+        log_prob = columns.numbers("log_prob", given.log_prob).astype(np.float32)
+        columns.read("log_prob", np.where(np.isnan(log_prob), 0, log_prob), size)
+        rows = rows.replace(log_prob=log_prob)
+    if given.extras is not None:
+        rows = rows.replace(extras=columns.read("extras", given.extras, size, copy=copy))
+
+    if given.next_observation is not None and final_observation is not None:
+        raise ValueError("give next_observation or final_observation, not both")
+    if given.next_observation is not None:
+        following = columns.read("next_observation", given.next_observation, size)
+        rows = rows.replace(next_observation=_like("next_observation", following, observation))
+    if final_observation is not None:
+        final_observation = columns.read("final_observation", final_observation, copy=copy)
+        if (found := columns.count(final_observation)) != len(ends):
+            raise ValueError(f"final_observation has {found} rows, for {len(ends)} episodes")
+        final_observation = _like("final_observation", final_observation, observation)
+    return Steps.of(rows, ends, final_observation), np.diff(ends, prepend=-1)
+
+
+def infer_spec(steps: Steps) -> Spec:
+    """The spaces that the steps suggest."""
+    # Only a Discrete space depends on the values, which may also be among the spare ones.
+    observation = jax.tree.map(
+        lambda x, spare: np.concatenate([x, spare]) if x.ndim == 1 else x,
+        steps.rows.observation,
+        steps.spare,
+    )
+    return columns.infer_spec(observation, steps.rows.action, steps.rows.mask)
+
+
+def conform(steps: Steps, spec: Spec) -> Steps:
+    """Gives the steps a spec's shapes and dtypes, or says where they cannot have them."""
+    rows, agents = steps.rows, spec.agent_shape
+    rows = rows.replace(
+        observation=columns.conform("observation", rows.observation, spec.observation, agents)
+    )
+    spare = columns.conform("a last observation", steps.spare, spec.observation, agents)
+    if rows.action is not None:
+        rows = rows.replace(action=columns.conform("action", rows.action, spec.action, agents))
+    for name in ("mask", "next_mask"):
+        if (mask := getattr(rows, name)) is None:
+            continue
+        if not isinstance(spec.action, Discrete) or mask.shape[1:] != (*agents, spec.action.n):
+            raise ValueError(f"{name} has rows of shape {mask.shape[1:]}, for {spec.action}")
+        if name == "mask" and rows.action is not None:
+            legal = np.take_along_axis(mask, rows.action[..., None] - spec.action.start, axis=-1)
+            if (row := columns.first(~legal & mask.any(axis=-1, keepdims=True))) is not None:
+                raise ValueError(f"action is {rows.action[row]} at row {row}, which mask forbids")
+    return steps.replace(rows=rows, spare=spare)
+
+
+def beyond_bounds(action: Any, space: Box | Discrete) -> str | None:
+    """Says how far actions lie outside a Box, if any does."""
+    if action is None or not isinstance(space, Box):
+        return None
+    outside = (action < space.low) | (action > space.high)
+    if (row := columns.first(outside)) is None:
+        return None
+    values = action[outside]
+    return (
+        f"{100 * outside.mean():.3g}% of the action values lie outside {space}, first at row {row} "
+        f"(the furthest is {values[np.abs(values).argmax()]:.3g})"
+    )
+
+
+def _ends(flagged: NDArray[np.bool_], lengths: Any) -> NDArray[np.int64]:
+    """Each episode's last row. Steps after the last flag are an episode too."""
+    if lengths is None:
+        return np.append(np.flatnonzero(flagged[:-1]), len(flagged) - 1)
+    lengths = columns.scalars("lengths", lengths, None)
+    if (bad := columns.first((lengths < 1) | (lengths != np.floor(lengths)))) is not None:
+        raise ValueError(f"lengths must be positive integers, but is {lengths[bad]} at {bad}")
+    ends = np.cumsum(lengths, dtype=np.int64) - 1
+    if (total := lengths.sum(dtype=np.int64)) != len(flagged):
+        raise ValueError(f"lengths add up to {total:,}, but there are {len(flagged):,} steps")
+    flagged[ends] = False
+    if (row := columns.first(flagged)) is not None:
+        episode = np.searchsorted(ends, row)
+        raise ValueError(
+            f"row {row} is flagged as an ending, but its episode, {episode}, goes on to row "
+            f"{ends[episode]}"
+        )
+    return ends
+
+
+def _like(name: str, column: Any, observation: Any) -> Any:
+    if columns.form(column) != columns.form(observation):
+        raise ValueError(
+            f"{name} has rows of {columns.form(column)}, but observation has "
+            f"{columns.form(observation)}"
+        )
+    return column

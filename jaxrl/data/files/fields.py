@@ -1,0 +1,153 @@
+"""The names under which files keep each field, and Episodes from flat arrays with those names."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl.data import columns
+from jaxrl.data.episodes import Episodes, build
+from jaxrl.data.summaries import counted
+from jaxrl.types import Transition
+
+NAMES = {
+    "observation": ("observations", "observation", "obs", "states", "state"),
+    "next_observation": (
+        *("next_observations", "next_observation", "next_obs", "next_states", "next_state"),
+    ),
+    "action": ("actions", "action", "acts", "acs"),
+    "reward": ("rewards", "reward", "rews"),
+    "terminated": ("terminations", "termination", "terminated", "terminateds"),
+    "truncated": ("timeouts", "timeout", "truncations", "truncation", "truncated", "truncateds"),
+    # An end of either kind, unless the file marks time limits apart.
+    "done": ("terminals", "terminal", "dones", "done"),
+    "start": ("episode_starts", "episode_start"),
+}
+_FIELD_OF = {name: field for field, names in NAMES.items() for name in names}
+
+
+def recognise(keys: Iterable[Any]) -> tuple[dict[str, str], list[str]]:
+    """Returns the key of each field that is there, and the keys that stand for no field."""
+    found: dict[str, str] = {}
+    others = []
+    for key in keys:
+        if (field := _FIELD_OF.get(str(key).lower())) is None:
+            others.append(str(key))
+        elif found.setdefault(field, key) != key:
+            raise ValueError(f"it has both {found[field]!r} and {key!r}, which mean the same")
+    if "observation" not in found:
+        has = ", ".join(sorted([*found.values(), *others])[:12]) or "no fields"
+        raise ValueError(
+            f"its layout is unknown: it has {has}, and none of {', '.join(NAMES['observation'])}"
+        )
+    return found, others
+
+
+def checked(keys: Mapping[str, str], values: Any, rows: int | None = None) -> dict[str, Any]:
+    """Reads the fields, one at a time. An error names the file's own key."""
+    read = {}
+    for field in filter(keys.__contains__, NAMES):
+        key = keys[field]
+        if field in ("observation", "next_observation"):
+            read[field] = columns.read(key, values[key], rows)
+        elif field == "action":
+            read[field] = columns.read(key, columns.numbers(key, values[key]), rows)
+        else:
+            reader = columns.scalars if field == "reward" else columns.flags
+            read[field] = reader(key, values[key], rows)
+        rows = columns.count(read[field])
+    return read
+
+
+def from_flat(keys: Mapping[str, str], values: Any, time_limit: int | None) -> Episodes:
+    """Episodes from one array per field, as D4RL and stable-baselines keep them."""
+    read = checked(keys, values)
+    unmarked = not {"truncated", "start"} & keys.keys()
+    if not (size := columns.count(read["observation"])):
+        raise ValueError(f"{keys['observation']} has no rows")
+    marks = [read[field] for field in ("terminated", "truncated", "done") if field in read]
+    if "start" in read:
+        marks.append(np.roll(read.pop("start"), -1))
+    if not marks and "next_observation" not in read and time_limit is None:
+        raise ValueError(
+            "nothing in it marks where episodes end, such as terminals, timeouts or "
+            "episode_starts; if they all ran to a time limit, give that as `endings`"
+        )
+    ended = np.logical_or.reduce([np.zeros(size, bool), *marks])
+    notes = [] if ended[-1] or not marks else ["the last episode is unfinished, and is kept"]
+    ended[-1] = True
+
+    if unmarked:
+        marked = ended.sum()
+        ended |= _jumps(read)
+        if jumps := ended.sum() - marked:
+            notes.append(
+                f"{counted(jumps, 'episode')} with no flag ended where the next observation is not "
+                "the following row's"
+            )
+        if time_limit is not None:
+            _cut(ended, time_limit)
+    data = from_fields(keys, read, np.diff(np.flatnonzero(ended), prepend=-1))
+    if unmarked and time_limit is None and "next_observation" not in keys:
+        notes.append("time limits are not marked, so an episode that met one runs on into the next")
+        data = data._replace(undecided=data.undecided | (data.lengths == data.lengths.max()))
+        data = data._with_rows(**_flags(data, data.terminated[data._ends] & ~data.undecided))
+    return data._replace(_notes=tuple(notes))
+
+
+def from_fields(
+    keys: Mapping[str, str], read: dict[str, Any], lengths: NDArray[Any], final: Any = None
+) -> Episodes:
+    """Episodes from checked fields, with as much about their endings as the flags can tell."""
+    done = read.pop("done", None)
+    read.pop("start", None)
+    if done is not None and "truncated" in read:
+        # D4RL's `terminals` are terminations, and Stable-Baselines3's `dones` include time limits.
+        is_either = keys["done"].lower().startswith("done")
+        read.setdefault("terminated", done & ~read["truncated"] if is_either else done)
+    rows = Transition(**{"next_observation": None, "terminated": None} | read)
+    data = build(rows, lengths, final)
+    return data if done is None or "terminated" in read else with_done(data, done[data._ends])
+
+
+def with_done(data: Episodes, done: NDArray[np.bool_]) -> Episodes:
+    """Takes a flag for each episode, which some programs also set at a time limit.
+
+    No episode outlasts the limit, so a flag is a termination unless its episode is the longest.
+    """
+    undecided = done & (data.lengths == data.lengths.max())
+    return data._with_rows(**_flags(data, done & ~undecided))._replace(undecided=undecided)
+
+
+def noting(data: Episodes, unread: Iterable[str]) -> Episodes:
+    """Adds a note of the file's other fields."""
+    names = ", ".join(sorted(unread))
+    return data._replace(_notes=(*data._notes, f"not read: {names}")) if names else data
+
+
+def _flags(data: Episodes, really_ended: NDArray[np.bool_]) -> dict[str, NDArray[np.bool_]]:
+    terminated, truncated = np.zeros((2, data.steps), bool)
+    terminated[data._ends], truncated[data._ends] = really_ended, ~really_ended
+    return {"terminated": terminated, "truncated": truncated}
+
+
+def _jumps(read: Mapping[str, Any]) -> NDArray[np.bool_]:
+    """Where a next observation is not the following row's, but for rounding."""
+    jumps = np.zeros(columns.count(read["observation"]), bool)
+    if columns.form(read.get("next_observation")) == columns.form(read["observation"]):
+        pairs = (jax.tree.leaves(read[name]) for name in ("observation", "next_observation"))
+        for now, then in zip(*pairs, strict=True):
+            for block in columns.blocks(len(now) - 1, now[0].size):
+                close = np.isclose(now[1:][block], then[block], rtol=1e-6, atol=1e-6)
+                jumps[block] |= ~close.reshape(len(close), -1).all(axis=1)
+    return jumps
+
+
+def _cut(ended: NDArray[np.bool_], time_limit: int) -> None:
+    """Marks the ends that a time limit made."""
+    ends = np.flatnonzero(ended)
+    lengths = np.diff(ends, prepend=-1)
+    for end, length in zip(ends[lengths > time_limit], lengths[lengths > time_limit], strict=True):
+        ended[end - length + time_limit : end : time_limit] = True

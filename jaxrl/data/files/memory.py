@@ -1,0 +1,40 @@
+"""Refusing a file before it fills the memory."""
+
+import math
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrl.data.summaries import size
+
+# A container's limit, in the two versions of Linux's control groups. psutil reports the host's.
+_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# Reading holds a file's arrays, and for a while the Episodes made of them too.
+_COPIES = 2
+
+
+def available() -> int:
+    """The bytes that this process could still use."""
+    import psutil
+
+    free = [psutil.virtual_memory().available]
+    for limit in map(pathlib.Path, _LIMITS):
+        if limit.is_file() and (text := limit.read_text().strip()).isdecimal():
+            free.append(int(text) - psutil.Process().memory_info().rss)
+    return int(min(free))
+
+
+def bytes_of(shape: tuple[int, ...], dtype: Any) -> int:
+    """An array's size, which may pass 64 bits."""
+    return int(math.prod(map(int, shape)) * dtype.itemsize)
+
+
+def check_fits(declared: Mapping[str, int]) -> None:
+    """Takes the bytes that a file declares for each field."""
+    total, free = sum(declared.values()), available()
+    if _COPIES * total > free:
+        largest = max(declared, key=declared.__getitem__)
+        raise ValueError(
+            f"it declares {size(total)} of data ({size(declared[largest])} in {largest}), and "
+            f"reading takes up to twice that, but {size(max(free, 0))} of memory is free"
+        )

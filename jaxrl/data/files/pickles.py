@@ -1,0 +1,91 @@
+"""Pickled lists of episode dicts, as Decision Transformer's code and course code save them."""
+
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.data import columns
+from jaxrl.data.episodes import Episodes
+from jaxrl.data.files import fields, memory, unpickling
+
+
+def read(path: pathlib.Path, time_limit: int | None) -> Episodes:
+    """Reads a list of episodes, or one dict of flat arrays."""
+    memory.check_fits({"the pickle": path.stat().st_size})
+    with path.open("rb") as file:
+        contents = unpickling.items(unpickling.load(file))
+    memory.check_fits({"the pickle": unpickling.bytes_in(contents, {})})
+    if isinstance(contents, dict):
+        keys, others = fields.recognise(contents)
+        values = {key: _column(contents[key]) for key in keys.values()}
+        return fields.noting(fields.from_flat(keys, values, time_limit), others)
+    if not isinstance(contents, list | tuple) or not contents:
+        raise ValueError("its layout is unknown: a pickle must hold a list of episode dicts")
+
+    episodes: list[dict[str, Any]] = []
+    unread = set()
+    contents = list(reversed(contents))
+    while contents:  # Each episode's stored arrays are let go as soon as they are converted.
+        try:
+            episode, keys, others = _episode(contents.pop())
+            if episodes:
+                _check_alike(episode, episodes[0])
+        except ValueError as error:
+            raise ValueError(f"episode {len(episodes)}: {error}") from None
+        episodes.append(episode)
+        unread.update(others)
+    lengths = np.array([columns.count(episode["observation"]) for episode in episodes])
+    joined = {name: columns.join([e.pop(name) for e in episodes]) for name in list(episodes[0])}
+    final = joined.pop("final_observation", None)
+    return fields.noting(fields.from_fields(keys, joined, lengths, final), unread)
+
+
+def _episode(stored: Any) -> tuple[dict[str, Any], dict[str, str], list[str]]:
+    if not isinstance(stored, dict):
+        raise ValueError("its layout is unknown: an episode must be a dict of arrays")
+    keys, others = fields.recognise(stored)
+    values = {key: _column(stored[key]) for key in keys.values()}
+    name = keys.pop("observation")
+    observation, read = columns.read(name, values[name]), fields.checked(keys, values)
+    rows = columns.count(observation)
+    steps = columns.count(read) if read else rows
+    if not steps:
+        raise ValueError("it has no steps")
+    if rows == steps + 1 and "next_observation" not in read:
+        read["final_observation"] = jax.tree.map(lambda x: x[-1:], observation)
+        observation = jax.tree.map(lambda x: x[:-1], observation)
+    elif rows != steps:
+        raise ValueError(f"{name} has {rows:,} rows, but {keys[next(iter(read))]} has {steps:,}")
+    for field in read.keys() & {"done", "terminated", "truncated"}:
+        if (row := columns.first(read[field][:-1])) is not None:
+            raise ValueError(f"{keys[field]} is true at row {row}, before the last of {steps:,}")
+    if "reward" in read:
+        read["reward"] = read["reward"].astype(np.float32, copy=False)
+    return read | {"observation": observation}, keys, others
+
+
+def _column(value: Any) -> Any:
+    """Makes a list of dicts, one for each step, into a dict of lists."""
+    value = unpickling.items(value)
+    if isinstance(value, Mapping):
+        return {key: _column(part) for key, part in value.items()}
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        for row, step in enumerate(value):
+            if not isinstance(step, Mapping) or step.keys() != value[0].keys():
+                raise ValueError(
+                    f"row {row} of a list of dicts lacks row 0's keys, {list(value[0])}"
+                )
+        return {key: _column([step[key] for step in value]) for key in value[0]}
+    if isinstance(value, list | tuple):  # NumPy would not convert stand-ins of no axes in a list.
+        return [np.asarray(row) if hasattr(row, "__array__") else row for row in value]
+    return value
+
+
+def _check_alike(episode: dict[str, Any], first: dict[str, Any]) -> None:
+    for field in sorted(episode.keys() | first.keys()):
+        own, wanted = (columns.form(e.get(field)) or "missing" for e in (episode, first))
+        if own != wanted:
+            raise ValueError(f"its {field} is {own} in each row, but episode 0's is {wanted}")
