@@ -1,10 +1,8 @@
 """Each algorithm with its tuned settings: the final greedy policy's return, and the curves."""
 
-import concurrent.futures
+import copy
 import dataclasses
 import functools
-import multiprocessing
-import os
 import pathlib
 from typing import Any
 
@@ -15,7 +13,7 @@ import numpy as np
 import tyro
 
 import jaxrl
-from bench import report
+from bench import report, workers
 from bench.catch import Catch
 from jaxrl.algorithms import BUILT_IN, dqn, tuned
 from jaxrl.envs.registry import is_built_in
@@ -97,8 +95,8 @@ def measure(first_seed: int, id: str) -> Result:
     def score_all(env: Any) -> np.ndarray:
         return np.array([score(env, run.policy(seed), seed) for seed in run.seeds])
 
-    curves = jaxrl.Run(id, run.seeds, None)  # All that the main process needs of the run.
-    curves.history, curves.steps, spec = run.history, run.steps, run.state.spec
+    curves, spec = copy.copy(run), run.state.spec
+    curves.algorithm = curves.env = curves._state = None  # The main process only plots it.
     result = Result(curves, score_all(env), score(env, RandomPolicy(spec), 0).mean())
     if verdicts:
         result.remark = f"{verdicts.count(False)} of {len(verdicts):,} actions were illegal."
@@ -118,12 +116,6 @@ def measure(first_seed: int, id: str) -> Result:
 def each(scores: Any) -> str:
     digits = 0 if np.abs(scores).max() > 20 else 2
     return ", ".join(f"{score:.{digits}f}" for score in scores)
-
-
-def pin(cores: Any) -> None:
-    """Gives a worker one core, so that XLA's threads do not wait on another worker's."""
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[cores.get()]])
 
 
 def print_tables(results: dict[str, Result]) -> None:
@@ -157,7 +149,7 @@ def print_tables(results: dict[str, Result]) -> None:
 def main(
     envs: tuple[str, ...] = tuple(TASKS),
     seed: int = 0,
-    workers: int = 2,
+    cores: int = 2,
     figure: pathlib.Path = pathlib.Path("docs/figures/learning.png"),
 ) -> None:
     """Trains on each env, and scores every seed on 100 fresh episodes.
@@ -165,15 +157,11 @@ def main(
     Args:
         envs: The envs' ids.
         seed: The first seed. Tune on seeds from 100 upwards, and report those from 0.
-        workers: How many envs are trained on at once, each on a core of its own.
+        cores: How many envs are trained on at once, each on a core of its own.
         figure: Where the curves go.
     """
-    context = multiprocessing.get_context("spawn")
-    cores = context.Queue()
-    for core in range(workers):
-        cores.put(core)
-    with concurrent.futures.ProcessPoolExecutor(workers, context, pin, (cores,)) as pool:
-        results = dict(zip(envs, pool.map(functools.partial(measure, seed), envs), strict=True))
+    done = workers.each(functools.partial(measure, seed), envs, cores)
+    results = dict(zip(envs, done, strict=True))
     results = dict(sorted(results.items(), key=lambda item: (TASKS[item[0]][0], item[0].lower())))
     print(report.machine(), end="\n\n")
     print_tables(results)

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import jaxrl
-from jaxrl.algorithms import dqn, sac
+from jaxrl.algorithms import bc, decision_transformer, dqn, sac
 from jaxrl.networks import from_state_dict
 
 # Optax's counterparts of PyTorch's optimisers, at PyTorch's defaults.
@@ -21,6 +21,10 @@ OPTIMIZERS = {
 # One small config for many tests, so that they share compiled programs.
 TINY = dqn.Config(hidden=(8,), batch_size=4, buffer_size=50, target_period=7, epsilon_steps=100)
 TINY_SAC = sac.Config(hidden=(8,), batch_size=4, buffer_size=50)
+TINY_DT = decision_transformer.Config(
+    width=8, layers=1, context=3, batch_size=4, learning_rate=1e-3, warmup_updates=2
+)
+TINY_BC = bc.Config(hidden=(8,), batch_size=4)
 
 
 def on_host(tree):

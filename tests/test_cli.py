@@ -8,6 +8,7 @@ import pytest
 import jaxrl
 from jaxrl.algorithms import dqn, tuned
 from jaxrl.cli import main
+from tests.datasets import random_episodes
 from tests.helpers import assert_identical
 
 
@@ -41,12 +42,38 @@ def test_flags_change_the_tuned_settings_one_by_one(monkeypatch, capsys):
     assert "tuned settings" in capsys.readouterr().err
 
 
+def test_it_inspects_a_file_and_trains_on_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    spec = jaxrl.envs.make("Pendulum-v1").spec
+    data = random_episodes(jaxrl.Spec(spec.observation, jaxrl.Box(-3, 3, (1,))), [9, 4, 7])
+    data.save("data.npz")
+    main(["inspect", "data.npz"])
+    assert capsys.readouterr().out == data.summary() + "\n"
+    main(["inspect", "data.npz", "--env", "Pendulum-v1"])
+    assert "% of the action values lie outside" in capsys.readouterr().out
+
+    sizes = "--config.width 8 --config.layers 1 --config.context 3 --config.batch-size 4"
+    flags = "--data data.npz --env Pendulum-v1 --steps 2 --target-returns -100 -900 --out run"
+    command = ["train", "decision_transformer", *flags.split(), *sizes.split()]
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "out_of_bounds" in capsys.readouterr().err
+    main([*command, "--out-of-bounds", "clip"])
+    score = jaxrl.load("run").latest[0]["evaluation/target_-900_return_mean"]
+    assert f"with a target of -900: {score:.1f}" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("", "required"),
         ("train ddqn --env CartPole-v1", "invalid choice"),
         ("train dqn", "--env"),
+        ("train bc --steps 5", "--data"),
+        ("train bc --steps 5 --data absent.npz", "there is no file or folder absent.npz"),
+        ("train dqn --env CartPole-v1 --data a.npz", "--data"),
+        ("inspect", "PATH"),
+        ("inspect absent.npz", "there is no file or folder absent.npz"),
         ("train dqn --env Cartpole-v1", "built in are"),
         ("train dqn --env Pendulum-v1 --steps 10", "dqn needs Discrete actions"),
         ("train dqn --env CartPole-v1 --steps many", "--steps"),

@@ -11,11 +11,14 @@ import pytest
 from flax import linen as nn
 
 import jaxrl
-from jaxrl.algorithms import BUILT_IN, dqn, sac
+from jaxrl.algorithms import BUILT_IN, bc, decision_transformer, dqn, sac
 from jaxrl.experiment import checkpoints
 from tests import probes
+from tests.datasets import random_episodes
 from tests.helpers import (
     TINY,
+    TINY_BC,
+    TINY_DT,
     TINY_SAC,
     assert_close,
     assert_identical,
@@ -37,6 +40,7 @@ class Case:
     algorithm: Any
     config: Any
     env: Any
+    other_number: str = "discount"  # A float setting that may be 0.5 or 1.
 
     def state(self, seed=0, **changes):
         config = dataclasses.replace(self.config, **changes)
@@ -55,11 +59,33 @@ class Case:
         keys = jax.random.split(jax.random.key(2), count)
         return jax.vmap(lambda key: buffer.gather(stored, buffer.draw(stored, key)))(keys)
 
-    def loop(self, **settings):
-        return jaxrl.loops.Online(self.algorithm, self.env, **settings)
+    def loop(self, **schedule):
+        return jaxrl.loops.Online(self.algorithm, self.env, **schedule)
 
     def carry(self, loop, seed=0, **changes):
         return start_loop(loop, dataclasses.replace(self.config, **changes), seed, self.algorithm)
+
+
+@dataclasses.dataclass
+class OfflineCase(Case):
+    other_number: str = "weight_decay"
+
+    def __post_init__(self):
+        self.data = random_episodes(self.env.spec, [5, 1, 7, 2])
+
+    def state(self, seed=0, **changes):
+        return self.algorithm.prepare(super().state(seed, **changes), self.data)
+
+    def batches(self, count):
+        sampler = self.algorithm.sampler(self.config, self.data)
+        batches = [sampler.sample(jax.random.key(2), step) for step in range(count)]
+        return jax.device_put(jax.tree.map(lambda *x: np.stack(x), *batches))
+
+    def loop(self, **schedule):
+        return jaxrl.loops.Offline(self.algorithm, self.data, self.config)
+
+    def carry(self, loop, seed=0, **changes):
+        return loop.init(jax.random.key(seed), super().state(seed, **changes))
 
 
 CASES = {
@@ -83,6 +109,13 @@ CASES = {
         jaxrl.envs.TimeLimit(probes.Team(), 3),
     ),
     "sac": Case(sac, TINY_SAC, jaxrl.envs.make("Pendulum-v1")),
+    # Adam would turn the rounding noise in the key bias's gradient into steps.
+    "decision_transformer": OfflineCase(
+        decision_transformer, TINY_DT.replace(optimizer=optax.sgd), jaxrl.envs.make("Pendulum-v1")
+    ),
+    "bc": OfflineCase(
+        bc, TINY_BC.replace(context=2, replacement=False), jaxrl.envs.make("CartPole-v1")
+    ),
 }
 
 
@@ -103,7 +136,7 @@ def test_init_is_repeatable_and_follows_the_seed(case):
 
 def test_init_gives_strongly_typed_arrays_that_share_no_memory(case):
     rate = jnp.float32(0.01)
-    leaves = jax.tree.leaves(case.state(learning_rate=rate, discount=1))
+    leaves = jax.tree.leaves(case.state(learning_rate=rate, **{case.other_number: 1}))
     assert all(isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type for leaf in leaves)
     addresses = [leaf.unsafe_buffer_pointer() for leaf in [rate, *leaves]]
     assert len(set(addresses)) == len(addresses)
@@ -128,7 +161,7 @@ def test_update_is_pure_and_keeps_shapes_and_dtypes(case):
 
 def test_jit_scan_and_vmap_agree_with_a_plain_loop(case):
     update, batches = case.algorithm.update, case.batches(3)
-    starts = [case.state(0), case.state(1, learning_rate=0.03, discount=0.5)]
+    starts = [case.state(0), case.state(1, learning_rate=0.03, **{case.other_number: 0.5})]
 
     def plain_loop(update, state):
         history = []
@@ -155,7 +188,7 @@ def test_one_trace_serves_all_seeds_rates_and_a_reloaded_state(case, tmp_path):
         traces.append(None)
         return case.algorithm.update(state, batch)[0]
 
-    update(case.state(1, learning_rate=np.float64(0.5), discount=1))
+    update(case.state(1, learning_rate=np.float64(0.5), **{case.other_number: 1}))
     state = update(update(update(case.state())))
     checkpoints.save(tmp_path / "saved", {"state": state})
     restored = checkpoints.restore(tmp_path / "saved", "state", jax.eval_shape(case.state))
@@ -166,7 +199,7 @@ def test_one_trace_serves_all_seeds_rates_and_a_reloaded_state(case, tmp_path):
 def test_the_loop_compiles_once_and_moves_nothing_to_or_from_the_host(case, compilations):
     case.loop().run(case.carry(case.loop()), 10)
     compilations.clear()
-    loop = jax.device_put(case.loop().replace(env=jax.tree.map(lambda x: x, case.env)))
+    loop = jax.device_put(dataclasses.replace(case, env=jax.tree.map(lambda x: x, case.env)).loop())
     carry = case.carry(case.loop(), seed=1, learning_rate=0.02)
     with jax.transfer_guard("disallow"):
         loop.run(loop.run(carry, 25)[0], 3)

@@ -12,13 +12,13 @@ import numpy as np
 
 from jaxrl.data import columns
 from jaxrl.data.episodes import Episodes, build
-from jaxrl.data.files import fields, memory, places
+from jaxrl.data.files import fields, hdf5, memory, places
 from jaxrl.data.summaries import counted
 from jaxrl.envs import reading
 from jaxrl.extras import need
 from jaxrl.types import Discrete, PyTree, Spec, Transition
 
-_METADATA = "metadata.json"
+_METADATA, _MAIN = "metadata.json", "main_data.hdf5"
 _KEYS = {
     "action": "actions",
     "reward": "rewards",
@@ -29,7 +29,7 @@ _KEYS = {
 
 def find(path: pathlib.Path) -> pathlib.Path | None:
     """The `data` folder of the dataset that a path is, or is one of the two main files of."""
-    if path.name in (_METADATA, "main_data.hdf5"):
+    if path.name in (_METADATA, _MAIN):
         path = path.parent
     return next(
         (folder for folder in (path / "data", path) if (folder / _METADATA).is_file()), None
@@ -55,10 +55,11 @@ def read(folder: pathlib.Path) -> Episodes:
     spaces = {"observations": spec.observation, "actions": spec.action}
     memory.check_fits({name: (size + count) * _row_bytes(s) for name, s in spaces.items()})
 
+    present = _present(folder)
     episodes: list[dict[str, Any]] = []
     unread = set()
     try:
-        for stored in storage.get_episodes(range(count)):
+        for stored in storage.get_episodes(range(present)):
             episodes.append(_episode(stored, spec))
             unread |= {"infos"} if stored["infos"] else set()
     except ValueError as error:
@@ -92,6 +93,14 @@ def write(data: Episodes, path: places.Place) -> None:
 
 def _minari(module: str) -> Any:
     return need(f"minari.{module}", "Minari datasets", "minari")
+
+
+def _present(folder: pathlib.Path) -> int:
+    """How many episodes there are. Minari would read only as many as the metadata counts."""
+    if not (folder / _MAIN).exists():
+        return sum(path.name.isdecimal() for path in folder.iterdir())
+    with hdf5.open_file(folder / _MAIN) as file:
+        return sum(name.startswith("episode_") for name in file)
 
 
 def _episode(stored: dict[str, Any], spec: Spec) -> dict[str, Any]:

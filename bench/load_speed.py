@@ -1,0 +1,101 @@
+"""The time and the memory that `jaxrl.data.load` takes, as a file grows."""
+
+import concurrent.futures
+import multiprocessing
+import pathlib
+import pickle
+import re
+import tempfile
+import time
+from typing import Any
+
+import numpy as np
+import tyro
+
+from bench import report
+
+LAYOUTS = ("D4RL HDF5", "pickle", "stable-baselines .npz", "imitation .npz", "Minari", "jaxrl")
+_LENGTH = 1000
+
+
+def write(layout: str, steps: int, path: pathlib.Path) -> int:
+    """Writes float32 data of Hopper's shapes, and returns the bytes of its arrays."""
+    import h5py
+
+    import jaxrl
+
+    rng, count = np.random.default_rng(0), steps // _LENGTH
+    seen = rng.random((count, _LENGTH + 1, 11), np.float32)
+    fields: dict[str, Any] = {
+        "observations": seen[:, :-1],
+        "next_observations": seen[:, 1:],
+        "actions": rng.random((count, _LENGTH, 3), np.float32),
+        "rewards": rng.random((count, _LENGTH), np.float32),
+        "terminals": np.zeros((count, _LENGTH), bool),
+        "timeouts": np.tile(np.arange(_LENGTH) == _LENGTH - 1, (count, 1)),
+    }
+    flat = {name: x.reshape(steps, *x.shape[2:]) for name, x in fields.items()}
+    if layout == "D4RL HDF5":
+        with h5py.File(path, "w") as file:
+            file.update(flat)
+    elif layout == "pickle":
+        with path.open("wb") as file:
+            pickle.dump([{name: x[i] for name, x in fields.items()} for i in range(count)], file)
+    elif layout.endswith(".npz"):
+        flat = {name: flat[name] for name in ("observations", "actions", "rewards")}
+        if layout.startswith("imitation"):
+            flat["observations"] = seen.reshape(-1, 11)
+            flat["indices"] = _LENGTH * np.arange(1, count)
+        else:
+            flat["episode_starts"] = np.arange(steps) % _LENGTH == 0
+        with path.open("wb") as file:
+            np.savez(file, **flat)
+    else:
+        del flat["next_observations"]
+        data = jaxrl.data.Episodes.from_arrays(
+            **{name[:-1]: flat[name] for name in ("observations", "actions", "rewards")},
+            final_observation=seen[:, -1],
+            truncated=flat["timeouts"],
+        )
+        data.save(path, format=layout.lower())
+    return sum(x.nbytes for x in flat.values())
+
+
+def read(path: pathlib.Path) -> tuple[float, int]:
+    """Seconds, with any import that loading makes; and the rise in peak memory (on Linux)."""
+    import jaxrl
+
+    def memory(name: str) -> int:
+        status = pathlib.Path("/proc/self/status").read_text()
+        return 1024 * int(re.findall(rf"{name}:\s*(\d+)", status)[0])
+
+    before, began = memory("VmRSS"), time.perf_counter()
+    jaxrl.data.load(path, endings=_LENGTH)
+    return time.perf_counter() - began, memory("VmHWM") - before
+
+
+def main(steps: int = 1_000_000, rounds: int = 5) -> None:
+    """Prints medians. Each load is in a new process, from a file that the system has cached.
+
+    Args:
+        steps: The steps of the smaller file. The larger has ten times as many.
+        rounds: How many times each is loaded.
+    """
+    print(report.machine(), end="\n\n")
+    context, rows = multiprocessing.get_context("spawn"), []
+    with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        for layout in LAYOUTS:
+            with tempfile.TemporaryDirectory() as folder:
+                paths = {n: pathlib.Path(folder, f"steps{n}-v0") for n in (steps, 10 * steps)}
+                sizes = [pool.submit(write, layout, *item).result() for item in paths.items()]
+                loads = [list(pool.map(read, paths.values())) for _ in range(rounds)]
+            (small, small_peak), (large, large_peak) = np.median(loads, axis=0)
+            growth = f"{large / small:.1f}×", f"{large_peak / small_peak:.1f}×"
+            peak = f"{large_peak / sizes[1]:.2f}× {sizes[1] / 1e6:,.0f} MB"
+            rows.append([layout, f"{small:.2f} s", f"{large:.2f} s", *growth, peak])
+    header = f"{steps:,} steps", f"{10 * steps:,}", "time grows", "memory grows", "peak ÷ data"
+    report.table(["layout", *header], rows)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

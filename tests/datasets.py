@@ -1,0 +1,69 @@
+"""Offline data whose every value is known."""
+
+import jax
+import numpy as np
+
+import jaxrl
+from jaxrl.data import Episodes
+from tests.helpers import assert_identical
+
+LENGTHS = [3, 1, 2, 4]
+
+
+def counter_arrays():
+    """Episodes of 3 (terminated), 1 (terminated), 2 (timed out) and 4 steps (with no flag).
+
+    An observation is (episode, step), its action encodes it, and the reward is the row's number.
+    """
+    seen = np.float32([(e, t) for e, length in enumerate(LENGTHS) for t in range(length)])
+    rows = np.arange(len(seen))
+    return {
+        "observation": seen,
+        "action": np.float32(seen @ [[10], [1]]),
+        "reward": np.float32(rows + 1),
+        "next_observation": seen + np.float32([0, 1]),
+        "terminated": np.isin(rows, [2, 3]),
+        "truncated": rows == 5,
+    }
+
+
+def counter(**changes):
+    return Episodes.from_arrays(**counter_arrays() | changes)
+
+
+def random_episodes(spec, lengths, seed=0):
+    """Episodes that follow a spec, each of which terminates or is truncated at even odds."""
+    rng, steps = np.random.default_rng(seed), sum(lengths)
+
+    def draw(rows, space):
+        if isinstance(space, jaxrl.Discrete):
+            return rng.integers(space.start, space.start + space.n, rows, np.int32)
+        if space.dtype == np.uint8:
+            return rng.integers(0, 256, (rows, *space.shape), np.uint8)
+        bounds = np.maximum(space.low, -3), np.minimum(space.high, 3)
+        return rng.uniform(*bounds, (rows, *space.shape)).astype(np.float32)
+
+    terminated, action = np.zeros(steps, bool), draw(steps, spec.action)
+    terminated[np.cumsum(lengths) - 1] = rng.random(len(lengths)) < 0.5
+    masks = {}
+    if spec.masked:
+        taken = np.eye(spec.action.n, dtype=bool)[action - spec.action.start]
+        masks["mask"] = taken | (rng.random(taken.shape) < 0.5)
+    return Episodes.from_arrays(
+        observation=jax.tree.map(lambda space: draw(steps, space), spec.observation),
+        final_observation=jax.tree.map(lambda space: draw(len(lengths), space), spec.observation),
+        action=action,
+        reward=rng.normal(1, 2, steps),
+        terminated=terminated,
+        lengths=lengths,
+        spec=spec,
+        **masks,
+    )
+
+
+def assert_same(data, other):
+    def contents(d):
+        return d.lengths, d.undecided, d.has_next, d.transitions
+
+    assert_identical(contents(data), contents(other))
+    assert data.spec == other.spec
