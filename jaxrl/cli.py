@@ -89,12 +89,12 @@ class _OnData(_Reading):
 
     Attributes:
         data: A data file, or a Minari dataset's folder.
-        stream: Whether the data stays on the host; by default if it is too large for the device.
+        stream: Keep the data on the host, even if it would fit the device.
         target_returns: The returns to ask of the policy in each evaluation.
     """
 
     data: pathlib.Path | None = None
-    stream: bool | None = None
+    stream: bool = False
     target_returns: tuple[float, ...] = ()
 
 
@@ -184,7 +184,11 @@ def _train(name: str, argv: list[str]) -> None:
         print("Using the tuned settings for all that was not given.", file=sys.stderr)
     reading = {field.name: options.pop(field.name, None) for field in dataclasses.fields(_Reading)}
     if options.get("data") is not None:
-        options["data"] = jaxrl.data.load(options["data"], env=options["env"], **reading)
+        with warnings.catch_warnings(record=True) as doubts:
+            options["data"] = jaxrl.data.load(options["data"], env=options["env"], **reading)
+        for doubt in doubts:
+            print(f"jaxrl: warning: {doubt.message}", file=sys.stderr)
+    options["stream"] = options.get("stream") or None
 
     run = jaxrl.train(algorithm, **options)
     _report(run)

@@ -114,6 +114,11 @@ class Policy(struct.PyTreeNode):
     or cannot give a distribution.
     """
 
+    @property
+    def _needs_rewards(self) -> bool:
+        """Whether it would act wrongly if a caller forgot to pass them."""
+        return False
+
     def initial_memory(self) -> PyTree:
         """The memory with which each episode starts."""
         return ()

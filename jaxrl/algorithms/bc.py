@@ -134,7 +134,7 @@ def loss(
 ) -> tuple[jax.Array, Metrics]:
     """Returns the loss of `params` on a batch, and its metrics. Dropout is off without a key."""
     config, space = state.config, state.spec.action
-    batch = supervised.cleaned(check_windows(state.spec, batch))
+    batch = supervised.cleaned(space, check_windows(state.spec, batch))
     rows, context = batch.valid.shape
     if context != config.context:
         raise ValueError(f"batch has windows of {context} steps, but context is {config.context}")

@@ -296,7 +296,7 @@ def _checked(state: State, batch: Window) -> Window:
     needs = ["return_to_go", "timestep"]
     needs += ["next_observation", "has_next"] if state.config.predict_state else []
     needs += ["reward"] if state.config.predict_return else []
-    return supervised.cleaned(check_windows(state.spec, batch, needs=needs))
+    return supervised.cleaned(state.spec.action, check_windows(state.spec, batch, needs=needs))
 
 
 def _predict(params: PyTree, state: State, batch: Window, seeds: jax.Array | None) -> Prediction:
@@ -361,6 +361,10 @@ class _Conditioned(Policy):
     state: State
     target_return: jax.Array
     temperature: jax.Array | None
+
+    @property
+    def _needs_rewards(self) -> bool:
+        return not self.state.config.delayed
 
     def initial_memory(self) -> _Memory:
         config = self.state.config

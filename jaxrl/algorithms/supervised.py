@@ -140,8 +140,13 @@ def blank(spec: Spec, *leading: int) -> PyTree:
     return jax.tree.map(lambda s: jnp.zeros((*leading, *s.shape), s.dtype), spec.observation)
 
 
-def cleaned(batch: Window) -> Window:
-    """Puts zeros in the padding, so that nothing there, not even NaN, can reach a gradient."""
+def cleaned(space: Box | Discrete, batch: Window) -> Window:
+    """Puts zeros in the padding, so that nothing there, not even NaN, can reach a gradient.
+
+    An action that was taken against its mask counts as legal, or its loss would be infinite.
+    """
+    if batch.mask is not None:
+        batch = batch.replace(mask=allowed(batch.mask) | (encode_action(space, batch.action) > 0))
     return jax.tree.map(lambda x: where(batch.valid, x, 0), batch)
 
 

@@ -85,10 +85,6 @@ def conform(steps: Steps, spec: Spec) -> Steps:
             continue
         if not isinstance(spec.action, Discrete) or mask.shape[1:] != (*agents, spec.action.n):
             raise ValueError(f"{name} has rows of shape {mask.shape[1:]}, for {spec.action}")
-        if name == "mask" and rows.action is not None:
-            legal = np.take_along_axis(mask, rows.action[..., None] - spec.action.start, axis=-1)
-            if (row := columns.first(~legal & mask.any(axis=-1, keepdims=True))) is not None:
-                raise ValueError(f"action is {rows.action[row]} at row {row}, which mask forbids")
     return steps.replace(rows=rows, spare=spare)
 
 

@@ -129,14 +129,17 @@ def infer_spec(observation: PyTree, action: NDArray[Any] | None, mask: Any) -> S
 
 
 def conform(name: str, column: PyTree, spaces: PyTree, agents: tuple[int, ...]) -> PyTree:
-    """Gives a column the shapes and dtypes of its spaces, or says where it cannot have them."""
+    """Gives a column the shapes and dtypes of its spaces, or says where it cannot have them.
+
+    Axes of length 1 come and go as needed.
+    """
     structure: Any = jax.tree.structure(column)
     if structure != jax.tree.structure(spaces):
         raise ValueError(f"{name} is {form(column)}, but the spec says {spaces}")
 
     def one(path: Any, array: NDArray[Any], space: Box | Discrete) -> NDArray[Any]:
         where, shape = name + jax.tree_util.keystr(path), (*agents, *space.shape)
-        if array.shape[1:] != shape and {array.shape[1:], shape} != {(), (1,)}:
+        if [n for n in array.shape[1:] if n != 1] != [n for n in shape if n != 1]:
             raise ValueError(
                 f"{where} has rows of shape {array.shape[1:]}, but the spec's is {shape}"
             )

@@ -45,7 +45,9 @@ class Episodes:
     undecided: NDArray[np.bool_]
     _steps: Steps
     _inferred: bool
+    _kept: bool = False  # Whether the user chose to keep the actions beyond the spec's bounds.
     _notes: tuple[str, ...] = ()
+    _doubts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self._steps, Steps):
@@ -64,7 +66,8 @@ class Episodes:
         terminated: ArrayLike | None = None,
         truncated: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
-        spec: Spec | None = None,
+        spec: Any = None,
+        out_of_bounds: OutOfBounds | None = None,
         **others: PyTree,
     ) -> "Episodes":
         """Copies arrays that hold the steps of one episode after another.
@@ -79,7 +82,8 @@ class Episodes:
             truncated: Where one was cut short. So is any that ends with neither flag.
             lengths: Each episode's steps. Without it, episodes end at the flags, and at the last
                 row. Without `terminated`, how they ended is `undecided`.
-            spec: An env's spec, as for `with_spec`.
+            spec: An env or its spec, as for `with_spec`.
+            out_of_bounds: Likewise.
             **others: Further fields of a Transition, such as `mask`, `log_prob` and `extras`.
         """
         if unknown := sorted(others.keys() - _FIELDS):
@@ -93,13 +97,14 @@ class Episodes:
             truncated=truncated,
             **others,
         )
+        if spec is None and out_of_bounds is not None:
+            raise ValueError("out_of_bounds needs spec")
+        spec = None if spec is None else spec_of(spec)
         data = build(rows, lengths, final_observation, spec=spec, copy=True)
-        return data if spec is None else data._replace(_inferred=True).with_spec(spec)
+        return data if spec is None else data.with_spec(spec, out_of_bounds=out_of_bounds)
 
     @staticmethod
-    def from_trajectories(
-        trajectories: Iterable[Trajectory], *, spec: Spec | None = None
-    ) -> "Episodes":
+    def from_trajectories(trajectories: Iterable[Trajectory], *, spec: Any = None) -> "Episodes":
         """Takes what `jaxrl.run_episode` returns, one for each episode."""
         parts = []
         for i, trajectory in enumerate(trajectories):
@@ -112,11 +117,14 @@ class Episodes:
             parts.append(trajectory.transitions)
         _check_alike("trajectories", parts)
         lengths = [columns.count(part) for part in parts]
-        return Episodes.from_arrays(**vars(columns.join(parts)), lengths=lengths, spec=spec)
+        return build(columns.join(parts), lengths, spec=None if spec is None else spec_of(spec))
 
     @staticmethod
     def concatenate(parts: Iterable["Episodes"]) -> "Episodes":
-        """Joins datasets with the same fields. A spec that came from an env holds for all."""
+        """Joins datasets with the same fields; but a missing `log_prob` becomes NaN.
+
+        A spec that came from an env holds for all.
+        """
         parts = list(parts)
         for i, part in enumerate(parts):
             check_episodes(f"parts[{i}]", part)
@@ -125,7 +133,9 @@ class Episodes:
             raise ValueError(
                 f"parts have different specs, {specs[0]} and {specs[1]}; use with_spec"
             )
-        parts = [part.with_spec(specs[0]) for part in parts] if specs else parts
+        parts = [part.with_spec(specs[0]) if specs and part._inferred else part for part in parts]
+        if any(part._steps.rows.log_prob is not None for part in parts):
+            parts = [part._with_log_prob() for part in parts]
         _check_alike("parts", [part._steps.rows for part in parts])
         steps = Steps.join([part._steps for part in parts])
         return Episodes(
@@ -134,6 +144,9 @@ class Episodes:
             np.concatenate([part.undecided for part in parts]),
             steps,
             _inferred=not specs,
+            _kept=all(
+                p._kept or not assembly.beyond_bounds(p.action, p.spec.action) for p in parts
+            ),
         )
 
     @property
@@ -228,7 +241,7 @@ class Episodes:
         shifts = self.starts[chosen] - (np.cumsum(lengths) - lengths)
         steps = self._steps.select(np.repeat(shifts, lengths) + np.arange(lengths.sum()))
         return self._replace(
-            lengths=lengths, undecided=self.undecided[chosen], _steps=steps, _notes=()
+            lengths=lengths, undecided=self.undecided[chosen], _steps=steps, _notes=(), _doubts=()
         )
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Episodes", "Episodes"]:
@@ -271,7 +284,7 @@ class Episodes:
             if (episode := columns.first(self.undecided & (self.lengths > endings))) is not None:
                 raise ValueError(
                     f"endings gives a time limit of {endings}, but episode {episode} has "
-                    f"{self.lengths[episode]} steps"
+                    f"{self.lengths[episode]} steps (only jaxrl.data.load splits episodes)"
                 )
         terminated, truncated = self.terminated.copy(), self.truncated.copy()
         rows, cut = self._ends[self.undecided], cut[self.undecided]
@@ -289,15 +302,13 @@ class Episodes:
         """
         check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
         spec = spec_of(spec)
-        steps, is_new = assembly.conform(self._steps, spec), spec.action != self.spec.action
-        data = self._replace(spec=spec, _steps=steps, _inferred=False)
+        kept = out_of_bounds == "keep" or (self._kept and spec.action == self.spec.action)
+        steps = assembly.conform(self._steps, spec)
+        data = self._replace(spec=spec, _steps=steps, _inferred=False, _kept=kept)
         if out_of_bounds == "clip" and isinstance(spec.action, Box) and data.action is not None:
             return data._with_rows(action=np.clip(data.action, spec.action.low, spec.action.high))
-        is_open = out_of_bounds is None and (is_new or self._inferred)
-        if is_open and (fact := assembly.beyond_bounds(data.action, spec.action)):
-            raise ValueError(
-                f"{fact}; choose out_of_bounds='clip' or 'keep', in jaxrl.data.load or with_spec"
-            )
+        if not kept and (fact := assembly.beyond_bounds(data.action, spec.action)):
+            raise ValueError(f"{fact}. {summaries.CLIP_OR_KEEP}")
         return data
 
     def summary(self) -> str:
@@ -339,6 +350,12 @@ class Episodes:
 
     def _replace(self, **changes: Any) -> "Episodes":
         return dataclasses.replace(self, **changes)
+
+    def _with_log_prob(self) -> "Episodes":
+        if self._steps.rows.log_prob is not None:
+            return self
+        shape = self.steps, *self.spec.agent_shape
+        return self._with_rows(log_prob=np.full(shape, np.nan, np.float32))
 
     def _with_rows(self, **changes: Any) -> "Episodes":
         return self._replace(_steps=self._steps.replace(rows=self._steps.rows.replace(**changes)))

@@ -5,10 +5,16 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxrl.data import assembly
+from jaxrl.data import assembly, columns
+from jaxrl.types import Discrete
 
 if TYPE_CHECKING:
     from jaxrl.data.episodes import Episodes
+
+CLIP_OR_KEEP = (
+    "Choose out_of_bounds='clip' or 'keep' where the data is made or loaded, or in its with_spec; "
+    "on the command line, --out-of-bounds"
+)
 
 
 def describe(data: "Episodes") -> str:
@@ -43,7 +49,14 @@ def describe(data: "Episodes") -> str:
 
 def doubts(data: "Episodes") -> list[str]:
     """What the user should decide, or look into."""
-    found = []
+    found, action = list(data._doubts), data.action
+    if not data._kept and (fact := assembly.beyond_bounds(action, data.spec.action)):
+        found.append(f"{fact}. {CLIP_OR_KEEP}")
+    is_float = action is not None and action.ndim == 1 and action.dtype.kind == "f"
+    if is_float and data._inferred and not (action % 1).any():
+        found.append(
+            "its actions are whole numbers stored as floats. If they are discrete, give the env"
+        )
     if data.undecided.any():
         longest = data.lengths[data.undecided].max()
         found.append(
@@ -81,8 +94,13 @@ def _gaps(data: "Episodes") -> list[str]:
             "that did not terminate. Windows have those steps, and a TransitionSampler leaves "
             "them out"
         )
-    if fact := assembly.beyond_bounds(data.action, data.spec.action):
+    if data._kept and (fact := assembly.beyond_bounds(data.action, data.spec.action)):
         found.append(fact)
+    mask, space = data._steps.rows.mask, data.spec.action
+    if mask is not None and data.action is not None and isinstance(space, Discrete):
+        legal = np.take_along_axis(mask, data.action[..., None] - space.start, axis=-1)
+        if (row := columns.first(wrong := ~legal & mask.any(axis=-1, keepdims=True))) is not None:
+            found.append(f"the mask forbids {counted(wrong.sum(), 'action')}, first at row {row}")
     return found
 
 

@@ -26,12 +26,18 @@ class Actor:
 
     def reset(self) -> None:
         """Clears the policy's memory. Call it when an episode starts, if the policy has one."""
-        self._memory = self._policy.initial_memory()
+        self._memory, self._is_first = self._policy.initial_memory(), True
 
-    def __call__(self, observation: PyTree, reward: float = 0.0, mask: Any = None) -> Any:
+    def __call__(self, observation: PyTree, reward: float | None = None, mask: Any = None) -> Any:
         """Returns the action, as NumPy, given the observation and the reward that came with it."""
-        timestep = TimeStep(observation, np.float32(reward), mask=mask)
+        if reward is None and self._policy._needs_rewards and not self._is_first:
+            raise TypeError(
+                "reward is needed by this policy after an episode's first step: call "
+                "act(observation, reward), or act.reset() if a new episode has started"
+            )
+        timestep = TimeStep(observation, np.float32(0 if reward is None else reward), mask=mask)
         self._memory, self._key, action = _act(self._policy, self._memory, self._key, timestep)
+        self._is_first = False
         return np.array(action)[()]
 
 

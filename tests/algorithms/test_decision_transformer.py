@@ -148,6 +148,22 @@ def test_acting_on_images_with_masks_agrees_with_training(algorithm, config):
     assert_identical(distribution.log_prob(np.arange(-1, 4)[~rows.mask][0]), np.float32(-np.inf))
 
 
+def test_an_action_against_its_mask_has_a_finite_loss():
+    data = counter(action=np.zeros(10, int), mask=[[False, True]] * 10)
+    state, sampler = start(TINY_BC, data, bc)
+    assert jax.jit(bc.loss)(state.params, state, sampler.sample(KEY))[0] < 5
+
+
+def test_an_actor_insists_on_the_rewards(long):
+    act, seen = jaxrl.Actor(dt.policy(long[0])), np.zeros(4, np.float32)
+    first = act(seen)
+    with pytest.raises(TypeError, match="reward is needed"):
+        act(seen)
+    assert (act(seen, 1) != first).all()
+    act.reset()
+    assert_identical(act(seen), first)
+
+
 class Dial(jaxrl.Settings):
     """Three steps, each of which earns its action, from 0 to 10."""
 

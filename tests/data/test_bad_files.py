@@ -79,7 +79,7 @@ def test_ragged_lengths(write, path):
         (b"\x1f\x8b\x08", "compressed"),
         (pickle.dumps(3), "layout is unknown"),
         (pickle.dumps([{"x": [1.0]}]), "episode 0: its layout is unknown: it has x"),
-        (pickle.dumps([{"obs": [1.0], "observations": [1.0]}]), "both 'obs' and 'observations'"),
+        (pickle.dumps([{"obs": np.zeros(2, "datetime64[D]")}]), "obs must hold numbers"),
         (pickle.dumps([{"obs": [[1.0], [1.0, 2.0]]}]), "obs is ragged.* row 1"),
         (pickle.dumps([{"obs": [[1.0]]}, {"obs": [[1.0, 2.0]]}]), "episode 1: its observation"),
         (pickle.dumps([{"obs": [1.0, 2.0], "dones": [1, 0]}]), "dones is true at row 0"),
@@ -96,7 +96,7 @@ def test_a_missing_file_and_a_plain_folder(path):
     with pytest.raises(FileNotFoundError, match=re.escape(str(path))):
         load(path)
     path.mkdir()
-    refused(path, "a folder must be Minari's")
+    refused(path, "a folder must be a Minari dataset")
 
 
 def test_no_code_comes_from_a_file(path, tmp_path):

@@ -113,6 +113,27 @@ def test_actions_beyond_an_envs_bounds_are_for_the_user_to_decide():
     assert "40% of the action" in kept.summary()
 
 
+def test_collected_actions_beyond_the_bounds_are_not_kept_unasked(tmp_path):
+    data = jaxrl.collect("Pendulum-v1", lambda seen: 3 + 0 * seen[:1], episodes=1, max_steps=2)
+    with pytest.raises(ValueError, match="100% of the action"):
+        data.with_spec("Pendulum-v1")
+    data.save(tmp_path / "open")
+    with pytest.warns(jaxrl.data.DataWarning, match="100% of the action"):
+        jaxrl.data.load(tmp_path / "open")
+    data.with_spec(data.spec, out_of_bounds="keep").save(tmp_path / "kept")
+    assert jaxrl.data.load(tmp_path / "kept", env="Pendulum-v1").action.max() == 3
+
+
+def test_actions_against_their_mask_are_kept_and_counted():
+    data = counter(action=np.arange(10) // 8, mask=[[True, False]] * 10)
+    assert "the mask forbids 2 actions, first at row 8" in data.summary()
+
+
+def test_data_without_log_probabilities_joins_data_with_them():
+    joined = Episodes.concatenate([counter()[1], counter(log_prob=np.full(10, -1))[2]])
+    np.testing.assert_equal(joined.transitions.log_prob, [np.nan, -1, -1])
+
+
 def test_endings_are_undecided_without_flags():
     data = counter(terminated=None, truncated=None, lengths=LENGTHS)
     assert data.undecided.all()
@@ -175,7 +196,6 @@ def with_value(name, row, value):
         ({"final_observation": np.zeros((4, 2))}, "not both"),
         ({"rewards": np.zeros(10)}, "rewards is not a field"),
         ({"spec": vector_spec(3, 40)}, r"observation has rows of shape \(2,\)"),
-        ({"action": np.zeros(10, int), "mask": [[False, True]] * 10}, "row 0, which mask forbids"),
     ],
 )
 def test_bad_arrays_are_refused_by_name(changes, message):

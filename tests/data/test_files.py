@@ -2,6 +2,7 @@
 
 import contextlib
 import pathlib
+import pickle
 import warnings
 
 import gymnasium
@@ -147,9 +148,52 @@ def test_unmarked_time_limits_are_found_from_next_observations_or_from_the_limit
     layouts.hdf5(
         tmp_path / "b.hdf5", layouts.without(d4rl_counter(), "timeouts", "next_observations")
     )
-    with pytest.warns(DataWarning, match="cannot tell a time limit"):
-        assert load(tmp_path / "b.hdf5").lengths.tolist() == [3, 1, 6]
+    with pytest.warns(DataWarning, match="may run on into the next"):
+        assert load(tmp_path / "b.hdf5", endings="truncated").lengths.tolist() == [3, 1, 6]
     assert load(tmp_path / "b.hdf5", endings=4).lengths.tolist() == [3, 1, 4, 2]
+    with pytest.warns(DataWarning, match="limit of 3 ended 1 episode .* observations go on"):
+        load(tmp_path / "a.hdf5", endings=3)
+
+
+def test_an_unfinished_tail_is_never_taken_for_a_termination(tmp_path):
+    layouts.npz(tmp_path / "a", layouts.without(d4rl_counter(), "terminals", "next_observations"))
+    assert not load(tmp_path / "a", endings=6).terminated.any()
+
+
+def test_shuffled_rows_and_discrete_actions_as_floats_are_warned_of(tmp_path):
+    rows = np.arange(20.0)
+    layouts.npz(tmp_path / "a", {"obs": -rows, "obs_next": 1 - rows})
+    with pytest.warns(DataWarning, match="20 of its 20 episodes have one step"):
+        load(tmp_path / "a", endings=5)
+    layouts.npz(tmp_path / "b", d4rl_counter() | {"actions": rows[:10] % 2})
+    with pytest.warns(DataWarning, match="whole numbers stored as floats"):
+        load(tmp_path / "b")
+
+
+def test_fields_with_several_names_and_spare_axes(tmp_path):
+    arrays = layouts.without(d4rl_counter(), "timeouts", "next_observations")
+    arrays |= {"dones": np.isin(range(10), [2, 3, 5]), "states": np.zeros(10)}
+    layouts.npz(tmp_path / "a", arrays | {"actions": arrays["actions"][:, None]})
+    data = load(tmp_path / "a", env=counter().spec)
+    assert_same(data, counter(next_observation=None))
+    assert "not read: states" in data.summary()
+
+
+def test_a_pickled_episode_with_one_flag_no_rewards_and_dates(tmp_path):
+    dates = np.array(["2020-01-01"], "datetime64[D]")
+    stored = [
+        {
+            "obs": np.zeros((n + 1, 2)),
+            "acts": np.arange(n),
+            "rews": None,
+            "terminal": n < 3,
+            "when": dates,
+        }
+        for n in (3, 2)
+    ]
+    (tmp_path / "a").write_bytes(pickle.dumps(stored))
+    data = load(tmp_path / "a")
+    assert (data.reward, np.flatnonzero(data.terminated).tolist()) == (None, [4])
 
 
 @pytest.fixture

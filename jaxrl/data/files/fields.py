@@ -15,28 +15,33 @@ from jaxrl.types import Transition
 NAMES = {
     "observation": ("observations", "observation", "obs", "states", "state"),
     "next_observation": (
-        *("next_observations", "next_observation", "next_obs", "next_states", "next_state"),
+        *("next_observations", "next_observation", "next_obs", "obs_next"),
+        *("next_states", "next_state"),
     ),
-    "action": ("actions", "action", "acts", "acs"),
-    "reward": ("rewards", "reward", "rews"),
-    "terminated": ("terminations", "termination", "terminated", "terminateds"),
+    "action": ("actions", "action", "acts", "acs", "act"),
+    "reward": ("rewards", "reward", "rews", "rew"),
+    "terminated": ("terminations", "termination", "terminated", "terminateds", "is_terminal"),
     "truncated": ("timeouts", "timeout", "truncations", "truncation", "truncated", "truncateds"),
     # An end of either kind, unless the file marks time limits apart.
-    "done": ("terminals", "terminal", "dones", "done"),
-    "start": ("episode_starts", "episode_start"),
+    "done": ("dones", "done", "terminals", "terminal"),
+    "start": ("episode_starts", "episode_start", "is_first"),
 }
-_FIELD_OF = {name: field for field, names in NAMES.items() for name in names}
 
 
 def recognise(keys: Iterable[Any]) -> tuple[dict[str, str], list[str]]:
-    """Returns the key of each field that is there, and the keys that stand for no field."""
-    found: dict[str, str] = {}
-    others = []
-    for key in keys:
-        if (field := _FIELD_OF.get(str(key).lower())) is None:
-            others.append(str(key))
-        elif found.setdefault(field, key) != key:
-            raise ValueError(f"it has both {found[field]!r} and {key!r}, which mean the same")
+    """Returns the key of each field that is there, and the keys that are not to be read.
+
+    Of several names for one field, the first in NAMES counts.
+    """
+    keys = list(keys)
+    matches = {
+        field: [key for name in names for key in keys if str(key).lower() == name]
+        for field, names in NAMES.items()
+    }
+    # Beside `dones`, which marks every end, `terminals` marks the real ones.
+    matches["terminated"] += [key for key in matches["done"][1:] if key.lower().startswith("term")]
+    found = {field: matching[0] for field, matching in matches.items() if matching}
+    others = [str(key) for key in keys if key not in found.values()]
     if "observation" not in found:
         has = ", ".join(sorted([*found.values(), *others])[:12]) or "no fields"
         raise ValueError(
@@ -64,37 +69,62 @@ def checked(keys: Mapping[str, str], values: Any, rows: int | None = None) -> di
 def from_flat(keys: Mapping[str, str], values: Any, time_limit: int | None) -> Episodes:
     """Episodes from one array per field, as D4RL and stable-baselines keep them."""
     read = checked(keys, values)
-    unmarked = not {"truncated", "start"} & keys.keys()
     if not (size := columns.count(read["observation"])):
         raise ValueError(f"{keys['observation']} has no rows")
     marks = [read[field] for field in ("terminated", "truncated", "done") if field in read]
     if "start" in read:
-        marks.append(np.roll(read.pop("start"), -1))
+        marks.append(np.append(read["start"][1:], True))
     if not marks and "next_observation" not in read and time_limit is None:
         raise ValueError(
             "nothing in it marks where episodes end, such as terminals, timeouts or "
             "episode_starts; if they all ran to a time limit, give that as `endings`"
         )
     ended = np.logical_or.reduce([np.zeros(size, bool), *marks])
-    notes = [] if ended[-1] or not marks else ["the last episode is unfinished, and is kept"]
-    ended[-1] = True
+    is_unfinished, ended[-1] = not ended[-1], True
+    notes = ["the last episode is unfinished, and is kept"] if is_unfinished and marks else []
+    doubts: list[str] = []
+    if not ({"truncated", "start"} & keys.keys() or {"terminated", "done"} <= keys.keys()):
+        _find_time_limits(read, ended, time_limit, notes, doubts)
 
-    if unmarked:
-        marked = ended.sum()
-        ended |= _jumps(read)
-        if jumps := ended.sum() - marked:
-            notes.append(
-                f"{counted(jumps, 'episode')} with no flag ended where the next observation is not "
-                "the following row's"
-            )
-        if time_limit is not None:
-            _cut(ended, time_limit)
     data = from_fields(keys, read, np.diff(np.flatnonzero(ended), prepend=-1))
-    if unmarked and time_limit is None and "next_observation" not in keys:
-        notes.append("time limits are not marked, so an episode that met one runs on into the next")
-        data = data._replace(undecided=data.undecided | (data.lengths == data.lengths.max()))
-        data = data._with_rows(**_flags(data, data.terminated[data._ends] & ~data.undecided))
-    return data._replace(_notes=tuple(notes))
+    if is_unfinished:
+        data = data._replace(undecided=np.append(data.undecided[:-1], False))
+    if (single := np.count_nonzero(data.lengths == 1)) > max(len(data) / 2, 10):
+        doubts.append(
+            f"{single:,} of its {len(data):,} episodes have one step. The rows may be shuffled, "
+            "the next observations rounded, or an ending flagged several times in a row"
+        )
+    return data._replace(_notes=tuple(notes), _doubts=tuple(doubts))
+
+
+def _find_time_limits(
+    read: Mapping[str, Any],
+    ended: NDArray[np.bool_],
+    time_limit: int | None,
+    notes: list[str],
+    doubts: list[str],
+) -> None:
+    """Adds to `ended` the ends that a file does not mark, and says what it did."""
+    if jumps := np.count_nonzero((found := _jumps(read)) & ~ended):
+        notes.append(
+            f"{counted(jumps, 'episode')} with no flag ended where the next observation is not "
+            "the following row's"
+        )
+    ended |= found
+    has_next, before = "next_observation" in read, ended.sum()
+    if time_limit is not None:
+        _cut(ended, time_limit)
+    elif not has_next:
+        doubts.append(
+            "it does not mark time limits, so an episode that met one may run on into the next, "
+            "and have a wrong return. Load it with the env's time limit as `endings`"
+        )
+    if cuts := ended.sum() - before:
+        fact = f"the time limit of {time_limit:,} ended {counted(cuts, 'episode')} with no flag"
+        if has_next:
+            doubts.append(f"{fact}, although the next observations go on there. Check `endings`")
+        else:
+            notes.append(fact)
 
 
 def from_fields(

@@ -72,7 +72,8 @@ def _read(path: pathlib.Path, time_limit: int | None) -> Episodes:
         return minari.read(folder)
     if path.is_dir():
         raise ValueError(
-            "its layout is unknown: a folder must be Minari's, with data/metadata.json"
+            "its layout is unknown: a folder must be a Minari dataset with data/metadata.json, "
+            "which Minari's early versions did not write"
         )
     with path.open("rb") as file:
         start = file.read(len(_HDF5))

@@ -35,6 +35,7 @@ def write(data: Episodes, path: places.Place) -> None:
         "written_by": {"jaxrl": __version__},
         "spec": stored_spaces.describe(data.spec),
         "inferred": data._inferred,
+        "kept_out_of_bounds": data._kept,
         "fields": {k: _flatten(k, v, arrays) for k, v in stored.items() if v is not None},
     }
     arrays[HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
@@ -54,7 +55,8 @@ def read(archive: Archive) -> Episodes:
                 f"it has format version {header['version']}, and this jaxrl reads up to {VERSION}; "
                 "upgrade jaxrl"
             )
-        spec, inferred = stored_spaces.rebuild(header["spec"]), bool(header["inferred"])
+        spec = stored_spaces.rebuild(header["spec"])
+        inferred, kept = bool(header["inferred"]), bool(header["kept_out_of_bounds"])
         stored = {name: _rebuild(tree, archive) for name, tree in header["fields"].items()}
         lengths, undecided, link, spare = map(stored.pop, ("lengths", "undecided", "link", "spare"))
         rows = Transition(next_observation=None, **stored)
@@ -69,9 +71,8 @@ def read(archive: Archive) -> Episodes:
     if (row := columns.first(wrong)) is not None:
         raise ValueError(f"link is {link[row]} at row {row}, which leads to no next observation")
     steps = assembly.conform(Steps(steps.rows, link.astype(np.int32, copy=False), spare), spec)
-    return Episodes(
-        spec, lengths, columns.flags("undecided", undecided, len(lengths)), steps, inferred
-    )
+    undecided = columns.flags("undecided", undecided, len(lengths))
+    return Episodes(spec, lengths, undecided, steps, inferred, kept)
 
 
 def _flatten(name: str, column: PyTree, arrays: dict[str, Any]) -> Any:

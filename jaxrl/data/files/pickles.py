@@ -11,6 +11,8 @@ from jaxrl.data import columns
 from jaxrl.data.episodes import Episodes
 from jaxrl.data.files import fields, memory, unpickling
 
+_FLAGS = {"done", "terminated", "truncated"}
+
 
 def read(path: pathlib.Path, time_limit: int | None) -> Episodes:
     """Reads a list of episodes, or one dict of flat arrays."""
@@ -46,10 +48,17 @@ def read(path: pathlib.Path, time_limit: int | None) -> Episodes:
 def _episode(stored: Any) -> tuple[dict[str, Any], dict[str, str], list[str]]:
     if not isinstance(stored, dict):
         raise ValueError("its layout is unknown: an episode must be a dict of arrays")
-    keys, others = fields.recognise(stored)
+    keys, others = fields.recognise(key for key, value in stored.items() if value is not None)
     values = {key: _column(stored[key]) for key in keys.values()}
     name = keys.pop("observation")
-    observation, read = columns.read(name, values[name]), fields.checked(keys, values)
+    # A flag may be one boolean for the whole episode.
+    whole = {
+        f: values[k]
+        for f, k in keys.items()
+        if f in _FLAGS and isinstance(values[k], bool | np.bool_)
+    }
+    read = fields.checked({f: key for f, key in keys.items() if f not in whole}, values)
+    observation = columns.read(name, values[name])
     rows = columns.count(observation)
     steps = columns.count(read) if read else rows
     if not steps:
@@ -59,7 +68,8 @@ def _episode(stored: Any) -> tuple[dict[str, Any], dict[str, str], list[str]]:
         observation = jax.tree.map(lambda x: x[:-1], observation)
     elif rows != steps:
         raise ValueError(f"{name} has {rows:,} rows, but {keys[next(iter(read))]} has {steps:,}")
-    for field in read.keys() & {"done", "terminated", "truncated"}:
+    read |= {field: (np.arange(steps) == steps - 1) & flag for field, flag in whole.items()}
+    for field in read.keys() & _FLAGS:
         if (row := columns.first(read[field][:-1])) is not None:
             raise ValueError(f"{keys[field]} is true at row {row}, before the last of {steps:,}")
     if "reward" in read:

@@ -25,8 +25,8 @@ class _Dtype:
         self.order = state[1]
 
     def build(self) -> np.dtype[Any]:
-        if not re.fullmatch(r"[biufcOSU]\d+", self.code):
-            raise ValueError(f"it holds an array of {self.code!r}, which is not a plain dtype")
+        if not re.fullmatch(r"[biufcSU]\d+", self.code):  # Dates and records stay opaque bytes.
+            return np.dtype(f"V{int(self.code[1:])}")
         return np.dtype(self.code).newbyteorder(self.order)
 
 
@@ -41,12 +41,13 @@ class _Array:
 
     @property
     def nbytes(self) -> int:
-        return memory.bytes_of(self.state[0], self.state[1].build())
+        data = self.state[3]
+        return len(data) if isinstance(data, str) else memoryview(data).nbytes
 
     @property
     def objects(self) -> list[Any] | None:
         """The entries of an array of Python objects."""
-        return self.state[3] if self.state[1].build().hasobject else None
+        return self.state[3] if self.state[1].code.startswith("O") else None
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
         shape, stored, is_fortran, data = self.state
