@@ -15,15 +15,24 @@ from bench import offline_data, report, workers
 from jaxrl.algorithms import bc
 from jaxrl.algorithms import decision_transformer as dt
 
-_SMALL = dt.Config(width=64, layers=2, context=10, learning_rate=1e-3, warmup_updates=200)
-# The transformer's settings and updates, its targets from the lowest up, and episodes for each.
+UPDATES, CLONE_UPDATES = 8000, 20_000
+_SMALL = dt.Config(
+    width=64,
+    layers=2,
+    context=4,
+    dropout=0.0,
+    learning_rate=1e-3,
+    warmup_updates=200,
+    decay_updates=UPDATES,
+)
+# The transformer's settings, its targets from the lowest up, and the episodes for each.
 TASKS = {
-    "Hopper-v5": (dt.Config(learning_rate=1e-3, warmup_updates=300), 4000, (1200, 2400, 3600), 30),
-    "CartPole-v1": (_SMALL, 8000, (25, 100, 200, 300, 400, 500), 100),
-    "Pendulum-v1": (_SMALL, 8000, (-1500, -1200, -900, -600, -300, -100), 100),
+    "Hopper-v5": (_SMALL.replace(width=128, batch_size=128), (1200, 2400, 3600), 30),
+    "CartPole-v1": (_SMALL, (25, 100, 200, 300, 400, 500), 100),
+    "Pendulum-v1": (_SMALL, (-1500, -1200, -900, -600, -300, -100), 100),
 }
-CLONES = {"BC": bc.Config(), "10% BC": bc.Config(top_fraction=0.1)}
-CLONE_UPDATES = 20_000
+_CLONE = bc.Config(decay_updates=CLONE_UPDATES)
+CLONES = {"BC": _CLONE, "10% BC": _CLONE.replace(top_fraction=0.1)}
 
 
 @dataclasses.dataclass
@@ -38,7 +47,7 @@ class Result:
 def measure(policies: pathlib.Path | None, job: tuple[str, int]) -> Result:
     """A seed has its own data, training and evaluation."""
     env, seed = job
-    config, updates, targets, episodes = TASKS[env]
+    config, targets, episodes = TASKS[env]
     if env == "Hopper-v5":
         data = offline_data.hopper(policies, seed)
     else:
@@ -53,7 +62,7 @@ def measure(policies: pathlib.Path | None, job: tuple[str, int]) -> Result:
         key = jax.random.key(1000 + seed)
         return float(np.mean(jaxrl.evaluate(env, policy, episodes=episodes, key=key).returns))
 
-    run = train(dt, config, updates)
+    run = train(dt, config, UPDATES)
     scores = {target: score(run.policy(target_return=target)) for target in targets}
     scores |= {name: score(train(bc, c, CLONE_UPDATES).policy()) for name, c in CLONES.items()}
     print(
@@ -67,7 +76,7 @@ def print_table(env: str, results: list[Result]) -> None:
         return [name, f"{np.mean(values):,.0f}", "; ".join(f"{value:,.0f}" for value in values)]
 
     rows = [row("the data's episodes", [r.data.mean() for r in results])]
-    for name in (*CLONES, *TASKS[env][2]):
+    for name in (*CLONES, *TASKS[env][1]):
         label = name if name in CLONES else f"Decision Transformer, target {name:,}"
         rows.append(row(label, [r.scores[name] for r in results]))
     steps = np.mean([r.steps for r in results])
@@ -75,7 +84,7 @@ def print_table(env: str, results: list[Result]) -> None:
 
 
 def draw(axes: Any, env: str, results: list[Result]) -> None:
-    targets = TASKS[env][2]
+    targets = TASKS[env][1]
     reached = np.array([[r.scores[target] for target in targets] for r in results])
     axes.plot(targets, targets, color="0.8", linewidth=1, label="the target")
     axes.plot(targets, reached.T, color="C0", alpha=0.25, linewidth=0.8)

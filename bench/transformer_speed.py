@@ -24,13 +24,12 @@ def update_flops(*, pruned: bool) -> float:
     return 3 * 2 * rows * (2 * block(tokens) + block(tokens // 3 if pruned else tokens))
 
 
-def main(rounds: int = 9, evaluation_rounds: int = 3, episodes: int = 100) -> None:
+def main(rounds: int = 9, evaluation_rounds: int = 5) -> None:
     """Prints medians over the rounds, with the quartiles. Run nothing else meanwhile.
 
     Args:
         rounds: How many turns each contestant gets at updates.
         evaluation_rounds: And at evaluation.
-        episodes: The episodes of an evaluation.
     """
 
     def entry(workload: str, **arguments: object) -> Entry:
@@ -61,8 +60,10 @@ def main(rounds: int = 9, evaluation_rounds: int = 3, episodes: int = 100) -> No
             ],
         )
     for env in ("Pendulum-v1", "Hopper-v5") if evaluation_rounds else ():
-        entries = contestants("evaluation", env=env, episodes=episodes)
-        report.compare(f"{episodes} episodes of {env}", race(entries, evaluation_rounds))
+        # PyTorch plays one episode after another, so its cost per step is the same for any number.
+        entries = contestants("evaluation", env=env, episodes=20)
+        entries["jaxrl"].arguments["episodes"] = 100
+        report.compare(f"evaluation in {env}", race(entries, evaluation_rounds))
 
 
 if __name__ == "__main__":

@@ -34,6 +34,8 @@ class Config(Settings, kw_only=True):
     Attributes:
         learning_rate: The optimiser's rate, after the warm-up.
         warmup_updates: The updates over which the rate rises linearly.
+        decay_updates: If set, the rate also falls linearly over this many updates.
+        decay_to: The share of the rate that is left after that.
         weight_decay: Decoupled, as in AdamW, on every parameter.
         max_grad_norm: If set, gradients are clipped to this global norm.
         dropout: The rate after each hidden layer.
@@ -50,6 +52,8 @@ class Config(Settings, kw_only=True):
 
     learning_rate: float = 1e-3
     warmup_updates: int = 0
+    decay_updates: int | None = None
+    decay_to: float = 0.0
     weight_decay: float = 1e-4
     max_grad_norm: float | None = None
     dropout: float = 0.1

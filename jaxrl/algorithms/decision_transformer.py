@@ -63,6 +63,8 @@ class Config(Settings, kw_only=True):
     Attributes:
         learning_rate: The optimiser's rate, after the warm-up.
         warmup_updates: The updates over which the rate rises linearly.
+        decay_updates: If set, the rate also falls linearly over this many updates.
+        decay_to: The share of the rate that is left after that.
         weight_decay: Decoupled, as in AdamW, on every parameter.
         max_grad_norm: If set, gradients are clipped to this global norm.
         dropout: The rate on embeddings, attention weights and both branches of each block.
@@ -87,6 +89,8 @@ class Config(Settings, kw_only=True):
 
     learning_rate: float = 1e-4
     warmup_updates: int = 10_000
+    decay_updates: int | None = None
+    decay_to: float = 0.0
     weight_decay: float = 1e-4
     max_grad_norm: float | None = 0.25
     dropout: float = 0.1

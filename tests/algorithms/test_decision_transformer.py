@@ -115,6 +115,14 @@ def test_prepare_takes_statistics_before_the_top_cut_and_leaves_a_constant_colum
     assert (state.return_scale, state.best_return, sampler.size) == (30, -3, 1)
 
 
+def test_the_rate_warms_up_and_decays():
+    config = TINY_BC.replace(learning_rate=1, warmup_updates=2, decay_updates=4, decay_to=0.2)
+    state, sampler = start(config, counter(), bc)
+    batch = sampler.sample(KEY)
+    _, metrics = jax.lax.scan(lambda state, _: bc.update(state, batch), state, length=6)
+    np.testing.assert_allclose(metrics["learning_rate"], [0.5, 0.8, 0.6, 0.4, 0.2, 0.2], 1e-6)
+
+
 class Pixels(nn.Module):
     """An encoder that shows what it was given."""
 
