@@ -161,14 +161,13 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 @jax.jit
 def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     encoder_key, network_key, key = jax.random.split(key, 3)
+    scale = 1 if config.return_scale is None else config.return_scale
     state = State(
         config=jax.tree.map(jnp.copy, config),
         params=supervised.init_encoder(encoder_key, spec, config),
         optimizer_state=None,
         normalizer=Normalizer.neutral(spec),
-        return_scale=jnp.array(
-            1 if config.return_scale is None else config.return_scale, jnp.float32
-        ),
+        return_scale=jnp.array(scale, jnp.float32),
         best_return=jnp.float32(0),
         updates=jnp.int32(0),
         key=key,
@@ -257,10 +256,8 @@ def policy(
     if target_return is not None:
         check_number("target_return", target)
         check_scalars("target_return", target)
-    acting, temperature = (
-        state.replace(optimizer_state=None),
-        supervised.temperature_of(explore, temperature),
-    )
+    temperature = supervised.temperature_of(explore, temperature)
+    acting = state.replace(optimizer_state=None)
     return _Conditioned(acting, jnp.asarray(target, jnp.float32), temperature)
 
 
@@ -278,11 +275,7 @@ def load_state_dict(state: State, state_dict: Mapping[str, Any]) -> State:
 
 def _network(state: State, states: jax.Array) -> DecisionNetwork:
     config, space = state.config, state.spec.action
-    entries = (
-        jax.eval_shape(lambda: supervised.entries(state, supervised.blank(state.spec))).size
-        if config.predict_state
-        else 0
-    )
+    observed = jax.eval_shape(lambda: supervised.entries(state, supervised.blank(state.spec)))
     return DecisionNetwork(
         width=config.width,
         layers=config.layers,
@@ -291,7 +284,7 @@ def _network(state: State, states: jax.Array) -> DecisionNetwork:
         features=states.shape[-1],
         actions=supervised.action_size(space),
         discrete=isinstance(space, Discrete),
-        predicted_state=entries,
+        predicted_state=observed.size if config.predict_state else 0,
         predict_return=config.predict_return,
     )
 
@@ -308,14 +301,9 @@ def _predict(params: PyTree, state: State, batch: Window, seeds: jax.Array | Non
     if seeds is not None:
         noise, key = Dropout(seeds, state.config.dropout), jax.random.key(seeds[0])
     states = supervised.features(state, params, batch.observation, key)
-    steps = (
-        batch.return_to_go / state.return_scale,
-        states,
-        supervised.encode_action(space, batch.action),
-    )
-    outputs: Any = _network(state, states).apply(
-        {"params": params}, *steps, batch.timestep, batch.valid, noise
-    )
+    actions = supervised.encode_action(space, batch.action)
+    window = batch.return_to_go / state.return_scale, states, actions, batch.timestep, batch.valid
+    outputs: Any = _network(state, states).apply({"params": params}, *window, noise)
     return outputs.replace(action=supervised.predicted_action(space, outputs.action, batch.mask))
 
 
@@ -330,9 +318,8 @@ def _share(
     if config.predict_state:
         following = supervised.entries(state, batch.next_observation)
         excused = jax.lax.stop_gradient(predicted.observation)
-        target = target.replace(
-            observation=jnp.where(batch.has_next[..., None], following, excused)
-        )
+        following = jnp.where(batch.has_next[..., None], following, excused)
+        target = target.replace(observation=following)
         values["state_error"] = jnp.square(predicted.observation - target.observation).mean(axis=-1)
         losses += values["state_error"]
     if config.predict_return:
@@ -383,12 +370,9 @@ class _Conditioned(Policy):
     ) -> tuple[_Memory, jax.Array, jax.Array]:
         network, memory, distribution = self._look(memory, timestep)
         action = distribution.sample(key)
-        token = network.tokens(
-            memory.steps, actions=supervised.encode_action(self.state.spec.action, action)
-        )
-        memory = memory.replace(
-            tokens=jnp.concatenate([memory.tokens, token])[3:], steps=memory.steps + 1
-        )
+        encoded = supervised.encode_action(self.state.spec.action, action)
+        tokens = jnp.concatenate([memory.tokens, network.tokens(memory.steps, actions=encoded)])
+        memory = memory.replace(tokens=tokens[3:], steps=memory.steps + 1)
         return memory, action, distribution.log_prob(action)
 
     def _look(self, memory: _Memory, timestep: TimeStep) -> tuple[Any, _Memory, Distribution]:
@@ -398,10 +382,8 @@ class _Conditioned(Policy):
             earned += jnp.where(memory.steps > 0, timestep.reward, 0)
         features = supervised.features(state, state.params, timestep.observation)
         network = _network(state, features).bind({"params": state.params})
-        newest = network.tokens(
-            memory.steps, (self.target_return - earned) / state.return_scale, features
-        )
-        tokens = jnp.concatenate([memory.tokens, newest])
+        left = (self.target_return - earned) / state.return_scale
+        tokens = jnp.concatenate([memory.tokens, network.tokens(memory.steps, left, features)])
         valid = state.config.context - 1 - np.arange(len(tokens)) // 3 <= memory.steps
         outputs = network.last_action(tokens, valid)
         distribution = supervised.distribution(

@@ -162,9 +162,8 @@ class OfflineGroups(Groups):
         numbers: NDArray[np.int32],
     ) -> None:
         self._start, self._loop = (init, offline.outline(loop), spec, config), loop
-        super().__init__(
-            numbers, seeds.start_offline.eval_shape(*self._start, numbers), loop.stream
-        )
+        template = seeds.start_offline.eval_shape(*self._start, numbers)
+        super().__init__(numbers, template, apart=loop.stream)
 
     def _group(self, part: slice, saved: Carry | None) -> Group:
         if saved:

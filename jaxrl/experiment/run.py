@@ -38,9 +38,8 @@ class Run:
         self.env: Any = None
         place = settings["env"]["name"] if "env" in settings else "offline data"
         self._title, self._unit = f"{settings['algorithm']['name']} on {place}", settings["budget"]
-        self._across = (
-            "updates" if "data" in settings else {"step": "env steps"}.get(self._unit, self._unit)
-        )
+        steps = "updates" if "data" in settings else "env steps"
+        self._across = steps if self._unit == "step" else self._unit
         self._state: Any = None
         self._problem: Exception | None = None
 

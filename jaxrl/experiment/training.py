@@ -119,7 +119,11 @@ def train(
     with contextlib.ExitStack() as closing:
         if data is None:
             setup = setups.online(
-                *(algorithm, config, env, eval_env, closing),
+                algorithm,
+                config,
+                env,
+                eval_env,
+                closing,
                 eval_episodes=eval_episodes,
                 seeds=seeds,
                 schedule=schedule,

@@ -81,9 +81,8 @@ class DecisionNetwork(nn.Module):
         x = drop(noise, 0, tokens.reshape(len(tokens), -1, self.width))
         valid, noise = jnp.repeat(valid, 3, axis=1), noise and noise.at(1)
         if not (self.predicted_state or self.predict_return):
-            return Prediction(
-                self.action_head(self.transformer(x, valid, noise, slice(1, None, 3)))
-            )
+            at_states = self.transformer(x, valid, noise, slice(1, None, 3))
+            return Prediction(self.action_head(at_states))
         x = self.transformer(x, valid, noise)
         return Prediction(
             self.action_head(x[:, 1::3]),
@@ -106,9 +105,8 @@ class DecisionNetwork(nn.Module):
 
     def last_action(self, tokens: jax.Array, valid: Any) -> jax.Array:
         """The action head's output after one sequence of tokens, which ends with a state's."""
-        return self.action_head(self.transformer(tokens[None], valid[None], None, slice(-1, None)))[
-            0, 0
-        ]
+        last = self.transformer(tokens[None], valid[None], None, slice(-1, None))
+        return self.action_head(last[0, 0])
 
 
 def _linear(inputs: int, outputs: int, name: str | None = None) -> nn.Module:
