@@ -94,6 +94,7 @@ def draw(axes: Any, env: str, results: list[Result]) -> None:
     mean = np.mean([r.data.mean() for r in results])
     axes.axhline(mean, color="0.3", ls=":", label="the data's mean")
     axes.set(title=env, xlabel="target return", ylabel="achieved return")
+    axes.locator_params(axis="x", nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
 
 

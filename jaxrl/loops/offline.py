@@ -101,7 +101,7 @@ class Offline:
         if self.stream and any(isinstance(x, jax.core.Tracer) for x in (steps, carry.clock)):
             raise TypeError("a loop that streams runs on the host, so it cannot be traced")
         for i, (feed, length) in enumerate(feeds(self, carry.key, carry.clock, steps)):
-            carry, metrics = _run(feed, carry, length, np.bool_(i == 0))
+            carry, metrics = _run(feed, carry, length, jax.device_put(np.bool_(i == 0)))
         return carry, metrics
 
     def tree_flatten(self) -> tuple[tuple[Feed], tuple[Any, ...]]:

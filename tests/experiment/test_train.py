@@ -265,8 +265,8 @@ class TestResuming:
         with pytest.raises(ValueError, match="other settings") as refusal:
             train(out=tmp_path, config=TINY.replace(discount=0.5), env=env, num_envs=2, seed=1)
         assert str(refusal.value).splitlines()[1:] == [
-            "  env.settings.max_episode_steps was 500, and is now 9",
             "  config.discount was 0.99, and is now 0.5",
+            "  env.settings.max_episode_steps was 500, and is now 9",
             "  loop.num_envs was 1, and is now 2",
             "  seeds was [0], and is now [1]",
         ]
@@ -287,7 +287,7 @@ class TestResuming:
         ({"steps": None}, "steps is needed"),
         ({"steps": 0}, "steps must be at least 1"),
         ({"steps": 1e5}, "steps must be an integer"),
-        ({"steps": 2**31}, "steps would take each env to step 2147483648"),
+        ({"steps": 2**31}, "steps would take the loop to turn 2147483648"),
         ({"seeds": [1, 2]}, "seeds must be an integer"),
         ({"seed": -1}, "seed must be at least 0"),
         ({"seed": 2**31 - 1, "seeds": 2}, "seed must be at most"),
