@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import multiprocessing
+import os
 import pathlib
 import pickle
 import re
@@ -61,17 +62,17 @@ def write(layout: str, steps: int, path: pathlib.Path) -> int:
     return sum(x.nbytes for x in flat.values())
 
 
-def read(path: pathlib.Path) -> tuple[float, int]:
-    """Seconds, with any import that loading makes; and the rise in peak memory (on Linux)."""
+def read(path: pathlib.Path) -> tuple[float, float, int]:
+    """Seconds in all, seconds outside the kernel, and the rise in peak memory (on Linux)."""
     import jaxrl
 
     def memory(name: str) -> int:
         status = pathlib.Path("/proc/self/status").read_text()
         return 1024 * int(re.findall(rf"{name}:\s*(\d+)", status)[0])
 
-    before, began = memory("VmRSS"), time.perf_counter()
+    before, began, user = memory("VmRSS"), time.perf_counter(), os.times().user
     jaxrl.data.load(path, endings=_LENGTH)
-    return time.perf_counter() - began, memory("VmHWM") - before
+    return time.perf_counter() - began, os.times().user - user, memory("VmHWM") - before
 
 
 def main(steps: int = 1_000_000, rounds: int = 5) -> None:
@@ -89,12 +90,12 @@ def main(steps: int = 1_000_000, rounds: int = 5) -> None:
                 paths = {n: pathlib.Path(folder, f"steps{n}-v0") for n in (steps, 10 * steps)}
                 sizes = [pool.submit(write, layout, *item).result() for item in paths.items()]
                 loads = [list(pool.map(read, paths.values())) for _ in range(rounds)]
-            (small, small_peak), (large, large_peak) = np.median(loads, axis=0)
-            growth = f"{large / small:.1f}×", f"{large_peak / small_peak:.1f}×"
-            peak = f"{large_peak / sizes[1]:.2f}× {sizes[1] / 1e6:,.0f} MB"
-            rows.append([layout, f"{small:.2f} s", f"{large:.2f} s", *growth, peak])
-    header = f"{steps:,} steps", f"{10 * steps:,}", "time grows", "memory grows", "peak ÷ data"
-    report.table(["layout", *header], rows)
+            small, large = np.median(loads, axis=0)
+            growth = (f"{ratio:.1f}×" for ratio in large / small)
+            peak = f"{large[2] / sizes[1]:.2f}× {sizes[1] / 1e6:,.0f} MB"
+            rows.append([layout, f"{small[0]:.2f} s", f"{large[0]:.2f} s", *growth, peak])
+    growths = "time grows", "user time grows", "memory grows"
+    report.table(["layout", f"{steps:,} steps", f"{10 * steps:,}", *growths, "peak"], rows)
 
 
 if __name__ == "__main__":

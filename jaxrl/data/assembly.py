@@ -92,9 +92,11 @@ def beyond_bounds(action: Any, space: Box | Discrete) -> str | None:
     """Says how far actions lie outside a Box, if any does."""
     if action is None or not isinstance(space, Box):
         return None
-    outside = (action < space.low) | (action > space.high)
-    if (row := columns.first(outside)) is None:
+    parts = (action[block] for block in columns.blocks(len(action), action[0].size))
+    if not any((part < space.low).any() or (part > space.high).any() for part in parts):
         return None
+    outside = (action < space.low) | (action > space.high)
+    row = columns.first(outside)
     values = action[outside]
     return (
         f"{100 * outside.mean():.3g}% of the action values lie outside {space}, first at row {row} "

@@ -50,7 +50,9 @@ def describe(data: "Episodes") -> str:
 def doubts(data: "Episodes") -> list[str]:
     """What the user should decide, or look into."""
     found, action = list(data._doubts), data.action
-    if not data._kept and (fact := assembly.beyond_bounds(action, data.spec.action)):
+    if not (data._kept or data._inferred) and (
+        fact := assembly.beyond_bounds(action, data.spec.action)
+    ):
         found.append(f"{fact}. {CLIP_OR_KEEP}")
     is_float = action is not None and action.ndim == 1 and action.dtype.kind == "f"
     if is_float and data._inferred and not (action % 1).any():

@@ -149,6 +149,16 @@ def test_its_own_format_with_another_header(changes, message, path):
     refused(path, message)
 
 
+@pytest.mark.parametrize(("row", "value"), [(0, -3), (2, -1), (3, 0), (9, 4)])
+def test_its_own_format_with_a_broken_link(row, value, path):
+    counter().save(path)
+    with np.load(path) as file:
+        arrays = dict(file)
+    arrays["link"][row] = value
+    layouts.npz(path, arrays)
+    refused(path, f"link is {value} at row {row}")
+
+
 def test_a_damaged_minari_dataset(tmp_path):
     path = tmp_path / "counter-v0"
     counter().save(path, format="minari")

@@ -34,8 +34,9 @@ def recognise(keys: Iterable[Any]) -> tuple[dict[str, str], list[str]]:
     Of several names for one field, the first in NAMES counts.
     """
     keys = list(keys)
+    by_name = {str(key).lower(): key for key in keys}
     matches = {
-        field: [key for name in names for key in keys if str(key).lower() == name]
+        field: [by_name[name] for name in names if name in by_name]
         for field, names in NAMES.items()
     }
     # Beside `dones`, which marks every end, `terminals` marks the real ones.

@@ -65,9 +65,9 @@ def read(archive: Archive) -> Episodes:
 
     steps, lengths = assembly.assemble(rows, lengths, None, copy=False)
     link, spare = columns.scalars("link", link, len(steps.link)), columns.read("spare", spare)
-    follows = link == NEXT_ROW
-    wrong = np.where(link >= 0, link != np.cumsum(link >= 0) - 1, ~follows & (link != UNKNOWN))
-    wrong |= (link >= columns.count(spare)) | follows & (steps.link != NEXT_ROW)
+    apart = np.flatnonzero(link >= 0)
+    wrong = (link == NEXT_ROW) & (steps.link != NEXT_ROW) | (link < UNKNOWN)
+    wrong[apart] = (link[apart] != np.arange(len(apart))) | (link[apart] >= columns.count(spare))
     if (row := columns.first(wrong)) is not None:
         raise ValueError(f"link is {link[row]} at row {row}, which leads to no next observation")
     steps = assembly.conform(Steps(steps.rows, link.astype(np.int32, copy=False), spare), spec)
