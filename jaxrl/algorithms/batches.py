@@ -25,6 +25,7 @@ def check_transitions(spec: Spec, batch: Any, *, needs: Collection[str]) -> Tran
     for name in ("observation", "next_observation", "terminated", *needs):
         if getattr(batch, name) is None:
             raise ValueError(f"batch.{name} is missing")
+    check_structure("batch.observation", batch.observation, spec.observation)
 
     rows = np.shape(jax.tree.leaves(batch.observation)[0])[:1]
     agents = (*rows, *spec.agent_shape)
