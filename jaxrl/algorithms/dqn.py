@@ -115,12 +115,11 @@ class Config(Settings, kw_only=True):
     def validate(self) -> None:
         off_policy.check_learning(self, networks=("network",))
         off_policy.check_replay(self)
-        for name in ("decay_to", "epsilon_start", "epsilon_end"):
+        for name in ("epsilon_start", "epsilon_end"):
             check_number(name, getattr(self, name), 0, 1)
         for name in ("epsilon_steps", "target_period"):
             check_number(name, getattr(self, name), 1, integer=True)
-        if self.decay_updates is not None:
-            check_number("decay_updates", self.decay_updates, 1, integer=True)
+        schedules.check_decay(self)
         if self.max_grad_norm is not None:
             check_number("max_grad_norm", self.max_grad_norm, above=0)
 
@@ -234,9 +233,7 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
         shrink = jnp.minimum(config.max_grad_norm / optax.tree.norm(grads), 1)
         grads = optax.tree.scale(shrink, grads)
 
-    rate: Any = config.learning_rate
-    if config.decay_updates is not None:
-        rate *= schedules.linear(1, config.decay_to, config.decay_updates, state.updates)
+    rate = schedules.decayed(config.learning_rate, config, state.updates)
     steps, optimizer_state = config.optimizer(rate).update(
         grads, state.optimizer_state, state.params
     )

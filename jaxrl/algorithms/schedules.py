@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.settings import INT32_MAX
+from jaxrl.settings import INT32_MAX, check_number
 from jaxrl.types import PyTree
 
 
@@ -22,6 +22,20 @@ def linear(start: Any, end: Any, length: Any, step: jax.Array) -> jax.Array:
 def exponential(start: Any, end: Any, length: Any, step: jax.Array) -> jax.Array:
     """Goes from `start` towards `end`; the gap shrinks by a factor of e every `length` steps."""
     return end + (start - end) * jnp.exp(-step / length)
+
+
+def check_decay(config: Any) -> None:
+    """Checks the settings that `decayed` reads."""
+    check_number("decay_to", config.decay_to, 0, 1)
+    if config.decay_updates is not None:
+        check_number("decay_updates", config.decay_updates, 1, integer=True)
+
+
+def decayed(rate: Any, config: Any, updates: jax.Array) -> Any:
+    """A learning rate after some updates, by the config's `decay_updates` and `decay_to`."""
+    if config.decay_updates is None:
+        return rate
+    return rate * linear(1, config.decay_to, config.decay_updates, updates)
 
 
 def countdown(left: jax.Array, events: Any, period: Any) -> tuple[jax.Array, jax.Array]:

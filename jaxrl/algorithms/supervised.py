@@ -29,9 +29,7 @@ def check_settings(config: Any) -> None:
     for name in ("learning_rate", "weight_decay"):
         check_number(name, getattr(config, name), 0)
     check_number("warmup_updates", config.warmup_updates, 0, integer=True)
-    if config.decay_updates is not None:
-        check_number("decay_updates", config.decay_updates, 1, integer=True)
-    check_number("decay_to", config.decay_to, 0, 1)
+    schedules.check_decay(config)
     check_number("dropout", config.dropout, 0, 0.99)
     check_number("top_fraction", config.top_fraction, high=1, above=0)
     if config.max_grad_norm is not None:
@@ -213,8 +211,7 @@ def step(state: Any, grads: PyTree) -> tuple[Any, dict[str, jax.Array]]:
         grads = optax.tree.scale(jnp.minimum(config.max_grad_norm / (norm + 1e-6), 1), grads)
     updates = schedules.count(state.updates, 1)
     rate = config.learning_rate * jnp.minimum(updates / jnp.maximum(config.warmup_updates, 1), 1)
-    if config.decay_updates is not None:
-        rate *= schedules.linear(1, config.decay_to, config.decay_updates, state.updates)
+    rate = schedules.decayed(rate, config, state.updates)
     steps, optimizer_state = config.optimizer(rate).update(
         grads, state.optimizer_state, state.params
     )

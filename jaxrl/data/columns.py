@@ -1,6 +1,6 @@
 """Columns of offline data: NumPy arrays, or dicts and tuples of them, with a row for each step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -101,6 +101,16 @@ def form(column: PyTree) -> PyTree:
 def join(parts: list[PyTree]) -> PyTree:
     """Concatenates columns of one form."""
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def jumps(now: PyTree, then: PyTree, same: Callable[..., Any] = np.equal) -> NDArray[np.bool_]:
+    """Where a row of `then` is not the following row of `now`. The last row never counts."""
+    found = np.zeros(count(now), bool)
+    for before, after in zip(jax.tree.leaves(now), jax.tree.leaves(then), strict=True):
+        for block in blocks(len(found) - 1, before[0].size):
+            agrees = same(before[1:][block], after[block])
+            found[block] |= ~agrees.reshape(len(agrees), -1).all(axis=1)
+    return found
 
 
 def mean_and_std(array: NDArray[Any]) -> tuple[Any, Any]:

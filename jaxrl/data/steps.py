@@ -37,13 +37,7 @@ class Steps(struct.PyTreeNode):
             link[ends] = UNKNOWN if final is None else np.arange(len(ends))
             empty = jax.tree.map(lambda x: x[:0], rows.observation)
             return cls(rows, link, empty if final is None else final)
-        apart = np.zeros(len(link), bool)
-        for now, then in zip(
-            *map(jax.tree.leaves, (rows.observation, rows.next_observation)), strict=True
-        ):
-            for block in columns.blocks(len(link) - 1, now[0].size):
-                differs = now[1:][block] != then[block]
-                apart[block] |= differs.reshape(len(differs), -1).any(axis=1)
+        apart = columns.jumps(rows.observation, rows.next_observation)
         apart[ends] = True
         link[apart] = np.arange(apart.sum())
         spare = jax.tree.map(lambda x: x[apart], rows.next_observation)
@@ -55,6 +49,12 @@ class Steps(struct.PyTreeNode):
         joined: Steps = columns.join(parts)
         joined.link[joined.link >= 0] = np.arange(columns.count(joined.spare))
         return joined
+
+    @property
+    def others(self) -> dict[str, PyTree]:
+        """The columns that it has besides observations, actions, rewards and endings."""
+        names = ("mask", "next_mask", "log_prob", "discount", "weight", "extras")
+        return {name: x for name in names if (x := getattr(self.rows, name)) is not None}
 
     def select(self, index: NDArray[Any]) -> Self:
         """The rows of some whole episodes."""

@@ -26,7 +26,6 @@ def describe(data: "Episodes") -> str:
         "truncated": len(data) - terminated - undecided,
         "undecided": undecided,
     }
-    others = ("mask", "next_mask", "log_prob", "discount", "weight", "extras")
     source = ", the range in the data" if data._inferred else ""
     facts = {
         "observation": spec.observation,
@@ -35,7 +34,7 @@ def describe(data: "Episodes") -> str:
         "length": _spread(data.lengths),
         "return": "no rewards" if rows.reward is None else _spread(data.returns),
         "endings": ", ".join(f"{count:,} {name}" for name, count in endings.items() if count),
-        "also": ", ".join(name for name in others if getattr(rows, name) is not None),
+        "also": ", ".join(data._steps.others),
     }
     memory = size(sum(array.nbytes for array in jax.tree.leaves(data._steps)))
     return "\n".join(

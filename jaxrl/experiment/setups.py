@@ -38,7 +38,7 @@ class Setup:
         env: The run's env, if it has one.
         arena: The env to evaluate in, if there is to be evaluation and there is one.
         groups: A function from the seeds to their Groups.
-        describe: A function that gives the stored form of the env, the data and the loop.
+        described: The stored form of the env, the data and the loop.
         num_envs: The steps that one turn of the loop counts for.
         tuned_steps: The budget of the tuned settings, if those are used.
     """
@@ -47,7 +47,7 @@ class Setup:
     env: Any
     arena: Any
     groups: Callable[[NDArray[np.int32]], Groups]
-    describe: Callable[[], dict[str, Any]]
+    described: dict[str, Any]
     num_envs: int = 1
     tuned_steps: int | None = None
 
@@ -94,7 +94,7 @@ def online(
         groups=functools.partial(
             OnlineGroups, algorithm.init, loop, as_arrays(config), envs=hosts, apart=apart
         ),
-        describe=lambda: {
+        described={
             "env": descriptions.describe_env(hosts[0] if hosts else env),
             "loop": {name: getattr(loop, name) for name in _SCHEDULE},
         },
@@ -112,6 +112,7 @@ def offline(
     *,
     eval_episodes: int,
     stream: bool | None,
+    saved: bool,
 ) -> Setup:
     """A run that learns from data, and takes its spaces from the env that it is evaluated in."""
     check_data(data)
@@ -128,17 +129,15 @@ def offline(
     parts = list(data.values()) if isinstance(data, Mapping) else [data]
     spec = next((part for part in parts if part.action is not None), parts[0]).spec
     loop = Offline(algorithm, data, config, stream=stream)
-
-    def describe() -> dict[str, Any]:
-        where = {} if arena is None else {"env": descriptions.describe_env(arena)}
-        return {**where, "data": descriptions.describe_data(data, spec), "loop": {}}
-
+    where = {} if arena is None else {"env": descriptions.describe_env(arena)}
+    # A fingerprint reads all the data, and only a saved run is ever compared with one.
+    source = descriptions.describe_data(data, spec) if saved else {}
     return Setup(
         config=config,
         env=env,
         arena=arena if eval_episodes else None,
         groups=functools.partial(OfflineGroups, algorithm.init, loop, spec, as_arrays(config)),
-        describe=describe,
+        described={**where, "data": source, "loop": {}},
     )
 
 

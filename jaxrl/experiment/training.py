@@ -131,7 +131,14 @@ def train(
             )
         else:
             setup = setups.offline(
-                algorithm, config, data, env, closing, eval_episodes=eval_episodes, stream=stream
+                algorithm,
+                config,
+                data,
+                env,
+                closing,
+                eval_episodes=eval_episodes,
+                stream=stream,
+                saved=out is not None,
             )
         total = given.get("episodes") or given.get("steps") or setup.tuned_steps
         if not total:
@@ -158,7 +165,7 @@ def train(
             progress=progress,
         )
 
-        settings = loading.describe(algorithm, setup.config, None) | setup.describe()
+        settings = loading.describe(algorithm, setup.config, None) | setup.described
         settings["seeds"], settings["budget"] = list(range(seed, seed + seeds)), plan.unit
         folder = None if out is None else Folder(out)
         if folder and folder.holds_run():

@@ -1,9 +1,9 @@
 """The names under which files keep each field, and Episodes from flat arrays with those names."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -166,14 +166,10 @@ def _flags(data: Episodes, really_ended: NDArray[np.bool_]) -> dict[str, NDArray
 
 def _jumps(read: Mapping[str, Any]) -> NDArray[np.bool_]:
     """Where a next observation is not the following row's, but for rounding."""
-    jumps = np.zeros(columns.count(read["observation"]), bool)
-    if columns.form(read.get("next_observation")) == columns.form(read["observation"]):
-        pairs = (jax.tree.leaves(read[name]) for name in ("observation", "next_observation"))
-        for now, then in zip(*pairs, strict=True):
-            for block in columns.blocks(len(now) - 1, now[0].size):
-                close = np.isclose(now[1:][block], then[block], rtol=1e-6, atol=1e-6)
-                jumps[block] |= ~close.reshape(len(close), -1).all(axis=1)
-    return jumps
+    now, then = read["observation"], read.get("next_observation")
+    if columns.form(then) != columns.form(now):
+        return np.zeros(columns.count(now), bool)
+    return columns.jumps(now, then, functools.partial(np.isclose, rtol=1e-6, atol=1e-6))
 
 
 def _cut(ended: NDArray[np.bool_], time_limit: int) -> None:

@@ -1,7 +1,6 @@
 """Minari's datasets, through Minari's own storage classes."""
 
 import json
-import math
 import os
 import pathlib
 import re
@@ -119,7 +118,7 @@ def _episode(stored: dict[str, Any], spec: Spec) -> dict[str, Any]:
 
 
 def _row_bytes(spaces: PyTree) -> int:
-    return sum(math.prod(space.shape) * space.dtype.itemsize for space in jax.tree.leaves(spaces))
+    return sum(memory.bytes_of(space.shape, space.dtype) for space in jax.tree.leaves(spaces))
 
 
 def _check_writable(data: Episodes, folder: pathlib.Path) -> None:
@@ -141,10 +140,8 @@ def _check_writable(data: Episodes, folder: pathlib.Path) -> None:
 
 def _buffer(episode: Episodes) -> Any:
     rows = episode._steps.rows
-    others = ("mask", "next_mask", "log_prob", "discount", "weight", "extras")
     # Minari gives `infos` a row for each observation, and the first is the reset's.
-    infos = {name: getattr(rows, name) for name in others if getattr(rows, name) is not None}
-    infos = jax.tree.map(lambda x: np.concatenate([np.zeros_like(x[:1]), x]), infos)
+    infos = jax.tree.map(lambda x: np.concatenate([np.zeros_like(x[:1]), x]), episode._steps.others)
     is_discrete = isinstance(episode.spec.action, Discrete)
     return _minari("data_collector").EpisodeBuffer(
         observations=columns.join([rows.observation, episode._steps.spare]),
