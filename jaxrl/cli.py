@@ -13,7 +13,7 @@ from typing import Any, Literal
 import tyro
 
 import jaxrl
-from jaxrl.algorithms import BUILT_IN, tuned
+from jaxrl.algorithms import BUILT_IN, dilo, recoil, tuned
 from jaxrl.envs.faults import raised_by_env
 from jaxrl.experiment.plots import interquartile_mean, pyplot
 from jaxrl.experiment.rows import target_keys
@@ -99,6 +99,18 @@ class _OnData(_Reading):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class _Imitating:
+    """The flag of an algorithm that learns from two datasets.
+
+    Attributes:
+        expert: The demonstrations, in any form that --data takes. --data is then the unlabelled
+            data, and --endings and --out-of-bounds hold for both.
+    """
+
+    expert: pathlib.Path | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _Inspect(_Reading):
     """Prints what a data file holds.
 
@@ -158,15 +170,17 @@ def _train(name: str, argv: list[str]) -> None:
 
     flags, ways = _config_flags(config), {"sampler": _OnData, "buffer": _InEnv}
     bases = (*(way for function, way in ways.items() if hasattr(algorithm, function)), _Train)
-    command: Any = dataclasses.make_dataclass(
-        "Train", [("config", flags)], bases=bases, frozen=True, kw_only=True
-    )
-    command.__doc__ = _Train.__doc__
     defaults = {"steps": preset.steps, **preset.loop} if preset else {}
     if known.episodes is not None:
         defaults.pop("steps", None)
     if len(bases) == 2:
         defaults["env" if _InEnv in bases else "data"] = tyro.MISSING
+    if algorithm in (dilo, recoil):
+        bases, defaults["expert"] = (_Imitating, *bases), tyro.MISSING
+    command: Any = dataclasses.make_dataclass(
+        "Train", [("config", flags)], bases=bases, frozen=True, kw_only=True
+    )
+    command.__doc__ = _Train.__doc__
     default = command(config=flags(), **defaults)
     options = dataclasses.asdict(
         tyro.cli(command, args=argv, default=default, prog=f"jaxrl train {name}")
@@ -184,10 +198,10 @@ def _train(name: str, argv: list[str]) -> None:
         print("Using the tuned settings for all that was not given.", file=sys.stderr)
     reading = {field.name: options.pop(field.name, None) for field in dataclasses.fields(_Reading)}
     if options.get("data") is not None:
-        with warnings.catch_warnings(record=True) as doubts:
-            options["data"] = jaxrl.data.load(options["data"], env=options["env"], **reading)
-        for doubt in doubts:
-            print(f"jaxrl: warning: {doubt.message}", file=sys.stderr)
+        options["data"] = _load(options["data"], env=options["env"], **reading)
+    if "expert" in options:
+        expert = _load(options.pop("expert"), env=options["env"], **reading)
+        options["data"] = {"offline": options["data"], "expert": expert}
     options["stream"] = options.get("stream") or None
 
     run = jaxrl.train(algorithm, **options)
@@ -195,6 +209,14 @@ def _train(name: str, argv: list[str]) -> None:
     if plot is not None:
         run.plot(path=plot)
         print(f"Learning curve: {plot}")
+
+
+def _load(path: pathlib.Path, **options: Any) -> jaxrl.data.Episodes:
+    with warnings.catch_warnings(record=True) as doubts:
+        data = jaxrl.data.load(path, **options)
+    for doubt in doubts:
+        print(f"jaxrl: warning: {doubt.message}", file=sys.stderr)
+    return data
 
 
 def _config_flags(config: Any) -> type:

@@ -220,6 +220,9 @@ class Algorithm(Protocol):
 
     `Config` is a frozen pytree of settings. The state is a pytree that holds all that the next
     update needs, with its config as `state.config`.
+
+    It may also define `diagnose(config, metrics) -> list[str]`, which reads the means of some
+    updates' metrics on the host and says what is going wrong. `train` warns once of each finding.
     """
 
     @property

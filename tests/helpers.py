@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import jaxrl
-from jaxrl.algorithms import bc, decision_transformer, dqn, sac
+from jaxrl.algorithms import bc, decision_transformer, dilo, dqn, recoil, sac
 from jaxrl.networks import from_state_dict
 
 # Optax's counterparts of PyTorch's optimisers, at PyTorch's defaults.
@@ -18,6 +18,10 @@ OPTIMIZERS = {
     "sgd": optax.sgd,
 }
 
+# Optax rounds β to float32 in Adam's bias correction, and PyTorch does not. With 0.999 the weights
+# would drift apart by 1e-8 a step, so these are exact in float32. Recordings have the usual ones.
+EXACT_BETAS = 7 / 8, 31 / 32
+
 # One small config for many tests, so that they share compiled programs.
 TINY = dqn.Config(hidden=(8,), batch_size=4, buffer_size=50, target_period=7, epsilon_steps=100)
 TINY_SAC = sac.Config(hidden=(8,), batch_size=4, buffer_size=50)
@@ -25,6 +29,8 @@ TINY_DT = decision_transformer.Config(
     width=8, layers=1, context=3, batch_size=4, learning_rate=1e-3, warmup_updates=2
 )
 TINY_BC = bc.Config(hidden=(8,), batch_size=4)
+TINY_DILO = dilo.Config(hidden=(8,), batch_size=4)
+TINY_RECOIL = recoil.Config(hidden=(8,), batch_size=4)
 
 
 def on_host(tree):

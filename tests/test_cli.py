@@ -3,13 +3,14 @@ import subprocess
 import sys
 import types
 
+import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.algorithms import dqn, tuned
+from jaxrl.algorithms import dilo, dqn, tuned
 from jaxrl.cli import main
-from tests.datasets import random_episodes
-from tests.helpers import assert_identical
+from tests.datasets import counter, random_episodes
+from tests.helpers import TINY_DILO, assert_identical
 
 
 def test_the_command_is_train_and_nothing_more(tmp_path):
@@ -63,6 +64,18 @@ def test_it_inspects_a_file_and_trains_on_it(tmp_path, monkeypatch, capsys):
     assert f"with a target of -900: {score:.1f}" in capsys.readouterr().out
 
 
+def test_it_imitates_from_two_files_as_train_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    demonstration = jaxrl.data.Episodes.from_arrays(observation=np.eye(5, 2), lengths=[5])
+    data = {"offline": counter(), "expert": demonstration}
+    for name, part in data.items():
+        part.save(f"{name}.npz")
+    flags = "--data offline.npz --expert expert.npz --config.hidden 8 --config.batch-size 4"
+    main(["train", "dilo", *flags.split(), "--steps", "3", "--out", "run"])
+    expected = jaxrl.train(dilo, data=data, config=TINY_DILO, steps=3, progress=False)
+    assert_identical(jaxrl.load("run").state, expected.state)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -72,6 +85,8 @@ def test_it_inspects_a_file_and_trains_on_it(tmp_path, monkeypatch, capsys):
         ("train bc --steps 5", "--data"),
         ("train bc --steps 5 --data absent.npz", "there is no file or folder absent.npz"),
         ("train dqn --env CartPole-v1 --data a.npz", "--data"),
+        ("train recoil --steps 5 --data a.npz", "--expert"),
+        ("train bc --steps 5 --data a.npz --expert b.npz", "--expert"),
         ("inspect", "PATH"),
         ("inspect absent.npz", "there is no file or folder absent.npz"),
         ("train dqn --env Cartpole-v1", "built in are"),

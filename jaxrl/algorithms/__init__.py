@@ -2,15 +2,17 @@
 
 from typing import Any
 
-from jaxrl.algorithms import bc, decision_transformer, dqn, sac
+from jaxrl.algorithms import bc, decision_transformer, dilo, dqn, recoil, sac
 from jaxrl.algorithms.tuning import Tuned, tuned
 
-__all__ = ["Tuned", "bc", "decision_transformer", "dqn", "sac", "tuned"]
+__all__ = ["Tuned", "bc", "decision_transformer", "dilo", "dqn", "recoil", "sac", "tuned"]
 
 # By the names that the command line and saved runs use.
 BUILT_IN: dict[str, Any] = {
     "bc": bc,
     "decision_transformer": decision_transformer,
+    "dilo": dilo,
     "dqn": dqn,
+    "recoil": recoil,
     "sac": sac,
 }

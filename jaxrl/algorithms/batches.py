@@ -20,12 +20,17 @@ def check_transitions(spec: Spec, batch: Any, *, needs: Collection[str]) -> Tran
         batch: Transitions along one leading axis.
         needs: The optional fields that must be present.
     """
+    return check_rows("batch", spec, batch, ("next_observation", "terminated", *needs))
+
+
+def check_rows(name: str, spec: Spec, batch: Any, needs: Collection[str]) -> Transition:
+    """`check_transitions` for an argument of any name, where only observations are always due."""
     if not isinstance(batch, Transition):
-        raise TypeError(f"batch must be a jaxrl.Transition, got {type(batch).__name__}")
-    for name in ("observation", "next_observation", "terminated", *needs):
-        if getattr(batch, name) is None:
-            raise ValueError(f"batch.{name} is missing")
-    check_structure("batch.observation", batch.observation, spec.observation)
+        raise TypeError(f"{name} must be a jaxrl.Transition, got {type(batch).__name__}")
+    for field in ("observation", *needs):
+        if getattr(batch, field, None) is None:
+            raise ValueError(f"{name}.{field} is missing")
+    check_structure(f"{name}.observation", batch.observation, spec.observation)
 
     rows = np.shape(jax.tree.leaves(batch.observation)[0])[:1]
     agents = (*rows, *spec.agent_shape)
@@ -34,8 +39,8 @@ def check_transitions(spec: Spec, batch: Any, *, needs: Collection[str]) -> Tran
     if isinstance(spec.action, Discrete):
         shapes["mask"] = shapes["next_mask"] = (*agents, spec.action.n)
 
-    _check_shapes(spec, batch, agents, shapes)
-    arrays: Transition = _as_arrays(spec, batch)
+    _check_shapes(name, spec, batch, agents, shapes)
+    arrays: Transition = _as_arrays(name, spec, batch)
     return arrays
 
 
@@ -53,16 +58,21 @@ def check_windows(spec: Spec, batch: Any, *, needs: Collection[str] = ()) -> Win
     shapes["action"] = (*steps, *spec.action.shape)
     if isinstance(spec.action, Discrete):
         shapes["mask"] = (*steps, spec.action.n)
-    _check_shapes(spec, batch, steps, shapes)
-    arrays: Window = _as_arrays(spec, batch)
+    _check_shapes("batch", spec, batch, steps, shapes)
+    arrays: Window = _as_arrays("batch", spec, batch)
     return arrays.replace(valid=arrays.valid.astype(bool))
 
 
 def td_target(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
     """Returns r + γ · (1 − terminated) · `next_value`, for each agent, with no gradient."""
+    later = future(batch, discount, next_value)
+    return jax.lax.stop_gradient(_spread(batch.reward, next_value) + later)
+
+
+def future(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
+    """Returns γ · (1 − terminated) · `next_value`. A row's own discount replaces γ."""
     discount = _spread(discount if batch.discount is None else batch.discount, next_value)
-    future = jnp.where(_spread(batch.terminated, next_value), 0, discount * next_value)
-    return jax.lax.stop_gradient(_spread(batch.reward, next_value) + future)
+    return jnp.where(_spread(batch.terminated, next_value), 0, discount * next_value)
 
 
 def mean_loss(batch: Transition, losses: jax.Array) -> jax.Array:
@@ -81,29 +91,35 @@ def _spread(x: Any, like: jax.Array) -> jax.Array:
 
 
 def _check_shapes(
-    spec: Spec, batch: Any, leading: tuple[int, ...], shapes: Mapping[str, tuple[int, ...]]
+    name: str,
+    spec: Spec,
+    batch: Any,
+    leading: tuple[int, ...],
+    shapes: Mapping[str, tuple[int, ...]],
 ) -> None:
-    for name in ("observation", "next_observation"):
-        if (observation := getattr(batch, name)) is not None:
-            check_structure(f"batch.{name}", observation, spec.observation)
+    for field in ("observation", "next_observation", "next_next_observation"):
+        if (observation := getattr(batch, field, None)) is not None:
+            check_structure(f"{name}.{field}", observation, spec.observation)
             leaves = jax.tree.leaves_with_path(observation)
             for (path, leaf), space in zip(leaves, jax.tree.leaves(spec.observation), strict=True):
-                _check_shape(name + jax.tree_util.keystr(path), leaf, (*leading, *space.shape))
-    for name, shape in shapes.items():
-        if getattr(batch, name) is not None:
-            _check_shape(name, getattr(batch, name), shape)
+                where = f"{name}.{field}{jax.tree_util.keystr(path)}"
+                check_shape(where, leaf, (*leading, *space.shape))
+    for field, shape in shapes.items():
+        if getattr(batch, field) is not None:
+            check_shape(f"{name}.{field}", getattr(batch, field), shape)
 
 
-def _as_arrays(spec: Spec, batch: Any) -> Any:
+def _as_arrays(name: str, spec: Spec, batch: Any) -> Any:
     arrays = jax.tree.map(jnp.asarray, batch)
     is_float = arrays.action is not None and jnp.issubdtype(arrays.action.dtype, jnp.floating)
     if isinstance(spec.action, Discrete) and is_float:
-        raise TypeError(f"batch.action must hold integers, got {arrays.action.dtype}")
+        raise TypeError(f"{name}.action must hold integers, got {arrays.action.dtype}")
     return arrays
 
 
-def _check_shape(name: str, value: Any, shape: tuple[int, ...]) -> None:
+def check_shape(name: str, value: Any, shape: tuple[int, ...]) -> None:
+    """Checks one array of a batch."""
     if not hasattr(value, "shape"):
-        raise TypeError(f"batch.{name} must be an array, got {type(value).__name__}")
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}")
     if value.shape != shape:
-        raise ValueError(f"batch.{name} has shape {value.shape}, expected {shape}")
+        raise ValueError(f"{name} has shape {value.shape}, expected {shape}")

@@ -17,7 +17,7 @@ from flax import struct
 from jaxrl import draws
 from jaxrl.algorithms import supervised
 from jaxrl.algorithms.batches import check_windows
-from jaxrl.algorithms.supervised import Normalizer
+from jaxrl.algorithms.normalizer import Normalizer
 from jaxrl.data import Episodes, Window, WindowSampler
 from jaxrl.data.episodes import check_episodes
 from jaxrl.networks.dropout import Dropout, drop

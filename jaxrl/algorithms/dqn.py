@@ -115,6 +115,7 @@ class Config(Settings, kw_only=True):
     def validate(self) -> None:
         off_policy.check_learning(self, networks=("network",))
         off_policy.check_replay(self)
+        check_choice("scale_observations", self.scale_observations, (True, False))
         for name in ("epsilon_start", "epsilon_end"):
             check_number(name, getattr(self, name), 0, 1)
         for name in ("epsilon_steps", "target_period"):

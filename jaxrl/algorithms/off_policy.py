@@ -15,7 +15,6 @@ def check_learning(config: Any, networks: tuple[str, ...]) -> None:
     check_number("learning_rate", config.learning_rate, 0)
     check_number("discount", config.discount, 0, 1)
     check_number("target_rate", config.target_rate, high=1, above=0)
-    check_choice("scale_observations", config.scale_observations, (True, False))
     if not callable(config.optimizer):
         raise TypeError("optimizer must be a function of the learning rate, like optax.adam")
     for name in networks:

@@ -23,7 +23,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import off_policy, schedules
+from jaxrl.algorithms import off_policy, schedules, steps
 from jaxrl.algorithms.batches import check_transitions, mean_loss, per_row, td_target
 from jaxrl.algorithms.exploration import SquashedPolicy
 from jaxrl.networks import MLP, SquashedNormal
@@ -110,6 +110,7 @@ class Config(Settings, kw_only=True):
     def validate(self) -> None:
         off_policy.check_learning(self, networks=("actor", "critic", "value"))
         off_policy.check_replay(self)
+        check_choice("scale_observations", self.scale_observations, (True, False))
         for name in ("learn_temperature", "learn_value"):
             check_choice(name, getattr(self, name), (True, False))
         check_number(
@@ -305,18 +306,8 @@ def buffer(config: Config, spec: Spec) -> Buffer:
 
 def _descend(state: State, name: str, loss: Callable[..., Any], *args: Any) -> tuple[State, Any]:
     """Steps one entry of the parameters down a loss, and returns what the loss did."""
-
-    def objective(params: PyTree) -> tuple[jax.Array, Any]:
-        result = loss(params, state, *args)
-        return (result[0] if isinstance(result, tuple) else result), result
-
-    params, optimizer = state.params[name], state.config.optimizer(state.config.learning_rate)
-    grads, result = jax.grad(objective, has_aux=True)(params)
-    steps, optimizer_state = optimizer.update(grads, state.optimizer_state[name], params)
-    return state.replace(
-        params=state.params | {name: optax.apply_updates(params, steps)},
-        optimizer_state=state.optimizer_state | {name: optimizer_state},
-    ), result
+    grads, result = steps.gradient(loss, state.params[name], state, *args)
+    return steps.apply(state, name, grads, state.config.learning_rate), result
 
 
 def _temperature(state: State) -> jax.Array:

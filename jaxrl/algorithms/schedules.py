@@ -24,6 +24,11 @@ def exponential(start: Any, end: Any, length: Any, step: jax.Array) -> jax.Array
     return end + (start - end) * jnp.exp(-step / length)
 
 
+def cosine(start: Any, end: Any, length: Any, step: jax.Array) -> jax.Array:
+    """Goes from `start` to `end` along half a cosine of `length` steps, and stays there."""
+    return end + (start - end) * (1 + jnp.cos(jnp.pi * jnp.minimum(step / length, 1))) / 2
+
+
 def check_decay(config: Any) -> None:
     """Checks the settings that `decayed` reads."""
     check_number("decay_to", config.decay_to, 0, 1)
@@ -31,11 +36,11 @@ def check_decay(config: Any) -> None:
         check_number("decay_updates", config.decay_updates, 1, integer=True)
 
 
-def decayed(rate: Any, config: Any, updates: jax.Array) -> Any:
+def decayed(rate: Any, config: Any, updates: jax.Array, curve: Any = linear) -> Any:
     """A learning rate after some updates, by the config's `decay_updates` and `decay_to`."""
     if config.decay_updates is None:
         return rate
-    return rate * linear(1, config.decay_to, config.decay_updates, updates)
+    return rate * curve(1, config.decay_to, config.decay_updates, updates)
 
 
 def countdown(left: jax.Array, events: Any, period: Any) -> tuple[jax.Array, jax.Array]:

@@ -1,20 +1,19 @@
-"""What Decision Transformer and behaviour cloning share: inputs, actions and the gradient step."""
+"""What algorithms that clone actions share: inputs, actions and the gradient step."""
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
-from flax import struct
 
 from jaxrl.algorithms import schedules
 from jaxrl.algorithms.exploration import best
-from jaxrl.data import Episodes, Window, columns
-from jaxrl.data.episodes import check_episodes
+from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl.data import Window, columns
 from jaxrl.data.steps import where
 from jaxrl.networks import CNN, Categorical, Encoder, calling
 from jaxrl.networks.distributions import Certain, allowed, check_bounded, from_unit, to_unit
@@ -53,57 +52,6 @@ def check_spaces(name: str, spec: Spec) -> None:
         raise ValueError(f"{name} learns from actions, and the data has none")
     if isinstance(spec.action, Box):
         check_bounded(f"{name}'s actions", spec.action)
-
-
-class Normalizer(struct.PyTreeNode):
-    """Turns raw observations into a network's inputs.
-
-    Each entry of a Box has its mean subtracted, and is divided by its `std`. Images and uint8 are
-    left to the network, and Discrete observations become one-hot: they have a scalar 0 and 1 here.
-    """
-
-    mean: PyTree
-    std: PyTree
-
-    @classmethod
-    def neutral(cls, spec: Spec) -> Self:
-        """One that changes nothing."""
-
-        def filled(value: float) -> PyTree:
-            return jax.tree.map(
-                lambda space: jnp.full(
-                    space.shape if _is_scaled(space) else (), value, jnp.float32
-                ),
-                spec.observation,
-            )
-
-        return cls(filled(0), filled(1))
-
-    @classmethod
-    def fit(cls, spec: Spec, data: Episodes) -> Self:
-        """The data's mean, and its standard deviation plus 1e-6; or 1, where that is constant."""
-        check_episodes("data", data)
-        column = columns.conform("data.observation", data.observation, spec.observation, ())
-        means, stds = [], []
-        for space, array in zip(*map(jax.tree.leaves, (spec.observation, column)), strict=True):
-            mean, std = columns.mean_and_std(array) if _is_scaled(space) else (0.0, 0.0)
-            means.append(jnp.array(mean, jnp.float32))
-            stds.append(jnp.array(np.where(std > 0, std + 1e-6, 1), jnp.float32))
-        structure = jax.tree.structure(column)
-        return cls(jax.tree.unflatten(structure, means), jax.tree.unflatten(structure, stds))
-
-    def __call__(self, spec: Spec, observation: PyTree) -> tuple[PyTree, tuple[int, ...]]:
-        """Returns inputs with one batch axis, and the leading axes that were merged into it."""
-        inputs, leading = calling.inputs(spec.observation, observation, scale=False)
-
-        def scaled(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
-            return (x.astype(jnp.float32) - mean[None]) / std[None] if _is_scaled(space) else x
-
-        return jax.tree.map(scaled, spec.observation, inputs, self.mean, self.std), leading
-
-
-def _is_scaled(space: Box | Discrete) -> bool:
-    return isinstance(space, Box) and space.dtype != np.uint8 and not CNN().takes(space.shape)
 
 
 def init_encoder(key: jax.Array, spec: Spec, config: Any) -> PyTree:

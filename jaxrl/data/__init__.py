@@ -2,24 +2,31 @@
 
 from jaxrl.data.episodes import Episodes
 from jaxrl.data.files.loading import DataWarning, load
+from jaxrl.data.mixing import mix
 from jaxrl.data.n_step import NStepBuffer
+from jaxrl.data.pairs import PairedSampler, paired_batch
 from jaxrl.data.prioritized import PrioritizedBuffer
 from jaxrl.data.recent import RecentBuffer
 from jaxrl.data.replay import ReplayBuffer
-from jaxrl.data.samplers import TransitionSampler, Window, WindowSampler
+from jaxrl.data.samplers import TransitionSampler, Triple, TripleSampler, Window, WindowSampler
 from jaxrl.data.trajectory import Step, Trajectory
 
 __all__ = [
     "DataWarning",
     "Episodes",
     "NStepBuffer",
+    "PairedSampler",
     "PrioritizedBuffer",
     "RecentBuffer",
     "ReplayBuffer",
     "Step",
     "Trajectory",
     "TransitionSampler",
+    "Triple",
+    "TripleSampler",
     "Window",
     "WindowSampler",
     "load",
+    "mix",
+    "paired_batch",
 ]

@@ -13,7 +13,7 @@ from flax import struct
 
 from jaxrl.data import orders
 from jaxrl.data.episodes import Episodes, check_episodes
-from jaxrl.data.steps import UNKNOWN, Steps, gather, where
+from jaxrl.data.steps import NEXT_ROW, UNKNOWN, Steps, gather, where
 from jaxrl.settings import check_choice, check_key, check_size
 from jaxrl.types import PyTree, Transition
 
@@ -47,6 +47,16 @@ class Window(struct.PyTreeNode, kw_only=True):
     mask: Any = None
     next_observation: PyTree = None
     has_next: Any = None
+
+
+class Triple(Transition, kw_only=True):
+    """A Transition (s, a, s′), and the observation s″ that came one step later still.
+
+    Attributes:
+        next_next_observation: s″. Where `terminated`, s′ ended the episode, and this repeats it.
+    """
+
+    next_next_observation: PyTree
 
 
 class _Sampler:
@@ -109,12 +119,7 @@ class TransitionSampler(_Sampler):
 
     def __init__(self, data: Episodes, batch_size: int, *, replacement: bool = True) -> None:
         check_episodes("data", data)
-        if data.undecided.any():
-            raise ValueError(
-                f"data cannot tell a time limit from a termination for {data.undecided.sum()} of "
-                "its episodes, and a Transition must; decide with data.with_endings(...), or with "
-                "`endings` in jaxrl.data.load"
-            )
+        _check_decided(data.undecided)
         usable = data.has_next | data.terminated
         if not usable.any():
             raise ValueError("data has no step with a known next observation")
@@ -125,6 +130,79 @@ class TransitionSampler(_Sampler):
     def gather(self, indices: Any) -> Transition:
         """The transitions with these numbers, below `size`."""
         return self._steps.at(indices if self._usable is None else gather(self._usable, indices))
+
+
+class ActionSampler(_Sampler):
+    """Uniform batches of all steps, with only their observations, actions and masks."""
+
+    _ARRAYS = ("_rows",)
+
+    def __init__(self, data: Episodes, batch_size: int) -> None:
+        super().__init__(data.steps, batch_size, replacement=True)
+        rows = data._steps.rows
+        self._rows = Transition(
+            observation=rows.observation,
+            action=rows.action,
+            mask=rows.mask,
+            weight=rows.weight,
+            next_observation=None,
+            terminated=None,
+        )
+
+    def gather(self, indices: Any) -> Any:
+        return gather(self._rows, indices)
+
+
+class TripleSampler(_Sampler):
+    """Uniform batches of Triples: each three consecutive observations of one episode.
+
+    Args:
+        data: Episodes, which need no actions or rewards.
+        batch_size: Rows per batch.
+        terminals: Whether a step that terminated is drawn too, though it has no s″. The ending of
+            an episode whose last observation is known must then not be `undecided`.
+        replacement: If false, batches go through all triples in a new order each epoch.
+
+    Attributes:
+        size: How many triples it draws from.
+    """
+
+    _ARRAYS = ("_steps", "_usable")
+
+    def __init__(
+        self, data: Episodes, batch_size: int, *, terminals: bool = True, replacement: bool = True
+    ) -> None:
+        check_episodes("data", data)
+        check_choice("terminals", terminals, (True, False))
+        has_next = data.has_next
+        usable = (data._steps.link == NEXT_ROW) & np.roll(has_next, -1)
+        if not usable.any():
+            longest = (data.lengths + has_next[data._ends]).max()
+            why = f"its longest episode has {longest}"
+            if longest > 2:
+                why = "no step's next observation equals the following step's observation"
+            raise ValueError(f"data is too short for a triple of 3 consecutive observations: {why}")
+        if terminals:
+            _check_decided(data.undecided & has_next[data._ends])
+            usable |= data.terminated & has_next
+        super().__init__(int(usable.sum()), batch_size, replacement)
+        self._steps, self._usable = data._steps, np.flatnonzero(usable).astype(np.int32)
+
+    def gather(self, indices: Any) -> Triple:
+        """The triples with these numbers, below `size`."""
+        rows = gather(self._usable, indices)
+        first = self._steps.at(rows)
+        second = self._steps.at(rows + ~first.terminated)
+        return Triple(**vars(first), next_next_observation=second.next_observation)
+
+
+def _check_decided(undecided: Any) -> None:
+    if undecided.any():
+        raise ValueError(
+            f"data cannot tell a time limit from a termination for {undecided.sum()} of its "
+            "episodes, and a Transition must; decide with data.with_endings(...), or with "
+            "`endings` in jaxrl.data.load"
+        )
 
 
 class WindowSampler(_Sampler):

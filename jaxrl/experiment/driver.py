@@ -244,6 +244,11 @@ class Driver:
                 self._warn(
                     seed, f"seed {seed} diverged: its parameters are not finite at step {step}"
                 )
+        if diagnose := getattr(self._run.algorithm, "diagnose", None):
+            for i, seed in enumerate(self._run.seeds):
+                means = {name: float(own["mean"][i]) for name, own in figures["metrics"].items()}
+                for finding in diagnose(self._run.config, means):
+                    self._warn(finding, f"seed {seed}, at step {self._steps[i]}: {finding}")
         length = getattr(self._run.config, "decay_updates", None)
         ends_at_zero = length is not None and getattr(self._run.config, "decay_to", 0) == 0
         if ends_at_zero and figures["counts"]["updates"].max() > length:

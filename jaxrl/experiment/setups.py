@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from jaxrl.algorithms import tuned
 from jaxrl.data import Episodes
+from jaxrl.data.mixing import aligned
 from jaxrl.envs import opening
 from jaxrl.envs.hosted import HostEnvs
 from jaxrl.envs.registry import identify, resolve
@@ -125,9 +126,10 @@ def offline(
         arena = env = resolve(env)
     if arena is not None:
         data = _with_spec("data", data, arena.spec)
+    if isinstance(data, Mapping):
+        data = aligned("data", data)
 
-    parts = list(data.values()) if isinstance(data, Mapping) else [data]
-    spec = next((part for part in parts if part.action is not None), parts[0]).spec
+    spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
     loop = Offline(algorithm, data, config, stream=stream)
     where = {} if arena is None else {"env": descriptions.describe_env(arena)}
     # A fingerprint reads all the data, and only a saved run is ever compared with one.

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.scipy.stats import norm
 
 from jaxrl import draws
 from jaxrl.spaces import Box
@@ -102,6 +103,32 @@ class SquashedNormal(struct.PyTreeNode):
     @property
     def _log_stretch(self) -> float:
         return float(np.log(_centre_and_radius(self.space, ())[1]).sum())
+
+
+class ClippedNormal(struct.PyTreeNode):
+    """Independent normal draws on the scale where a Box's bounds are ±1, clipped to those bounds.
+
+    Attributes:
+        mean: The means on that scale, in the space's shape.
+        log_std: The logarithms of the standard deviations, likewise.
+        space: The actions' space, with finite bounds.
+    """
+
+    mean: jax.Array
+    log_std: jax.Array
+    space: Box = struct.field(pytree_node=False)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        noise = jax.random.normal(key, self.mean.shape, jnp.float32)
+        return from_unit(self.space, self.mean + jnp.exp(self.log_std) * noise)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        """In the env's units. An entry at a bound has the probability of all that lies past it."""
+        z = (to_unit(self.space, action) - self.mean) / jnp.exp(self.log_std)
+        inside = norm.logpdf(z) - self.log_std - np.log(_centre_and_radius(self.space, ())[1])
+        low, high = action <= self.space.low, action >= self.space.high
+        entries = jnp.select([low & high, low, high], [0.0, norm.logcdf(z), norm.logsf(z)], inside)
+        return entries.sum()
 
 
 class Certain(struct.PyTreeNode):

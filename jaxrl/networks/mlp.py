@@ -46,6 +46,33 @@ class MLP(nn.Module):
         return x
 
 
+class OrthogonalMLP(nn.Module):
+    """A ReLU MLP whose weights start orthogonal with gain √2, and whose biases start at 0.
+
+    Attributes:
+        hidden: The widths of the hidden layers.
+        outputs: The width of the last layer.
+        layer_norm: Whether each ReLU has a layer normalisation before it.
+        dropout: The rate after each ReLU, in updates.
+    """
+
+    hidden: tuple[int, ...]
+    outputs: int
+    layer_norm: bool = False
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
+        x = jnp.concatenate([flatten(leaf) for leaf in jax.tree.leaves(inputs)], axis=1)
+        orthogonal = nn.initializers.orthogonal(math.sqrt(2))
+        for i, width in enumerate((*self.hidden, self.outputs)):
+            if i > 0:
+                x = nn.LayerNorm(name=f"norm{i - 1}")(x) if self.layer_norm else x
+                x = nn.Dropout(self.dropout, deterministic=not train)(nn.relu(x))
+            x = nn.Dense(width, name=str(2 * i), kernel_init=orthogonal)(x)
+        return x
+
+
 def check_hidden(hidden: Any) -> None:
     """Checks a setting named `hidden`."""
     if not isinstance(hidden, tuple):

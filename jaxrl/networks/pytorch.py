@@ -54,7 +54,7 @@ def from_state_dict(
         )
     params = {}
     for key, (path, template) in wanted.items():
-        value, axes = _to_numpy(state_dict[key]), _torch_axes(path, template)
+        value, axes = to_numpy(state_dict[key]), _torch_axes(path, template)
         expected = tuple(template.shape[axis] for axis in axes)
         if value.shape != expected:
             raise ValueError(f"state_dict[{key!r}] has shape {value.shape}, expected {expected}")
@@ -88,7 +88,8 @@ def _torch_axes(path: tuple[str, ...], value: Any) -> tuple[int, ...]:
     return (rank - 1, rank - 2, *range(rank - 2)) if path[-1] == "kernel" else tuple(range(rank))
 
 
-def _to_numpy(value: Any) -> NDArray[Any]:
+def to_numpy(value: Any) -> NDArray[Any]:
+    """A tensor or an array, on the host."""
     if hasattr(value, "detach"):  # A tensor: it may be on a GPU, or bfloat16, which NumPy lacks.
         value = value.detach().cpu()
         value = value.double() if value.is_floating_point() else value

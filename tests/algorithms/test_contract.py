@@ -11,14 +11,16 @@ import pytest
 from flax import linen as nn
 
 import jaxrl
-from jaxrl.algorithms import BUILT_IN, bc, decision_transformer, dqn, sac
+from jaxrl.algorithms import BUILT_IN, bc, decision_transformer, dilo, dqn, recoil, sac
 from jaxrl.experiment import checkpoints
 from tests import probes
 from tests.datasets import random_episodes
 from tests.helpers import (
     TINY,
     TINY_BC,
+    TINY_DILO,
     TINY_DT,
+    TINY_RECOIL,
     TINY_SAC,
     assert_close,
     assert_identical,
@@ -88,6 +90,16 @@ class OfflineCase(Case):
         return loop.init(jax.random.key(seed), super().state(seed, **changes))
 
 
+@dataclasses.dataclass
+class ImitationCase(OfflineCase):
+    other_number: str = "inverse_temperature"
+
+    def __post_init__(self):
+        super().__post_init__()
+        expert = random_episodes(self.env.spec, [4], seed=1)
+        self.data = {"offline": jaxrl.data.mix(self.data, expert=expert), "expert": expert}
+
+
 CASES = {
     "dqn": Case(dqn, TINY.replace(target_period=2), jaxrl.envs.make("CartPole-v1")),
     "dqn with every option": Case(
@@ -115,6 +127,12 @@ CASES = {
     ),
     "bc": OfflineCase(
         bc, TINY_BC.replace(context=2, replacement=False), jaxrl.envs.make("CartPole-v1")
+    ),
+    "dilo": ImitationCase(dilo, TINY_DILO, jaxrl.envs.make("CartPole-v1")),
+    "recoil": ImitationCase(
+        recoil,
+        TINY_RECOIL.replace(actor_dropout=0.1, value_layer_norm=True),
+        jaxrl.envs.make("Pendulum-v1"),
     ),
 }
 

@@ -13,13 +13,11 @@ import jaxrl
 from jaxrl.algorithms import sac
 from jaxrl.networks import from_state_dict, to_state_dict
 from tests import golden
+from tests.helpers import EXACT_BETAS
 
 # The recording's other cases show quirks that are not reproduced.
 CASES = ["twin_q", "twin_q_fixed_alpha", "value_soft"]
 GOLDEN_TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
-# Optax rounds β to float32 in Adam's bias correction, and PyTorch does not. With 0.999 the weights
-# would drift apart by 1e-8 a step, so these are exact in float32. The recording has the usual ones.
-BETAS = 7 / 8, 31 / 32
 
 
 @pytest.fixture
@@ -30,7 +28,7 @@ def torch():
 def noting_adam(rate):
     """Adam, with the last raw gradients as the first part of its state."""
     note = optax.GradientTransformation(optax.tree.zeros_like, lambda g, *_: (g, g))
-    return optax.chain(note, optax.adam(rate, *BETAS))
+    return optax.chain(note, optax.adam(rate, *EXACT_BETAS))
 
 
 def start(state_dicts, spec, config):
@@ -80,7 +78,7 @@ def test_losses_gradients_and_parameters_over_50_updates(torch, settings):
     networks = {"actor": mlp(5, 32, 16, 6)}
     networks |= {f"q{i + 1}": mlp(8, 32, 16, 1) for i in range(config.num_critics)}
     networks |= {"value": mlp(5, 32, 16, 1)} if config.learn_value else {}
-    adam = {"lr": 1e-3, "betas": BETAS}
+    adam = {"lr": 1e-3, "betas": EXACT_BETAS}
     agent = SAC(networks, adam, 0.9, 0.05, 0.3, config.learn_temperature, target_entropy=-3)
     state = start({name: net.state_dict() for name, net in networks.items()}, spec, config)
     update, rng = jax.jit(sac.update), np.random.default_rng(0)

@@ -1,0 +1,190 @@
+"""What DILO and ReCOIL share: two datasets, their networks' inputs, and weighted cloning."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen as nn
+from flax import struct
+
+from jaxrl.algorithms import off_policy, schedules, steps, supervised
+from jaxrl.algorithms.batches import check_rows, check_shape
+from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl.data import Episodes, PairedSampler
+from jaxrl.data.mixing import aligned
+from jaxrl.networks.cnn import with_encoder
+from jaxrl.networks.distributions import ClippedNormal, allowed
+from jaxrl.networks.function import Function
+from jaxrl.settings import check_choice, check_number, check_size
+from jaxrl.types import Box, Distribution, Metrics, Policy, PyTree, Spec, TimeStep, Transition
+
+Batch = Mapping[str, Transition]
+
+PARTS = ("offline", "expert")
+# Above this share of weights at the cap, `diagnose` speaks.
+NEARLY_ALL = 0.9
+
+
+def check_settings(config: Any, networks: tuple[str, ...]) -> None:
+    """Checks the settings that the two configs have in common."""
+    off_policy.check_learning(config, networks)
+    schedules.check_decay(config)
+    for name in ("actor_learning_rate", "inverse_temperature"):
+        check_number(name, getattr(config, name), 0)
+    check_number("max_weight", config.max_weight, above=0)
+    check_choice("normalize_observations", config.normalize_observations, (True, False))
+    check_size("batch_size", config.batch_size)
+
+
+def checked_data(name: str, data: Any, acting: Collection[str] = ()) -> dict[str, Episodes]:
+    """The two datasets with one spec. The parts in `acting` must have actions."""
+    if not isinstance(data, Mapping) or data.keys() != set(PARTS):
+        got = f"the keys {list(data)}" if isinstance(data, Mapping) else type(data).__name__
+        raise TypeError(f'{name} needs data={{"offline": …, "expert": …}}, got {got}')
+    parts = aligned("data", {part: data[part] for part in PARTS})
+    for part in acting:
+        if parts[part].action is None:
+            hint = "; dilo learns from observations alone" if part == "expert" else ""
+            raise ValueError(f"data[{part!r}] has no actions, which {name} needs{hint}")
+    return parts
+
+
+def paired(data: Mapping[str, Episodes], **samplers: Callable[[Episodes], Any]) -> PairedSampler:
+    """Makes each part's sampler, and has an error say which part it is about."""
+    made = {}
+    for part in PARTS:
+        try:
+            made[part] = samplers[part](data[part])
+        except ValueError as error:
+            raise ValueError(str(error).replace("data", f"data[{part!r}]", 1)) from None
+    return PairedSampler(**made)
+
+
+def prepared(name: str, state: Any, data: Any) -> Any:
+    """The state with the offline observations' statistics, if its config asks for them."""
+    offline = checked_data(name, data)["offline"]
+    if not state.config.normalize_observations:
+        return state
+    return state.replace(normalizer=Normalizer.fit(state.spec, offline))
+
+
+def checked_batch(spec: Spec, batch: Any, **needs: Collection[str]) -> Batch:
+    """Checks a paired batch, each part for the fields that are named for it."""
+    if not isinstance(batch, Mapping) or batch.keys() != set(PARTS):
+        raise TypeError(
+            'batch must be {"offline": …, "expert": …}, as from the algorithm\'s sampler or '
+            f"jaxrl.data.paired_batch; got {type(batch).__name__}"
+        )
+    return {part: check_rows(f"batch[{part!r}]", spec, batch[part], needs[part]) for part in PARTS}
+
+
+def by_mark(offline: Transition, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The means over the rows with `is_expert` and without it. An empty group's is NaN."""
+    marks = offline.extras.get("is_expert") if isinstance(offline.extras, Mapping) else None
+    if marks is None:
+        return jnp.float32(jnp.nan), values.mean()
+    check_shape("batch['offline'].extras['is_expert']", marks, values.shape)
+    marks = marks.astype(bool)
+    return values.mean(where=marks), values.mean(where=~marks)
+
+
+def inputs(state: Any, observation: PyTree) -> PyTree:
+    """Raw observations as the networks take them."""
+    encoded, leading = state.normalizer(state.spec, observation)
+    return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), encoded)
+
+
+@functools.cache
+def input_spaces(spec: Spec) -> PyTree:
+    """The spaces of what `inputs` gives."""
+    shapes = jax.eval_shape(lambda: Normalizer.neutral(spec)(spec, supervised.blank(spec))[0])
+    return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape[1:], x.dtype), shapes)
+
+
+def network(
+    name: str, params: PyTree, own: nn.Module | None, default: Any, spaces: PyTree
+) -> Function:
+    """The user's network of that name, or the default, as a function of inputs in `spaces`."""
+    demand = f"{name} must give {default.outputs} per row"
+    module = own or with_encoder(default, spaces)
+    return Function.of(params, module, spaces, False, default.outputs, demand)
+
+
+def side_by_side(twins: list[Function], inputs: PyTree, dropout_key: Any) -> jax.Array:
+    """Each network's one value per row, along a new first axis."""
+    keys = [None if dropout_key is None else jax.random.fold_in(dropout_key, i) for i in range(2)]
+    return jnp.stack([twin(inputs, key)[..., 0] for twin, key in zip(twins, keys, strict=True)])
+
+
+def capped_weights(config: Any, scores: jax.Array) -> jax.Array:
+    """Returns min(exp(inverse temperature · score), the cap)."""
+    return jnp.minimum(jnp.exp(config.inverse_temperature * scores), config.max_weight)
+
+
+def weight_metrics(config: Any, weights: jax.Array) -> Metrics:
+    """The share of weights at the cap, and the effective sample size as a share of the rows."""
+    relative = weights / weights.max()
+    return {
+        "capped_share": jnp.mean(weights >= config.max_weight, dtype=jnp.float32),
+        "effective_share": relative.mean() ** 2 / jnp.square(relative).mean(),
+    }
+
+
+def cap_findings(metrics: Mapping[str, Any], remedy: str) -> list[str]:
+    """A finding if nearly all weights are at the cap."""
+    if not metrics["capped_share"] > NEARLY_ALL:
+        return []
+    return [
+        f"over {NEARLY_ALL:.0%} of the weights are at config.max_weight, so the policy clones all "
+        f"the offline data alike; {remedy}"
+    ]
+
+
+def cross_entropy(spec: Spec, logits: jax.Array, batch: Transition) -> jax.Array:
+    """−log π(a|s) for discrete actions. One that was taken against its mask counts as legal."""
+    taken = supervised.encode_action(spec.action, batch.action)
+    legal = None if batch.mask is None else allowed(batch.mask) | (taken > 0)
+    logits = supervised.predicted_action(spec.action, logits, legal)
+    return jnp.asarray(optax.softmax_cross_entropy(logits, taken))
+
+
+def descend(state: Any, name: str, loss: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    """Steps one entry of the parameters down a loss, and returns what the loss did."""
+    grads, result = steps.gradient(loss, state.params[name], state, *args)
+    return step(state, name, grads), result
+
+
+def step(state: Any, name: str, grads: PyTree) -> Any:
+    """Steps one entry of the parameters. The actor's rate decays along a cosine."""
+    config, rate = state.config, state.config.learning_rate
+    if name == "actor":
+        rate = config.actor_learning_rate
+        rate = schedules.decayed(rate, config, state.updates, schedules.cosine)
+    return steps.apply(state, name, grads, rate)
+
+
+class Imitator(Policy):
+    """Takes the actor's best action; or with `explore` samples, unless it has no spread.
+
+    Attributes:
+        actor: A function from inputs to logits, or to continuous actions before a tanh.
+        log_std: The spread of continuous actions around that, on the scale of [−1, 1].
+    """
+
+    actor: Function
+    log_std: jax.Array | None
+    normalizer: Normalizer
+    spec: Spec = struct.field(pytree_node=False)
+    explore: bool = struct.field(pytree_node=False)
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
+        outputs, space = self.actor(inputs(self, timestep.observation)), self.spec.action
+        if self.explore and isinstance(space, Box) and self.log_std is not None:
+            mean, log_std = (x.reshape(space.shape) for x in (jnp.tanh(outputs), self.log_std))
+            return ClippedNormal(mean, log_std, space)
+        temperature = supervised.temperature_of(self.explore, 1.0)
+        return supervised.distribution(space, outputs, timestep.mask, temperature)

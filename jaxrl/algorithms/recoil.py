@@ -1,0 +1,347 @@
+"""ReCOIL (Sikchi et al., 2024): imitation from an expert's actions, and unlabelled data.
+
+This is the rule of the authors' released code, which differs from their paper's objective. Q̄ is
+the lesser of two target critics, R = 2 / (1 − γ), and each step sees what the earlier ones did:
+
+    the value     minimises e^z − z − 1 on the offline rows      z = (Q̄(s, a) − V(s)) / τ
+    the actor     minimises −min(e^(α · (Q̄(s, a) − V(s))), cap) · log π(a|s) on the offline rows
+    each critic   minimises ½ (Qᵢ − R)² on the expert's rows, and ½ (Qᵢ − y)² on the offline ones,
+                  where y = −2 + γ · V(s′), and V(s′) is −R after a termination
+    the targets   move towards the critics
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen as nn
+from flax import struct
+from jax.scipy.stats import norm
+
+from jaxrl.algorithms import imitation, schedules, supervised
+from jaxrl.algorithms.batches import mean_loss
+from jaxrl.algorithms.imitation import Batch, descend
+from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl.data import Episodes, TransitionSampler
+from jaxrl.data.samplers import ActionSampler
+from jaxrl.networks.function import Function
+from jaxrl.networks.mlp import OrthogonalMLP
+from jaxrl.settings import Settings, as_arrays, check_choice, check_number, check_scalars, static
+from jaxrl.types import Box, Discrete, Metrics, Policy, PyTree, Sampler, Spec, Transition
+
+__all__ = [
+    "Config",
+    "State",
+    "actor_loss",
+    "critic_loss",
+    "critic_target",
+    "diagnose",
+    "init",
+    "policy",
+    "prepare",
+    "q_values",
+    "sampler",
+    "update",
+    "value_loss",
+]
+
+_TWINS = ("q1", "q2")
+# In effect each of the expert's steps earns this, and each other step loses it.
+_REWARD = 2.0
+_MAX_EXPONENT = 7.0
+_LOG_STD_RANGE = -5.0, 2.0
+
+
+class Config(Settings, kw_only=True):
+    """ReCOIL's settings.
+
+    Attributes:
+        learning_rate: The rate of the critics and the value network.
+        actor_learning_rate: The actor's first rate.
+        decay_updates: If set, the actor's rate falls along a cosine over this many updates.
+        decay_to: The share of that rate that is left afterwards.
+        discount: γ, below 1.
+        target_rate: How far the targets move after each update.
+        value_temperature: τ. The lower it is, the nearer V is to the best Q, and the less stable.
+        inverse_temperature: α. The higher it is, the more the actor prefers the best actions.
+        max_weight: The cap on the actor's weights.
+        normalize_observations: Whether inputs are standardised by the offline data's statistics.
+        value_layer_norm: Whether the default value network has layer normalisation.
+        actor_dropout: The default actor's rate of dropout.
+        optimizer: A function from a learning rate to an optax optimiser.
+        hidden: The widths of each default network's hidden layers.
+        actor: A Flax module from observations to the means before their tanh, or to logits.
+        critic: A Flax module from the pair (observations, actions) to one value. Actions come as
+            vectors: in [−1, 1], or one-hot.
+        value: A Flax module from observations to one value.
+        batch_size: Rows per update from each of the two datasets.
+    """
+
+    learning_rate: float = 3e-4
+    actor_learning_rate: float = 3e-4
+    decay_updates: int | None = 1_000_000
+    decay_to: float = 0.0
+    discount: float = 0.99
+    target_rate: float = 0.005
+    value_temperature: float = 5.0
+    inverse_temperature: float = 3.0
+    max_weight: float = 100.0
+    normalize_observations: bool = static(default=True)
+    value_layer_norm: bool = static(default=False)
+    actor_dropout: float = static(default=0.0)
+    optimizer: Callable[..., optax.GradientTransformation] = static(default=optax.adam)
+    hidden: tuple[int, ...] = static(default=(256, 256))
+    actor: nn.Module | None = static(default=None)
+    critic: nn.Module | None = static(default=None)
+    value: nn.Module | None = static(default=None)
+    batch_size: int = static(default=1024)
+
+    def validate(self) -> None:
+        imitation.check_settings(self, networks=("actor", "critic", "value"))
+        if not isinstance(self.discount, jax.core.Tracer) and np.any(
+            np.float32(self.discount) == 1
+        ):
+            raise ValueError(
+                "discount must be below 1, as the expert's value is 2 / (1 − discount)"
+            )
+        check_number("value_temperature", self.value_temperature, above=0)
+        check_number("actor_dropout", self.actor_dropout, 0, 0.99)
+        check_choice("value_layer_norm", self.value_layer_norm, (True, False))
+        for option, name in (("value_layer_norm", "value"), ("actor_dropout", "actor")):
+            if getattr(self, option) and getattr(self, name) is not None:
+                raise ValueError(f"{option} is for the default network, but {name} is your own")
+
+
+class State(struct.PyTreeNode):
+    """All that the next update needs.
+
+    Attributes:
+        params: The `value` network; the `critic`, with `q1` and `q2`; and the `actor`, with its
+            `network` and, for continuous actions, `log_std`.
+        target_params: The targets of `q1` and `q2`.
+        optimizer_state: An optimiser's state for each entry of `params`.
+        normalizer: The observations' `mean` and `std`. It changes nothing until `prepare`.
+        updates: Updates made. It stops at 2³¹ − 1.
+        key: The source of dropout.
+    """
+
+    config: Config
+    params: dict[str, PyTree]
+    target_params: dict[str, PyTree]
+    optimizer_state: dict[str, optax.OptState]
+    normalizer: Normalizer
+    updates: jax.Array
+    key: jax.Array
+    spec: Spec = struct.field(pytree_node=False)
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """Returns the state before any update, and before `prepare`. The targets start as copies."""
+    if not isinstance(config, Config):
+        raise TypeError(f"config must be a recoil.Config, got {config!r}")
+    supervised.check_spaces("recoil", spec)
+    check_scalars("config", config)
+    return _init(key, spec, as_arrays(config))
+
+
+@jax.jit
+def _init(key: jax.Array, spec: Spec, config: Config) -> State:
+    key, actor_key, value_key, *keys = jax.random.split(key, 5)
+    twins = {n: _critic(config, spec, None).init(k) for n, k in zip(_TWINS, keys, strict=True)}
+    actor = {"network": _actor(config, spec, None).init(actor_key)}
+    if isinstance(spec.action, Box):
+        actor["log_std"] = jnp.zeros(supervised.action_size(spec.action), jnp.float32)
+    params = {"value": _value(config, spec, None).init(value_key), "critic": twins, "actor": actor}
+    optimizer = config.optimizer(config.learning_rate)
+    return State(
+        config=jax.tree.map(jnp.copy, config),
+        params=params,
+        target_params=jax.tree.map(jnp.copy, twins),
+        optimizer_state={name: as_arrays(optimizer.init(part)) for name, part in params.items()},
+        normalizer=Normalizer.neutral(spec),
+        updates=jnp.int32(0),
+        key=key,
+        spec=spec,
+    )
+
+
+def prepare(state: State, data: Mapping[str, Episodes]) -> State:
+    """Takes the offline observations' statistics, if `normalize_observations`."""
+    prepared: State = imitation.prepared("recoil", state, data)
+    return prepared
+
+
+def sampler(config: Config, data: Mapping[str, Episodes]) -> Sampler:
+    """Returns the paired batches that it learns from. The expert's have no next observations."""
+    return imitation.paired(
+        imitation.checked_data("recoil", data, acting=imitation.PARTS),
+        offline=functools.partial(TransitionSampler, batch_size=config.batch_size),
+        expert=functools.partial(ActionSampler, batch_size=config.batch_size),
+    )
+
+
+def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
+    """Returns the lesser of the critics' Q(s, a), for actions in the env's units."""
+    return _twins(state, state.params["critic"], observation, action).min(axis=0)
+
+
+def value_loss(
+    params: PyTree,
+    state: State,
+    batch: Batch,
+    q: Mapping[str, jax.Array],
+    dropout_key: jax.Array | None = None,
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """Returns the Gumbel loss of the value network's `params`, and V(s). `q` is each part's Q̄."""
+    v = {part: _v(state, params, batch[part].observation, dropout_key) for part in batch}
+    z = {p: jnp.minimum((q[p] - v[p]) / state.config.value_temperature, _MAX_EXPONENT) for p in v}
+    # The loss is scaled by e^−m, which is all that the expert's rows have a say in.
+    m = jax.lax.stop_gradient(jnp.maximum(_joined(z).max(), -1))
+    losses = jnp.exp(z["offline"] - m) - (z["offline"] + 1) * jnp.exp(-m)
+    return mean_loss(batch["offline"], losses), v
+
+
+def actor_loss(
+    params: PyTree,
+    state: State,
+    offline: Transition,
+    weights: jax.Array,
+    dropout_key: jax.Array | None = None,
+) -> jax.Array:
+    """Returns the loss of the actor's `params`: −log π(a|s), times each row's weight."""
+    space, inputs = state.spec.action, imitation.inputs(state, offline.observation)
+    outputs = _actor(state.config, state.spec, params["network"])(inputs, dropout_key)
+    if isinstance(space, Discrete):
+        return mean_loss(offline, weights * imitation.cross_entropy(state.spec, outputs, offline))
+    action, std = supervised.encode_action(space, offline.action), jnp.exp(_log_std(params))
+    log_prob = norm.logpdf(action, jnp.tanh(outputs), std[None]).sum(axis=-1)
+    return -mean_loss(offline, weights * log_prob)
+
+
+def critic_target(state: State, offline: Transition) -> jax.Array:
+    """Returns y."""
+    discount = state.config.discount if offline.discount is None else offline.discount
+    later = _v(state, state.params["value"], offline.next_observation)
+    return discount * jnp.where(offline.terminated, -_expert_value(state.config), later) - _REWARD
+
+
+def critic_loss(
+    params: PyTree,
+    state: State,
+    batch: Batch,
+    target: jax.Array,
+    dropout_key: jax.Array | None = None,
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """Returns the summed loss of both critics' `params`, and each part's Qᵢ(s, a)."""
+    targets = {"offline": target[None], "expert": _expert_value(state.config)}
+    q = {p: _twins(state, params, b.observation, b.action, dropout_key) for p, b in batch.items()}
+    losses = [mean_loss(batch[p], jnp.square(q[p] - targets[p]).sum(axis=0)) / 2 for p in q]
+    return losses[0] + losses[1], q
+
+
+def update(state: State, batch: Batch) -> tuple[State, Metrics]:
+    """Steps the value network, the actor and the critics in turn, and then moves the targets.
+
+    Metrics: see the manual's page. `loss` is the critics'.
+    """
+    needs = ("action", "next_observation", "terminated")
+    batch = imitation.checked_batch(state.spec, batch, offline=needs, expert=["action"])
+    config, offline = state.config, batch["offline"]
+    key, value_key, actor_key, critic_key = jax.random.split(state.key, 4)
+
+    q_bar = {
+        part: _twins(state, state.target_params, rows.observation, rows.action).min(axis=0)
+        for part, rows in batch.items()
+    }
+    state, (v_loss, v) = descend(state, "value", value_loss, batch, q_bar, value_key)
+
+    advantage = {
+        p: q_bar[p] - _v(state, state.params["value"], batch[p].observation) for p in batch
+    }
+    weights = {part: imitation.capped_weights(config, advantage[part]) for part in batch}
+    state, pi_loss = descend(state, "actor", actor_loss, offline, weights["offline"], actor_key)
+
+    target = critic_target(state, offline)
+    state, (q_loss, q) = descend(state, "critic", critic_loss, batch, target, critic_key)
+    state = state.replace(
+        target_params=schedules.mix(
+            state.target_params, state.params["critic"], config.target_rate
+        ),
+        updates=schedules.count(state.updates, 1),
+        key=key,
+    )
+
+    metrics = {"loss": q_loss, "critic_loss": q_loss, "actor_loss": pi_loss}
+    metrics["value_loss"] = metrics["v_loss"] = v_loss
+    metrics["q1"], metrics["q2"] = _joined(q).mean(axis=1)
+    for name, parts in (("v", v), ("adv", advantage), ("clipped_adv", weights)):
+        metrics[name] = _joined(parts).mean()
+    for name, rows in (("v", v["offline"]), ("q", q["offline"][0])):
+        groups = f"unseen_{name}_expert", f"unseen_{name}_suboptimal"
+        metrics.update(zip(groups, imitation.by_mark(offline, rows), strict=True))
+    return state, metrics | imitation.weight_metrics(config, weights["offline"])
+
+
+def policy(state: State, *, explore: bool = False) -> Policy:
+    """Returns the policy that takes the mean action, or with `explore` the one that samples."""
+    params = state.params["actor"]
+    actor = _actor(state.config, state.spec, params["network"])
+    log_std = _log_std(params) if "log_std" in params else None
+    return imitation.Imitator(actor, log_std, state.normalizer, state.spec, explore)
+
+
+def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
+    """Says what is wrong, by the means of some updates' metrics. `train` warns of each finding."""
+    findings = imitation.cap_findings(metrics, "lower config.inverse_temperature")
+    if metrics["v"] > 1.5 * _expert_value(config):
+        findings.append(
+            "the values have risen far above the expert's, 2 / (1 − discount), so they are "
+            "diverging; raise config.value_temperature"
+        )
+    return findings
+
+
+def _expert_value(config: Config) -> Any:
+    return _REWARD / (1 - config.discount)
+
+
+def _joined(parts: Mapping[str, jax.Array]) -> jax.Array:
+    return jnp.concatenate(list(parts.values()), axis=-1)
+
+
+def _log_std(params: PyTree) -> jax.Array:
+    return jnp.clip(params["log_std"], *_LOG_STD_RANGE)
+
+
+def _v(state: State, params: PyTree, observation: PyTree, dropout_key: Any = None) -> jax.Array:
+    value = _value(state.config, state.spec, params)
+    return value(imitation.inputs(state, observation), dropout_key)[..., 0]
+
+
+def _twins(
+    state: State, params: PyTree, observation: PyTree, action: Any, dropout_key: Any = None
+) -> jax.Array:
+    pair = imitation.inputs(state, observation), supervised.encode_action(state.spec.action, action)
+    twins = [_critic(state.config, state.spec, params[name]) for name in _TWINS]
+    return imitation.side_by_side(twins, pair, dropout_key)
+
+
+def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
+    width = supervised.action_size(spec.action)
+    default = OrthogonalMLP(config.hidden, width, dropout=config.actor_dropout)
+    return imitation.network("actor", params, config.actor, default, imitation.input_spaces(spec))
+
+
+def _critic(config: Config, spec: Spec, params: PyTree) -> Function:
+    spaces = imitation.input_spaces(spec), Box(-1, 1, (supervised.action_size(spec.action),))
+    default = OrthogonalMLP(config.hidden, 1)
+    return imitation.network("critic", params, config.critic, default, spaces)
+
+
+def _value(config: Config, spec: Spec, params: PyTree) -> Function:
+    default = OrthogonalMLP(config.hidden, 1, layer_norm=config.value_layer_norm)
+    return imitation.network("value", params, config.value, default, imitation.input_spaces(spec))

@@ -1,0 +1,92 @@
+"""Datasets from different sources, made to fit each other."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.data import assembly, columns
+from jaxrl.data.episodes import Episodes, check_episodes
+from jaxrl.types import Box, Discrete, Spec
+
+_OPTIONAL = ("reward", "mask", "next_mask", "log_prob", "discount", "weight")
+
+
+def mix(*others: Episodes, expert: Episodes) -> Episodes:
+    """Joins datasets, the expert's last, and marks each step with `extras["is_expert"]`.
+
+    The result has the rewards, masks and other optional columns that all of them have. Marks that
+    `others` have already are kept, so a mixture can be mixed again.
+    """
+    given = {f"others[{i}]": part for i, part in enumerate(others)} | {"expert": expert}
+    parts = _aligned(given)
+    acting = {part.action is not None: name for name, part in parts.items()}
+    if len(acting) > 1:
+        raise ValueError(f"{acting[False]} has no actions, but {acting[True]} has")
+
+    rows = [part._steps.rows for part in parts.values()]
+    dropped = {name: None for name in _OPTIONAL if any(getattr(r, name) is None for r in rows)}
+    extras = [r.extras if isinstance(r.extras, Mapping) else {} for r in rows]
+    forms = [columns.form(own) for own in extras]
+    shared = [key for key, form in forms[0].items() if all(f.get(key) == form for f in forms)]
+
+    marked = []
+    for (name, part), own in zip(parts.items(), extras, strict=True):
+        marks = np.full(part.steps, name == "expert")
+        if "is_expert" in own:
+            marks |= columns.flags(f"{name}'s is_expert", own["is_expert"], part.steps)
+        kept = {key: own[key] for key in shared} | {"is_expert": marks}
+        marked.append(part._with_rows(**dropped, extras=kept))
+    return Episodes.concatenate(marked)
+
+
+def aligned(name: str, data: Mapping[str, Episodes]) -> dict[str, Episodes]:
+    """Gives the parts of a dict one spec, or says which does not fit.
+
+    That is an env's, if a part has one; otherwise, the least spaces that hold all the parts.
+    """
+    parts = _aligned({f"{name}[{key!r}]": part for key, part in data.items()})
+    return dict(zip(data, parts.values(), strict=True))
+
+
+def _aligned(parts: Mapping[str, Episodes]) -> dict[str, Episodes]:
+    for name, part in parts.items():
+        check_episodes(name, part)
+    leader = min(parts, key=lambda name: (parts[name]._inferred, parts[name].action is None))
+    spec, inferred = parts[leader].spec, parts[leader]._inferred
+    for part in parts.values() if inferred else ():
+        spec = _widened(spec, part.spec)
+
+    fitted = {}
+    for name, part in parts.items():
+        try:
+            if part.spec == spec:
+                fitted[name] = part
+            elif inferred:
+                fitted[name] = part._replace(spec=spec, _steps=assembly.conform(part._steps, spec))
+            elif part._inferred or part.spec.action in (spec.action, columns.NO_ACTIONS):
+                fitted[name] = part.with_spec(spec)
+            else:
+                raise ValueError(f"its actions are {part.spec.action}, not {spec.action}")
+        except ValueError as error:
+            raise ValueError(f"{name} does not fit {leader}: {error}") from None
+    return fitted
+
+
+def _widened(spec: Spec, other: Spec) -> Spec:
+    """`spec`, with each space stretched over the other's, where the two are of one kind."""
+
+    def widen(a: Any, b: Any) -> Box | Discrete:
+        if isinstance(a, Discrete) and isinstance(b, Discrete):
+            start = min(a.start, b.start)
+            return Discrete(max(a.start + a.n, b.start + b.n) - start, start)
+        if isinstance(a, Box) and isinstance(b, Box) and a.low.size == b.low.size:
+            low, high = b.low.reshape(a.shape), b.high.reshape(a.shape)
+            return Box(np.minimum(a.low, low), np.maximum(a.high, high), a.shape, a.dtype)
+        return a  # type: ignore[no-any-return]
+
+    observation, structure = spec.observation, jax.tree.structure(spec.observation)
+    if structure == jax.tree.structure(other.observation):
+        observation = jax.tree.map(widen, observation, other.observation)
+    return Spec(observation, widen(spec.action, other.action), masked=spec.masked)
