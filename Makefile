@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
-# A folder with the public Hopper policies: see docs/contributing.md.
+# A folder with the public Hopper and Pendulum policies: see docs/contributing.md.
 POLICIES ?=
 
 .PHONY: demo test test-without-torch test-gymnax lint bench-speed bench-learning
@@ -35,12 +35,14 @@ bench-speed: $(VENV)/.with-bench $(PEERS)/.ready
 	$(VENV)/bin/python -m bench.dqn_speed --peers $(PEERS)/bin/python
 	$(VENV)/bin/python -m bench.sac_speed --peers $(PEERS)/bin/python
 	$(VENV)/bin/python -m bench.transformer_speed
+	$(VENV)/bin/python -m bench.imitation_speed
 	$(VENV)/bin/python -m bench.load_speed
 
 bench-learning: $(VENV)/.with-bench
 	$(VENV)/bin/python -m bench.learning
 	$(VENV)/bin/python -m bench.acrobot_recipe
 	$(VENV)/bin/python -m bench.offline_learning $(if $(POLICIES),--policies $(POLICIES))
+	$(if $(POLICIES),$(VENV)/bin/python -m bench.imitation_learning --policies $(POLICIES))
 
 $(VENV)/.with-%: pyproject.toml
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)

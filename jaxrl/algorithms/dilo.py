@@ -88,7 +88,7 @@ class Config(Settings, kw_only=True):
     """
 
     learning_rate: float = 3e-4
-    actor_learning_rate: float = 3e-4
+    actor_learning_rate: float = 1e-3
     decay_updates: int | None = 1_000_000
     decay_to: float = 0.0
     discount: float = 0.99
@@ -96,9 +96,9 @@ class Config(Settings, kw_only=True):
     divergence_weight: float = 0.8
     expert_share: float = 0.5
     backward_weight: float = 0.5
-    inverse_temperature: float = 3.0
+    inverse_temperature: float = 4.0
     advantage_weight: float = 1 / 3
-    max_weight: float = 100.0
+    max_weight: float = 10_000.0
     weighting: Literal["relative", "absolute"] = static(default="relative")
     terminals: bool = static(default=True)
     normalize_observations: bool = static(default=True)
@@ -113,9 +113,7 @@ class Config(Settings, kw_only=True):
         imitation.check_settings(self, networks=("actor", "value", "baseline"))
         for name in ("divergence_weight", "expert_share"):
             check_number(name, getattr(self, name), high=1, above=0)
-        for name in ("backward_weight", "advantage_weight"):
-            check_number(name, getattr(self, name), 0)
-        check_choice("weighting", self.weighting, ("relative", "absolute"))
+        check_number("backward_weight", self.backward_weight, 0)
         check_choice("terminals", self.terminals, (True, False))
         if self.baseline is not None and self.weighting != "relative":
             raise ValueError("baseline is a network that is used only with weighting='relative'")
@@ -271,7 +269,7 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     scores = v = values(state, *_first_pair(offline))
     if config.weighting == "relative":
         state, (_, advantage) = descend(state, "baseline", _baseline_loss, offline, v, baseline_key)
-        scores = _standardized(v) + config.advantage_weight * _standardized(advantage)
+        scores = imitation.relative_scores(config, v, advantage)
     weights = imitation.capped_weights(config, scores)
     state, policy_loss = descend(state, "actor", actor_loss, offline, weights, actor_key)
 
@@ -300,10 +298,7 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
     """Says what is wrong, by the means of some updates' metrics. `train` warns of each finding."""
-    remedy = 'use weighting="relative", or lower config.inverse_temperature'
-    if config.weighting == "relative":
-        remedy = "raise config.max_weight"
-    return imitation.cap_findings(metrics, remedy)
+    return imitation.cap_findings(config, metrics)
 
 
 def _divergence(config: Config, batch: Batch, y: Mapping[str, jax.Array]) -> jax.Array:
@@ -319,10 +314,6 @@ def _baseline_loss(
     inputs = imitation.inputs(state, offline.observation)
     advantage = v - _baseline(state.config, state.spec, params)(inputs, dropout_key)[..., 0]
     return mean_loss(offline, jnp.square(advantage)), advantage
-
-
-def _standardized(x: jax.Array) -> jax.Array:
-    return (x - x.mean()) / (x.std() + 1e-6)
 
 
 def _first_pair(rows: Transition) -> tuple[PyTree, PyTree]:

@@ -33,9 +33,10 @@ def check_settings(config: Any, networks: tuple[str, ...]) -> None:
     """Checks the settings that the two configs have in common."""
     off_policy.check_learning(config, networks)
     schedules.check_decay(config)
-    for name in ("actor_learning_rate", "inverse_temperature"):
+    for name in ("actor_learning_rate", "inverse_temperature", "advantage_weight"):
         check_number(name, getattr(config, name), 0)
     check_number("max_weight", config.max_weight, above=0)
+    check_choice("weighting", config.weighting, ("relative", "absolute"))
     check_choice("normalize_observations", config.normalize_observations, (True, False))
     check_size("batch_size", config.batch_size)
 
@@ -120,6 +121,17 @@ def side_by_side(twins: list[Function], inputs: PyTree, dropout_key: Any) -> jax
     return jnp.stack([twin(inputs, key)[..., 0] for twin, key in zip(twins, keys, strict=True)])
 
 
+def relative_scores(
+    config: Any, value: jax.Array, advantage: jax.Array, rows: int | None = None
+) -> jax.Array:
+    """Returns z(value) + κ · z(advantage), where z standardises by the first `rows`, or by all."""
+
+    def z(x: jax.Array) -> jax.Array:
+        return (x - x[:rows].mean()) / (x[:rows].std() + 1e-6)
+
+    return z(value) + config.advantage_weight * z(advantage)
+
+
 def capped_weights(config: Any, scores: jax.Array) -> jax.Array:
     """Returns min(exp(inverse temperature · score), the cap)."""
     return jnp.minimum(jnp.exp(config.inverse_temperature * scores), config.max_weight)
@@ -134,10 +146,13 @@ def weight_metrics(config: Any, weights: jax.Array) -> Metrics:
     }
 
 
-def cap_findings(metrics: Mapping[str, Any], remedy: str) -> list[str]:
+def cap_findings(config: Any, metrics: Mapping[str, Any]) -> list[str]:
     """A finding if nearly all weights are at the cap."""
     if not metrics["capped_share"] > NEARLY_ALL:
         return []
+    remedy = "raise that cap"
+    if config.weighting == "absolute":
+        remedy = 'use weighting="relative", or lower config.inverse_temperature'
     return [
         f"over {NEARLY_ALL:.0%} of the weights are at config.max_weight, so the policy clones all "
         f"the offline data alike; {remedy}"

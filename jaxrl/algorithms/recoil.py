@@ -3,16 +3,21 @@
 This is the rule of the authors' released code, which differs from their paper's objective. Q̄ is
 the lesser of two target critics, R = 2 / (1 − γ), and each step sees what the earlier ones did:
 
-    the value     minimises e^z − z − 1 on the offline rows      z = (Q̄(s, a) − V(s)) / τ
-    the actor     minimises −min(e^(α · (Q̄(s, a) − V(s))), cap) · log π(a|s) on the offline rows
+    the value     minimises e^x − x − 1 on the offline rows      x = (Q̄(s, a) − V(s)) / τ
+    the actor     minimises −min(e^(α · score), cap) · log π(a|s) on the offline rows
     each critic   minimises ½ (Qᵢ − R)² on the expert's rows, and ½ (Qᵢ − y)² on the offline ones,
                   where y = −2 + γ · V(s′), and V(s′) is −R after a termination
     the targets   move towards the critics
+
+With A = Q̄(s, a) − V(s), the score is
+
+    "absolute":  A                                           as in the released code
+    "relative":  z(Q̄(s, a)) + κ · z(A)                       where z standardises over the batch
 """
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -67,8 +72,10 @@ class Config(Settings, kw_only=True):
         discount: γ, below 1.
         target_rate: How far the targets move after each update.
         value_temperature: τ. The lower it is, the nearer V is to the best Q, and the less stable.
-        inverse_temperature: α. The higher it is, the more the actor prefers the best actions.
+        inverse_temperature: α. The higher it is, the more the actor prefers high scores.
+        advantage_weight: κ, in relative scores.
         max_weight: The cap on the actor's weights.
+        weighting: Whether scores are relative to the batch, or are the advantages.
         normalize_observations: Whether inputs are standardised by the offline data's statistics.
         value_layer_norm: Whether the default value network has layer normalisation.
         actor_dropout: The default actor's rate of dropout.
@@ -82,14 +89,16 @@ class Config(Settings, kw_only=True):
     """
 
     learning_rate: float = 3e-4
-    actor_learning_rate: float = 3e-4
+    actor_learning_rate: float = 1e-3
     decay_updates: int | None = 1_000_000
     decay_to: float = 0.0
     discount: float = 0.99
     target_rate: float = 0.005
-    value_temperature: float = 5.0
-    inverse_temperature: float = 3.0
-    max_weight: float = 100.0
+    value_temperature: float = 20.0
+    inverse_temperature: float = 4.0
+    advantage_weight: float = 1 / 3
+    max_weight: float = 10_000.0
+    weighting: Literal["relative", "absolute"] = static(default="relative")
     normalize_observations: bool = static(default=True)
     value_layer_norm: bool = static(default=False)
     actor_dropout: float = static(default=0.0)
@@ -259,11 +268,14 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     }
     state, (v_loss, v) = descend(state, "value", value_loss, batch, q_bar, value_key)
 
-    advantage = {
-        p: q_bar[p] - _v(state, state.params["value"], batch[p].observation) for p in batch
-    }
-    weights = {part: imitation.capped_weights(config, advantage[part]) for part in batch}
-    state, pi_loss = descend(state, "actor", actor_loss, offline, weights["offline"], actor_key)
+    # The expert's rows follow the offline ones here, for the metrics alone.
+    rows = len(q_bar["offline"])
+    new_v = {part: _v(state, state.params["value"], batch[part].observation) for part in batch}
+    scores = advantage = _joined(q_bar) - _joined(new_v)
+    if config.weighting == "relative":
+        scores = imitation.relative_scores(config, _joined(q_bar), advantage, rows)
+    weights = imitation.capped_weights(config, scores)
+    state, pi_loss = descend(state, "actor", actor_loss, offline, weights[:rows], actor_key)
 
     target = critic_target(state, offline)
     state, (q_loss, q) = descend(state, "critic", critic_loss, batch, target, critic_key)
@@ -278,12 +290,11 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     metrics = {"loss": q_loss, "critic_loss": q_loss, "actor_loss": pi_loss}
     metrics["value_loss"] = metrics["v_loss"] = v_loss
     metrics["q1"], metrics["q2"] = _joined(q).mean(axis=1)
-    for name, parts in (("v", v), ("adv", advantage), ("clipped_adv", weights)):
-        metrics[name] = _joined(parts).mean()
-    for name, rows in (("v", v["offline"]), ("q", q["offline"][0])):
+    metrics |= {"v": _joined(v).mean(), "adv": advantage.mean(), "clipped_adv": weights.mean()}
+    for name, values in (("v", v["offline"]), ("q", q["offline"][0])):
         groups = f"unseen_{name}_expert", f"unseen_{name}_suboptimal"
-        metrics.update(zip(groups, imitation.by_mark(offline, rows), strict=True))
-    return state, metrics | imitation.weight_metrics(config, weights["offline"])
+        metrics.update(zip(groups, imitation.by_mark(offline, values), strict=True))
+    return state, metrics | imitation.weight_metrics(config, weights[:rows])
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
@@ -296,7 +307,7 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
     """Says what is wrong, by the means of some updates' metrics. `train` warns of each finding."""
-    findings = imitation.cap_findings(metrics, "lower config.inverse_temperature")
+    findings = imitation.cap_findings(config, metrics)
     if metrics["v"] > 1.5 * _expert_value(config):
         findings.append(
             "the values have risen far above the expert's, 2 / (1 − discount), so they are "
@@ -310,7 +321,7 @@ def _expert_value(config: Config) -> Any:
 
 
 def _joined(parts: Mapping[str, jax.Array]) -> jax.Array:
-    return jnp.concatenate(list(parts.values()), axis=-1)
+    return jnp.concatenate([parts[part] for part in imitation.PARTS], axis=-1)
 
 
 def _log_std(params: PyTree) -> jax.Array:

@@ -84,9 +84,9 @@ def _widened(spec: Spec, other: Spec) -> Spec:
         if isinstance(a, Box) and isinstance(b, Box) and a.low.size == b.low.size:
             low, high = b.low.reshape(a.shape), b.high.reshape(a.shape)
             return Box(np.minimum(a.low, low), np.maximum(a.high, high), a.shape, a.dtype)
-        return a  # type: ignore[no-any-return]
+        return a
 
     observation, structure = spec.observation, jax.tree.structure(spec.observation)
-    if structure == jax.tree.structure(other.observation):
+    if structure == jax.tree.structure(other.observation):  # type: ignore[operator]
         observation = jax.tree.map(widen, observation, other.observation)
     return Spec(observation, widen(spec.action, other.action), masked=spec.masked)

@@ -128,7 +128,8 @@ CASES = {
     "bc": OfflineCase(
         bc, TINY_BC.replace(context=2, replacement=False), jaxrl.envs.make("CartPole-v1")
     ),
-    "dilo": ImitationCase(dilo, TINY_DILO, jaxrl.envs.make("CartPole-v1")),
+    # With weights in the thousands, rounding in sums that cancel would pass an absolute tolerance.
+    "dilo": ImitationCase(dilo, TINY_DILO.replace(max_weight=2), jaxrl.envs.make("CartPole-v1")),
     "recoil": ImitationCase(
         recoil,
         TINY_RECOIL.replace(actor_dropout=0.1, value_layer_norm=True),

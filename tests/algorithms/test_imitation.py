@@ -84,7 +84,7 @@ def test_recoils_values_follow_the_discount(discount):
     np.testing.assert_allclose(q, np.array([-2, -2, 2]) / (1 - discount), rtol=0.02)
 
 
-def test_relative_weights_match_a_plain_computation():
+def test_dilos_relative_weights_match_a_plain_computation():
     data = {"offline": mix(counter(), expert=counter()[3]), "expert": counter()}
     options = {"inverse_temperature": 2.5, "advantage_weight": 0.7, "max_weight": 3}
     state, batch = started(dilo, data, batch_size=16, normalize_observations=False, **options)
@@ -113,6 +113,25 @@ def test_relative_weights_match_a_plain_computation():
         np.testing.assert_allclose(metrics[name], value, rtol=1e-4, err_msg=name)
     after = v - mlp(new.params["baseline"], rows.observation)
     assert np.mean(after**2) < np.mean(advantage**2)
+
+
+def test_recoils_relative_weights_go_by_the_offline_rows_alone():
+    data = {"offline": counter(), "expert": counter()[3]}
+    options = {"inverse_temperature": 2.5, "advantage_weight": 0.7, "max_weight": 3}
+    state, batch = started(recoil, data, batch_size=16, learning_rate=0, **options)
+    metrics = jax.jit(recoil.update)(state, batch)[1]
+
+    q = {p: recoil.q_values(state, rows.observation, rows.action) for p, rows in batch.items()}
+    v = recoil.value_loss(state.params["value"], state, batch, q)[1]
+    terms = [(1, q), (0.7, jax.tree.map(np.subtract, q, v))]
+    weights = {}
+    for part in batch:
+        scores = sum(k * (x[part] - x["offline"].mean()) / x["offline"].std() for k, x in terms)
+        weights[part] = np.minimum(np.exp(2.5 * scores), 3)
+    loss = recoil.actor_loss(state.params["actor"], state, batch["offline"], weights["offline"])
+    assert 0 < metrics["capped_share"] == np.mean(weights["offline"] == 3) < 1
+    np.testing.assert_allclose(metrics["actor_loss"], loss, rtol=1e-4)
+    np.testing.assert_allclose(metrics["clipped_adv"], np.mean(list(weights.values())), rtol=1e-4)
 
 
 @each

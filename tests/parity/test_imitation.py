@@ -59,6 +59,8 @@ def start(algorithm, s, bounds=(-1, 1), **own):
         discount=s["discount"],
         target_rate=s["target_rate"],
         hidden=s["hidden"],
+        weighting="absolute",
+        max_weight=100,
         **own,
     )
     return algorithm.init(jax.random.key(0), spec, config)
@@ -72,7 +74,6 @@ def start_dilo(s, value, policy, **options):
         expert_share=s["beta"],
         backward_weight=s["eta"],
         inverse_temperature=s["temperature"],
-        weighting="absolute",
         **options,
     )
     value = from_state_dict({"v" + k[1:]: x for k, x in value.items()}, state.params["value"])
