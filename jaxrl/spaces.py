@@ -1,7 +1,10 @@
 """What observations and actions look like. These are static, and compare by value."""
 
 import dataclasses
-from typing import Any
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -35,7 +38,8 @@ class Box:
         self.high = self._bound("high", high)
         if not (self.low <= self.high).all():
             raise ValueError(f"low must not exceed high, got {self.low} and {self.high}")
-        self._identity = (self.shape, self.dtype, self.low.tobytes(), self.high.tobytes())
+        bounds = self.low.tobytes(), self.high.tobytes()
+        self._identity: tuple[Any, ...] = (self.shape, self.dtype, *bounds)
 
     def _bound(self, name: str, bound: ArrayLike) -> NDArray[np.float32]:
         try:
@@ -63,12 +67,57 @@ class Box:
         return f"Box({low}, {high}, {self.shape}, {self.dtype})"
 
 
-@dataclasses.dataclass(frozen=True)
+class Features(Box):
+    """A table's features, as a vector of raw values. NaN stands for one that is missing.
+
+    `jaxrl.data.load` makes this space, and an algorithm that is given it types each feature.
+
+    Attributes:
+        names: Each entry's name.
+        categories: The labels of each categorical feature. Its entry is a label's position.
+        slots: For each feature, the most values that a one-hot encoding of it may need.
+    """
+
+    def __init__(
+        self, names: Sequence[str], categories: Mapping[str, Sequence[str]], slots: Sequence[int]
+    ) -> None:
+        super().__init__(-np.inf, np.inf, (len(names),))
+        self.names, self.slots = tuple(names), tuple(map(int, slots))
+        self.categories = {name: tuple(categories[name]) for name in names if name in categories}
+        if len(self.slots) != len(self.names):
+            raise ValueError(f"slots has {len(self.slots)} entries, for {len(self.names)} names")
+        self._identity += (self.names, tuple(self.categories.items()), self.slots)
+
+    def encode(self, row: Mapping[Any, Any]) -> NDArray[np.float32]:
+        """The observation for features given by name. An unknown label counts as missing."""
+        if not hasattr(row, "items"):
+            raise TypeError(f"row must map features' names to values, got {type(row).__name__}")
+        places = {name: i for i, name in enumerate(self.names)}
+        observation = np.full(self.shape, np.nan, np.float32)
+        for key, value in row.items():
+            if (name := plain_name(key)) not in places:
+                raise ValueError(f"row has {key!r}, which is not one of {listed(self.names)}")
+            if name in self.categories:
+                labels, label = self.categories[name], label_of(value)
+                observation[places[name]] = labels.index(label) if label in labels else np.nan
+            elif isinstance(value, numbers.Real | np.bool_):
+                observation[places[name]] = value
+            elif value is not None:
+                raise TypeError(f"row[{key!r}] must be a number or None, got {value!r}")
+        return observation
+
+    def __repr__(self) -> str:
+        counts = {name: f" ({len(labels)} labels)" for name, labels in self.categories.items()}
+        return f"Features({listed([name + counts.get(name, '') for name in self.names])})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Discrete:
-    """The `n` integers from `start` upwards."""
+    """The `n` integers from `start` upwards, which may stand for `names`."""
 
     n: int
     start: int = 0
+    names: tuple[str, ...] | None = None
 
     shape = ()
     dtype = np.dtype(np.int32)
@@ -76,6 +125,14 @@ class Discrete:
     def __post_init__(self) -> None:
         check_size("n", self.n)
         check_size("start", self.start, low=-INT32_MAX)
+        if self.names is not None:
+            object.__setattr__(self, "names", tuple(map(label_of, self.names)))
+            if not len(self.names) == len(set(self.names)) == self.n:
+                raise ValueError(f"names must be {self.n} different names, got {self.names}")
+
+    def __repr__(self) -> str:
+        names = "" if self.names is None else f", names=({listed(self.names)})"
+        return f"Discrete(n={self.n}, start={self.start}{names})"
 
 
 @jax.tree_util.register_static
@@ -117,6 +174,29 @@ class Spec:
     def agent_shape(self) -> tuple[int, ...]:
         """The agent axis, or no axis."""
         return () if self.num_agents is None else (self.num_agents,)
+
+
+def plain_name(name: Any) -> str:
+    """A column's name, without the differences of case and spacing that people make."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+def label_of(value: Any) -> str:
+    """A category or an action as text. A whole number reads the same as an integer or a float."""
+    if isinstance(value, numbers.Real | np.bool_) and float(value).is_integer():
+        return str(int(cast(Any, value)))
+    return str(value).strip()
+
+
+def labels_of(space: Discrete) -> tuple[str, ...]:
+    """What a table calls each action: its name, or else its number."""
+    return space.names or tuple(str(space.start + i) for i in range(space.n))
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    """The first names, and how many more there are."""
+    more = f", and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def check_spec(spec: Any) -> None:

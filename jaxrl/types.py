@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.spaces import Box, Discrete, Spec
+from jaxrl.spaces import Box, Discrete, Features, Spec
 
 __all__ = [
     "Algorithm",
@@ -16,6 +16,7 @@ __all__ = [
     "Discrete",
     "Distribution",
     "Env",
+    "Features",
     "Metrics",
     "OfflineAlgorithm",
     "OnlineAlgorithm",
@@ -247,7 +248,13 @@ class OnlineAlgorithm(Algorithm, Protocol):
 class OfflineAlgorithm(Algorithm, Protocol):
     """An algorithm that can learn from data: `jaxrl.data.Episodes`, or a dict of them.
 
-    It may also define `prepare(state, data) -> state`, to take the data's statistics at the start.
+    One that takes a dict may define `DATASETS`, from each key to "actions", or to "observations" if
+    it reads no more than those. The actions of such a part need not fit the env.
+
+    It may also define `prepare(state, data) -> state`, to take the data's statistics at the start;
+    and `forecast(state, transitions)`, for `train` to estimate its value on held-out episodes. That
+    returns, for each outcome by name, the arguments of `jaxrl.ope.Log` that depend on the state:
+    `reward`, `discount`, `target`, `model_reward` and `model_value`.
     """
 
     def sampler(self, config: Any, data: Any) -> Sampler: ...

@@ -1,5 +1,6 @@
 """Observations standardised by a dataset's statistics."""
 
+import functools
 from typing import Any, Self
 
 import jax
@@ -7,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxrl.algorithms import feature_typing
 from jaxrl.data import Episodes, columns
 from jaxrl.data.episodes import check_episodes
 from jaxrl.networks import CNN, calling
-from jaxrl.types import Box, Discrete, PyTree, Spec
+from jaxrl.networks.feature_types import FeatureTypes
+from jaxrl.types import Box, Discrete, Features, PyTree, Spec
 
 
 class Normalizer(struct.PyTreeNode):
@@ -18,10 +21,12 @@ class Normalizer(struct.PyTreeNode):
 
     Each entry of a Box has its mean subtracted, and is divided by its `std`. Images and uint8 are
     left to the network, and Discrete observations become one-hot: they have a scalar 0 and 1 here.
+    So have a table's features, which go through their `types`.
     """
 
     mean: PyTree
     std: PyTree
+    types: FeatureTypes | None = None
 
     @classmethod
     def neutral(cls, spec: Spec) -> Self:
@@ -35,7 +40,7 @@ class Normalizer(struct.PyTreeNode):
                 spec.observation,
             )
 
-        return cls(filled(0), filled(1))
+        return cls(filled(0), filled(1), feature_typing.neutral(spec))
 
     @classmethod
     def fit(cls, spec: Spec, data: Episodes) -> Self:
@@ -47,12 +52,14 @@ class Normalizer(struct.PyTreeNode):
             mean, std = columns.mean_and_std(array) if _is_scaled(space) else (0.0, 0.0)
             means.append(jnp.array(mean, jnp.float32))
             stds.append(jnp.array(np.where(std > 0, std + 1e-6, 1), jnp.float32))
-        structure = jax.tree.structure(column)
-        return cls(jax.tree.unflatten(structure, means), jax.tree.unflatten(structure, stds))
+        mean, std = (jax.tree.unflatten(jax.tree.structure(column), x) for x in (means, stds))
+        return cls(mean, std, feature_typing.fit(spec, data))
 
     def __call__(self, spec: Spec, observation: PyTree) -> tuple[PyTree, tuple[int, ...]]:
         """Returns inputs with one batch axis, and the leading axes that were merged into it."""
-        inputs, leading = calling.inputs(spec.observation, observation, scale=False)
+        inputs, leading = calling.inputs(
+            spec.observation, observation, scale=False, types=self.types
+        )
 
         def scaled(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
             return (x.astype(jnp.float32) - mean[None]) / std[None] if _is_scaled(space) else x
@@ -60,5 +67,21 @@ class Normalizer(struct.PyTreeNode):
         return jax.tree.map(scaled, spec.observation, inputs, self.mean, self.std), leading
 
 
+def inputs(state: Any, observation: PyTree) -> PyTree:
+    """Raw observations as networks take them, given anything with a `normalizer` and a `spec`."""
+    encoded, leading = state.normalizer(state.spec, observation)
+    return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), encoded)
+
+
+@functools.cache
+def input_spaces(spec: Spec) -> PyTree:
+    """The spaces of what `inputs` gives."""
+    blank = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), spec.observation)
+    shapes = jax.eval_shape(lambda: Normalizer.neutral(spec)(spec, blank)[0])
+    return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape[1:], x.dtype), shapes)
+
+
 def _is_scaled(space: Box | Discrete) -> bool:
-    return isinstance(space, Box) and space.dtype != np.uint8 and not CNN().takes(space.shape)
+    if isinstance(space, Discrete | Features):
+        return False
+    return space.dtype != np.uint8 and not CNN().takes(space.shape)

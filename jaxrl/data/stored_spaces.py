@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.types import Box, Discrete, PyTree, Spec
+from jaxrl.types import Box, Discrete, Features, PyTree, Spec
 
 
 def describe(spec: Spec) -> dict[str, Any]:
@@ -29,7 +29,11 @@ def _describe(space: PyTree) -> dict[str, Any]:
     if isinstance(space, tuple):
         return {"tuple": [_describe(part) for part in space]}
     if isinstance(space, Discrete):
-        return {"n": space.n, "start": space.start}
+        names = {} if space.names is None else {"names": list(space.names)}
+        return {"n": space.n, "start": space.start, **names}
+    if isinstance(space, Features):
+        categories = {name: list(labels) for name, labels in space.categories.items()}
+        return {"features": list(space.names), "categories": categories, "slots": list(space.slots)}
     low, high = _bound(space.low), _bound(space.high)
     return {"low": low, "high": high, "shape": list(space.shape), "dtype": space.dtype.name}
 
@@ -45,5 +49,7 @@ def _rebuild(stored: dict[str, Any]) -> PyTree:
     if "tuple" in stored:
         return tuple(_rebuild(part) for part in stored["tuple"])
     if "n" in stored:
-        return Discrete(stored["n"], stored["start"])
+        return Discrete(stored["n"], stored["start"], stored.get("names"))
+    if "features" in stored:
+        return Features(stored["features"], stored["categories"], stored["slots"])
     return Box(stored["low"], stored["high"], tuple(stored["shape"]), stored["dtype"])

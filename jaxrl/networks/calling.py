@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
+from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.spaces import check_structure
-from jaxrl.types import Box, Discrete, PyTree
+from jaxrl.types import Box, Discrete, Features, PyTree
 
 # The argument by which a network switches dropout, and its value during an update.
 _MODE_ARGUMENTS = {"train": True, "training": True, "deterministic": False}
@@ -67,11 +68,14 @@ def _is_random_when_acting(network: nn.Module, params: PyTree, batch: PyTree) ->
     return hasattr(network, "nnx_class") and "threefry" in traced.lower().as_text()
 
 
-def inputs(spaces: PyTree, observation: PyTree, *, scale: bool) -> tuple[PyTree, tuple[int, ...]]:
+def inputs(
+    spaces: PyTree, observation: PyTree, *, scale: bool, types: FeatureTypes | None = None
+) -> tuple[PyTree, tuple[int, ...]]:
     """Turns raw observations into a network's inputs, with exactly one batch axis.
 
     Discrete observations become one-hot. With `scale`, each entry of a Box that has two finite
-    bounds is mapped onto [−1, 1]. All else keeps the dtype of its space.
+    bounds is mapped onto [−1, 1]. Features go through their `types`. All else keeps the dtype of
+    its space.
 
     Returns:
         The inputs, and the leading axes of `observation` that were merged into their batch axis.
@@ -88,6 +92,8 @@ def inputs(spaces: PyTree, observation: PyTree, *, scale: bool) -> tuple[PyTree,
         x = x.reshape(math.prod(leading), *space.shape)
         if isinstance(space, Discrete):
             return jax.nn.one_hot(x - space.start, space.n, dtype=jnp.float32)
+        if isinstance(space, Features):
+            return (types or FeatureTypes.neutral(space))(space, x)
         return _to_unit_range(space, x) if scale else x
 
     return jax.tree.map_with_path(encode, spaces, observation), leading

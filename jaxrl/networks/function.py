@@ -9,6 +9,7 @@ from flax import linen as nn
 from flax import struct
 
 from jaxrl.networks import calling
+from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.types import PyTree
 
 
@@ -22,6 +23,7 @@ class Function(struct.PyTreeNode):
         scale: Whether bounded observations are mapped onto [−1, 1] first.
         width: How many numbers the network must give for each row.
         demand: What an error says of a network that gives something else.
+        types: The fitted types of a table's features.
     """
 
     params: PyTree
@@ -30,6 +32,7 @@ class Function(struct.PyTreeNode):
     scale: bool = struct.field(pytree_node=False)
     width: int = struct.field(pytree_node=False)
     demand: str = struct.field(pytree_node=False)
+    types: FeatureTypes | None = None
 
     @classmethod
     def of(
@@ -40,9 +43,10 @@ class Function(struct.PyTreeNode):
         scale: bool,
         width: int,
         demand: str,
+        types: FeatureTypes | None = None,
     ) -> Self:
         leaves, structure = jax.tree.flatten(spaces)  # A dict cannot be static.
-        return cls(params, network, (tuple(leaves), structure), scale, width, demand)
+        return cls(params, network, (tuple(leaves), structure), scale, width, demand, types)
 
     def init(self, key: jax.Array) -> PyTree:
         """Returns first weights, and refuses a network that cannot serve."""
@@ -53,7 +57,9 @@ class Function(struct.PyTreeNode):
         return params
 
     def __call__(self, observation: PyTree, dropout_key: jax.Array | None = None) -> jax.Array:
-        inputs, leading = calling.inputs(self._spaces, observation, scale=self.scale)
+        inputs, leading = calling.inputs(
+            self._spaces, observation, scale=self.scale, types=self.types
+        )
         outputs = calling.apply(self.network, self.params, inputs, dropout_key=dropout_key)
         expected = (len(jax.tree.leaves(inputs)[0]), self.width)
         if getattr(outputs, "shape", None) != expected:
