@@ -13,7 +13,7 @@ from typing import Any, Literal
 import tyro
 
 import jaxrl
-from jaxrl.algorithms import BUILT_IN, dilo, recoil, tuned
+from jaxrl.algorithms import BUILT_IN, tuned
 from jaxrl.envs.faults import raised_by_env
 from jaxrl.experiment.plots import interquartile_mean, pyplot
 from jaxrl.experiment.rows import target_keys
@@ -175,7 +175,7 @@ def _train(name: str, argv: list[str]) -> None:
         defaults.pop("steps", None)
     if len(bases) == 2:
         defaults["env" if _InEnv in bases else "data"] = tyro.MISSING
-    if algorithm in (dilo, recoil):
+    if expert := getattr(algorithm, "DATASETS", {}).get("expert"):
         bases, defaults["expert"] = (_Imitating, *bases), tyro.MISSING
     command: Any = dataclasses.make_dataclass(
         "Train", [("config", flags)], bases=bases, frozen=True, kw_only=True
@@ -199,9 +199,11 @@ def _train(name: str, argv: list[str]) -> None:
     reading = {field.name: options.pop(field.name, None) for field in dataclasses.fields(_Reading)}
     if options.get("data") is not None:
         options["data"] = _load(options["data"], env=options["env"], **reading)
-    if "expert" in options:
-        expert = _load(options.pop("expert"), env=options["env"], **reading)
-        options["data"] = {"offline": options["data"], "expert": expert}
+    if expert:
+        # Actions that are not read need not fit the env.
+        fit = {"env": options["env"]} if expert == "actions" else {"out_of_bounds": None}
+        shown = _load(options.pop("expert"), **reading | fit)
+        options["data"] = {"offline": options["data"], "expert": shown}
     options["stream"] = options.get("stream") or None
 
     run = jaxrl.train(algorithm, **options)

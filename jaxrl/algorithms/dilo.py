@@ -31,7 +31,7 @@ from flax import struct
 from jaxrl.algorithms import imitation, schedules, supervised
 from jaxrl.algorithms.batches import future, mean_loss
 from jaxrl.algorithms.imitation import Batch, descend
-from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
 from jaxrl.data import Episodes, TripleSampler
 from jaxrl.networks import MLP
 from jaxrl.networks.function import Function
@@ -39,6 +39,7 @@ from jaxrl.settings import Settings, as_arrays, check_choice, check_number, chec
 from jaxrl.types import Discrete, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
+    "DATASETS",
     "Config",
     "State",
     "actor_loss",
@@ -55,6 +56,8 @@ __all__ = [
     "update",
     "values",
 ]
+
+DATASETS = {"offline": "actions", "expert": "observations"}
 
 _TWINS = ("v1", "v2")
 _TRIPLE = ("next_observation", "next_next_observation", "terminated")
@@ -172,13 +175,13 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def prepare(state: State, data: Mapping[str, Episodes]) -> State:
     """Takes the offline observations' statistics, if `normalize_observations`."""
-    prepared: State = imitation.prepared("dilo", state, data)
+    prepared: State = imitation.prepared(state, imitation.checked_data("dilo", data, DATASETS))
     return prepared
 
 
 def sampler(config: Config, data: Mapping[str, Episodes]) -> Sampler:
     """Returns the paired batches of Triples that it learns from."""
-    data = imitation.checked_data("dilo", data, acting=["offline"])
+    data = imitation.checked_data("dilo", data, DATASETS)
     triples = functools.partial(
         TripleSampler, batch_size=config.batch_size, terminals=config.terminals
     )
@@ -242,8 +245,8 @@ def actor_loss(
     dropout_key: jax.Array | None = None,
 ) -> jax.Array:
     """Returns the loss of the actor's `params`: each row's squared error, times its weight."""
-    space, inputs = state.spec.action, imitation.inputs(state, offline.observation)
-    outputs = _actor(state.config, state.spec, params)(inputs, dropout_key)
+    space, seen = state.spec.action, inputs(state, offline.observation)
+    outputs = _actor(state.config, state.spec, params)(seen, dropout_key)
     if isinstance(space, Discrete):
         return mean_loss(offline, weights * imitation.cross_entropy(state.spec, outputs, offline))
     errors = jnp.tanh(outputs) - supervised.encode_action(space, offline.action)
@@ -298,7 +301,7 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
     """Says what is wrong, by the means of some updates' metrics. `train` warns of each finding."""
-    return imitation.cap_findings(config, metrics)
+    return imitation.weight_findings(config, metrics)
 
 
 def _divergence(config: Config, batch: Batch, y: Mapping[str, jax.Array]) -> jax.Array:
@@ -311,8 +314,8 @@ def _divergence(config: Config, batch: Batch, y: Mapping[str, jax.Array]) -> jax
 def _baseline_loss(
     params: PyTree, state: State, offline: Transition, v: jax.Array, dropout_key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    inputs = imitation.inputs(state, offline.observation)
-    advantage = v - _baseline(state.config, state.spec, params)(inputs, dropout_key)[..., 0]
+    seen = inputs(state, offline.observation)
+    advantage = v - _baseline(state.config, state.spec, params)(seen, dropout_key)[..., 0]
     return mean_loss(offline, jnp.square(advantage)), advantage
 
 
@@ -328,20 +331,20 @@ def _twins(
     state: State, params: PyTree, pair: tuple[PyTree, PyTree], dropout_key: Any = None
 ) -> jax.Array:
     twins = [_value(state.config, state.spec, params[name]) for name in _TWINS]
-    inputs = tuple(imitation.inputs(state, observation) for observation in pair)
-    return imitation.side_by_side(twins, inputs, dropout_key)
+    seen = tuple(inputs(state, observation) for observation in pair)
+    return imitation.side_by_side(twins, seen, dropout_key)
 
 
 def _baseline(config: Config, spec: Spec, params: PyTree) -> Function:
-    spaces = imitation.input_spaces(spec)
+    spaces = input_spaces(spec)
     return imitation.network("baseline", params, config.baseline, MLP(config.hidden, 1), spaces)
 
 
 def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
     default = MLP(config.hidden, supervised.action_size(spec.action))
-    return imitation.network("actor", params, config.actor, default, imitation.input_spaces(spec))
+    return imitation.network("actor", params, config.actor, default, input_spaces(spec))
 
 
 def _value(config: Config, spec: Spec, params: PyTree) -> Function:
-    spaces = (imitation.input_spaces(spec),) * 2
+    spaces = (input_spaces(spec),) * 2
     return imitation.network("value", params, config.value, MLP(config.hidden, 1), spaces)

@@ -1,21 +1,20 @@
 """What DILO and ReCOIL share: two datasets, their networks' inputs, and weighted cloning."""
 
-import functools
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import linen as nn
 from flax import struct
 
 from jaxrl.algorithms import off_policy, schedules, steps, supervised
 from jaxrl.algorithms.batches import check_rows, check_shape
-from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl.algorithms.normalizer import Normalizer, inputs
 from jaxrl.data import Episodes, PairedSampler
-from jaxrl.data.mixing import aligned
+from jaxrl.data.mixing import aligned, as_read
 from jaxrl.networks.cnn import with_encoder
 from jaxrl.networks.distributions import ClippedNormal, allowed
 from jaxrl.networks.function import Function
@@ -25,8 +24,8 @@ from jaxrl.types import Box, Distribution, Metrics, Policy, PyTree, Spec, TimeSt
 Batch = Mapping[str, Transition]
 
 PARTS = ("offline", "expert")
-# Above this share of weights at the cap, `diagnose` speaks.
-NEARLY_ALL = 0.9
+# `diagnose` speaks above this share of weights at the cap, and above this effective share.
+NEARLY_ALL, NEARLY_EQUAL = 0.9, 0.99
 
 
 def check_settings(config: Any, networks: tuple[str, ...]) -> None:
@@ -41,14 +40,13 @@ def check_settings(config: Any, networks: tuple[str, ...]) -> None:
     check_size("batch_size", config.batch_size)
 
 
-def checked_data(name: str, data: Any, acting: Collection[str] = ()) -> dict[str, Episodes]:
-    """The two datasets with one spec. The parts in `acting` must have actions."""
+def checked_data(name: str, data: Any, datasets: Mapping[str, str]) -> dict[str, Episodes]:
+    """The two datasets with one spec, each with what the algorithm's `DATASETS` asks of it."""
     if not isinstance(data, Mapping) or data.keys() != set(PARTS):
-        got = f"the keys {list(data)}" if isinstance(data, Mapping) else type(data).__name__
-        raise TypeError(f'{name} needs data={{"offline": …, "expert": …}}, got {got}')
-    parts = aligned("data", {part: data[part] for part in PARTS})
-    for part in acting:
-        if parts[part].action is None:
+        raise TypeError(f'{name} needs data={{"offline": …, "expert": …}}, got {_shown(data)}')
+    parts = aligned("data", as_read({part: data[part] for part in PARTS}, datasets))
+    for part in PARTS:
+        if datasets[part] == "actions" and parts[part].action is None:
             hint = "; dilo learns from observations alone" if part == "expert" else ""
             raise ValueError(f"data[{part!r}] has no actions, which {name} needs{hint}")
     return parts
@@ -61,16 +59,19 @@ def paired(data: Mapping[str, Episodes], **samplers: Callable[[Episodes], Any]) 
         try:
             made[part] = samplers[part](data[part])
         except ValueError as error:
-            raise ValueError(str(error).replace("data", f"data[{part!r}]", 1)) from None
+            raise ValueError(re.sub("^data", f"data[{part!r}]", str(error))) from None
     return PairedSampler(**made)
 
 
-def prepared(name: str, state: Any, data: Any) -> Any:
+def prepared(state: Any, data: Mapping[str, Episodes]) -> Any:
     """The state with the offline observations' statistics, if its config asks for them."""
-    offline = checked_data(name, data)["offline"]
     if not state.config.normalize_observations:
         return state
-    return state.replace(normalizer=Normalizer.fit(state.spec, offline))
+    return state.replace(normalizer=Normalizer.fit(state.spec, data["offline"]))
+
+
+def _shown(parts: Any) -> str:
+    return f"the keys {list(parts)}" if isinstance(parts, Mapping) else type(parts).__name__
 
 
 def checked_batch(spec: Spec, batch: Any, **needs: Collection[str]) -> Batch:
@@ -78,7 +79,7 @@ def checked_batch(spec: Spec, batch: Any, **needs: Collection[str]) -> Batch:
     if not isinstance(batch, Mapping) or batch.keys() != set(PARTS):
         raise TypeError(
             'batch must be {"offline": …, "expert": …}, as from the algorithm\'s sampler or '
-            f"jaxrl.data.paired_batch; got {type(batch).__name__}"
+            f"jaxrl.data.paired_batch; got {_shown(batch)}"
         )
     return {part: check_rows(f"batch[{part!r}]", spec, batch[part], needs[part]) for part in PARTS}
 
@@ -91,19 +92,6 @@ def by_mark(offline: Transition, values: jax.Array) -> tuple[jax.Array, jax.Arra
     check_shape("batch['offline'].extras['is_expert']", marks, values.shape)
     marks = marks.astype(bool)
     return values.mean(where=marks), values.mean(where=~marks)
-
-
-def inputs(state: Any, observation: PyTree) -> PyTree:
-    """Raw observations as the networks take them."""
-    encoded, leading = state.normalizer(state.spec, observation)
-    return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), encoded)
-
-
-@functools.cache
-def input_spaces(spec: Spec) -> PyTree:
-    """The spaces of what `inputs` gives."""
-    shapes = jax.eval_shape(lambda: Normalizer.neutral(spec)(spec, supervised.blank(spec))[0])
-    return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape[1:], x.dtype), shapes)
 
 
 def network(
@@ -140,23 +128,28 @@ def capped_weights(config: Any, scores: jax.Array) -> jax.Array:
 def weight_metrics(config: Any, weights: jax.Array) -> Metrics:
     """The share of weights at the cap, and the effective sample size as a share of the rows."""
     relative = weights / weights.max()
+    effective = relative.mean() ** 2 / jnp.square(relative).mean()
     return {
         "capped_share": jnp.mean(weights >= config.max_weight, dtype=jnp.float32),
-        "effective_share": relative.mean() ** 2 / jnp.square(relative).mean(),
+        "effective_share": jnp.where(weights.max() == 0, 0, effective),
     }
 
 
-def cap_findings(config: Any, metrics: Mapping[str, Any]) -> list[str]:
-    """A finding if nearly all weights are at the cap."""
-    if not metrics["capped_share"] > NEARLY_ALL:
-        return []
-    remedy = "raise that cap"
-    if config.weighting == "absolute":
-        remedy = 'use weighting="relative", or lower config.inverse_temperature'
-    return [
-        f"over {NEARLY_ALL:.0%} of the weights are at config.max_weight, so the policy clones all "
-        f"the offline data alike; {remedy}"
-    ]
+def weight_findings(config: Any, metrics: Mapping[str, Any]) -> list[str]:
+    """A finding if the weights tell no rows apart."""
+    rescale = 'use weighting="relative", or ' if config.weighting == "absolute" else ""
+    alike = "so the policy clones all the offline data alike"
+    if metrics["capped_share"] > NEARLY_ALL:
+        remedy = f"{rescale}lower config.inverse_temperature" if rescale else "raise that cap"
+        return [f"over {NEARLY_ALL:.0%} of the weights are at config.max_weight, {alike}; {remedy}"]
+    if metrics["effective_share"] > NEARLY_EQUAL:
+        return [f"the weights are nearly equal, {alike}; {rescale}raise config.inverse_temperature"]
+    if metrics["effective_share"] == 0:
+        return [
+            f"all weights are 0, so the policy learns nothing; {rescale}lower "
+            "config.inverse_temperature"
+        ]
+    return []
 
 
 def cross_entropy(spec: Spec, logits: jax.Array, batch: Transition) -> jax.Array:
@@ -169,17 +162,19 @@ def cross_entropy(spec: Spec, logits: jax.Array, batch: Transition) -> jax.Array
 
 def descend(state: Any, name: str, loss: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     """Steps one entry of the parameters down a loss, and returns what the loss did."""
-    grads, result = steps.gradient(loss, state.params[name], state, *args)
-    return step(state, name, grads), result
+    return steps.descend(state, name, _rate(state, name), loss, *args)
 
 
 def step(state: Any, name: str, grads: PyTree) -> Any:
-    """Steps one entry of the parameters. The actor's rate decays along a cosine."""
-    config, rate = state.config, state.config.learning_rate
-    if name == "actor":
-        rate = config.actor_learning_rate
-        rate = schedules.decayed(rate, config, state.updates, schedules.cosine)
-    return steps.apply(state, name, grads, rate)
+    """Steps one entry of the parameters along a gradient."""
+    return steps.apply(state, name, grads, _rate(state, name))
+
+
+def _rate(state: Any, name: str) -> Any:
+    config = state.config
+    if name != "actor":
+        return config.learning_rate
+    return schedules.decayed(config.actor_learning_rate, config, state.updates, schedules.cosine)
 
 
 class Imitator(Policy):

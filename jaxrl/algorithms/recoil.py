@@ -30,7 +30,7 @@ from jax.scipy.stats import norm
 from jaxrl.algorithms import imitation, schedules, supervised
 from jaxrl.algorithms.batches import mean_loss
 from jaxrl.algorithms.imitation import Batch, descend
-from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
 from jaxrl.data import Episodes, TransitionSampler
 from jaxrl.data.samplers import ActionSampler
 from jaxrl.networks.function import Function
@@ -39,6 +39,7 @@ from jaxrl.settings import Settings, as_arrays, check_choice, check_number, chec
 from jaxrl.types import Box, Discrete, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
+    "DATASETS",
     "Config",
     "State",
     "actor_loss",
@@ -53,6 +54,8 @@ __all__ = [
     "update",
     "value_loss",
 ]
+
+DATASETS = {"offline": "actions", "expert": "actions"}
 
 _TWINS = ("q1", "q2")
 # In effect each of the expert's steps earns this, and each other step loses it.
@@ -180,14 +183,14 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def prepare(state: State, data: Mapping[str, Episodes]) -> State:
     """Takes the offline observations' statistics, if `normalize_observations`."""
-    prepared: State = imitation.prepared("recoil", state, data)
+    prepared: State = imitation.prepared(state, imitation.checked_data("recoil", data, DATASETS))
     return prepared
 
 
 def sampler(config: Config, data: Mapping[str, Episodes]) -> Sampler:
     """Returns the paired batches that it learns from. The expert's have no next observations."""
     return imitation.paired(
-        imitation.checked_data("recoil", data, acting=imitation.PARTS),
+        imitation.checked_data("recoil", data, DATASETS),
         offline=functools.partial(TransitionSampler, batch_size=config.batch_size),
         expert=functools.partial(ActionSampler, batch_size=config.batch_size),
     )
@@ -222,8 +225,8 @@ def actor_loss(
     dropout_key: jax.Array | None = None,
 ) -> jax.Array:
     """Returns the loss of the actor's `params`: −log π(a|s), times each row's weight."""
-    space, inputs = state.spec.action, imitation.inputs(state, offline.observation)
-    outputs = _actor(state.config, state.spec, params["network"])(inputs, dropout_key)
+    space, seen = state.spec.action, inputs(state, offline.observation)
+    outputs = _actor(state.config, state.spec, params["network"])(seen, dropout_key)
     if isinstance(space, Discrete):
         return mean_loss(offline, weights * imitation.cross_entropy(state.spec, outputs, offline))
     action, std = supervised.encode_action(space, offline.action), jnp.exp(_log_std(params))
@@ -307,7 +310,7 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
     """Says what is wrong, by the means of some updates' metrics. `train` warns of each finding."""
-    findings = imitation.cap_findings(config, metrics)
+    findings = imitation.weight_findings(config, metrics)
     if metrics["v"] > 1.5 * _expert_value(config):
         findings.append(
             "the values have risen far above the expert's, 2 / (1 − discount), so they are "
@@ -330,13 +333,13 @@ def _log_std(params: PyTree) -> jax.Array:
 
 def _v(state: State, params: PyTree, observation: PyTree, dropout_key: Any = None) -> jax.Array:
     value = _value(state.config, state.spec, params)
-    return value(imitation.inputs(state, observation), dropout_key)[..., 0]
+    return value(inputs(state, observation), dropout_key)[..., 0]
 
 
 def _twins(
     state: State, params: PyTree, observation: PyTree, action: Any, dropout_key: Any = None
 ) -> jax.Array:
-    pair = imitation.inputs(state, observation), supervised.encode_action(state.spec.action, action)
+    pair = inputs(state, observation), supervised.encode_action(state.spec.action, action)
     twins = [_critic(state.config, state.spec, params[name]) for name in _TWINS]
     return imitation.side_by_side(twins, pair, dropout_key)
 
@@ -344,15 +347,15 @@ def _twins(
 def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
     width = supervised.action_size(spec.action)
     default = OrthogonalMLP(config.hidden, width, dropout=config.actor_dropout)
-    return imitation.network("actor", params, config.actor, default, imitation.input_spaces(spec))
+    return imitation.network("actor", params, config.actor, default, input_spaces(spec))
 
 
 def _critic(config: Config, spec: Spec, params: PyTree) -> Function:
-    spaces = imitation.input_spaces(spec), Box(-1, 1, (supervised.action_size(spec.action),))
+    spaces = input_spaces(spec), Box(-1, 1, (supervised.action_size(spec.action),))
     default = OrthogonalMLP(config.hidden, 1)
     return imitation.network("critic", params, config.critic, default, spaces)
 
 
 def _value(config: Config, spec: Spec, params: PyTree) -> Function:
     default = OrthogonalMLP(config.hidden, 1, layer_norm=config.value_layer_norm)
-    return imitation.network("value", params, config.value, default, imitation.input_spaces(spec))
+    return imitation.network("value", params, config.value, default, input_spaces(spec))

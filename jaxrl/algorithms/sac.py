@@ -304,10 +304,8 @@ def buffer(config: Config, spec: Spec) -> Buffer:
     return off_policy.buffer(config)
 
 
-def _descend(state: State, name: str, loss: Callable[..., Any], *args: Any) -> tuple[State, Any]:
-    """Steps one entry of the parameters down a loss, and returns what the loss did."""
-    grads, result = steps.gradient(loss, state.params[name], state, *args)
-    return steps.apply(state, name, grads, state.config.learning_rate), result
+def _descend(state: State, name: str, loss: Callable[..., Any], *args: Any) -> Any:
+    return steps.descend(state, name, state.config.learning_rate, loss, *args)
 
 
 def _temperature(state: State) -> jax.Array:

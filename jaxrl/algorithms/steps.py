@@ -9,15 +9,19 @@ import optax
 from jaxrl.types import PyTree
 
 
-def gradient(loss: Callable[..., Any], params: PyTree, *args: Any) -> tuple[PyTree, Any]:
-    """A loss's gradient, and what it returned: its value, or a tuple that starts with that."""
+def descend(state: Any, name: str, rate: Any, loss: Callable[..., Any], *args: Any) -> Any:
+    """Steps one entry of `state.params` down `loss(params, state, *args)`.
+
+    Returns:
+        The state, and what the loss returned: its value, or a tuple that starts with that.
+    """
 
     def objective(params: PyTree) -> tuple[jax.Array, Any]:
-        result = loss(params, *args)
+        result = loss(params, state, *args)
         return (result[0] if isinstance(result, tuple) else result), result
 
-    grads, result = jax.grad(objective, has_aux=True)(params)
-    return grads, result
+    grads, result = jax.grad(objective, has_aux=True)(state.params[name])
+    return apply(state, name, grads, rate), result
 
 
 def apply(state: Any, name: str, grads: PyTree, rate: Any) -> Any:

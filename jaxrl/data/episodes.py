@@ -269,6 +269,12 @@ class Episodes:
         reward[self._ends] = self.returns
         return self._with_rows(reward=reward)
 
+    def without_actions(self) -> "Episodes":
+        """Keeps what an onlooker has: the observations, and how each episode ended."""
+        gone = dict.fromkeys(["action", "reward", "mask", "next_mask", "log_prob"])
+        spec = dataclasses.replace(self.spec, action=columns.NO_ACTIONS, masked=False)
+        return self._with_rows(**gone)._replace(spec=spec, _inferred=not spec.agent_shape)
+
     def with_endings(self, endings: Endings) -> "Episodes":
         """Decides how the `undecided` episodes ended.
 

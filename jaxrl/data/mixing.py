@@ -10,14 +10,13 @@ from jaxrl.data import assembly, columns
 from jaxrl.data.episodes import Episodes, check_episodes
 from jaxrl.types import Box, Discrete, Spec
 
-_OPTIONAL = ("reward", "mask", "next_mask", "log_prob", "discount", "weight")
-
 
 def mix(*others: Episodes, expert: Episodes) -> Episodes:
     """Joins datasets, the expert's last, and marks each step with `extras["is_expert"]`.
 
-    The result has the rewards, masks and other optional columns that all of them have. Marks that
-    `others` have already are kept, so a mixture can be mixed again.
+    Rewards, discounts and extras are kept if all have them. Where only some have weights or masks,
+    the rest get 1, and allow every action. Marks that `others` have already are kept, so a mixture
+    can be mixed again.
     """
     given = {f"others[{i}]": part for i, part in enumerate(others)} | {"expert": expert}
     parts = _aligned(given)
@@ -26,7 +25,13 @@ def mix(*others: Episodes, expert: Episodes) -> Episodes:
         raise ValueError(f"{acting[False]} has no actions, but {acting[True]} has")
 
     rows = [part._steps.rows for part in parts.values()]
-    dropped = {name: None for name in _OPTIONAL if any(getattr(r, name) is None for r in rows)}
+    dropped = {f: None for f in ("reward", "discount") if any(getattr(r, f) is None for r in rows)}
+    ones = {
+        field: np.ones_like(column[:1])
+        for field in ("weight", "mask", "next_mask")
+        for r in rows
+        if (column := getattr(r, field)) is not None
+    }
     extras = [r.extras if isinstance(r.extras, Mapping) else {} for r in rows]
     forms = [columns.form(own) for own in extras]
     shared = [key for key, form in forms[0].items() if all(f.get(key) == form for f in forms)]
@@ -37,8 +42,20 @@ def mix(*others: Episodes, expert: Episodes) -> Episodes:
         if "is_expert" in own:
             marks |= columns.flags(f"{name}'s is_expert", own["is_expert"], part.steps)
         kept = {key: own[key] for key in shared} | {"is_expert": marks}
-        marked.append(part._with_rows(**dropped, extras=kept))
+        lacking = ones.keys() - part._steps.others.keys()
+        filled = {field: np.repeat(ones[field], part.steps, axis=0) for field in lacking}
+        marked.append(part._with_rows(**dropped, **filled, extras=kept))
     return Episodes.concatenate(marked)
+
+
+def as_read(data: Mapping[str, Any], datasets: Mapping[str, str]) -> dict[str, Any]:
+    """Drops the actions of each part of which an algorithm's `DATASETS` wants observations."""
+    return {
+        key: part.without_actions()
+        if datasets.get(key) == "observations" and isinstance(part, Episodes)
+        else part
+        for key, part in data.items()
+    }
 
 
 def aligned(name: str, data: Mapping[str, Episodes]) -> dict[str, Episodes]:
@@ -63,6 +80,11 @@ def _aligned(parts: Mapping[str, Episodes]) -> dict[str, Episodes]:
         try:
             if part.spec == spec:
                 fitted[name] = part
+            elif inferred and part.action is not None and _is_mixed(part.spec.action, spec.action):
+                raise ValueError(
+                    f"its actions are {part.spec.action}, not {spec.action}; if the two are of one "
+                    "kind, give both the env, in load or with_spec"
+                )
             elif inferred:
                 fitted[name] = part._replace(spec=spec, _steps=assembly.conform(part._steps, spec))
             elif part._inferred or part.spec.action in (spec.action, columns.NO_ACTIONS):
@@ -72,6 +94,10 @@ def _aligned(parts: Mapping[str, Episodes]) -> dict[str, Episodes]:
         except ValueError as error:
             raise ValueError(f"{name} does not fit {leader}: {error}") from None
     return fitted
+
+
+def _is_mixed(*spaces: Box | Discrete) -> bool:
+    return len({isinstance(space, Discrete) for space in spaces}) > 1
 
 
 def _widened(spec: Spec, other: Spec) -> Spec:
@@ -89,4 +115,4 @@ def _widened(spec: Spec, other: Spec) -> Spec:
     observation, structure = spec.observation, jax.tree.structure(spec.observation)
     if structure == jax.tree.structure(other.observation):  # type: ignore[operator]
         observation = jax.tree.map(widen, observation, other.observation)
-    return Spec(observation, widen(spec.action, other.action), masked=spec.masked)
+    return Spec(observation, widen(spec.action, other.action), masked=spec.masked or other.masked)

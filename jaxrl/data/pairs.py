@@ -51,7 +51,8 @@ def paired_batch(offline: Any, expert: Any) -> dict[str, Transition]:
 
     Each is a dict or a named tuple of NumPy arrays or PyTorch tensors. Its `observations`,
     `actions`, `next_observations`, `next_next_observations`, `is_expert`, and `terminated` or
-    `masks` (1 − terminated) are read where it has them, and nothing else is.
+    `masks` (1 − terminated) are read where it has them, and nothing else is. Discrete actions must
+    be integers.
 
     Returns:
         Two Transitions on the device; or Triples, where there are `next_next_observations`.
@@ -81,6 +82,11 @@ def _converted(name: str, batch: Any) -> Transition:
         if terminated is not None and (row := columns.first(terminated == masks)) is not None:
             raise ValueError(f"{name}['masks'] is not 1 − {name}['terminated'] at row {row}")
         terminated = ~masks
+    if terminated is None and fields["next_observation"] is not None:
+        raise ValueError(
+            f"{name} has next_observations, but neither 'terminated' nor 'masks' (1 − terminated); "
+            f"its keys are {list(batch)}"
+        )
     fields |= {"terminated": terminated, "extras": None if marks is None else {"is_expert": marks}}
     later = fields.pop("next_next_observation")
     return Transition(**fields) if later is None else Triple(**fields, next_next_observation=later)

@@ -53,7 +53,8 @@ class Triple(Transition, kw_only=True):
     """A Transition (s, a, s′), and the observation s″ that came one step later still.
 
     Attributes:
-        next_next_observation: s″. Where `terminated`, s′ ended the episode, and this repeats it.
+        next_next_observation: s″. Where `terminated`, s′ is the last observation that is known of
+            an episode that terminated, and this repeats it.
     """
 
     next_next_observation: PyTree
@@ -159,8 +160,9 @@ class TripleSampler(_Sampler):
     Args:
         data: Episodes, which need no actions or rewards.
         batch_size: Rows per batch.
-        terminals: Whether a step that terminated is drawn too, though it has no s″. The ending of
-            an episode whose last observation is known must then not be `undecided`.
+        terminals: Whether the last two known observations of an episode that terminated are drawn
+            too, though they have no s″. The ending of an episode whose last observation is known
+            must then not be `undecided`.
         replacement: If false, batches go through all triples in a new order each epoch.
 
     Attributes:
@@ -185,6 +187,7 @@ class TripleSampler(_Sampler):
         if terminals:
             _check_decided(data.undecided & has_next[data._ends])
             usable |= data.terminated & has_next
+            usable |= (data._steps.link == NEXT_ROW) & np.roll(data.terminated, -1)
         super().__init__(int(usable.sum()), batch_size, replacement)
         self._steps, self._usable = data._steps, np.flatnonzero(usable).astype(np.int32)
 
@@ -192,7 +195,10 @@ class TripleSampler(_Sampler):
         """The triples with these numbers, below `size`."""
         rows = gather(self._usable, indices)
         first = self._steps.at(rows)
-        second = self._steps.at(rows + ~first.terminated)
+        later = rows + ~first.terminated
+        second = self._steps.at(later)
+        ended = first.terminated | (gather(self._steps.link, later) == UNKNOWN)
+        first = first.replace(terminated=ended)
         return Triple(**vars(first), next_next_observation=second.next_observation)
 
 
@@ -200,7 +206,7 @@ def _check_decided(undecided: Any) -> None:
     if undecided.any():
         raise ValueError(
             f"data cannot tell a time limit from a termination for {undecided.sum()} of its "
-            "episodes, and a Transition must; decide with data.with_endings(...), or with "
+            "episodes, and a value target must; decide with data.with_endings(...), or with "
             "`endings` in jaxrl.data.load"
         )
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from jaxrl.algorithms import tuned
 from jaxrl.data import Episodes
-from jaxrl.data.mixing import aligned
+from jaxrl.data.mixing import aligned, as_read
 from jaxrl.envs import opening
 from jaxrl.envs.hosted import HostEnvs
 from jaxrl.envs.registry import identify, resolve
@@ -118,6 +118,8 @@ def offline(
     """A run that learns from data, and takes its spaces from the env that it is evaluated in."""
     check_data(data)
     config = _config_or_default(algorithm, config)
+    if isinstance(data, Mapping):
+        data = as_read(data, getattr(algorithm, "DATASETS", {}))
     arena: Any = None
     if env is not None and opening.is_hosted(env):
         copies = min(max(eval_episodes, 1), _EVAL_ENVS) if isinstance(env, str) else None

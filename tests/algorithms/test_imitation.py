@@ -198,6 +198,50 @@ def test_recoils_networks_start_orthogonal():
             assert not params[layer]["bias"].any()
 
 
+def test_dilo_ignores_the_experts_actions():
+    offline = counter()
+    expert = counter(action=np.full((10, 3), 99.0))
+    train = functools.partial(jaxrl.train, dilo, config=TINY_DILO, steps=2, progress=False)
+    runs = [
+        train(data={"offline": offline, "expert": e}) for e in (expert, expert.without_actions())
+    ]
+    assert_identical(runs[0].state, runs[1].state)
+    assert runs[0].state.spec == offline.spec
+    assert_identical(
+        expert.without_actions().transitions, expert.transitions.replace(action=None, reward=None)
+    )
+
+
+def test_dilos_sampler_follows_terminals():
+    data = {"offline": counter(), "expert": counter()}
+    sizes = [dilo.sampler(TINY_DILO.replace(terminals=t), data).offline.size for t in (True, False)]
+    assert sizes == [8, 6]
+
+
+@each
+def test_observations_are_normalised_by_the_offline_data(algorithm):
+    state, _ = started(algorithm, {"offline": counter(), "expert": counter()[3]})
+    np.testing.assert_allclose(state.normalizer.mean, counter().observation.mean(axis=0))
+
+
+@pytest.mark.parametrize(("log_std", "expected"), [(-3, -3), (-9, -5)])
+def test_recoil_explores_by_its_spread_which_has_a_floor(log_std, expected):
+    state, _ = started(recoil, {"offline": counter(), "expert": counter()})
+    actor = jax.tree.map(jnp.zeros_like, state.params["actor"]) | {"log_std": np.float32([log_std])}
+    policy = recoil.policy(state.replace(params=state.params | {"actor": actor}), explore=True)
+    shown, space = jaxrl.TimeStep(jnp.zeros(2)), state.spec.action
+    drawn = jax.vmap(lambda key: policy.act((), key, shown)[1])(jax.random.split(KEY, 4000))
+    np.testing.assert_allclose(drawn.std(), np.exp(expected) * (space.high - space.low) / 2, 0.05)
+
+
+def test_recoils_default_networks_take_dropout_and_layer_norm():
+    data = {"offline": counter(), "expert": counter()}
+    state, batch = started(recoil, data, actor_dropout=0.5, value_layer_norm=True)
+    arguments = state.params["actor"], state, batch["offline"], np.ones(4)
+    assert recoil.actor_loss(*arguments, KEY) != recoil.actor_loss(*arguments)
+    assert "scale" in str(jax.tree.structure(state.params["value"]))
+
+
 def test_a_clipped_normals_probabilities_are_its_frequencies():
     normal = ClippedNormal(jnp.array([0.5]), jnp.zeros(1), jaxrl.Box(2, 8, (1,)))
     drawn = jax.vmap(normal.sample)(jax.random.split(KEY, 40_000))
@@ -210,16 +254,27 @@ def test_train_warns_once_when_the_weights_are_all_at_the_cap():
     data = {"offline": counter(), "expert": observed(counter())}
     config = TINY_DILO.replace(weighting="absolute", inverse_temperature=0.01)
     train = functools.partial(jaxrl.train, dilo, data=data, steps=4, eval_every=2, progress=False)
-    assert train(config=config).latest[0]["training/capped_share_mean"] == 0
+    assert train(config=TINY_DILO).latest[0]["training/capped_share_mean"] == 0
     with pytest.warns(RuntimeWarning, match="seed 0, at step 2: over 90% of the weights") as heard:
         run = train(config=config.replace(max_weight=0.5))
     assert len(heard) == 1
     assert run.latest[0]["training/effective_share_mean"] == 1
 
 
+@pytest.mark.parametrize(("value", "finding"), [(0, "nearly equal"), (-200, "all weights are 0")])
+def test_weights_that_tell_no_rows_apart_are_diagnosed(value, finding):
+    state, batch = started(dilo, {"offline": counter(), "expert": counter()}, weighting="absolute")
+    twin = jax.tree.map(jnp.zeros_like, state.params["value"]["v1"])
+    twin["2"]["bias"] += value
+    state = state.replace(params=state.params | {"value": {"v1": twin, "v2": twin}})
+    (found,) = dilo.diagnose(state.config, jax.jit(dilo.update)(state, batch)[1])
+    assert finding in found
+
+
 def test_recoil_tells_of_values_that_diverge():
-    assert recoil.diagnose(TINY_RECOIL, {"capped_share": 0.5, "v": 200}) == []
-    findings = recoil.diagnose(TINY_RECOIL.replace(discount=0.9), {"capped_share": 0.5, "v": 200})
+    metrics = {"capped_share": 0.5, "effective_share": 0.5, "v": 200}
+    assert recoil.diagnose(TINY_RECOIL, metrics) == []
+    findings = recoil.diagnose(TINY_RECOIL.replace(discount=0.9), metrics)
     assert ["value_temperature" in finding for finding in findings] == [True]
 
 
@@ -234,7 +289,7 @@ def test_a_run_resumes_exactly_streams_alike_and_loads(algorithm, tmp_path):
     assert str(timeless(train(steps=4, out=tmp_path).history)) == str(timeless(whole.history))
     assert_identical(jaxrl.load(tmp_path).state, whole.state)
     assert_close(train(steps=4, stream=True).state, whole.state)
-    assert whole.state.spec.action == jaxrl.Box(0, 40, (1,))
+    assert whole.state.spec.action == jaxrl.Box(0, 33 if algorithm is dilo else 40, (1,))
 
 
 @pytest.mark.parametrize(

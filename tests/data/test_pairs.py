@@ -40,7 +40,9 @@ def test_triples_stay_in_their_episodes_and_a_terminal_step_repeats_its_last_obs
 
 def test_without_last_observations_triples_use_only_those_that_are_known():
     expected = [(0, 0, 1, 2, False), (3, 0, 1, 2, False), (3, 1, 2, 3, False)]
-    assert all_triples(counter(next_observation=None)) == expected
+    unknown = counter(next_observation=None)
+    assert all_triples(unknown, terminals=False) == expected
+    assert all_triples(unknown) == sorted([*expected, (0, 1, 2, 2, True)])  # The fall still costs.
     assert all_triples(seen_only([3, 1, 2, 4])) == expected  # How they ended does not matter.
 
 
@@ -99,6 +101,15 @@ def test_mix_marks_the_experts_rows_and_keeps_the_columns_that_all_have():
     assert mix(counter(), expert=good).returns.tolist() == [6, 4, 11, 34, 6, 11]
 
 
+def test_mix_fills_in_weights_and_masks():
+    plain = counter(action=np.arange(10) % 2)
+    masked = counter(action=np.zeros(10, int), mask=np.eye(2)[[0] * 10], weight=np.full(10, 3.0))
+    mixed = mix(plain, expert=masked)
+    assert mixed.spec.masked
+    assert mixed.transitions.weight.tolist() == [1] * 10 + [3] * 10
+    assert mixed.transitions.mask.tolist() == [[True, True]] * 10 + [[True, False]] * 10
+
+
 def test_parts_share_an_envs_spec_or_else_the_least_that_holds_them_all():
     def acting(*actions):
         return Episodes.from_arrays(observation=np.int32(actions), action=actions, lengths=[2])
@@ -117,6 +128,7 @@ def test_parts_share_an_envs_spec_or_else_the_least_that_holds_them_all():
         (counter(), seen_only([3]), r"expert has no actions, but others\[0\] has"),
         (counter(), seen_only([3], 3), r"expert does not fit others\[0\]: observation .* \(3,\)"),
         (counter(), counter(action=np.zeros((10, 2))), "expert does not fit .* action has rows"),
+        (counter(), counter(action=np.arange(10)), "expert does not fit .* are Discrete.* not Box"),
         (counter(), "demo.npz", "expert must be jaxrl.data.Episodes"),
     ],
 )
@@ -151,6 +163,7 @@ def test_the_trainers_batches_convert_in_one_call():
         (np.zeros(3), "expert must be a dict or a named tuple"),
         ({"obs": 1}, r"expert has no 'observations', only \['obs'\]"),
         (host_batch(masks=[1, 0.99, 1]), r"expert\['masks'\] must be true or false.* row 1"),
+        (host_batch(masks=None, dones=[0, 0, 1]), "neither 'terminated' nor 'masks'.*'dones'"),
         (host_batch(terminated=[0, 1, 1]), r"expert\['masks'\] is not 1 − .* row 2"),
         (host_batch(actions=np.ones(2)), r"expert\['actions'\] has 2 rows"),
         (host_batch(actions=[0, np.nan, 0]), r"expert\['actions'\] is nan at row 1"),
