@@ -1,16 +1,17 @@
 """Reinforcement learning as pure JAX functions."""
 
-from jaxrl import algorithms, data, envs, loops, networks, types
+from jaxrl import algorithms, data, envs, loops, networks, ope, types
 from jaxrl._version import __version__
 from jaxrl.experiment import Run, load, record, train
 from jaxrl.loops import Actor, async_run_episode, collect, evaluate, run_episode
 from jaxrl.settings import Settings, static
-from jaxrl.types import Box, Discrete, Policy, Spec, TimeStep, Transition
+from jaxrl.types import Box, Discrete, Features, Policy, Spec, TimeStep, Transition
 
 __all__ = [
     "Actor",
     "Box",
     "Discrete",
+    "Features",
     "Policy",
     "Run",
     "Settings",
@@ -27,6 +28,7 @@ __all__ = [
     "load",
     "loops",
     "networks",
+    "ope",
     "record",
     "run_episode",
     "static",

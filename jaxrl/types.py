@@ -112,7 +112,8 @@ class Policy(struct.PyTreeNode):
     """A pytree that acts for one env; loops vmap it.
 
     A subclass declares its arrays as fields and defines `distribution`, or `act` if it has memory
-    or cannot give a distribution.
+    or cannot give a distribution. If it has a `spec`, as the built-in ones do, off-policy
+    evaluation matches a table's features and actions to that by name.
     """
 
     @property

@@ -13,11 +13,12 @@ from jaxrl.algorithms import BUILT_IN
 ROOT = pathlib.Path(jaxrl.__file__).parent
 # Each layer imports only from those before it.
 LAYERS = [
-    *("_version", "extras", "settings", "draws", "trees", "spaces", "types"),
-    *("networks", "envs", "data", "algorithms", "loops", "experiment"),
+    *("_version", "extras", "figures", "settings", "draws", "trees", "spaces", "types"),
+    *("networks", "envs", "data", "algorithms", "loops", "ope", "experiment"),
     *("__init__", "cli", "__main__"),
 ]
 HOST_MODULES = {"os", "pathlib", "shutil", "sys", "time", "tqdm", "warnings", "logging", "orbax"}
+HOST_FILES = ("figures.py", "data/files/", "ope/evaluation.py", "ope/report.py")
 FILES = {str(path.relative_to(ROOT)): path for path in sorted(ROOT.rglob("*.py"))}
 
 
@@ -39,7 +40,7 @@ def test_a_file_imports_only_what_its_layer_may(name):
     layer = layer_of(name)
     for package, *rest in imports(name):
         assert package != "torch"
-        if layer < LAYERS.index("experiment") and not name.startswith("data/files/"):
+        if layer < LAYERS.index("experiment") and not name.startswith(HOST_FILES):
             assert package not in HOST_MODULES
         if package == "jaxrl":
             assert layer_of(rest[0] if rest and rest[0] in LAYERS else "__init__") <= layer

@@ -2,10 +2,20 @@
 
 from typing import Any
 
-from jaxrl.algorithms import bc, decision_transformer, dilo, dqn, recoil, sac
+from jaxrl.algorithms import bc, decision_transformer, dilo, dqn, logged_dqn, recoil, sac
 from jaxrl.algorithms.tuning import Tuned, tuned
 
-__all__ = ["Tuned", "bc", "decision_transformer", "dilo", "dqn", "recoil", "sac", "tuned"]
+__all__ = [
+    "Tuned",
+    "bc",
+    "decision_transformer",
+    "dilo",
+    "dqn",
+    "logged_dqn",
+    "recoil",
+    "sac",
+    "tuned",
+]
 
 # By the names that the command line and saved runs use.
 BUILT_IN: dict[str, Any] = {
@@ -13,6 +23,7 @@ BUILT_IN: dict[str, Any] = {
     "decision_transformer": decision_transformer,
     "dilo": dilo,
     "dqn": dqn,
+    "logged_dqn": logged_dqn,
     "recoil": recoil,
     "sac": sac,
 }

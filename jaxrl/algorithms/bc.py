@@ -201,6 +201,10 @@ class _Cloned(Policy):
     state: State
     temperature: jax.Array | None
 
+    @property
+    def spec(self) -> Spec:
+        return self.state.spec
+
     def initial_memory(self) -> PyTree:
         state = self.state
         if state.config.context == 1:

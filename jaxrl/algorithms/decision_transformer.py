@@ -354,6 +354,10 @@ class _Conditioned(Policy):
     temperature: jax.Array | None
 
     @property
+    def spec(self) -> Spec:
+        return self.state.spec
+
+    @property
     def _needs_rewards(self) -> bool:
         return not self.state.config.delayed
 

@@ -10,14 +10,13 @@ Q̄ is the target network, and no gradient flows through y.
 from collections.abc import Callable
 from typing import Any, Literal
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import off_policy, schedules
+from jaxrl.algorithms import feature_typing, off_policy, schedules
 from jaxrl.algorithms.batches import check_transitions, mean_loss, per_row, td_target
 from jaxrl.algorithms.exploration import (
     EpsilonGreedy,
@@ -25,9 +24,11 @@ from jaxrl.algorithms.exploration import (
     TeamEpsilonGreedy,
     best,
 )
+from jaxrl.data import Episodes, decisions
 from jaxrl.networks import MLP, Dueling
 from jaxrl.networks.cnn import with_encoder
 from jaxrl.networks.distributions import pick
+from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.networks.function import Function
 from jaxrl.settings import (
     Settings,
@@ -39,11 +40,22 @@ from jaxrl.settings import (
     static,
 )
 from jaxrl.spaces import check_spec
-from jaxrl.types import Buffer, Discrete, Metrics, Policy, PyTree, Spec, Transition
+from jaxrl.types import Buffer, Discrete, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
-__all__ = ["Config", "State", "buffer", "init", "loss", "observe", "policy", "q_values", "update"]
+__all__ = [
+    "Config",
+    "State",
+    "buffer",
+    "init",
+    "loss",
+    "observe",
+    "policy",
+    "prepare",
+    "q_values",
+    "sampler",
+    "update",
+]
 
-_LOSSES = {"huber": optax.huber_loss, "mse": optax.squared_error}
 _EPSILON_SCHEDULES = {"linear": schedules.linear, "exponential": schedules.exponential}
 
 
@@ -136,8 +148,7 @@ class Config(Settings, kw_only=True):
             raise ValueError(
                 "dueling shapes the default network; end your own with jaxrl.networks.Dueling"
             )
-        if not callable(self.loss):
-            check_choice("loss, unless it is a function,", self.loss, _LOSSES)
+        off_policy.check_loss(self.loss)
 
 
 class State(struct.PyTreeNode):
@@ -148,6 +159,7 @@ class State(struct.PyTreeNode):
         env_steps: Env steps observed: the clock of ε.
         until_target: What is left of the target's period.
         key: The source of the network's dropout.
+        features: The types of a table's features, and None for any other observation.
     """
 
     config: Config
@@ -158,6 +170,7 @@ class State(struct.PyTreeNode):
     env_steps: jax.Array
     until_target: jax.Array
     key: jax.Array
+    features: FeatureTypes | None
     spec: Spec = struct.field(pytree_node=False)
 
 
@@ -185,13 +198,14 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
             1 if config.target_unit == "episodes" else config.target_period, jnp.int32
         ),
         key=key,
+        features=feature_typing.neutral(spec),
         spec=spec,
     )
 
 
 def q_values(state: State, observation: PyTree) -> jax.Array:
     """Returns Q(s, ·) for raw observations with any leading axes, with dropout off."""
-    return _q(state.config, state.spec, state.params)(observation)
+    return _q(state.config, state.spec, state.params, state.features)(observation)
 
 
 def loss(
@@ -203,20 +217,15 @@ def loss(
     """
     config, spec = state.config, state.spec
     needs = ("action", "reward", "next_mask") if spec.masked else ("action", "reward")
-    batch = check_transitions(spec, batch, needs=needs)
-    q = _q(config, spec, params)
+    batch = decisions.folded(check_transitions(spec, batch, needs=needs), config.discount)
+    q = _q(config, spec, params, state.features)
 
     next_values = q.replace(params=state.target_params)(batch.next_observation)
     chooser = q(batch.next_observation) if config.double else next_values
     target = td_target(batch, config.discount, pick(next_values, best(chooser, batch.next_mask)))
 
     value = pick(q(batch.observation, dropout_key), batch.action - _actions(spec).start)
-    chex.assert_equal_shape([value, target])
-    losses = (config.loss if callable(config.loss) else _LOSSES[config.loss])(value, target)
-    if jnp.shape(losses) != value.shape:
-        raise ValueError(
-            f"loss must give one value per row, {value.shape}, not {jnp.shape(losses)}"
-        )
+    losses = off_policy.losses(config.loss, value, target)
     mean, error = mean_loss(batch, losses), per_row(jnp.abs(value - target))
     return mean, {"loss": mean, "q_value": value.mean(), "priority": error}
 
@@ -264,14 +273,13 @@ def observe(state: State, transitions: Transition) -> State:
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the greedy policy, or with `explore` the ε-greedy one at the current ε."""
     config, spec = state.config, state.spec
-    q, start = _q(config, spec, state.params), _actions(spec).start
+    q = _q(config, spec, state.params, state.features)
     if not explore:
-        return EpsilonGreedy(q, jnp.float32(0), start)
+        return EpsilonGreedy(q, jnp.float32(0), spec)
     if config.epsilon_hold > 1:
-        hold = config.epsilon_hold
-        return HoldingEpsilonGreedy(q, _epsilon(state), start, hold, spec.agent_shape)
+        return HoldingEpsilonGreedy(q, _epsilon(state), spec, config.epsilon_hold)
     one_coin = config.epsilon_coin == "team" and spec.num_agents is not None
-    return (TeamEpsilonGreedy if one_coin else EpsilonGreedy)(q, _epsilon(state), start)
+    return (TeamEpsilonGreedy if one_coin else EpsilonGreedy)(q, _epsilon(state), spec)
 
 
 def buffer(config: Config, spec: Spec) -> Buffer:
@@ -279,12 +287,24 @@ def buffer(config: Config, spec: Spec) -> Buffer:
     return off_policy.buffer(config)
 
 
-def _q(config: Config, spec: Spec, params: PyTree) -> Function:
+def sampler(config: Config, data: Episodes) -> Sampler:
+    """Returns the batches that DQN learns from offline."""
+    if config.target_unit != "updates":
+        raise ValueError("target_unit must be 'updates' to learn from data, with no env to count")
+    return off_policy.sampler(config, data)
+
+
+def prepare(state: State, data: Episodes) -> State:
+    """Types a table's features. Other observations are left as they are."""
+    return state.replace(features=feature_typing.fit(state.spec, data))
+
+
+def _q(config: Config, spec: Spec, params: PyTree, types: FeatureTypes | None = None) -> Function:
     spaces, width = spec.observation, _actions(spec).n
     head = Dueling if config.dueling else MLP
     network = config.network or with_encoder(head(config.hidden, width), spaces)
     demand = "network must give one value per row and action"
-    return Function.of(params, network, spaces, config.scale_observations, width, demand)
+    return Function.of(params, network, spaces, config.scale_observations, width, demand, types)
 
 
 def _actions(spec: Spec) -> Discrete:

@@ -1,6 +1,7 @@
 """The policies that algorithms return."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from flax import struct
 
 from jaxrl import draws
 from jaxrl.networks.distributions import Categorical, Certain, SquashedNormal, allowed, pick
-from jaxrl.types import Box, Distribution, Policy, PyTree, TimeStep
+from jaxrl.types import Box, Distribution, Policy, PyTree, Spec, TimeStep
 
 
 def best(values: jax.Array, mask: jax.Array | None) -> jax.Array:
@@ -18,18 +19,32 @@ def best(values: jax.Array, mask: jax.Array | None) -> jax.Array:
     return jnp.argmax(values, axis=-1)
 
 
+def softened(values: jax.Array, mask: jax.Array | None, temperature: Any) -> jax.Array:
+    """softmax(values / temperature) over the legal actions; at temperature 0, all on the best."""
+    greedy = jax.nn.one_hot(best(values, mask), values.shape[-1], dtype=jnp.float32)
+    gaps = values - jnp.sum(greedy * values, axis=-1, keepdims=True)
+    logits = gaps / jnp.where(temperature > 0, temperature, 1)
+    soft = jax.nn.softmax(logits, where=None if mask is None else allowed(mask))
+    return jnp.where(temperature > 0, soft, greedy)
+
+
 class EpsilonGreedy(Policy):
     """Takes the best legal action, or with chance `epsilon` any legal action.
 
     Attributes:
         values: A pytree that maps an observation to a value per action.
         epsilon: The chance of a random action.
-        start: The action that the first value stands for.
+        spec: The spaces that it acts in.
     """
 
     values: Callable[[PyTree], jax.Array]
     epsilon: jax.Array
-    start: int = struct.field(pytree_node=False)
+    spec: Spec = struct.field(pytree_node=False)
+
+    @property
+    def start(self) -> int:
+        """The action that the first value stands for."""
+        return int(self.spec.action.start)  # type: ignore[union-attr]
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
         return Categorical(self._mixed(*self._parts(timestep)), self.start)
@@ -80,10 +95,9 @@ class HoldingEpsilonGreedy(EpsilonGreedy):
     """
 
     hold: int = struct.field(pytree_node=False)
-    agent_shape: tuple[int, ...] = struct.field(pytree_node=False)
 
     def initial_memory(self) -> PyTree:
-        return jnp.zeros(self.agent_shape, jnp.int32), jnp.zeros(self.agent_shape, jnp.int32)
+        return tuple(jnp.zeros(self.spec.agent_shape, jnp.int32) for _ in range(2))
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
         return self._given(memory, timestep, self._mixed(*self._parts(timestep)))
@@ -109,13 +123,18 @@ class SquashedPolicy(Policy):
 
     Attributes:
         actor: A pytree that maps an observation to means and then log standard deviations.
-        space: The actions' space.
+        spec: The spaces that it acts in.
         explore: Whether to sample.
     """
 
     actor: Callable[[PyTree], jax.Array]
-    space: Box = struct.field(pytree_node=False)
+    spec: Spec = struct.field(pytree_node=False)
     explore: bool = struct.field(pytree_node=False)
+
+    @property
+    def space(self) -> Box:
+        """The actions' space."""
+        return cast(Box, self.spec.action)
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
         normal = self._normal(timestep)

@@ -1,13 +1,27 @@
-"""The settings that off-policy algorithms have in common: their checks, and their buffer."""
+"""The settings that off-policy algorithms have in common: their checks, and their batches."""
 
 from typing import Any
 
+import chex
+import jax
+import jax.numpy as jnp
+import optax
 from flax import linen as nn
 
-from jaxrl.data import NStepBuffer, PrioritizedBuffer, RecentBuffer, ReplayBuffer
+from jaxrl.data import (
+    DecisionSampler,
+    Episodes,
+    NStepBuffer,
+    PrioritizedBuffer,
+    RecentBuffer,
+    ReplayBuffer,
+    decisions,
+)
 from jaxrl.networks.mlp import check_hidden
 from jaxrl.settings import check_choice, check_number, check_size
-from jaxrl.types import Buffer
+from jaxrl.types import Buffer, Sampler
+
+_LOSSES = {"huber": optax.huber_loss, "mse": optax.squared_error}
 
 
 def check_learning(config: Any, networks: tuple[str, ...]) -> None:
@@ -36,8 +50,34 @@ def check_replay(config: Any) -> None:
     check_number("priority_updates", config.priority_updates, 1, integer=True)
 
 
+def check_loss(loss: Any) -> None:
+    """Checks a setting named `loss`."""
+    if not callable(loss):
+        check_choice("loss, unless it is a function,", loss, _LOSSES)
+
+
+def losses(loss: Any, value: jax.Array, target: jax.Array) -> jax.Array:
+    """Each row's loss, by that setting."""
+    chex.assert_equal_shape([value, target])
+    found: jax.Array = (loss if callable(loss) else _LOSSES[loss])(value, target)
+    if jnp.shape(found) != value.shape:
+        raise ValueError(f"loss must give one value per row, {value.shape}, not {jnp.shape(found)}")
+    return found
+
+
+def sampler(config: Any, data: Episodes) -> Sampler:
+    """The batches that a config asks for, by epochs."""
+    if config.replay != "uniform":
+        raise ValueError(f"replay must be 'uniform' to learn from data, got {config.replay!r}")
+    rows = DecisionSampler(data, config.batch_size, n_step=config.n_step)
+    decisions.check_data(data, time_gaps=getattr(config, "time_gaps", False))
+    return rows
+
+
 def buffer(config: Any) -> Buffer:
     """The buffer that a config asks for."""
+    if getattr(config, "time_gaps", False) and config.n_step > 1:
+        raise ValueError("time_gaps with n_step above 1 is for learning from data")
     if config.replay == "none":
         return RecentBuffer()
     rows = ReplayBuffer(config.buffer_size, config.batch_size)

@@ -23,12 +23,14 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import off_policy, schedules, steps
+from jaxrl.algorithms import feature_typing, off_policy, schedules, steps
 from jaxrl.algorithms.batches import check_transitions, mean_loss, per_row, td_target
 from jaxrl.algorithms.exploration import SquashedPolicy
+from jaxrl.data import Episodes, decisions
 from jaxrl.networks import MLP, SquashedNormal
 from jaxrl.networks.cnn import with_encoder
 from jaxrl.networks.distributions import check_bounded, to_unit
+from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.networks.function import Function
 from jaxrl.settings import (
     Settings,
@@ -40,7 +42,7 @@ from jaxrl.settings import (
     static,
 )
 from jaxrl.spaces import check_spec
-from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Spec, Transition
+from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
     "Config",
@@ -51,7 +53,9 @@ __all__ = [
     "critic_target",
     "init",
     "policy",
+    "prepare",
     "q_values",
+    "sampler",
     "temperature_loss",
     "update",
     "value_loss",
@@ -64,6 +68,7 @@ class Config(Settings, kw_only=True):
     Attributes:
         learning_rate: The rate of every optimiser.
         discount: γ.
+        time_gaps: Whether a step is discounted by γ to the power of its `time_diff`.
         target_rate: How far the targets move after each update.
         temperature: α, or its first value if it is learned.
         learn_temperature: Whether α is adjusted to meet `target_entropy`.
@@ -87,6 +92,7 @@ class Config(Settings, kw_only=True):
 
     learning_rate: float = 3e-4
     discount: float = 0.99
+    time_gaps: bool = static(default=False)
     target_rate: float = 0.005
     temperature: float = 1.0
     learn_temperature: bool = static(default=True)
@@ -111,7 +117,7 @@ class Config(Settings, kw_only=True):
         off_policy.check_learning(self, networks=("actor", "critic", "value"))
         off_policy.check_replay(self)
         check_choice("scale_observations", self.scale_observations, (True, False))
-        for name in ("learn_temperature", "learn_value"):
+        for name in ("time_gaps", "learn_temperature", "learn_value"):
             check_choice(name, getattr(self, name), (True, False))
         check_number(
             "temperature", self.temperature, 0, above=0 if self.learn_temperature else None
@@ -133,6 +139,7 @@ class State(struct.PyTreeNode):
         optimizer_state: An optimiser's state for each entry of `params`.
         updates: Updates made. It stops at 2³¹ − 1.
         key: The source of the next update's noise and dropout.
+        features: The types of a table's features, and None for any other observation.
     """
 
     config: Config
@@ -141,6 +148,7 @@ class State(struct.PyTreeNode):
     optimizer_state: dict[str, optax.OptState]
     updates: jax.Array
     key: jax.Array
+    features: FeatureTypes | None
     spec: Spec = struct.field(pytree_node=False)
 
 
@@ -156,23 +164,29 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 @jax.jit
 def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     key, actor_key, value_key, *critic_keys = jax.random.split(key, 3 + config.num_critics)
-    params = {"actor": _actor(config, spec, None).init(actor_key)}
+    state = State(
+        config=jax.tree.map(jnp.copy, config),
+        params={},
+        target_params={},
+        optimizer_state={},
+        updates=jnp.int32(0),
+        key=key,
+        features=feature_typing.neutral(spec),
+        spec=spec,
+    )
+    params = {"actor": _actor(state, None).init(actor_key)}
     for name, critic_key in zip(_critics(config), critic_keys, strict=True):
-        params[name] = _critic(config, spec, None).init(critic_key)
+        params[name] = _critic(state, None).init(critic_key)
     if config.learn_value:
-        params["value"] = _value(config, spec, None).init(value_key)
+        params["value"] = _value(state, None).init(value_key)
     if config.learn_temperature:
         params["log_temperature"] = jnp.log(config.temperature)
     followed = ["value"] if config.learn_value else _critics(config)
     optimizer = config.optimizer(config.learning_rate)
-    return State(
-        config=jax.tree.map(jnp.copy, config),
+    return state.replace(
         params=params,
         target_params={name: jax.tree.map(jnp.copy, params[name]) for name in followed},
         optimizer_state={name: as_arrays(optimizer.init(part)) for name, part in params.items()},
-        updates=jnp.int32(0),
-        key=key,
-        spec=spec,
     )
 
 
@@ -183,9 +197,11 @@ def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
 
 def critic_target(state: State, batch: Transition, noise: jax.Array) -> jax.Array:
     """Returns y. `noise` is standard normal, has the actions' shape, and draws a′."""
-    config, observation = state.config, batch.next_observation
+    config = state.config
+    batch = decisions.folded(batch, config.discount, config.time_gaps)
+    observation = batch.next_observation
     if config.learn_value:
-        value = _value(config, state.spec, state.target_params["value"])(observation)[..., 0]
+        value = _value(state, state.target_params["value"])(observation)[..., 0]
     else:
         action, log_prob = _distribution(state, state.params["actor"], observation).unit_draw(noise)
         value = _least_q(state, state.target_params, observation, action)
@@ -202,7 +218,7 @@ def critic_loss(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the loss of one critic's `params`, and its Q(s, a)."""
     inputs = batch.observation, to_unit(_actions(state.spec), batch.action)
-    q = _critic(state.config, state.spec, params)(inputs, dropout_key)[..., 0]
+    q = _critic(state, params)(inputs, dropout_key)[..., 0]
     return mean_loss(batch, optax.squared_error(q, target)), q
 
 
@@ -234,7 +250,7 @@ def value_loss(
     dropout_key: jax.Array | None = None,
 ) -> jax.Array:
     """Returns the loss of the value network's `params`."""
-    value = _value(state.config, state.spec, params)(batch.observation, dropout_key)[..., 0]
+    value = _value(state, params)(batch.observation, dropout_key)[..., 0]
     return mean_loss(batch, optax.squared_error(value, target))
 
 
@@ -295,13 +311,23 @@ def update(
 
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the policy that takes the squashed mean, or with `explore` the one that samples."""
-    actor = _actor(state.config, state.spec, state.params["actor"])
-    return SquashedPolicy(actor, _actions(state.spec), explore)
+    actor = _actor(state, state.params["actor"])
+    return SquashedPolicy(actor, state.spec, explore)
 
 
 def buffer(config: Config, spec: Spec) -> Buffer:
     """Returns the buffer that SAC learns from online."""
     return off_policy.buffer(config)
+
+
+def sampler(config: Config, data: Episodes) -> Sampler:
+    """Returns the batches that SAC learns from offline."""
+    return off_policy.sampler(config, data)
+
+
+def prepare(state: State, data: Episodes) -> State:
+    """Types a table's features. Other observations are left as they are."""
+    return state.replace(features=feature_typing.fit(state.spec, data))
 
 
 def _descend(state: State, name: str, loss: Callable[..., Any], *args: Any) -> Any:
@@ -317,12 +343,12 @@ def _temperature(state: State) -> jax.Array:
 def _distribution(
     state: State, params: PyTree, observation: PyTree, dropout_key: jax.Array | None = None
 ) -> SquashedNormal:
-    outputs = _actor(state.config, state.spec, params)(observation, dropout_key)
+    outputs = _actor(state, params)(observation, dropout_key)
     return SquashedNormal.from_outputs(outputs, _actions(state.spec))
 
 
 def _least_q(state: State, params: PyTree, observation: PyTree, action: jax.Array) -> jax.Array:
-    critics = [_critic(state.config, state.spec, params[name]) for name in _critics(state.config)]
+    critics = [_critic(state, params[name]) for name in _critics(state.config)]
     return jnp.concatenate([critic((observation, action)) for critic in critics], -1).min(axis=-1)
 
 
@@ -330,27 +356,29 @@ def _critics(config: Config) -> list[str]:
     return [f"q{i + 1}" for i in range(config.num_critics)]
 
 
-def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
-    width = 2 * math.prod(spec.action.shape)
+def _actor(state: State, params: PyTree) -> Function:
+    width = 2 * math.prod(state.spec.action.shape)
     demand = "actor must give each row's means and then its log standard deviations"
-    return _function(config, params, config.actor, spec.observation, width, demand)
+    return _function(state, params, state.config.actor, state.spec.observation, width, demand)
 
 
-def _critic(config: Config, spec: Spec, params: PyTree) -> Function:
-    spaces = spec.observation, Box(-1, 1, spec.action.shape)
-    return _function(config, params, config.critic, spaces, 1, "critic must give one value per row")
+def _critic(state: State, params: PyTree) -> Function:
+    spaces = state.spec.observation, Box(-1, 1, state.spec.action.shape)
+    demand = "critic must give one value per row"
+    return _function(state, params, state.config.critic, spaces, 1, demand)
 
 
-def _value(config: Config, spec: Spec, params: PyTree) -> Function:
+def _value(state: State, params: PyTree) -> Function:
     demand = "value must give one value per row"
-    return _function(config, params, config.value, spec.observation, 1, demand)
+    return _function(state, params, state.config.value, state.spec.observation, 1, demand)
 
 
 def _function(
-    config: Config, params: PyTree, own: nn.Module | None, spaces: PyTree, width: int, demand: str
+    state: State, params: PyTree, own: nn.Module | None, spaces: PyTree, width: int, demand: str
 ) -> Function:
-    network = own or with_encoder(MLP(config.hidden, width), spaces)
-    return Function.of(params, network, spaces, config.scale_observations, width, demand)
+    network = own or with_encoder(MLP(state.config.hidden, width), spaces)
+    scale = state.config.scale_observations
+    return Function.of(params, network, spaces, scale, width, demand, state.features)
 
 
 def _actions(spec: Spec) -> Box:

@@ -1,5 +1,6 @@
 """Stored experience: replay buffers, and offline data with its files and samplers."""
 
+from jaxrl.data.decisions import Decision, DecisionSampler
 from jaxrl.data.episodes import Episodes
 from jaxrl.data.files.loading import DataWarning, load
 from jaxrl.data.mixing import mix
@@ -13,6 +14,8 @@ from jaxrl.data.trajectory import Step, Trajectory
 
 __all__ = [
     "DataWarning",
+    "Decision",
+    "DecisionSampler",
     "Episodes",
     "NStepBuffer",
     "PairedSampler",

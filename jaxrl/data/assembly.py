@@ -1,5 +1,6 @@
 """From arrays as a user has them to checked steps and episode boundaries."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,14 +10,15 @@ from numpy.typing import NDArray
 from jaxrl.data import columns
 from jaxrl.data.steps import Steps
 from jaxrl.settings import INT32_MAX
-from jaxrl.types import Box, Discrete, Spec, Transition
+from jaxrl.types import Box, Discrete, Features, Spec, Transition
 
 
 def assemble(
-    given: Transition, lengths: Any, final_observation: Any, *, copy: bool
+    given: Transition, lengths: Any, final_observation: Any, spec: Spec | None, *, copy: bool
 ) -> tuple[Steps, NDArray[np.int64]]:
     """Returns the steps and each episode's length. See `Episodes.from_arrays`."""
-    observation = columns.read("observation", given.observation, copy=copy)
+    read = functools.partial(columns.read, missing=may_miss(spec))
+    observation = read("observation", given.observation, copy=copy)
     size = columns.count(observation)
     if not 0 < size <= INT32_MAX:
         raise ValueError(f"observation must have from 1 to {INT32_MAX:,} rows, but has {size:,}")
@@ -50,14 +52,19 @@ def assemble(
     if given.next_observation is not None and final_observation is not None:
         raise ValueError("give next_observation or final_observation, not both")
     if given.next_observation is not None:
-        following = columns.read("next_observation", given.next_observation, size)
+        following = read("next_observation", given.next_observation, size)
         rows = rows.replace(next_observation=_like("next_observation", following, observation))
     if final_observation is not None:
-        final_observation = columns.read("final_observation", final_observation, copy=copy)
+        final_observation = read("final_observation", final_observation, copy=copy)
         if (found := columns.count(final_observation)) != len(ends):
             raise ValueError(f"final_observation has {found} rows, for {len(ends)} episodes")
         final_observation = _like("final_observation", final_observation, observation)
     return Steps.of(rows, ends, final_observation), np.diff(ends, prepend=-1)
+
+
+def may_miss(spec: Spec | None) -> bool:
+    """Whether observations may hold NaN, as a table's features may."""
+    return spec is not None and isinstance(spec.observation, Features)
 
 
 def infer_spec(steps: Steps) -> Spec:

@@ -22,8 +22,13 @@ def blocks(rows: int, width: int) -> list[slice]:
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
-def read(name: str, value: Any, rows: int | None = None, *, copy: bool = False) -> PyTree:
-    """Converts a column to finite arrays of at most 32 bits. Each must have `rows` rows."""
+def read(
+    name: str, value: Any, rows: int | None = None, *, copy: bool = False, missing: bool = False
+) -> PyTree:
+    """Converts a column to arrays of at most 32 bits: finite, or with `missing` perhaps NaN.
+
+    Each must have `rows` rows.
+    """
     if isinstance(value, Mapping | tuple):
         if not value:
             raise ValueError(f"{name} is empty")
@@ -40,7 +45,8 @@ def read(name: str, value: Any, rows: int | None = None, *, copy: bool = False) 
         array = given.astype(_narrowed(given), order="C", copy=copy)
     if array.dtype.kind == "f":
         for block in blocks(len(array), array[:1].size):
-            if not (finite := np.isfinite(array[block])).all():
+            finite = ~np.isinf(array[block]) if missing else np.isfinite(array[block])
+            if not finite.all():
                 row, *entry = np.argwhere(~finite)[0].tolist()
                 bad = given[(block.start + row, *entry)]
                 why = ", which float32 cannot hold" if np.isfinite(bad) else ""
@@ -108,7 +114,9 @@ def jumps(now: PyTree, then: PyTree, same: Callable[..., Any] = np.equal) -> NDA
     found = np.zeros(count(now), bool)
     for before, after in zip(jax.tree.leaves(now), jax.tree.leaves(then), strict=True):
         for block in blocks(len(found) - 1, before[0].size):
-            agrees = same(before[1:][block], after[block])
+            a, b = before[1:][block], after[block]
+            if not (agrees := same(a, b)).all():
+                agrees |= (a != a) & (b != b)  # A feature that is missing from both.
             found[block] |= ~agrees.reshape(len(agrees), -1).all(axis=1)
     return found
 

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jaxrl.data import assembly, columns, summaries
+from jaxrl.data import assembly, columns, recoding, summaries
 from jaxrl.data.steps import UNKNOWN, Steps
 from jaxrl.data.trajectory import Trajectory
 from jaxrl.envs.opening import spec_of
 from jaxrl.settings import check_choice, check_number, check_size
 from jaxrl.spaces import check_spec
-from jaxrl.types import Box, PyTree, Spec, Transition
+from jaxrl.types import Box, Features, PyTree, Spec, Transition
 
 if TYPE_CHECKING:
     from jaxrl.data.files.places import Place
@@ -134,12 +134,17 @@ class Episodes:
                 f"parts have different specs, {specs[0]} and {specs[1]}; use with_spec"
             )
         parts = [part.with_spec(specs[0]) if specs and part._inferred else part for part in parts]
+        tables = [part for part in parts if isinstance(part.spec.observation, Features)]
+        named = None
+        if tables and not specs:  # Names cannot be inferred again.
+            named = functools.reduce(recoding.widened, [part.spec for part in parts])
+            parts = [part._moved(named) for part in parts]
         if any(part._steps.rows.log_prob is not None for part in parts):
             parts = [part._with_log_prob() for part in parts]
         _check_alike("parts", [part._steps.rows for part in parts])
         steps = Steps.join([part._steps for part in parts])
         return Episodes(
-            specs[0] if specs else assembly.infer_spec(steps),
+            specs[0] if specs else named or assembly.infer_spec(steps),
             np.concatenate([part.lengths for part in parts]),
             np.concatenate([part.undecided for part in parts]),
             steps,
@@ -299,7 +304,7 @@ class Episodes:
         return decided._replace(undecided=np.zeros(len(self), bool))
 
     def with_spec(self, spec: Any, *, out_of_bounds: OutOfBounds | None = None) -> "Episodes":
-        """Takes an env's spaces in place of those that the data has.
+        """Takes an env's spaces in place of those that the data has. A table's are matched by name.
 
         Args:
             spec: A Spec, or an env in any form that `train` takes.
@@ -307,10 +312,9 @@ class Episodes:
                 unless they were kept for these bounds before.
         """
         check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
-        spec = spec_of(spec)
+        spec = recoding.adopted(self.spec, spec_of(spec))
         kept = out_of_bounds == "keep" or (self._kept and spec.action == self.spec.action)
-        steps = assembly.conform(self._steps, spec)
-        data = self._replace(spec=spec, _steps=steps, _inferred=False, _kept=kept)
+        data = self._moved(spec)._replace(_inferred=False, _kept=kept)
         if out_of_bounds == "clip" and isinstance(spec.action, Box) and data.action is not None:
             return data._with_rows(action=np.clip(data.action, spec.action.low, spec.action.high))
         if not kept and (fact := assembly.beyond_bounds(data.action, spec.action)):
@@ -357,6 +361,11 @@ class Episodes:
     def _replace(self, **changes: Any) -> "Episodes":
         return dataclasses.replace(self, **changes)
 
+    def _moved(self, spec: Spec) -> "Episodes":
+        steps, doubts = recoding.recoded(self._steps, self.spec, spec)
+        steps = assembly.conform(steps, spec)
+        return self._replace(spec=spec, _steps=steps, _doubts=(*self._doubts, *doubts))
+
     def _with_log_prob(self) -> "Episodes":
         if self._steps.rows.log_prob is not None:
             return self
@@ -376,12 +385,12 @@ def build(
     copy: bool = False,
 ) -> Episodes:
     """`Episodes.from_arrays`, for arrays that need no copy, and a spec known to be theirs."""
-    steps, lengths = assembly.assemble(rows, lengths, final_observation, copy=copy)
+    if spec is not None:
+        check_spec(spec)
+    steps, lengths = assembly.assemble(rows, lengths, final_observation, spec, copy=copy)
     undecided = np.full(len(lengths), rows.terminated is None)
     if rows.terminated is None and rows.truncated is not None:
         undecided &= ~np.ravel(rows.truncated)[np.cumsum(lengths) - 1].astype(bool)
-    if spec is not None:
-        check_spec(spec)
     spaces = spec or assembly.infer_spec(steps)
     return Episodes(spaces, lengths, undecided, assembly.conform(steps, spaces), spec is None)
 

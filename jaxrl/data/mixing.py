@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxrl.data import assembly, columns
+from jaxrl.data import columns, recoding
 from jaxrl.data.episodes import Episodes, check_episodes
-from jaxrl.types import Box, Discrete, Spec
+from jaxrl.types import Box, Discrete
 
 
 def mix(*others: Episodes, expert: Episodes) -> Episodes:
@@ -73,7 +72,7 @@ def _aligned(parts: Mapping[str, Episodes]) -> dict[str, Episodes]:
     leader = min(parts, key=lambda name: (parts[name]._inferred, parts[name].action is None))
     spec, inferred = parts[leader].spec, parts[leader]._inferred
     for part in parts.values() if inferred else ():
-        spec = _widened(spec, part.spec)
+        spec = recoding.widened(spec, part.spec)
 
     fitted = {}
     for name, part in parts.items():
@@ -86,7 +85,7 @@ def _aligned(parts: Mapping[str, Episodes]) -> dict[str, Episodes]:
                     "kind, give both the env, in load or with_spec"
                 )
             elif inferred:
-                fitted[name] = part._replace(spec=spec, _steps=assembly.conform(part._steps, spec))
+                fitted[name] = part._moved(spec)
             elif part._inferred or part.spec.action in (spec.action, columns.NO_ACTIONS):
                 fitted[name] = part.with_spec(spec)
             else:
@@ -98,21 +97,3 @@ def _aligned(parts: Mapping[str, Episodes]) -> dict[str, Episodes]:
 
 def _is_mixed(*spaces: Box | Discrete) -> bool:
     return len({isinstance(space, Discrete) for space in spaces}) > 1
-
-
-def _widened(spec: Spec, other: Spec) -> Spec:
-    """`spec`, with each space stretched over the other's, where the two are of one kind."""
-
-    def widen(a: Any, b: Any) -> Box | Discrete:
-        if isinstance(a, Discrete) and isinstance(b, Discrete):
-            start = min(a.start, b.start)
-            return Discrete(max(a.start + a.n, b.start + b.n) - start, start)
-        if isinstance(a, Box) and isinstance(b, Box) and a.low.size == b.low.size:
-            low, high = b.low.reshape(a.shape), b.high.reshape(a.shape)
-            return Box(np.minimum(a.low, low), np.maximum(a.high, high), a.shape, a.dtype)
-        return a
-
-    observation, structure = spec.observation, jax.tree.structure(spec.observation)
-    if structure == jax.tree.structure(other.observation):  # type: ignore[operator]
-        observation = jax.tree.map(widen, observation, other.observation)
-    return Spec(observation, widen(spec.action, other.action), masked=spec.masked or other.masked)

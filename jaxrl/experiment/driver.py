@@ -16,10 +16,12 @@ from tqdm import tqdm
 from jaxrl.experiment import checkpoints, rows
 from jaxrl.experiment.folder import Folder, Row
 from jaxrl.experiment.groups import Group, Groups
+from jaxrl.experiment.held_out import HeldOut
 from jaxrl.experiment.plots import interquartile_mean
 from jaxrl.experiment.run import Run
 from jaxrl.experiment.scoring import Scorer
 from jaxrl.loops.learner import check_turns
+from jaxrl.ope import SupportWarning
 from jaxrl.trees import take
 
 # How long the groups should train between looks at the bar, the clock and Ctrl-C.
@@ -29,6 +31,7 @@ _CHECKPOINT_SECONDS = 60
 _SHOWN = {
     "evaluation/return_mean": "return {:.1f}",
     "training/episode_return_mean": "return {:.1f}",
+    "evaluation/held_out_loss": "held-out loss {:.4g}",
     "training/train_loss_mean": "loss {:.4g}",
 }
 
@@ -38,6 +41,7 @@ class Plan:
     """The arguments of `train` that do not change what is learned.
 
     `total`, `eval_every` and `checkpoint_every` count in `unit`, which is a key of the history.
+    With a budget of epochs, `epoch` is the updates in one.
     """
 
     unit: Literal["step", "episodes"]
@@ -48,6 +52,9 @@ class Plan:
     callbacks: Sequence[Callable[[Run], Any]]
     checkpoint_every: int | None
     progress: bool
+    held_out: HeldOut | None
+    batch_size: int | None
+    epoch: int | None
 
 
 class Driver:
@@ -60,6 +67,8 @@ class Driver:
         self._run, self._groups, self._num_envs, self._plan = run, groups, num_envs, plan
         self._began = began
         self._warned: set[Any] = set()
+        self._doubts: list[str] = []
+        self._bar_unit = (plan.epoch and plan.batch_size) or 1
 
     def drive(self, folder: Folder | None) -> None:
         """Trains to the plan's end. Whatever stops it earlier, the progress is saved."""
@@ -68,9 +77,9 @@ class Driver:
         try:
             with tqdm(
                 desc=self._run._title,
-                total=max(self._reachable(self._plan.total), self._position),
-                initial=self._position,
-                unit=self._plan.unit.removesuffix("s"),
+                total=self._bar_unit * max(self._reachable(self._plan.total), self._position),
+                initial=self._bar_unit * self._position,
+                unit=" examples" if self._plan.epoch else self._plan.unit.removesuffix("s"),
                 unit_scale=self._plan.unit == "step",
                 disable=not self._plan.progress,
             ) as self._bar:
@@ -79,6 +88,10 @@ class Driver:
         finally:
             self._save()
         self._publish()
+        for doubt in dict.fromkeys(self._doubts):
+            warnings.warn(
+                f"in the last estimates on held_out, {doubt}", SupportWarning, stacklevel=3
+            )
 
     def _at(self, group: Group) -> int:
         return group.turn * self._num_envs if self._plan.unit == "step" else group.finished
@@ -165,6 +178,8 @@ class Driver:
             row["time/evaluation"] = now - began
             row["time/total"] = self._seconds_before + now - self._began
             row["time/steps_per_second"] = trained / training_seconds if trained else np.nan
+            if plan.batch_size:
+                row["time/examples_per_second"] = plan.batch_size * row["time/steps_per_second"]
         self._log(new)
         self._warn_of_training(figures)
         self._save_if_due()
@@ -197,7 +212,7 @@ class Driver:
         if taken:  # The result does not depend on these lengths, so they can follow the clock.
             suited = int(taken * _CALL_SECONDS / seconds)
             self._call_turns = max(1, min(suited, 16 * self._call_turns))
-        self._bar.update(self._position - self._bar.n)
+        self._bar.update(self._bar_unit * self._position - self._bar.n)
         return seconds
 
     def _publish(self) -> None:
@@ -215,6 +230,8 @@ class Driver:
         for i, (seed, step) in enumerate(zip(self._run.seeds, self._steps, strict=True)):
             own = take(figures, i)
             counts = {name: int(count) for name, count in own["counts"].items()}
+            if self._plan.epoch:
+                counts["epoch"] = step // self._plan.epoch
             row = {"step": step, "seed": seed, **counts, **rows.training(own)}
             new.append(row | rows.UNEVALUATED if self._plan.scorer else row)
         return new
@@ -229,6 +246,12 @@ class Driver:
                 self._warn(
                     "cut", f"evaluation cut an episode at eval_max_steps = {scorer.max_steps}"
                 )
+        if held_out := self._plan.held_out:
+            self._doubts.clear()
+            for i, row in enumerate(new):
+                entries, doubts = held_out(take(run.state, i))
+                row |= rows.held_out(entries)
+                self._doubts += doubts
         for i, row in enumerate(new if self._plan.evaluators else []):
             rows.add_evaluators(row, self._plan.evaluators, take(run.state, i), turns[i])
 

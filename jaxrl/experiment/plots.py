@@ -1,26 +1,20 @@
 """Learning curves."""
 
 import os
-import pathlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxrl import figures
 from jaxrl.experiment.folder import Row
 from jaxrl.experiment.rows import target_keys
-from jaxrl.extras import need
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _RETURNS = {"evaluation/return_mean": "evaluation", "training/episode_return_mean": "training"}
-
-
-def pyplot() -> Any:
-    """Imports Matplotlib, or says how to get it."""
-    return need("matplotlib.pyplot", "plots", "plot")
 
 
 def interquartile_mean(values: ArrayLike) -> float:
@@ -48,7 +42,7 @@ def learning_curve(
         raise ValueError(f"metric must be one of {', '.join(keys)}; got {metric!r}")
     labels = {metric: metric} if metric else _returns(keys)
 
-    plt, is_ours = pyplot(), ax is None
+    plt, is_ours = figures.pyplot(), ax is None
     axes: Any = plt.subplots(figsize=(6.4, 4), layout="constrained")[1] if is_ours else ax
     seeds = sorted({row["seed"] for row in history})
     for key, label in labels.items():
@@ -74,11 +68,7 @@ def learning_curve(
     if metric is None:
         axes.legend(frameon=False)
     if path is not None:
-        file = pathlib.Path(path).expanduser()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        axes.figure.savefig(file, dpi=150)
-        if is_ours:
-            plt.close(axes.figure)
+        figures.save(axes.figure, path, close=is_ours)
     return axes
 
 

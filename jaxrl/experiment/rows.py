@@ -46,6 +46,11 @@ def evaluation(result: Evaluation, target_returns: Sequence[float]) -> Row:
     return row
 
 
+def held_out(entries: Mapping[str, float]) -> Row:
+    """The entries of the scores on held-out episodes."""
+    return {f"evaluation/{name}": _number(value) for name, value in entries.items()}
+
+
 def target_keys(keys: Sequence[str]) -> dict[str, str]:
     """Each target return among these keys, from the highest down, and its mean return's key."""
     matches = (re.fullmatch(r"evaluation/target_(-?\d[-+.\de]*)_return_mean", key) for key in keys)

@@ -17,6 +17,7 @@ from jaxrl.envs.hosted import HostEnvs
 from jaxrl.envs.registry import identify, resolve
 from jaxrl.experiment import descriptions
 from jaxrl.experiment.groups import Groups, OfflineGroups, OnlineGroups
+from jaxrl.experiment.held_out import HeldOut, split
 from jaxrl.experiment.scoring import open_eval_env
 from jaxrl.loops.host_online import Hosted, HostOnline
 from jaxrl.loops.learner import Learner
@@ -42,6 +43,9 @@ class Setup:
         described: The stored form of the env, the data and the loop.
         num_envs: The steps that one turn of the loop counts for.
         tuned_steps: The budget of the tuned settings, if those are used.
+        held_out: What scores a state on the episodes that are not learned from.
+        batch_size: The examples in an update from data, if the sampler tells.
+        epoch: The updates that it takes to go through the data once, likewise.
     """
 
     config: Any
@@ -51,6 +55,9 @@ class Setup:
     described: dict[str, Any]
     num_envs: int = 1
     tuned_steps: int | None = None
+    held_out: HeldOut | None = None
+    batch_size: int | None = None
+    epoch: int | None = None
 
 
 def online(
@@ -113,6 +120,7 @@ def offline(
     *,
     eval_episodes: int,
     stream: bool | None,
+    held_out: Any,
     saved: bool,
 ) -> Setup:
     """A run that learns from data, and takes its spaces from the env that it is evaluated in."""
@@ -130,18 +138,24 @@ def offline(
         data = _with_spec("data", data, arena.spec)
     if isinstance(data, Mapping):
         data = aligned("data", data)
+    if held_out is not None:
+        data, held_out = split(data, held_out)
 
     spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
     loop = Offline(algorithm, data, config, stream=stream)
     where = {} if arena is None else {"env": descriptions.describe_env(arena)}
     # A fingerprint reads all the data, and only a saved run is ever compared with one.
     source = descriptions.describe_data(data, spec) if saved else {}
+    size, batch_size = (getattr(loop._feed.sampler, name, None) for name in ("size", "batch_size"))
     return Setup(
         config=config,
         env=env,
         arena=arena if eval_episodes else None,
         groups=functools.partial(OfflineGroups, algorithm.init, loop, spec, as_arrays(config)),
         described={**where, "data": source, "loop": {}},
+        held_out=None if held_out is None else HeldOut(algorithm, config, held_out),
+        batch_size=batch_size,
+        epoch=-(-size // batch_size) if size and batch_size else None,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.data import Episodes
 from jaxrl.experiment import checkpoints, loading, setups
 from jaxrl.experiment.driver import Driver, Plan
 from jaxrl.experiment.folder import Folder
@@ -30,6 +31,7 @@ def train(
     config: Any = None,
     steps: int | None = None,
     episodes: int | None = None,
+    epochs: int | None = None,
     seed: int = 0,
     seeds: int = 1,
     out: str | os.PathLike[str] | None = None,
@@ -38,6 +40,7 @@ def train(
     update_every: int | None = None,
     num_updates: int | None = None,
     stream: bool | None = None,
+    held_out: Episodes | float | None = None,
     eval_every: int | None = None,
     eval_episodes: int = 10,
     eval_env: Any = None,
@@ -61,6 +64,8 @@ def train(
             the same `out`, the same call resumes and a larger total continues.
         episodes: A total of episodes per seed, in place of `steps`. Each episode then gets a row
             of history, and `eval_every` and `checkpoint_every` count episodes.
+        epochs: With `data`, a total of passes over it, in place of `steps`. `eval_every`, which is
+            then 1 by default, and `checkpoint_every` count epochs.
         seed: The first seed.
         seeds: How many seeds train at once: `seed`, `seed + 1`, and so on.
         out: The folder for the settings, history and checkpoint. Without it nothing is written.
@@ -69,6 +74,8 @@ def train(
         update_every: See `jaxrl.loops.Online`.
         num_updates: See `jaxrl.loops.Online`.
         stream: See `jaxrl.loops.Offline`.
+        held_out: Episodes to score after each iteration, or the share of `data` to set aside for
+            that. They give a loss, and off-policy estimates if the algorithm has `forecast`.
         eval_every: The steps of an iteration, after which come evaluation, a row of history
             per seed, and the callbacks. By default a twentieth of `steps`.
         eval_episodes: The episodes of each evaluation, without exploration; 0 for none.
@@ -95,19 +102,24 @@ def train(
         num_envs=num_envs, warmup=warmup, update_every=update_every, num_updates=num_updates
     )
     given = _counts(
-        steps=steps, episodes=episodes, eval_every=eval_every, checkpoint_every=checkpoint_every
+        steps=steps,
+        episodes=episodes,
+        epochs=epochs,
+        eval_every=eval_every,
+        checkpoint_every=checkpoint_every,
     )
     check_size("seeds", seeds)
     check_size("seed", seed, low=0, high=INT32_MAX - seeds + 1)
     check_size("eval_episodes", eval_episodes, low=0)
     check_size("eval_max_steps", eval_max_steps)
-    if steps is not None and episodes is not None:
-        raise ValueError("give steps or episodes, not both")
+    if len(budgets := [name for name in ("steps", "episodes", "epochs") if name in given]) > 1:
+        raise ValueError(f"give {budgets[0]} or {budgets[1]}, not both")
     _check_hooks(evaluators or {}, callbacks)
     _check_out(out, checkpoint_every)
     targets = check_target_returns(algorithm.policy, target_returns)
-    if data is None and stream is not None:
-        raise ValueError("stream needs data")
+    for name, option in {"stream": stream, "epochs": epochs, "held_out": held_out}.items():
+        if data is None and option is not None:
+            raise ValueError(f"{name} needs data")
     online_only = {**schedule, "episodes": episodes, "eval_env": eval_env}
     for name, value in online_only.items() if data is not None else ():
         if value is not None:
@@ -138,11 +150,16 @@ def train(
                 closing,
                 eval_episodes=eval_episodes,
                 stream=stream,
+                held_out=held_out,
                 saved=out is not None,
             )
+        if epochs is not None:
+            given = _in_updates({"eval_every": 1, **given}, setup.epoch)
         total = given.get("episodes") or given.get("steps") or setup.tuned_steps
         if not total:
-            others = ", or episodes, unless tuned settings are used" if data is None else ""
+            others = (
+                ", or episodes, unless tuned settings are used" if data is None else ", or epochs"
+            )
             raise TypeError(f"steps is needed{others}")
         if episodes is None:
             check_turns(-(-total // setup.num_envs))
@@ -163,6 +180,9 @@ def train(
             callbacks=callbacks,
             checkpoint_every=given.get("checkpoint_every"),
             progress=progress,
+            held_out=setup.held_out,
+            batch_size=setup.batch_size,
+            epoch=None if epochs is None else setup.epoch,
         )
 
         settings = loading.describe(algorithm, setup.config, None) | setup.described
@@ -191,6 +211,13 @@ def _counts(**values: Any) -> dict[str, int]:
         is_long = name in ("steps", "checkpoint_every")
         check_size(name, value, 0 if name == "warmup" else 1, sys.maxsize if is_long else INT32_MAX)
     return {name: int(value) for name, value in given.items()}
+
+
+def _in_updates(given: Mapping[str, int], epoch: int | None) -> dict[str, int]:
+    """Counts of epochs, as counts of updates."""
+    if epoch is None:
+        raise ValueError("epochs needs a sampler with a `size` and a `batch_size`; give steps")
+    return {name.replace("epochs", "steps"): count * epoch for name, count in given.items()}
 
 
 def _check_out(out: Any, checkpoint_every: int | None) -> None:

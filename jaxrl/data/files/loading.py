@@ -3,19 +3,21 @@
 import pathlib
 import warnings
 import zipfile
+from collections.abc import Sequence
 from typing import Any
 
 from jaxrl.data import summaries
 from jaxrl.data.episodes import Endings, Episodes, OutOfBounds, check_endings
 from jaxrl.data.files import demonstrations, hdf5, minari, native, pickles, places
 from jaxrl.data.files.archives import Archive
+from jaxrl.data.files.tables import roles
 from jaxrl.envs import opening
+from jaxrl.extras import need
 from jaxrl.settings import check_choice
 
-_HDF5, _ZIP = b"\x89HDF\r\n\x1a\n", b"PK"
+_HDF5, _ZIP = b"\x89HDF\r\n\x1a\n", (b"PK\x03\x04", b"PK\x05\x06")
 # From protocol 2 on; and a list or a dict in protocols 0 and 1.
 _PICKLE = (b"\x80", b"(lp", b"(dp", b"]q", b"}q")
-_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 
 class DataWarning(UserWarning):
@@ -23,18 +25,23 @@ class DataWarning(UserWarning):
 
 
 def load(
-    path: places.Place,
+    path: places.Place | Any,
     *,
+    columns: roles.ColumnMapping | None = None,
+    actions: Sequence[Any] | None = None,
     env: Any = None,
     endings: Endings | None = None,
     out_of_bounds: OutOfBounds | None = None,
 ) -> Episodes:
-    """Reads D4RL's HDF5, a Minari dataset, pickled episodes, `.npz` demonstrations, or its own.
+    """Reads a table, D4RL's HDF5, Minari, pickled episodes, `.npz` demonstrations, or its own.
 
     The layout is told from the contents. No row is dropped, and no code comes from the file.
 
     Args:
-        path: The file, or a Minari dataset's folder.
+        path: The file, a Minari dataset's folder, or a DataFrame.
+        columns: For a table whose names are not recognised, a mapping from roles, such as "action"
+            and "features", to columns' names. See the manual's page on tables.
+        actions: For a table, all the discrete actions, in their order.
         env: An env in any form that `train` takes, or a Spec. Its spaces replace the data's.
         endings: How episodes ended where the file cannot tell: the env's time limit, "terminated"
             or "truncated". A time limit also splits a flat file that does not mark time limits.
@@ -43,15 +50,22 @@ def load(
     Raises:
         ValueError: If the file is damaged, ragged, not finite, too large or of no known layout.
     """
-    file = places.as_path(path)
+    is_frame = hasattr(path, "__arrow_c_stream__")
+    file = "the DataFrame" if is_frame else places.as_path(path)
+    roles.check(columns, actions)
     if endings is not None:
         check_endings(endings)
     check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
-    if not file.exists():
+    if isinstance(file, pathlib.Path) and not file.exists():
         raise FileNotFoundError(f"there is no file or folder {file}")
     spec = None if env is None else opening.spec_of(env)
     try:
-        data = _read(file, None if isinstance(endings, str) else endings)
+        time_limit = None if isinstance(endings, str) else endings
+        data = _read(file, time_limit) if isinstance(file, pathlib.Path) else None
+        if data is None:
+            data = _read_table(path if is_frame else file, columns or {}, actions)
+        elif columns or actions is not None:
+            raise ValueError("it is not a table, so it takes neither columns nor actions")
         if endings is not None:
             data = data.with_endings(endings)
         if spec is None and out_of_bounds is not None and data._inferred:
@@ -67,7 +81,8 @@ def load(
     return data
 
 
-def _read(path: pathlib.Path, time_limit: int | None) -> Episodes:
+def _read(path: pathlib.Path, time_limit: int | None) -> Episodes | None:
+    """Reads a file, unless it can only be a table."""
     if folder := minari.find(path):
         return minari.read(folder)
     if path.is_dir():
@@ -83,16 +98,17 @@ def _read(path: pathlib.Path, time_limit: int | None) -> Episodes:
         return _read_archive(path, time_limit)
     if start.startswith(_PICKLE):
         return pickles.read(path, time_limit)
-    if start.startswith(_COMPRESSED):
-        raise ValueError("it is compressed; unpack it first")
-    raise ValueError(
-        f"its layout is unknown: it starts with {start!r}, and so is not HDF5, .npz or a pickle"
-        if start
-        else "it is empty"
-    )
+    return None
 
 
-def _read_archive(path: pathlib.Path, time_limit: int | None) -> Episodes:
+def _read_table(source: Any, columns: roles.ColumnMapping, actions: Any) -> Episodes:
+    need("pyarrow", "tables", "tables")
+    from jaxrl.data.files.tables import timeline
+
+    return timeline.read(source, columns, actions)
+
+
+def _read_archive(path: pathlib.Path, time_limit: int | None) -> Episodes | None:
     try:
         file = zipfile.ZipFile(path)
     except zipfile.BadZipFile as error:
@@ -101,6 +117,4 @@ def _read_archive(path: pathlib.Path, time_limit: int | None) -> Episodes:
         archive = Archive(file)
         if native.HEADER in archive.names:
             return native.read(archive)
-        if not archive.names:
-            raise ValueError("its layout is unknown: it is a zip archive, but holds no .npy arrays")
-        return demonstrations.read(archive, time_limit)
+        return demonstrations.read(archive, time_limit) if archive.names else None

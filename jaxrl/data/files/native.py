@@ -63,8 +63,9 @@ def read(archive: Archive) -> Episodes:
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError, UnicodeError) as error:
         raise ValueError(f"its header is damaged: {error!r}") from None
 
-    steps, lengths = assembly.assemble(rows, lengths, None, copy=False)
-    link, spare = columns.scalars("link", link, len(steps.link)), columns.read("spare", spare)
+    steps, lengths = assembly.assemble(rows, lengths, None, spec, copy=False)
+    link = columns.scalars("link", link, len(steps.link))
+    spare = columns.read("spare", spare, missing=assembly.may_miss(spec))
     apart = np.flatnonzero(link >= 0)
     wrong = (link == NEXT_ROW) & (steps.link != NEXT_ROW) | (link < UNKNOWN)
     wrong[apart] = (link[apart] != np.arange(len(apart))) | (link[apart] >= columns.count(spare))

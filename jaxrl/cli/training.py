@@ -1,4 +1,4 @@
-"""The `jaxrl` command: `jaxrl.train` and `jaxrl.data.load` from a shell."""
+"""`jaxrl train`."""
 
 import argparse
 import dataclasses
@@ -6,17 +6,17 @@ import math
 import pathlib
 import sys
 import typing
-import warnings
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import tyro
 
 import jaxrl
+from jaxrl import figures
 from jaxrl.algorithms import BUILT_IN, tuned
-from jaxrl.envs.faults import raised_by_env
-from jaxrl.experiment.plots import interquartile_mean, pyplot
+from jaxrl.cli import reading
+from jaxrl.experiment.plots import interquartile_mean
 from jaxrl.experiment.rows import target_keys
+from jaxrl.ope.catalogue import ESTIMATORS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,29 +71,20 @@ class _InEnv:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Reading:
-    """How a data file is read.
-
-    Attributes:
-        endings: How episodes ended, where the file cannot tell: the env's time limit, or a word.
-        out_of_bounds: What to do with actions beyond the bounds of --env.
-    """
-
-    endings: int | Literal["terminated", "truncated"] | None = None
-    out_of_bounds: Literal["clip", "keep"] | None = None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _OnData(_Reading):
+class _OnData(reading.Reading):
     """The flags of an algorithm that learns from data.
 
     Attributes:
         data: A data file, or a Minari dataset's folder.
+        epochs: Total passes over the data, in place of --steps. The intervals then count epochs.
+        held_out: A share of the episodes, or another file, to score after each iteration.
         stream: Keep the data on the host, even if it would fit the device.
         target_returns: The returns to ask of the policy in each evaluation.
     """
 
     data: pathlib.Path | None = None
+    epochs: int | None = None
+    held_out: float | pathlib.Path | None = None
     stream: bool = False
     target_returns: tuple[float, ...] = ()
 
@@ -110,56 +101,8 @@ class _Imitating:
     expert: pathlib.Path | None = None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Inspect(_Reading):
-    """Prints what a data file holds.
-
-    Attributes:
-        file: A data file, or a Minari dataset's folder.
-        env: The id of an env to check the data against.
-    """
-
-    file: tyro.conf.Positional[pathlib.Path]
-    env: str | None = None
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    """Runs the command. Bad input ends it with one message and status 2."""
-    argv = sys.argv[1:] if argv is None else list(argv)
-    parser = argparse.ArgumentParser(prog="jaxrl", description=jaxrl.__doc__, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"jaxrl {jaxrl.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    train = commands.add_parser(
-        "train",
-        help="train an algorithm in an env or on data",
-        epilog="For the options, run: jaxrl train dqn --help",
-    )
-    train.add_argument("algorithm", choices=sorted(BUILT_IN))
-    commands.add_parser("inspect", help="print what a data file holds")
-    try:
-        if argv[:1] == ["inspect"]:
-            _inspect(argv[1:])
-        else:
-            _train(parser.parse_args(argv[:2]).algorithm, argv[2:])
-    except (ValueError, TypeError, OSError, ImportError) as error:
-        if raised_by_env(error):
-            raise
-        parser.exit(2, f"jaxrl: error: {error}\n")
-    except KeyboardInterrupt:
-        parser.exit(130, "jaxrl: interrupted\n")
-
-
-def _inspect(argv: list[str]) -> None:
-    given = tyro.cli(_Inspect, args=argv, prog="jaxrl inspect")
-    # The summary itself tells of actions beyond the bounds, and of all that a warning would.
-    bounds = given.out_of_bounds or ("keep" if given.env else None)
-    with warnings.catch_warnings(action="ignore", category=jaxrl.data.DataWarning):
-        print(
-            jaxrl.data.load(given.file, env=given.env, endings=given.endings, out_of_bounds=bounds)
-        )
-
-
-def _train(name: str, argv: list[str]) -> None:
+def train(name: str, argv: list[str]) -> None:
+    """Runs the command for one of the built-in algorithms."""
     # The env comes first, because it decides the defaults of the other options.
     early = argparse.ArgumentParser(prog="jaxrl", add_help=False, allow_abbrev=False)
     for flag in ("--env", "--episodes", "--data"):
@@ -187,38 +130,35 @@ def _train(name: str, argv: list[str]) -> None:
     )
 
     plot = options.pop("plot")
-    if plot is not None:  # Better to fail now than after the training.
-        formats = pyplot().Figure().canvas.get_supported_filetypes()
-        if plot.suffix[1:].lower() not in formats:
-            raise ValueError(f"--plot must end in one of {', '.join(formats)}; got {plot}")
+    if plot is not None:
+        figures.check_format("--plot", plot)
     options["config"] = dataclasses.replace(config, **options["config"])
     if preset and options["config"] == config:
         options["config"] = None
     elif preset:
         print("Using the tuned settings for all that was not given.", file=sys.stderr)
-    reading = {field.name: options.pop(field.name, None) for field in dataclasses.fields(_Reading)}
+    how = reading.pop_reading(options)
     if options.get("data") is not None:
-        options["data"] = _load(options["data"], env=options["env"], **reading)
+        options["data"] = reading.load(options["data"], env=options["env"], **how)
+    if isinstance(options.get("held_out"), pathlib.Path):
+        options["held_out"] = reading.load(options["held_out"], env=options["env"], **how)
     if expert:
         # Actions that are not read need not fit the env.
         fit = {"env": options["env"]} if expert == "actions" else {"out_of_bounds": None}
-        shown = _load(options.pop("expert"), **reading | fit)
+        shown = reading.load(options.pop("expert"), **how | fit)
         options["data"] = {"offline": options["data"], "expert": shown}
     options["stream"] = options.get("stream") or None
+    if options.get("env") is None and options.get("data") is None:
+        raise ValueError("--env is needed, or --data")
+    if options.get("data") is None and any(how.values()):
+        raise ValueError("--columns, --actions, --endings and --out-of-bounds need --data")
 
-    run = jaxrl.train(algorithm, **options)
+    with reading.plain_warnings():
+        run = jaxrl.train(algorithm, **options)
     _report(run)
     if plot is not None:
         run.plot(path=plot)
         print(f"Learning curve: {plot}")
-
-
-def _load(path: pathlib.Path, **options: Any) -> jaxrl.data.Episodes:
-    with warnings.catch_warnings(record=True) as doubts:
-        data = jaxrl.data.load(path, **options)
-    for doubt in doubts:
-        print(f"jaxrl: warning: {doubt.message}", file=sys.stderr)
-    return data
 
 
 def _config_flags(config: Any) -> type:
@@ -227,8 +167,8 @@ def _config_flags(config: Any) -> type:
     for name, hint in typing.get_type_hints(type(config)).items():
         options = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
         names = [option for option in options if typing.get_origin(option) is Literal]
-        numbers = (bool, int, float, str, int | None, float | None, tuple[int, ...])
-        if names or hint in numbers:
+        plain = (bool, int, float, str, int | None, float | None)
+        if names or hint in plain or typing.get_origin(hint) is tuple:
             default = dataclasses.field(default=getattr(config, name))
             fields.append((name, names[0] if names else hint, default))
     flags = dataclasses.make_dataclass("Config", fields, frozen=True)
@@ -246,6 +186,10 @@ def _report(run: jaxrl.Run) -> None:
     for row in [] if scored else run.latest:
         loss = row.get("training/train_loss_mean", math.nan)
         print(f"Seed {row['seed']}: loss {loss:.4g} after {row['step']:,} steps")
+    for row in run.latest:
+        for name in [name for name in ESTIMATORS if f"evaluation/{name}" in row]:
+            value, low, high = (row[f"evaluation/{name}{end}"] for end in ("", "_low", "_high"))
+            print(f"Seed {row['seed']}, held out: {name} {value:.4g} ({low:.4g} to {high:.4g})")
     if len(scored) > 1:
         print(f"Interquartile mean: {interquartile_mean([row[key] for row in scored]):.1f}")
     if run.out is not None:

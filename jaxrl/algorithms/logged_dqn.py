@@ -1,0 +1,420 @@
+"""DQN for logged decisions, as in ReAgent (Gauci et al., 2018), with the models that evaluate it.
+
+An update takes these steps in order, and each sees what the earlier ones did:
+
+    y             = r + Γ · (1 − terminated) · Q̄(s′, a′)
+    Q               minimises ℓ(Q(s, a), y) + conservatism · (log Σ_b exp Q(s, b) − Q(s, a))
+    the reward      minimises (R(s, a) − r)²
+    the value       minimises ℓ(V(s, a), r + Γ · (1 − terminated) · Σ_b π(b|s′) · V̄(s′, b))
+    the imitator    minimises −log p(a|s)
+    the targets     move towards their networks
+
+a′ is the best possible action, or with SARSA the logged one. BCQ (Fujimoto et al., 2019) rules out
+the actions that the imitator finds unlikely, and the penalty is CQL's (Kumar et al., 2020). π is
+the policy that is served. R and V take no part in it: they are for off-policy estimates.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen as nn
+from flax import struct
+
+from jaxrl.algorithms import off_policy, schedules, steps
+from jaxrl.algorithms.batches import check_rows, check_shape, future, mean_loss, td_target
+from jaxrl.algorithms.exploration import best, softened
+from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
+from jaxrl.data import DecisionSampler, Episodes, decisions
+from jaxrl.networks import MLP, Categorical, Dueling
+from jaxrl.networks.cnn import with_encoder
+from jaxrl.networks.distributions import allowed, pick
+from jaxrl.networks.function import Function
+from jaxrl.settings import (
+    Settings,
+    as_arrays,
+    check_choice,
+    check_number,
+    check_scalars,
+    check_size,
+    static,
+)
+from jaxrl.spaces import check_spec, label_of, labels_of, listed, plain_name
+from jaxrl.types import Discrete, Metrics, Policy, PyTree, Sampler, Spec, TimeStep, Transition
+
+__all__ = [
+    "Config",
+    "State",
+    "forecast",
+    "init",
+    "loss",
+    "policy",
+    "prepare",
+    "q_values",
+    "sampler",
+    "update",
+]
+
+
+class Config(Settings, kw_only=True):
+    """The settings of DQN on logged decisions.
+
+    Attributes:
+        learning_rate: The rate of the optimisers, before any decay.
+        decay_updates: If set, the rates fall linearly over this many updates.
+        decay_to: The share of a rate that is left after that.
+        discount: γ.
+        time_gaps: Whether a step is discounted by γ to the power of its `time_diff`.
+        n_step: How many steps of reward Q's target sums before it bootstraps.
+        reward_boost: Amounts to add to the rewards of some actions, by name or number.
+        target_rate: How far the targets move after each update.
+        sarsa: Whether Q bootstraps from the logged next action, and not from the best.
+        double: Whether the online network chooses the best next action.
+        conservatism: The weight of the CQL penalty.
+        bcq_threshold: If set, an action is ruled out where the imitator's probability of it is
+            below this share of the likeliest possible action's.
+        imitator_learning_rate: The imitator's rate. With 0 it keeps the weights that it has.
+        temperature: The policy draws from softmax(Q / temperature); with 0 it is greedy.
+        learn_models: Whether the reward and value networks are learned.
+        metrics: The names of a table's metrics that those networks also predict.
+        loss: "huber" (δ = 1), "mse", or a function from predictions and targets to a loss each.
+        optimizer: A function from a learning rate to an optax optimiser.
+        hidden: The widths of each default network's hidden layers.
+        dueling: Whether the default Q-network is a dueling one.
+        network: A Flax module from a batch of normalised observations to one value per action, in
+            place of the default Q-network.
+        batch_size: Rows per update.
+    """
+
+    learning_rate: float = 1e-3
+    decay_updates: int | None = None
+    decay_to: float = 0.0
+    discount: float = 0.99
+    time_gaps: bool = static(default=False)
+    n_step: int = static(default=1)
+    reward_boost: tuple[tuple[str, float], ...] = static(default=())
+    target_rate: float = 0.05
+    sarsa: bool = static(default=False)
+    double: bool = static(default=True)
+    conservatism: float = 0.0
+    bcq_threshold: float | None = None
+    imitator_learning_rate: float = 1e-3
+    temperature: float = 0.0
+    learn_models: bool = static(default=True)
+    metrics: tuple[str, ...] = static(default=())
+    loss: Literal["huber", "mse"] | Callable[..., jax.Array] = static(default="mse")
+    optimizer: Callable[..., optax.GradientTransformation] = static(default=optax.adam)
+    hidden: tuple[int, ...] = static(default=(64, 64))
+    dueling: bool = static(default=True)
+    network: nn.Module | None = static(default=None)
+    batch_size: int = static(default=256)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.reward_boost, Mapping):  # A dict cannot be static.
+            pairs = [(label_of(action), amount) for action, amount in self.reward_boost.items()]
+            vars(self)["reward_boost"] = pairs
+        super().__post_init__()
+
+    def validate(self) -> None:
+        off_policy.check_learning(self, networks=("network",))
+        off_policy.check_loss(self.loss)
+        schedules.check_decay(self)
+        for name in ("time_gaps", "sarsa", "double", "learn_models", "dueling"):
+            check_choice(name, getattr(self, name), (True, False))
+        for name in ("conservatism", "imitator_learning_rate", "temperature"):
+            check_number(name, getattr(self, name), 0)
+        for name in ("n_step", "batch_size"):
+            check_size(name, getattr(self, name))
+        if self.bcq_threshold is not None:
+            check_number("bcq_threshold", self.bcq_threshold, 0, 1)
+            if self.sarsa:
+                raise ValueError("bcq_threshold filters the best next action, and sarsa seeks none")
+        if not isinstance(self.metrics, tuple) or not all(isinstance(x, str) for x in self.metrics):
+            raise TypeError(f"metrics must be a tuple of names, got {self.metrics!r}")
+        if "reward" in self.metrics or (self.metrics and not self.learn_models):
+            raise ValueError("metrics are those besides the reward, and need learn_models=True")
+        boosts = self.reward_boost
+        if not isinstance(boosts, tuple) or any(np.shape(pair) != (2,) for pair in boosts):
+            raise TypeError(f"reward_boost must map actions to amounts, got {boosts!r}")
+        for action, amount in boosts:
+            check_number(f"reward_boost[{action!r}]", amount)
+
+
+class State(struct.PyTreeNode):
+    """All that the next update needs.
+
+    Attributes:
+        params: `q`; the `reward` and `value` networks, which have a block of outputs for the reward
+            and then for each metric; and with BCQ, the `imitator`.
+        target_params: The targets of `q` and `value`.
+        optimizer_state: An optimiser's state for each entry of `params`.
+        normalizer: What `prepare` learned of the observations.
+        updates: Updates made. It stops at 2³¹ − 1.
+        key: The source of the Q-network's dropout.
+    """
+
+    config: Config
+    params: dict[str, PyTree]
+    target_params: dict[str, PyTree]
+    optimizer_state: dict[str, optax.OptState]
+    normalizer: Normalizer
+    updates: jax.Array
+    key: jax.Array
+    spec: Spec = struct.field(pytree_node=False)
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """Returns the state before any update, and before `prepare`. The targets start as copies."""
+    if not isinstance(config, Config):
+        raise TypeError(f"config must be a logged_dqn.Config, got {config!r}")
+    _boosts(config, spec)
+    check_scalars("config", config)
+    return _init(key, spec, as_arrays(config))
+
+
+@jax.jit
+def _init(key: jax.Array, spec: Spec, config: Config) -> State:
+    names = ["q", *["reward", "value"] * config.learn_models]
+    names += [] if config.bcq_threshold is None else ["imitator"]
+    key, *keys = jax.random.split(key, 5)
+    params = {n: _network(config, spec, n, None).init(k) for n, k in zip(names, keys, strict=False)}
+    optimizer = config.optimizer(config.learning_rate)
+    return State(
+        config=jax.tree.map(jnp.copy, config),
+        params=params,
+        target_params={n: jax.tree.map(jnp.copy, params[n]) for n in names if n in ("q", "value")},
+        optimizer_state={name: as_arrays(optimizer.init(part)) for name, part in params.items()},
+        normalizer=Normalizer.neutral(spec),
+        updates=jnp.int32(0),
+        key=key,
+        spec=spec,
+    )
+
+
+def prepare(state: State, data: Episodes) -> State:
+    """Types a table's features, or takes the statistics of other observations."""
+    return state.replace(normalizer=Normalizer.fit(state.spec, data))
+
+
+def sampler(config: Config, data: Episodes) -> Sampler:
+    """Returns the decisions that it learns from, by epochs."""
+    rows = DecisionSampler(data, config.batch_size, n_step=config.n_step, next_actions=config.sarsa)
+    decisions.check_data(data, time_gaps=config.time_gaps, metrics=_metrics(config)[1:])
+    return rows
+
+
+def q_values(state: State, observation: PyTree) -> jax.Array:
+    """Returns Q(s, ·) for raw observations with any leading axes, with dropout off."""
+    return _outputs(state, "q", state.params["q"], observation)
+
+
+def loss(
+    params: PyTree, state: State, batch: Transition, dropout_key: jax.Array | None = None
+) -> tuple[jax.Array, Metrics]:
+    """Returns the loss of the Q-network's `params`, and its metrics. Dropout needs a key."""
+    config, start = state.config, _actions(state.spec).start
+    batch = decisions.folded(_read(state, batch), config.discount, config.time_gaps)
+
+    next_values = _outputs(state, "q", state.target_params["q"], batch.next_observation)
+    if config.sarsa:
+        following = batch.next_action - start
+    else:
+        online = _outputs(state, "q", params, batch.next_observation)
+        options = _options(state, batch.next_observation, batch.next_mask)
+        following = best(online if config.double else next_values, options)
+    target = td_target(batch, config.discount, pick(next_values, following))
+
+    values = _outputs(state, "q", params, batch.observation, dropout_key)
+    value = pick(values, batch.action - start)
+    error = mean_loss(batch, off_policy.losses(config.loss, value, target))
+    penalty = mean_loss(batch, jax.nn.logsumexp(values, -1, where=_legal(batch.mask)) - value)
+    total = error + config.conservatism * penalty
+    return total, {"loss": total, "td_loss": error, "cql_penalty": penalty, "q_value": value.mean()}
+
+
+def update(state: State, batch: Transition) -> tuple[State, Metrics]:
+    """Steps each optimiser in turn, and then moves the targets. SARSA needs a Decision.
+
+    Metrics: `loss`, which is `td_loss` + conservatism · `cql_penalty`; `q_value`; and of the
+    networks that there are, `reward_loss`, `value_loss` and `imitator_loss`.
+    """
+    config = state.config
+    rate = schedules.decayed(config.learning_rate, config, state.updates)
+    dropout_key = jax.random.fold_in(state.key, state.updates)
+    state, (_, metrics) = steps.descend(state, "q", rate, loss, batch, dropout_key)
+
+    rows = _one_step(state, batch)
+    if config.learn_models:
+        state, metrics["reward_loss"] = steps.descend(state, "reward", rate, _reward_loss, rows)
+        state, metrics["value_loss"] = steps.descend(state, "value", rate, _value_loss, rows)
+    if config.bcq_threshold is not None:
+        rate = schedules.decayed(config.imitator_learning_rate, config, state.updates)
+        state, metrics["imitator_loss"] = steps.descend(state, "imitator", rate, _imitation, rows)
+
+    followed = {name: state.params[name] for name in state.target_params}
+    target_params = schedules.mix(state.target_params, followed, config.target_rate)
+    updates = schedules.count(state.updates, 1)
+    return state.replace(target_params=target_params, updates=updates), metrics
+
+
+def policy(state: State, *, explore: bool = False, temperature: Any = None) -> Policy:
+    """Returns the policy that is served, among the actions that are possible and pass BCQ.
+
+    `temperature` replaces the config's. So does 1 with `explore`, if the config's is 0.
+    """
+    if temperature is None:
+        temperature = state.config.temperature
+        temperature = jnp.where(explore & (temperature == 0), 1, temperature)
+    check_number("temperature", temperature, 0)
+    params = {name: part for name, part in state.params.items() if name in ("q", "imitator")}
+    acting = state.replace(params=params, target_params={}, optimizer_state={})
+    return _Served(acting, jnp.asarray(temperature, jnp.float32))
+
+
+def forecast(state: State, transitions: Transition) -> dict[str, dict[str, jax.Array]]:
+    """Returns the state's arguments of `jaxrl.ope.Log`, for "reward" and for each metric."""
+    rows, config = _one_step(state, transitions), state.config
+    target = _probabilities(state, rows.observation, rows.mask, config.temperature)
+    blocks = {
+        f"model_{name}": _blocks(state, name, state.params[name], rows.observation)
+        for name in ("reward", "value") * config.learn_models
+    }
+    return {
+        metric or "reward": {
+            "reward": decisions.outcome(rows, metric),
+            "discount": rows.discount,
+            "target": target,
+            **{name: block[:, i] for name, block in blocks.items()},
+        }
+        for i, metric in enumerate(_metrics(config))
+    }
+
+
+class _Served(Policy):
+    state: State
+    temperature: jax.Array
+
+    @property
+    def spec(self) -> Spec:
+        return self.state.spec
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Categorical:
+        probs = _probabilities(self.state, timestep.observation, timestep.mask, self.temperature)
+        return Categorical(probs, _actions(self.spec).start)
+
+
+def _reward_loss(params: PyTree, state: State, rows: Transition) -> jax.Array:
+    errors = _taken(state, "reward", params, rows) - _outcomes(state, rows)
+    return mean_loss(rows, errors**2)
+
+
+def _value_loss(params: PyTree, state: State, rows: Transition) -> jax.Array:
+    config, observation = state.config, rows.next_observation
+    probs = _probabilities(state, observation, rows.next_mask, config.temperature)
+    later = _blocks(state, "value", state.target_params["value"], observation) * probs[:, None]
+    target = _outcomes(state, rows) + future(rows, config.discount, later.sum(axis=-1))
+    return mean_loss(
+        rows, off_policy.losses(config.loss, _taken(state, "value", params, rows), target)
+    )
+
+
+def _imitation(params: PyTree, state: State, rows: Transition) -> jax.Array:
+    logits = _outputs(state, "imitator", params, rows.observation)
+    log_probs = jax.nn.log_softmax(logits, where=_legal(rows.mask))
+    return -mean_loss(rows, pick(log_probs, rows.action - _actions(state.spec).start))
+
+
+def _probabilities(state: State, observation: PyTree, mask: Any, temperature: Any) -> jax.Array:
+    return softened(q_values(state, observation), _options(state, observation, mask), temperature)
+
+
+def _options(state: State, observation: PyTree, mask: Any) -> Any:
+    """The possible actions that BCQ leaves. The likeliest is always one."""
+    if state.config.bcq_threshold is None:
+        return mask
+    logits = _outputs(state, "imitator", state.params["imitator"], observation)
+    probs = jax.nn.softmax(logits, where=_legal(mask))
+    likely = probs >= state.config.bcq_threshold * probs.max(axis=-1, keepdims=True)
+    return likely if mask is None else likely & allowed(mask)
+
+
+def _legal(mask: Any) -> Any:
+    return None if mask is None else allowed(mask)
+
+
+def _read(state: State, batch: Any) -> Any:
+    """Checks a batch, and boosts each of its rewards."""
+    needs = ["next_observation", "terminated", "action", "reward"]
+    needs += ["mask", "next_mask"] * state.spec.masked + ["next_action"] * state.config.sarsa
+    batch = check_rows("batch", state.spec, batch, needs)
+    if state.config.sarsa:
+        check_shape("batch.next_action", batch.next_action, batch.action.shape)
+    if getattr(batch, "span", None) is not None:
+        batch = batch.replace(span=batch.span.replace(steps=_boosted(state, batch.span.steps)))
+    return _boosted(state, batch)
+
+
+def _one_step(state: State, batch: Transition) -> Transition:
+    """Each row's own step, boosted and with its discount, whatever Q's target spans."""
+    config = state.config
+    rows = _boosted(state, check_rows("batch", state.spec, batch, ("action", "reward")))
+    discount = decisions.discounts(rows, config.discount, config.time_gaps)
+    return rows.replace(discount=discount)
+
+
+def _boosted(state: State, rows: Transition) -> Transition:
+    if not state.config.reward_boost:
+        return rows
+    boosts = jnp.asarray(_boosts(state.config, state.spec))
+    return rows.replace(reward=rows.reward + boosts[rows.action - _actions(state.spec).start])
+
+
+def _boosts(config: Config, spec: Spec) -> Any:
+    labels, given = labels_of(_actions(spec)), {label_of(a): x for a, x in config.reward_boost}
+    for action in given.keys() - set(labels):
+        raise ValueError(f"reward_boost has {action!r}, but the actions are {listed(labels)}")
+    return np.array([given.get(label, 0) for label in labels], np.float32)
+
+
+def _metrics(config: Config) -> list[Any]:
+    """The outcome of each block of a model's outputs. None stands for the reward."""
+    return [None, *map(plain_name, config.metrics)]
+
+
+def _outcomes(state: State, rows: Transition) -> jax.Array:
+    return jnp.stack([decisions.outcome(rows, name) for name in _metrics(state.config)], axis=1)
+
+
+def _taken(state: State, name: str, params: PyTree, rows: Transition) -> jax.Array:
+    index = rows.action - _actions(state.spec).start
+    return pick(_blocks(state, name, params, rows.observation), index[:, None])
+
+
+def _blocks(state: State, name: str, params: PyTree, observation: PyTree) -> jax.Array:
+    outputs = _outputs(state, name, params, observation)
+    return outputs.reshape(len(outputs), -1, _actions(state.spec).n)
+
+
+def _outputs(
+    state: State, name: str, params: PyTree, observation: PyTree, dropout_key: Any = None
+) -> jax.Array:
+    return _network(state.config, state.spec, name, params)(inputs(state, observation), dropout_key)
+
+
+def _network(config: Config, spec: Spec, name: str, params: PyTree) -> Function:
+    spaces, width = input_spaces(spec), _actions(spec).n
+    width *= len(_metrics(config)) if name in ("reward", "value") else 1
+    head = Dueling if name == "q" and config.dueling else MLP
+    network = (name == "q" and config.network) or with_encoder(head(config.hidden, width), spaces)
+    demand = "network must give one value per row and action"
+    return Function.of(params, network, spaces, False, width, demand)
+
+
+def _actions(spec: Spec) -> Discrete:
+    check_spec(spec)
+    if not isinstance(spec.action, Discrete) or spec.num_agents is not None:
+        raise ValueError(f"logged_dqn needs one agent with Discrete actions, but spec is {spec}")
+    return spec.action

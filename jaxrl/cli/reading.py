@@ -1,0 +1,86 @@
+"""`jaxrl inspect`, and the flags with which every command reads data."""
+
+import contextlib
+import dataclasses
+import pathlib
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import tyro
+
+import jaxrl
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How a data file is read.
+
+    Attributes:
+        columns: A table's columns, by role, as in: action=item_id reward=click features=age,city.
+        actions: All of a table's discrete actions, in their order.
+        endings: How episodes ended, where the file cannot tell: the env's time limit, or a word.
+        out_of_bounds: What to do with actions beyond the bounds of --env.
+    """
+
+    columns: tuple[str, ...] = ()
+    actions: tuple[str, ...] = ()
+    endings: int | Literal["terminated", "truncated"] | None = None
+    out_of_bounds: Literal["clip", "keep"] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Inspect(Reading):
+    """Prints what a data file holds.
+
+    Attributes:
+        file: A data file, or a Minari dataset's folder.
+        env: The id of an env to check the data against.
+    """
+
+    file: tyro.conf.Positional[pathlib.Path]
+    env: str | None = None
+
+
+def inspect(argv: list[str]) -> None:
+    """Runs the command."""
+    options = dataclasses.asdict(tyro.cli(_Inspect, args=argv, prog="jaxrl inspect"))
+    how = pop_reading(options)
+    # The summary itself tells of actions beyond the bounds, and of all that a warning would.
+    how["out_of_bounds"] = how["out_of_bounds"] or ("keep" if options["env"] else None)
+    with warnings.catch_warnings(action="ignore", category=jaxrl.data.DataWarning):
+        print(jaxrl.data.load(options["file"], env=options["env"], **how))
+
+
+def pop_reading(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes the flags of Reading out of a command's options, as arguments of `data.load`."""
+    how = {field.name: options.pop(field.name, None) for field in dataclasses.fields(Reading)}
+    return how | {"columns": _roles(how["columns"] or ()), "actions": how["actions"] or None}
+
+
+def load(path: pathlib.Path, **options: Any) -> jaxrl.data.Episodes:
+    """`jaxrl.data.load`, with plain warnings."""
+    with plain_warnings():
+        return jaxrl.data.load(path, **options)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Prints the block's warnings without the lines of source that raised them."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"jaxrl: warning: {message}", file=sys.stderr
+        )
+        yield
+
+
+def _roles(pairs: Sequence[str]) -> dict[str, Any]:
+    roles: dict[str, Any] = {}
+    for pair in pairs:
+        role, equals, names = pair.partition("=")
+        if not equals:
+            raise ValueError(f"--columns takes pairs such as action=item_id, got {pair!r}")
+        several = list(filter(None, names.split(",")))
+        roles[role.replace("-", "_")] = several if "," in names else names or None
+    return roles

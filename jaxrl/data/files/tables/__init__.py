@@ -1,0 +1,1 @@
+"""Tables of logged decisions. The modules here import pyarrow, so `load` imports them late."""

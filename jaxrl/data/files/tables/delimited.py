@@ -1,0 +1,95 @@
+"""CSV and its relatives. Every cell is read as text, since only a column's role tells its type."""
+
+import csv
+import functools
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from jaxrl.data.files.tables import table
+from jaxrl.data.files.tables.table import Table
+
+_DELIMITERS = ",;\t|"
+# The header is sought in this many lines.
+_PREAMBLE = 100
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
+
+
+def read(content: bytes, is_known: Callable[[str], bool]) -> Table:
+    """Reads UTF-8 text, from the line that has the most known names on."""
+    delimiter, names, lines, offset = _header(content, is_known)
+    body = pa.py_buffer(content)[offset:]
+    if not re.compile(rb"\S").search(content, offset):
+        raise ValueError("it has a header, but no rows")
+    table.check_cells(len(body) / _line_length(content[offset : offset + 2**20]), len(names))
+
+    def records() -> Iterator[tuple[int, list[str]]]:
+        """The rows that are not blank, each with its first line. It is slow, and for errors."""
+        text = io.TextIOWrapper(io.BytesIO(content[offset:]), "utf-8", newline="")
+        reader, line = csv.reader(text, delimiter=delimiter), lines + 1
+        try:
+            for cells in reader:
+                if "".join(cells).strip():
+                    yield line, cells
+                line = lines + reader.line_num + 1
+        except csv.Error as error:
+            raise ValueError(f"line {line} may have a quote that is not closed: {error}") from None
+
+    def skip_if_blank(row: Any) -> str:
+        return "error" if row.text.strip(f' \t"{delimiter}') else "skip"
+
+    places = [str(i) for i in range(len(names))]
+    try:
+        found = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=places, block_size=2**24),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.large_string())),
+        )
+    except pa.ArrowInvalid as error:
+        for line, cells in records():
+            if len(cells) != len(names):
+                hint = "; a cell with a comma needs quotes" * (len(cells) > len(names))
+                raise ValueError(
+                    f"line {line} has {len(cells)} cells, but the header has {len(names)}"
+                    + (hint if delimiter == "," else "")
+                ) from None
+        raise ValueError(f"it cannot be read as CSV: {error}") from None
+
+    arrays = [table.trimmed(column.combine_chunks()) for column in found.columns]
+    filled = functools.reduce(pc.or_, map(pc.is_valid, arrays))
+    if filled.false_count:
+        arrays = [array.filter(filled) for array in arrays]
+    return Table(
+        table.flatten(zip(names, arrays, strict=True)),
+        filled.true_count,
+        lambda row: next(itertools.islice(records(), row, None))[0],
+    )
+
+
+def _header(content: bytes, is_known: Callable[[str], bool]) -> tuple[str, list[str], int, int]:
+    """The delimiter, the names, and the lines and the bytes up to the header's end."""
+    best, found = (-1, 0), (",", [""], 0, 0)
+    for i, line in enumerate(itertools.islice(_LINE.finditer(content), _PREAMBLE)):
+        for delimiter in _DELIMITERS:
+            try:
+                cells = next(csv.reader([line[0].decode()], delimiter=delimiter), [])
+            except csv.Error:
+                continue
+            known = sum(map(is_known, set(cells)))
+            # Among lines with no known name, the first with several cells counts.
+            if (score := (known, len(cells) if known else len(cells) > 1)) > best:
+                best, found = score, (delimiter, cells or [""], i + 1, line.end())
+    return found
+
+
+def _line_length(sample: bytes) -> float:
+    return len(sample) / max(len(sample.split(b"\n")) - sample.count(b"\n\n"), 1)

@@ -1,0 +1,101 @@
+"""A table's features, as a matrix of raw values and its space."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from jaxrl.data.files.tables import cells
+from jaxrl.data.files.tables.roles import NEVER_FEATURES
+from jaxrl.data.files.tables.table import Table
+from jaxrl.spaces import Features, listed
+
+MAX_LABELS = 1000
+# A feature of whole numbers is one-hot encoded if it has no more values than this.
+_ENUM_VALUES = 10
+_HINT = '; if the column holds labels, name it in columns={"categorical": …}'
+
+
+def choose(table: Table, roles: dict[str, list[str]], is_mapped: bool) -> list[str]:
+    """Fills in the roles of features, where the table has no map of them. Returns notes."""
+    notes = []
+    if not roles["features"] and not is_mapped:
+        taken = {name for role in roles.keys() - {"categorical"} for name in roles[role]}
+        free = [n for n in table.columns if n not in taken and not NEVER_FEATURES.fullmatch(n)]
+        free = [name for name in free if name.removeprefix("next_") not in set(free) - {name}]
+        roles["features"] = [n for n in free if n in roles["categorical"] or _suits(table, n)]
+        notes += ["all columns with no other role are features"] if roles["features"] else []
+    else:
+        roles["features"] += [n for n in roles["categorical"] if n not in roles["features"]]
+    if not roles["next_features"]:
+        later = [f"next_{name}" for name in roles["features"]]
+        if table.columns.keys() >= set(later) and not set(later) & set(roles["features"]):
+            roles["next_features"] = later
+    return notes
+
+
+def read(table: Table, roles: dict[str, list[str]]) -> tuple[Features, NDArray[np.float32], Any]:
+    """The space, each row's features, and its next features if the table has them."""
+    now, later = _paired(roles["features"], roles["next_features"])
+    if not now:
+        return Features(["constant"], {}, [0]), np.ones((table.rows, 1), np.float32), None
+    values = np.full((1 + bool(later), len(now), table.rows), np.nan, np.float32)
+    categories, slots = {}, []
+    for i, key in enumerate(now):
+        sides = {side: name for side, name in enumerate([now[key], later.get(key)]) if name}
+        name = next(iter(sides.values()))
+        if name in roles["categorical"] or not cells.is_numeric(table.columns[name]):
+            coded = {side: cells.labels(table, name) for side, name in sides.items()}
+            labels = sorted({x for _, own in coded.values() for x in own}, key=cells.natural)
+            if len(labels) > MAX_LABELS:
+                raise ValueError(
+                    f"the feature {name} has {len(labels):,} labels; the limit is {MAX_LABELS:,}"
+                )
+            places = {label: place for place, label in enumerate(labels)}
+            for side, (codes, own) in coded.items():
+                values[side, i] = np.array([*map(places.get, own), np.nan])[codes]
+            categories[key] = labels
+            slots.append(len(labels))
+        else:
+            for side, name in sides.items():
+                values[side, i] = cells.numbers(table, name, _HINT)
+            slots.append(_slots(values[0, i]))
+    return Features(list(now), categories, slots), values[0].T, values[1].T if later else None
+
+
+def keyed(names: list[str]) -> dict[str, str]:
+    """Columns by short names: their keys, if all belong to one map."""
+    maps = {name.partition(".")[0] if "." in name else None for name in names}
+    if len(maps) != 1 or None in maps:
+        return {name: name for name in names}
+    return {name.partition(".")[2]: name for name in names}
+
+
+def _paired(features: list[str], following: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
+    now: dict[str, Any] = keyed(features)
+    later = keyed(following)
+    if not later:
+        return now, later
+    if list(later) != following and list(now) != features:  # Two maps, which may be sparse.
+        return now, {key: name for key, name in later.items() if key in now}
+    if {f"next_{name}" for name in features} == set(following):
+        return now, {key: f"next_{name}" for key, name in now.items()}
+    if len(features) != len(following):
+        raise ValueError(
+            f"the next features, {listed(following)}, do not pair up with {listed(features)}"
+        )
+    return now, dict(zip(now, following, strict=True))
+
+
+def _suits(table: Table, name: str) -> bool:
+    """Whether a column could be a feature, as a time, an id or free text cannot."""
+    array = table.columns[name]
+    if pa.types.is_nested(array.type) or array.null_count == len(array) or cells.is_time(array):
+        return False
+    return cells.is_numeric(array) or len(array.unique()) <= MAX_LABELS
+
+
+def _slots(values: NDArray[np.float32]) -> int:
+    whole = np.unique(values[(values >= 0) & (values == np.floor(values))])
+    return min(len(whole), _ENUM_VALUES) if len(whole) > 1 and whole[-1] > 1 else 0

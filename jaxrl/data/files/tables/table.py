@@ -1,0 +1,174 @@
+"""A table in memory, whatever it came from: flat columns by name, and where each row was."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxrl.data import columns
+from jaxrl.data.summaries import size
+from jaxrl.spaces import plain_name
+
+MAX_CELLS, MAX_BYTES = 200_000_000, 2_000_000_000
+
+Columns = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Table:
+    """Arrow arrays by their plain names. The entries of a map are columns such as `metrics.cost`.
+
+    Attributes:
+        line: The line of the file that a row starts on, if there is a file with lines.
+        marks: For each decimal mark that text has shown, a cell with it, and whether all such
+            cells could as well have a thousands separator.
+    """
+
+    columns: Columns
+    rows: int
+    line: Callable[[int], int] | None = None
+    marks: dict[str, tuple[str, bool]] = dataclasses.field(default_factory=dict)
+
+    def at(self, row: Any) -> str:
+        """A row, for a message."""
+        return f"row {row}" + ("" if self.line is None else f" (line {self.line(int(row))})")
+
+    def cell(self, name: str, row: Any) -> str:
+        """A column, its value and the row, for a message."""
+        value = self.columns[name][int(row)].as_py()
+        return f"{name} is {'blank' if value is None else repr(value)} at {self.at(row)}"
+
+    def refuse(self, name: str, wrong: Any, why: str) -> None:
+        """Raises an error for the first row that is `wrong`, if any is."""
+        if (row := columns.first(wrong := np.asarray(wrong))) is not None:
+            others = f" ({wrong.sum():,} rows in all)" if wrong.sum() > 1 else ""
+            raise ValueError(f"{self.cell(name, row)}, {why}{others}")
+
+
+def check_cells(rows: float, width: int) -> None:
+    """Refuses a table that is too large, given its rows or an estimate of them."""
+    if rows * width > MAX_CELLS:
+        raise ValueError(
+            f"it has about {rows:,.0f} rows of {width:,} columns, where each key of a map is a "
+            f"column; the limit is {MAX_CELLS:,} cells"
+        )
+
+
+def check_bytes(count: float) -> None:
+    """Refuses text that is too large, given its size or an estimate of it."""
+    if count > MAX_BYTES:
+        raise ValueError(
+            f"it holds about {size(count)} of text, and the limit is {size(MAX_BYTES)}"
+        )
+
+
+def flatten(named: Iterable[tuple[Any, Any]]) -> Columns:
+    """Gives each entry of a struct or a map its own column, trims text, and makes blanks null."""
+    flat: Columns = {}
+    for key, column in named:
+        for name, array in _flattened(plain_name(key), column):
+            if name in flat and name:
+                raise ValueError(f"it has two columns named {name!r}")
+            flat[name] = array
+    flat.pop("", None)
+    return flat
+
+
+def from_records(records: Sequence[Mapping[Any, Any]]) -> Columns:
+    """The slow way to columns, for rows of Python objects whose types may vary."""
+    found: dict[str, list[Any]] = {}
+
+    def add(row: int, name: str, value: Any) -> None:
+        if isinstance(value, Mapping):
+            for key, entry in value.items():
+                add(row, f"{name}.{key}", entry)
+        elif value is not None:
+            if name not in found:
+                check_cells(len(records), len(found) + 1)
+                found[name] = [None] * len(records)
+            found[name][row] = value.tolist() if isinstance(value, np.ndarray) else value
+
+    for row, record in enumerate(records):
+        for key, value in record.items():
+            add(row, str(key), value)
+    return flatten((name, _array(values)) for name, values in found.items())
+
+
+def join(parts: Sequence[tuple[Columns, int]]) -> Columns:
+    """Joins consecutive pieces of a table, each with its number of rows."""
+    joined = {}
+    for name in dict.fromkeys(name for part, _ in parts for name in part):
+        pieces = [part.get(name, pa.nulls(rows)) for part, rows in parts]
+        try:
+            tables = [pa.table([piece], ["x"]) for piece in pieces]
+            whole = pa.concat_tables(tables, promote_options="permissive")["x"]
+            joined[name] = whole.combine_chunks()
+        except pa.ArrowException:
+            joined[name] = _as_text([value for piece in pieces for value in piece.to_pylist()])
+    return joined
+
+
+def is_text(array: Any) -> bool:
+    return bool(pa.types.is_large_string(array.type))
+
+
+def is_list(array: Any) -> bool:
+    return isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
+
+
+def trimmed(array: Any) -> Any:
+    """Text without the spaces around it, and null where that leaves nothing."""
+    array = pc.utf8_trim_whitespace(array.cast(pa.large_string()))
+    return pc.if_else(pc.equal(array, ""), None, array)
+
+
+def _flattened(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if pa.types.is_struct(array.type):
+        for field, part in zip(array.type, array.flatten(), strict=True):
+            yield from _flattened(f"{name}.{plain_name(field.name)}", part)
+    elif pa.types.is_map(array.type):
+        for key, part in _pivoted(array):
+            yield from _flattened(f"{name}.{plain_name(key)}", part)
+    elif array.null_count == len(array):
+        yield name, pa.nulls(len(array))
+    elif str(array.type) in ("string", "large_string", "string_view"):
+        yield name, trimmed(array)
+    else:
+        yield name, array
+
+
+def _pivoted(array: Any) -> Iterator[tuple[Any, Any]]:
+    lists = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
+    (keys, values), rows = lists.flatten().flatten(), np.asarray(pc.list_parent_indices(lists))
+    keys = keys.dictionary_encode()
+    check_cells(len(array), len(keys.dictionary))
+    codes = np.asarray(keys.indices)
+    by_key = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    for key, entries in zip(keys.dictionary.to_pylist(), by_key, strict=False):
+        places = np.full(len(array), -1)
+        places[rows[entries]] = entries
+        yield key, values.take(pa.array(places, mask=places < 0))
+
+
+def _array(values: list[Any]) -> Any:
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        return _as_text(values)
+
+
+def _as_text(values: list[Any]) -> Any:
+    def text(value: Any) -> str | None:
+        if isinstance(value, list | tuple):
+            return json.dumps(value, default=str)
+        return None if value is None else str(value)
+
+    return pa.array(map(text, values), pa.large_string())

@@ -1,0 +1,105 @@
+"""What the evaluated policy would do in each logged row."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl.data import Episodes, columns
+from jaxrl.loops.policies import RandomPolicy, as_policy
+from jaxrl.ope.log import check_probabilities
+from jaxrl.spaces import labels_of
+from jaxrl.trees import in_pieces
+from jaxrl.types import Discrete, Policy, Spec, TimeStep
+
+# The draws that stand in for a distribution that is continuous, or that a policy does not give.
+_CONTINUOUS_DRAWS, _DISCRETE_DRAWS = 8, 100
+
+
+def matched(policy: Any, data: Episodes) -> Episodes:
+    """The data, with its features and actions in the order that the policy learned them in."""
+    if not isinstance(spec := getattr(policy, "spec", None), Spec) or spec == data.spec:
+        return data
+    try:
+        return data.with_spec(
+            dataclasses.replace(spec, masked=data.spec.masked), out_of_bounds="keep"
+        )
+    except ValueError as error:
+        raise ValueError(f"data does not fit the policy: {error}") from None
+
+
+def choices(policy: Any, data: Episodes, key: jax.Array) -> NDArray[Any]:
+    """Probabilities, of shape (rows, actions); or continuous actions, (rows, draws, entries)."""
+    space, mask = data.spec.action, data._steps.rows.mask
+    if isinstance(policy, str):
+        if policy != "uniform":
+            raise ValueError(f"policy must be 'uniform' if it is a word, got {policy!r}")
+        policy = RandomPolicy(data.spec)
+    if isinstance(policy, np.ndarray | jax.Array | list | tuple):
+        found = _from_array(np.asarray(policy, np.float64), data)
+    else:
+        found = _from_policy(as_policy(policy), data, key)
+
+    if not isinstance(space, Discrete):
+        found = found.reshape(*found.shape[:2], -1)
+        if (row := columns.first(~np.isfinite(found).all(axis=(1, 2)))) is not None:
+            raise ValueError(f"policy gives the action {found[row, 0]} at row {row}")
+        return found
+    if found.shape[1:] != (space.n,):
+        raise ValueError(f"policy has {found.shape[1]} actions, but data has {space}")
+    check_probabilities("the policy's distribution over the data's actions", found)
+    if mask is not None and (row := columns.first((found * ~mask).sum(axis=1) > 0)) is not None:
+        label = labels_of(space)[np.argmax(found[row] * ~mask[row])]
+        raise ValueError(f"policy may take the action {label} at row {row}, where it is impossible")
+    return found
+
+
+def _from_array(array: NDArray[np.float64], data: Episodes) -> NDArray[np.float64]:
+    space = data.spec.action
+    shape = (space.n,) if isinstance(space, Discrete) else space.shape
+    if array.shape not in (shape, (data.steps, *shape)):
+        kind = "probabilities" if isinstance(space, Discrete) else "actions"
+        raise ValueError(
+            f"policy has shape {array.shape}, but {kind} need {(data.steps, *shape)}, or {shape}"
+        )
+    array = np.broadcast_to(array, (data.steps, *shape))
+    return array if isinstance(space, Discrete) else array[:, None]
+
+
+def _from_policy(policy: Policy, data: Episodes, key: jax.Array) -> NDArray[Any]:
+    if jax.tree.leaves(policy.initial_memory()):
+        raise ValueError(
+            "policy has a memory, and the estimators need one that acts on the observation alone"
+        )
+    reward = np.roll(data.reward, 1)
+    reward[data.starts] = 0
+    never = np.zeros(data.steps, bool)
+    shown = TimeStep(data.observation, reward, never, never, data._steps.rows.mask)
+    ask = functools.partial(_ask, data.spec, policy, key)
+    return np.asarray(in_pieces(ask, (np.arange(data.steps), shown)))
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, None, None, 0))
+def _ask(spec: Spec, policy: Policy, key: jax.Array, row: tuple[jax.Array, TimeStep]) -> jax.Array:
+    (index, shown), space, memory = row, spec.action, policy.initial_memory()
+
+    def draws(count: int) -> jax.Array:
+        keys = jax.random.split(jax.random.fold_in(key, index), count)
+        actions = jax.vmap(lambda key: policy.act(memory, key, shown)[1])(keys)
+        if actions.shape[1:] != space.shape:
+            raise ValueError(f"policy gives actions of shape {actions.shape[1:]}, not of {space}")
+        return actions
+
+    if not isinstance(space, Discrete):
+        return draws(_CONTINUOUS_DRAWS)
+    if type(policy).distribution is Policy.distribution:
+        return jax.nn.one_hot(draws(_DISCRETE_DRAWS) - space.start, space.n).mean(axis=0)
+    distribution: Any = policy.distribution(memory, shown)
+    if hasattr(distribution, "probs"):
+        return jnp.asarray(distribution.probs)
+    return jnp.exp(jax.vmap(distribution.log_prob)(space.start + jnp.arange(space.n)))
