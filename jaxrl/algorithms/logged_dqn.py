@@ -42,7 +42,7 @@ from jaxrl.settings import (
     check_size,
     static,
 )
-from jaxrl.spaces import check_spec, label_of, labels_of, listed, plain_name
+from jaxrl.spaces import check_spec, label_of, labels_of, listed
 from jaxrl.types import Discrete, Metrics, Policy, PyTree, Sampler, Spec, TimeStep, Transition
 
 __all__ = [
@@ -381,7 +381,7 @@ def _boosts(config: Config, spec: Spec) -> Any:
 
 def _metrics(config: Config) -> list[Any]:
     """The outcome of each block of a model's outputs. None stands for the reward."""
-    return [None, *map(plain_name, config.metrics)]
+    return [None, *config.metrics]
 
 
 def _outcomes(state: State, rows: Transition) -> jax.Array:

@@ -11,7 +11,7 @@ from jaxrl.data.episodes import Episodes
 from jaxrl.data.samplers import TransitionSampler
 from jaxrl.data.steps import NEXT_ROW, gather
 from jaxrl.settings import check_choice, check_size
-from jaxrl.spaces import listed
+from jaxrl.spaces import listed, plain_name
 from jaxrl.types import PyTree, Transition
 
 
@@ -128,11 +128,12 @@ def outcome(rows: Transition, metric: str | None) -> Any:
     """The rewards, or one of a table's metrics."""
     if metric is None:
         return rows.reward
-    if metric not in (found := _extra(rows, "metrics") or {}):
+    found = {plain_name(name): own for name, own in (_extra(rows, "metrics") or {}).items()}
+    if plain_name(metric) not in found:
         raise ValueError(
             f"there is no metric {metric!r}; the data has {listed([*found]) or 'none'}"
         )
-    return found[metric]
+    return found[plain_name(metric)]
 
 
 def check_data(data: Episodes, *, time_gaps: bool = False, metrics: Sequence[str] = ()) -> None:

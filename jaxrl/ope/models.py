@@ -53,16 +53,16 @@ class Folds:
 
     @functools.cached_property
     def inputs(self) -> PyTree:
-        if self.count < 2:
-            raise ValueError(
-                "data has one episode, and a model must be fitted on other episodes than it scores"
-            )
         spec = self.data.spec
         encode = functools.partial(_encode, Normalizer.fit(spec, self.data), spec)
         return jax.device_put(in_pieces(encode, self.data.observation))
 
     def predict(self, fitted: Callable[["Fold"], Callable[[Any], Any]]) -> Floats:
         """Calls `fitted` for each fold, and the function that it gives on that fold's rows."""
+        if self.count < 2:
+            raise ValueError(
+                "data has one episode, and a model must be fitted on other episodes than it scores"
+            )
         own = [self._rank % self.count == i for i in range(self.count)]
         size = max(map(np.count_nonzero, own))  # One length, for one compilation.
         parts = []

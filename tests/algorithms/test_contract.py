@@ -11,7 +11,7 @@ import pytest
 from flax import linen as nn
 
 import jaxrl
-from jaxrl.algorithms import BUILT_IN, bc, decision_transformer, dilo, dqn, recoil, sac
+from jaxrl.algorithms import BUILT_IN, bc, decision_transformer, dilo, dqn, logged_dqn, recoil, sac
 from jaxrl.experiment import checkpoints
 from tests import probes
 from tests.datasets import random_episodes
@@ -20,6 +20,7 @@ from tests.helpers import (
     TINY_BC,
     TINY_DILO,
     TINY_DT,
+    TINY_LOGGED,
     TINY_RECOIL,
     TINY_SAC,
     assert_close,
@@ -127,6 +128,13 @@ CASES = {
     ),
     "bc": OfflineCase(
         bc, TINY_BC.replace(context=2, replacement=False), jaxrl.envs.make("CartPole-v1")
+    ),
+    # And the rounding noise in the gradient of what the advantages have in common.
+    "logged_dqn": OfflineCase(
+        logged_dqn,
+        TINY_LOGGED.replace(n_step=2, bcq_threshold=0.3, reward_boost={1: 2}, optimizer=optax.sgd),
+        jaxrl.envs.make("CartPole-v1"),
+        "conservatism",
     ),
     # With weights in the thousands, rounding in sums that cancel would pass an absolute tolerance.
     "dilo": ImitationCase(dilo, TINY_DILO.replace(max_weight=2), jaxrl.envs.make("CartPole-v1")),

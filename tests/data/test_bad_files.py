@@ -75,7 +75,7 @@ def test_ragged_lengths(write, path):
     ("contents", "message"),
     [
         (b"", "it is empty"),
-        (b"obs,action\n1,2\n", "layout is unknown"),
+        (b"\x00\x01\x02", "layout is unknown"),
         (b"\x1f\x8b\x08", "compressed"),
         (pickle.dumps(3), "layout is unknown"),
         (pickle.dumps([{"x": [1.0]}]), "episode 0: its layout is unknown: it has x"),

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.algorithms import bc, dqn
+from jaxrl.algorithms import bc
 from jaxrl.loops import Offline, offline, streaming
 from tests.datasets import random_episodes
-from tests.helpers import TINY, TINY_BC, assert_close, assert_identical, vector_spec
+from tests.helpers import TINY_BC, assert_close, assert_identical, vector_spec
 
 KEY = jax.random.key(5)
 DATA = random_episodes(vector_spec(3, 2), [5, 1, 9])
@@ -70,7 +70,12 @@ def test_a_trained_state_can_keep_its_statistics():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda loop, carry: Offline(dqn, DATA, TINY), "no function 'sampler'"),
+        (
+            lambda loop, carry: Offline(
+                types.SimpleNamespace(update=min, policy=min), DATA, TINY_BC
+            ),
+            "no function 'sampler'",
+        ),
         (lambda loop, carry: Offline(bc, "data.npz", TINY_BC), "jaxrl.data.load"),
         (lambda loop, carry: Offline(bc, {"expert": 3}, TINY_BC), r"data\['expert'\] must be"),
         (lambda loop, carry: Offline(bc, DATA, bc.Config()).init(KEY, state()), "other sizes"),

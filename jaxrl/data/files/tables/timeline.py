@@ -21,6 +21,7 @@ from jaxrl.types import Transition
 
 Roles = dict[str, list[str]]
 
+_NO_EPISODES = 'there is no episode column; name one, as in columns={"episode": "session"}'
 _FLAGS = ("terminated", "truncated", "done")
 
 
@@ -124,8 +125,8 @@ def _order(
         notes.append("it has no episode column, so its rows are taken in order, and split at flags")
     elif found["step"]:
         raise ValueError(
-            f"it has the steps {found['step'][0]}, but no episode column; name one, as in "
-            'columns={"episode": "session"}, or for a bandit log give columns={"step": None}'
+            f"it has the steps {found['step'][0]}, but {_NO_EPISODES}, or for a bandit log give "
+            'columns={"step": None}'
         )
     else:
         episode = np.arange(table.rows)
@@ -139,6 +140,9 @@ def _order(
 
     (name,) = found["step"]
     step, unit = cells.positions(table, name)
+    if not found["episode"]:
+        falls = np.append(False, (np.diff(episode) == 0) & (np.diff(step) <= 0))
+        table.refuse(name, falls, f"which does not follow the row before, and {_NO_EPISODES}")
     order = np.lexsort((step, episode))
     within, steps = np.diff(episode[order]) == 0, np.diff(step[order])
     if (i := columns.first(within & (steps == 0))) is not None:
