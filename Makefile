@@ -4,6 +4,8 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 # A folder with the public Hopper and Pendulum policies: see docs/contributing.md.
 POLICIES ?=
+# A folder with ReAgent's CartPole and Pendulum logs, likewise.
+LOGS ?=
 
 .PHONY: demo test test-without-torch test-gymnax lint bench-speed bench-learning
 
@@ -37,12 +39,15 @@ bench-speed: $(VENV)/.with-bench $(PEERS)/.ready
 	$(VENV)/bin/python -m bench.transformer_speed
 	$(VENV)/bin/python -m bench.imitation_speed
 	$(VENV)/bin/python -m bench.load_speed
+	$(VENV)/bin/python -m bench.ope_speed
 
 bench-learning: $(VENV)/.with-bench
 	$(VENV)/bin/python -m bench.learning
 	$(VENV)/bin/python -m bench.acrobot_recipe
 	$(VENV)/bin/python -m bench.offline_learning $(if $(POLICIES),--policies $(POLICIES))
 	$(if $(POLICIES),$(VENV)/bin/python -m bench.imitation_learning --policies $(POLICIES))
+	$(VENV)/bin/python -m bench.ope_accuracy
+	$(if $(LOGS),$(VENV)/bin/python -m bench.logged_learning --logs $(LOGS))
 
 $(VENV)/.with-%: pyproject.toml
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)

@@ -73,7 +73,8 @@ class Config(Settings, kw_only=True):
         target_rate: How far the targets move after each update.
         sarsa: Whether Q bootstraps from the logged next action, and not from the best.
         double: Whether the online network chooses the best next action.
-        conservatism: The weight of the CQL penalty.
+        conservatism: The weight of the CQL penalty. By default it is the mean size of the rewards,
+            times the share of the rows that bootstrap: so a bandit log has none.
         bcq_threshold: If set, an action is ruled out where the imitator's probability of it is
             below this share of the likeliest possible action's.
         imitator_learning_rate: The imitator's rate. With 0 it keeps the weights that it has.
@@ -96,10 +97,10 @@ class Config(Settings, kw_only=True):
     time_gaps: bool = static(default=False)
     n_step: int = static(default=1)
     reward_boost: tuple[tuple[str, float], ...] = static(default=())
-    target_rate: float = 0.05
+    target_rate: float = 0.02
     sarsa: bool = static(default=False)
     double: bool = static(default=True)
-    conservatism: float = 0.0
+    conservatism: float | None = None
     bcq_threshold: float | None = None
     imitator_learning_rate: float = 1e-3
     temperature: float = 0.0
@@ -124,8 +125,10 @@ class Config(Settings, kw_only=True):
         schedules.check_decay(self)
         for name in ("time_gaps", "sarsa", "double", "learn_models", "dueling"):
             check_choice(name, getattr(self, name), (True, False))
-        for name in ("conservatism", "imitator_learning_rate", "temperature"):
+        for name in ("imitator_learning_rate", "temperature"):
             check_number(name, getattr(self, name), 0)
+        if self.conservatism is not None:
+            check_number("conservatism", self.conservatism, 0)
         for name in ("n_step", "batch_size"):
             check_size(name, getattr(self, name))
         if self.bcq_threshold is not None:
@@ -152,6 +155,7 @@ class State(struct.PyTreeNode):
         target_params: The targets of `q` and `value`.
         optimizer_state: An optimiser's state for each entry of `params`.
         normalizer: What `prepare` learned of the observations.
+        default_conservatism: What `prepare` found for it, and 0 before that.
         updates: Updates made. It stops at 2³¹ − 1.
         key: The source of the Q-network's dropout.
     """
@@ -161,6 +165,7 @@ class State(struct.PyTreeNode):
     target_params: dict[str, PyTree]
     optimizer_state: dict[str, optax.OptState]
     normalizer: Normalizer
+    default_conservatism: jax.Array
     updates: jax.Array
     key: jax.Array
     spec: Spec = struct.field(pytree_node=False)
@@ -188,6 +193,7 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
         target_params={n: jax.tree.map(jnp.copy, params[n]) for n in names if n in ("q", "value")},
         optimizer_state={name: as_arrays(optimizer.init(part)) for name, part in params.items()},
         normalizer=Normalizer.neutral(spec),
+        default_conservatism=jnp.float32(0),
         updates=jnp.int32(0),
         key=key,
         spec=spec,
@@ -195,8 +201,11 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 
 def prepare(state: State, data: Episodes) -> State:
-    """Types a table's features, or takes the statistics of other observations."""
-    return state.replace(normalizer=Normalizer.fit(state.spec, data))
+    """Types a table's features, or takes other observations' statistics; and sizes the penalty."""
+    normalizer = Normalizer.fit(state.spec, data)
+    decisions.check_data(data)
+    weight = np.abs(data.reward).mean(dtype=np.float64) * (1 - data.terminated.mean())
+    return state.replace(normalizer=normalizer, default_conservatism=jnp.float32(weight))
 
 
 def sampler(config: Config, data: Episodes) -> Sampler:
@@ -231,7 +240,8 @@ def loss(
     value = pick(values, batch.action - start)
     error = mean_loss(batch, off_policy.losses(config.loss, value, target))
     penalty = mean_loss(batch, jax.nn.logsumexp(values, -1, where=_legal(batch.mask)) - value)
-    total = error + config.conservatism * penalty
+    weight = state.default_conservatism if config.conservatism is None else config.conservatism
+    total = error + weight * penalty
     return total, {"loss": total, "td_loss": error, "cql_penalty": penalty, "q_value": value.mean()}
 
 

@@ -134,7 +134,7 @@ CASES = {
         logged_dqn,
         TINY_LOGGED.replace(n_step=2, bcq_threshold=0.3, reward_boost={1: 2}, optimizer=optax.sgd),
         jaxrl.envs.make("CartPole-v1"),
-        "conservatism",
+        "discount",
     ),
     # With weights in the thousands, rounding in sums that cancel would pass an absolute tolerance.
     "dilo": ImitationCase(dilo, TINY_DILO.replace(max_weight=2), jaxrl.envs.make("CartPole-v1")),

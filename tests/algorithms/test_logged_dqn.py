@@ -137,6 +137,7 @@ def test_held_out_episodes_are_scored_and_never_learned_from():
 
     row, state = run.latest[0], member(run.state, 0)
     assert state.normalizer.types.mean[1] == pytest.approx(learned.observation[:, 1].mean())
+    assert state.default_conservatism == pytest.approx(learned.reward.mean() / 2)
     for metric, prefix in [(None, "evaluation"), ("cost", "evaluation/cost")]:
         options = {"metric": metric, "discount": 0.99, "estimators": ["per_decision_is"]}
         (found,) = ope.evaluate(run.policy(), scored, **options).values()
