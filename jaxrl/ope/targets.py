@@ -46,7 +46,7 @@ def choices(policy: Any, data: Episodes, key: jax.Array) -> NDArray[Any]:
 
     if not isinstance(space, Discrete):
         found = found.reshape(*found.shape[:2], -1)
-        if (row := columns.first(~np.isfinite(found).all(axis=(1, 2)))) is not None:
+        if (row := columns.first(np.asarray(~np.isfinite(found).all(axis=(1, 2))))) is not None:
             raise ValueError(f"policy gives the action {found[row, 0]} at row {row}")
         return found
     if found.shape[1:] != (space.n,):

@@ -123,7 +123,8 @@ def test_every_format_gives_the_same(form, tmp_path):
 
 
 def test_a_mapping_and_a_bandit_log(read):
-    text = "when,item,click,zip,x_1,x_2,spend\n2026-01-01,5,1,10115,1,2,3\n2026-01-02,3,0,80331,3,4,0\n"
+    text = "when,item,click,zip,x_1,x_2,spend\n"
+    text += "2026-01-01,5,1,10115,1,2,3\n2026-01-02,3,0,80331,3,4,0\n"
     columns = {"action": "Item", "reward": "click", "categorical": "zip", "metrics": ["spend"]}
     data = read(text, columns=columns, actions=range(3, 7))
     assert data.spec.action == jaxrl.Discrete(4, start=3)

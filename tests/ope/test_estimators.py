@@ -1,4 +1,4 @@
-"""The array estimators: against the recording, plain loops over padded episodes, and known values."""
+"""The array estimators: against the recording, loops over padded episodes, and known values."""
 
 import itertools
 import json
