@@ -11,7 +11,8 @@ An update takes these steps in order, and each sees what the earlier ones did:
 
 a′ is the best possible action, or with SARSA the logged one. BCQ (Fujimoto et al., 2019) rules out
 the actions that the imitator finds unlikely, and the penalty is CQL's (Kumar et al., 2020). π is
-the policy that is served. R and V take no part in it: they are for off-policy estimates.
+the policy that is served. R and V take no part in it: they are for off-policy estimates. The
+networks learn in units of a typical reward, so that cents and dollars give the same policy.
 """
 
 from collections.abc import Callable, Mapping
@@ -70,6 +71,8 @@ class Config(Settings, kw_only=True):
         time_gaps: Whether a step is discounted by γ to the power of its `time_diff`.
         n_step: How many steps of reward Q's target sums before it bootstraps.
         reward_boost: Amounts to add to the rewards of some actions, by name or number.
+        scale_rewards: Whether the networks learn in units of the mean size of the rewards that are
+            not 0, and likewise for each metric. The losses are then in those units too.
         target_rate: How far the targets move after each update.
         sarsa: Whether Q bootstraps from the logged next action, and not from the best.
         double: Whether the online network chooses the best next action.
@@ -97,6 +100,7 @@ class Config(Settings, kw_only=True):
     time_gaps: bool = static(default=False)
     n_step: int = static(default=1)
     reward_boost: tuple[tuple[str, float], ...] = static(default=())
+    scale_rewards: bool = static(default=True)
     target_rate: float = 0.02
     sarsa: bool = static(default=False)
     double: bool = static(default=True)
@@ -123,7 +127,7 @@ class Config(Settings, kw_only=True):
         off_policy.check_learning(self, networks=("network",))
         off_policy.check_loss(self.loss)
         schedules.check_decay(self)
-        for name in ("time_gaps", "sarsa", "double", "learn_models", "dueling"):
+        for name in ("time_gaps", "scale_rewards", "sarsa", "double", "learn_models", "dueling"):
             check_choice(name, getattr(self, name), (True, False))
         for name in ("imitator_learning_rate", "temperature"):
             check_number(name, getattr(self, name), 0)
@@ -155,6 +159,7 @@ class State(struct.PyTreeNode):
         target_params: The targets of `q` and `value`.
         optimizer_state: An optimiser's state for each entry of `params`.
         normalizer: What `prepare` learned of the observations.
+        units: What a network's output of 1 stands for, in the reward and then in each metric.
         default_conservatism: What `prepare` found for it, and 0 before that.
         updates: Updates made. It stops at 2³¹ − 1.
         key: The source of the Q-network's dropout.
@@ -165,6 +170,7 @@ class State(struct.PyTreeNode):
     target_params: dict[str, PyTree]
     optimizer_state: dict[str, optax.OptState]
     normalizer: Normalizer
+    units: jax.Array
     default_conservatism: jax.Array
     updates: jax.Array
     key: jax.Array
@@ -193,6 +199,7 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
         target_params={n: jax.tree.map(jnp.copy, params[n]) for n in names if n in ("q", "value")},
         optimizer_state={name: as_arrays(optimizer.init(part)) for name, part in params.items()},
         normalizer=Normalizer.neutral(spec),
+        units=jnp.ones(len(_metrics(config)), jnp.float32),
         default_conservatism=jnp.float32(0),
         updates=jnp.int32(0),
         key=key,
@@ -201,23 +208,31 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 
 def prepare(state: State, data: Episodes) -> State:
-    """Types a table's features, or takes other observations' statistics; and sizes the penalty."""
+    """Types a table's features, or takes other statistics; sizes the rewards and the penalty."""
     normalizer = Normalizer.fit(state.spec, data)
     decisions.check_data(data)
-    weight = np.abs(data.reward).mean(dtype=np.float64) * (1 - data.terminated.mean())
-    return state.replace(normalizer=normalizer, default_conservatism=jnp.float32(weight))
+    outcomes = [decisions.outcome(data._steps.rows, name) for name in _metrics(state.config)]
+    sizes = [np.abs(x, dtype=np.float64) * state.config.scale_rewards for x in outcomes]
+    units = [size[size > 0].mean() if size.any() else 1 for size in sizes]
+    weight = np.abs(data.reward).mean(dtype=np.float64) / units[0] * (1 - data.terminated.mean())
+    return state.replace(
+        normalizer=normalizer,
+        units=jnp.array(units, jnp.float32),
+        default_conservatism=jnp.float32(weight),
+    )
 
 
 def sampler(config: Config, data: Episodes) -> Sampler:
     """Returns the decisions that it learns from, by epochs."""
     rows = DecisionSampler(data, config.batch_size, n_step=config.n_step, next_actions=config.sarsa)
-    decisions.check_data(data, time_gaps=config.time_gaps, metrics=_metrics(config)[1:])
+    gap_discount = config.discount if config.time_gaps else None
+    decisions.check_data(data, gap_discount=gap_discount, metrics=config.metrics)
     return rows
 
 
 def q_values(state: State, observation: PyTree) -> jax.Array:
     """Returns Q(s, ·) for raw observations with any leading axes, with dropout off."""
-    return _outputs(state, "q", state.params["q"], observation)
+    return state.units[0] * _outputs(state, "q", state.params["q"], observation)
 
 
 def loss(
@@ -226,6 +241,7 @@ def loss(
     """Returns the loss of the Q-network's `params`, and its metrics. Dropout needs a key."""
     config, start = state.config, _actions(state.spec).start
     batch = decisions.folded(_read(state, batch), config.discount, config.time_gaps)
+    batch = batch.replace(reward=batch.reward / state.units[0])
 
     next_values = _outputs(state, "q", state.target_params["q"], batch.next_observation)
     if config.sarsa:
@@ -241,8 +257,8 @@ def loss(
     error = mean_loss(batch, off_policy.losses(config.loss, value, target))
     penalty = mean_loss(batch, jax.nn.logsumexp(values, -1, where=_legal(batch.mask)) - value)
     weight = state.default_conservatism if config.conservatism is None else config.conservatism
-    total = error + weight * penalty
-    return total, {"loss": total, "td_loss": error, "cql_penalty": penalty, "q_value": value.mean()}
+    total, q_value = error + weight * penalty, state.units[0] * value.mean()
+    return total, {"loss": total, "td_loss": error, "cql_penalty": penalty, "q_value": q_value}
 
 
 def update(state: State, batch: Transition) -> tuple[State, Metrics]:
@@ -297,7 +313,7 @@ def forecast(state: State, transitions: Transition) -> dict[str, dict[str, jax.A
             "reward": decisions.outcome(rows, metric),
             "discount": rows.discount,
             "target": target,
-            **{name: block[:, i] for name, block in blocks.items()},
+            **{name: state.units[i] * block[:, i] for name, block in blocks.items()},
         }
         for i, metric in enumerate(_metrics(config))
     }
@@ -395,7 +411,8 @@ def _metrics(config: Config) -> list[Any]:
 
 
 def _outcomes(state: State, rows: Transition) -> jax.Array:
-    return jnp.stack([decisions.outcome(rows, name) for name in _metrics(state.config)], axis=1)
+    outcomes = [decisions.outcome(rows, name) for name in _metrics(state.config)]
+    return jnp.stack(outcomes, axis=1) / state.units[None]
 
 
 def _taken(state: State, name: str, params: PyTree, rows: Transition) -> jax.Array:

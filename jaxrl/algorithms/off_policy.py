@@ -70,7 +70,8 @@ def sampler(config: Any, data: Episodes) -> Sampler:
     if config.replay != "uniform":
         raise ValueError(f"replay must be 'uniform' to learn from data, got {config.replay!r}")
     rows = DecisionSampler(data, config.batch_size, n_step=config.n_step)
-    decisions.check_data(data, time_gaps=getattr(config, "time_gaps", False))
+    by_gaps = getattr(config, "time_gaps", False)
+    decisions.check_data(data, gap_discount=config.discount if by_gaps else None)
     return rows
 
 

@@ -136,14 +136,25 @@ def outcome(rows: Transition, metric: str | None) -> Any:
     return found[plain_name(metric)]
 
 
-def check_data(data: Episodes, *, time_gaps: bool = False, metrics: Sequence[str] = ()) -> None:
-    """Checks that data has actions, rewards, and what else will be read."""
+def check_data(data: Episodes, *, gap_discount: Any = None, metrics: Sequence[str] = ()) -> None:
+    """Checks that data has actions, rewards, and what else will be read.
+
+    `gap_discount` is γ, if steps are to be discounted by their time gaps.
+    """
     for name in ("action", "reward"):
         if getattr(data, name) is None:
             hint = f'columns={{"{name}": …}}'
             raise ValueError(f"data has no {name}s; name a table's column for them, with {hint}")
     first = gather(data._steps.rows, np.arange(1))
-    discounts(first, 1.0, time_gaps)
+    discounts(first, 1.0, gap_discount is not None)
+    if gap_discount and first.discount is None and len(data) < data.steps:
+        inner = np.delete(_extra(data._steps.rows, "time_diff"), data._ends)
+        if float(gap_discount) ** (gap := float(np.median(inner))) < 1e-9:
+            raise ValueError(
+                f"with time_gaps, the usual time_diff of {gap:,g} at a discount of "
+                f"{gap_discount:g} leaves nothing of later rewards. Times count in seconds; give "
+                "the table a time_diff column in a larger unit"
+            )
     for metric in metrics:
         outcome(first, metric)
 

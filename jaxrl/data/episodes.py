@@ -25,6 +25,9 @@ OutOfBounds = Literal["clip", "keep"]
 
 _FIELDS = [field.name for field in dataclasses.fields(Transition)]
 
+# A note on data from a table.
+SORTED = "its rows were sorted into episodes, so they are not in the table's order"
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Episodes:

@@ -13,6 +13,7 @@ from jaxrl.data import Episodes
 from jaxrl.data.episodes import check_episodes
 from jaxrl.ope import Log, catalogue
 from jaxrl.ope.evaluation import logged_propensities
+from jaxrl.ope.targets import lost_features
 from jaxrl.settings import check_number
 from jaxrl.trees import in_pieces
 from jaxrl.types import Sampler
@@ -24,12 +25,14 @@ _BATCHES = 64
 class HeldOut:
     """Scores a state by its loss, and by off-policy estimates if its algorithm has `forecast`."""
 
-    def __init__(self, algorithm: Any, config: Any, data: Episodes) -> None:
+    def __init__(self, algorithm: Any, config: Any, data: Episodes, given: Any) -> None:
+        """`given` is the argument `held_out` that `data` was made from."""
         try:
             self._sampler = algorithm.sampler(config, data)
         except ValueError as error:
             raise ValueError(f"held_out: {error}") from None
         self._update, self._data = algorithm.update, data
+        self._doubts = lost_features(given, data) if isinstance(given, Episodes) else []
         self._forecast = getattr(algorithm, "forecast", None)
 
     def __call__(self, state: Any) -> tuple[dict[str, float], list[str]]:
@@ -37,7 +40,7 @@ class HeldOut:
         count = min(math.ceil(self._data.steps / getattr(self._sampler, "batch_size", 1)), _BATCHES)
         losses = [_loss(self._update, state, _batch(self._sampler, i)) for i in range(count)]
         row = {"held_out_loss": float(np.mean(losses))}
-        doubts: list[str] = []
+        doubts = list(self._doubts)
         for outcome, log in self._logs(state).items():
             prefix = "" if outcome == "reward" else f"{outcome}/"
             given = [name for name, array in vars(log).items() if array is not None]

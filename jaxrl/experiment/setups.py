@@ -139,7 +139,7 @@ def offline(
     if isinstance(data, Mapping):
         data = aligned("data", data)
     if held_out is not None:
-        data, held_out = split(data, held_out)
+        data, scored = split(data, held_out)
 
     spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
     loop = Offline(algorithm, data, config, stream=stream)
@@ -153,7 +153,7 @@ def offline(
         arena=arena if eval_episodes else None,
         groups=functools.partial(OfflineGroups, algorithm.init, loop, spec, as_arrays(config)),
         described={**where, "data": source, "loop": {}},
-        held_out=None if held_out is None else HeldOut(algorithm, config, held_out),
+        held_out=None if held_out is None else HeldOut(algorithm, config, scored, held_out),
         batch_size=batch_size,
         epoch=-(-size // batch_size) if size and batch_size else None,
     )

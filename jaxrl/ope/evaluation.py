@@ -55,7 +55,7 @@ def evaluate(
 
     Args:
         policy: A Policy with no memory; a function from an observation to an action; "uniform";
-            or an array of each row's action probabilities, or of its continuous action.
+            or an array of action probabilities, or continuous actions, for each step of `data`.
         data: Episodes that the policy has not learned from.
         discount: γ. Rows that have a discount of their own use that.
         time_gaps: Whether a step is discounted by γ to the power of its `time_diff`.
@@ -73,6 +73,7 @@ def evaluate(
     resampling = resamples, confidence, seed
     problem = _Problem(policy, data, discount, time_gaps, metric, folds, updates, resampling)
     names, doubts = _chosen(problem.data, estimators, fit_propensities)
+    doubts += targets.mismatches(policy, data, problem.data)
     estimates = problem.estimates(names, fit_propensities)
     doubts += [doubt for estimate in estimates.values() for doubt in estimate.warnings]
     if not any("propensity" in ESTIMATORS[name].needs for name in names):
@@ -138,7 +139,8 @@ class _Problem:
         check_resampling(*resampling)
         if data.spec.num_agents is not None:
             raise ValueError("data has several agents, and the estimators are for one")
-        decisions.check_data(data, time_gaps=time_gaps, metrics=[] if metric is None else [metric])
+        metrics = [] if metric is None else [metric]
+        decisions.check_data(data, gap_discount=discount if time_gaps else None, metrics=metrics)
 
         self.policy, self.updates, self.resampling = policy, updates, resampling
         self.data = targets.matched(policy, data)

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.data import Episodes, columns
+from jaxrl.data.episodes import SORTED
 from jaxrl.loops.policies import RandomPolicy, as_policy
 from jaxrl.ope.log import check_probabilities
-from jaxrl.spaces import labels_of
+from jaxrl.spaces import labels_of, listed
 from jaxrl.trees import in_pieces
-from jaxrl.types import Discrete, Policy, Spec, TimeStep
+from jaxrl.types import Discrete, Features, Policy, Spec, TimeStep
 
 # The draws that stand in for a distribution that is continuous, or that a policy does not give.
 _CONTINUOUS_DRAWS, _DISCRETE_DRAWS = 8, 100
@@ -30,6 +31,36 @@ def matched(policy: Any, data: Episodes) -> Episodes:
         )
     except ValueError as error:
         raise ValueError(f"data does not fit the policy: {error}") from None
+
+
+def mismatches(policy: Any, data: Episodes, fitted: Episodes) -> list[str]:
+    """Reasons to think that the policy is not asked what was meant. `fitted` is from `matched`."""
+    if isinstance(policy, np.ndarray | jax.Array | list | tuple):
+        if SORTED not in data._notes or np.ndim(policy) < 2:
+            return []
+        return [
+            "policy is an array, and the table's rows were sorted into episodes: it must follow "
+            "the order of data, and not the table's"
+        ]
+    return lost_features(data, fitted) if hasattr(policy, "spec") else []
+
+
+def lost_features(data: Episodes, fitted: Episodes) -> list[str]:
+    """Doubts about the features that a policy reads, but finds missing in `fitted`."""
+    own, wanted = data.spec.observation, fitted.spec.observation
+    if not (isinstance(own, Features) and isinstance(wanted, Features)):
+        return []
+    before = dict(zip(own.names, np.isnan(data.observation).mean(axis=0), strict=True))
+    after = dict(zip(wanted.names, np.isnan(fitted.observation).mean(axis=0), strict=True))
+    doubts = []
+    if absent := [name for name, share in after.items() if share == 1]:
+        doubts.append(f"the policy reads {listed(absent)}, of which the data has no known value")
+    for name in [name for name in after if name not in absent]:
+        if (share := after[name] - before[name]) > 0.05:
+            doubts.append(
+                f"{name} has a label that the policy never saw in {share:.0%} of the rows"
+            )
+    return doubts
 
 
 def choices(policy: Any, data: Episodes, key: jax.Array) -> NDArray[Any]:

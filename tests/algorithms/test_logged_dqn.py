@@ -90,6 +90,32 @@ def test_it_learns_the_known_values(settings, q, served, choice):
     assert policy.spec.action.names[jaxrl.Actor(policy)(room)] == choice
 
 
+def test_the_unit_of_the_rewards_changes_nothing_else():
+    reward, found = two_steps().reward, []
+    for unit in (1, 1024, 1 / 1024):
+        data = two_steps(reward=unit * reward)
+        state = member(train(data=data, epochs=2).state, 0)
+        models = logged_dqn.forecast(state, data.transitions)["reward"]
+        values = logged_dqn.q_values(state, data.observation)
+        found.append(np.array([values, models["model_reward"], models["model_value"]]) / unit)
+    np.testing.assert_allclose(found[1:], [found[0]] * 2, rtol=1e-5)
+
+
+def test_estimates_tell_when_the_policy_is_not_shown_what_it_learned_from():
+    policy = train(data=two_steps(size=np.arange(80.0)), epochs=1).policy()
+    other = two_steps(place=["DOOR", "room"] * 40, propensity=0.5)
+    doubts = " ".join(ope.evaluate(policy, other, estimators=["ips"]).warnings)
+    assert "the policy reads size, of which the data has no known value" in doubts
+    assert "place has a label that the policy never saw in 50% of the rows" in doubts
+    with pytest.warns(ope.SupportWarning, match="held_out, the policy reads size"):
+        train(data=two_steps(size=np.arange(80.0)), epochs=1, held_out=other)
+
+    backwards = two_steps(episode=np.arange(80)[::-1] // 2, propensity=0.5)
+    for data, count in ((backwards, 1), (other, 0)):
+        report = ope.evaluate(np.full((80, 2), 0.5), data, estimators=["ips"])
+        assert sum("must follow the order of data" in doubt for doubt in report.warnings) == count
+
+
 def test_plain_dqn_learns_from_a_table_too():
     config = dqn.Config(discount=0.5, target_period=10, **QUICK)
     run = train(dqn, config=config, steps=600, eval_every=600)
@@ -137,7 +163,7 @@ def test_held_out_episodes_are_scored_and_never_learned_from():
 
     row, state = run.latest[0], member(run.state, 0)
     assert state.normalizer.types.mean[1] == pytest.approx(learned.observation[:, 1].mean())
-    assert state.default_conservatism == pytest.approx(learned.reward.mean() / 2)
+    assert state.default_conservatism == pytest.approx((learned.reward > 0).mean() / 2)
     for metric, prefix in [(None, "evaluation"), ("cost", "evaluation/cost")]:
         options = {"metric": metric, "discount": 0.99, "estimators": ["per_decision_is"]}
         (found,) = ope.evaluate(run.policy(), scored, **options).values()
@@ -171,6 +197,7 @@ def test_the_command_trains_by_epochs(tmp_path, monkeypatch, capsys):
         ({"reward_boost": {"go": 1}}, "reward_boost has 'go', but the actions are take, wait"),
         ({"reward_boost": [1, 2]}, "reward_boost must map"),
         ({"sarsa": True, "bcq_threshold": 0.1}, "sarsa seeks none"),
+        ({"time_gaps": True, "data": two_steps(step=[0, 86400] * 40)}, "in a larger unit"),
         ({"time_gaps": True, "data": tabular.logs(tabular.leaning(0), 3, 0)}, "time_gaps needs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -135,6 +135,24 @@ def test_a_mapping_and_a_bandit_log(read):
     assert (data.action.tolist(), data.observation.tolist()) == ([[1, 2], [3, 4]], [[3], [0]])
 
 
+def test_a_column_whose_role_was_taken_away_is_no_feature(read):
+    text = "age,action,reward,profit,propensity,log_prob\n30,a,1,2,0.5,-0.7\n"
+    data = read(text, columns={"reward": "profit", "propensity": None})
+    assert data.spec.observation.names == ("age",)
+
+
+def test_nested_fields_may_be_named_and_maps_may_be_null(read):
+    rows = [{"offer": {"id": i}, "ctx": {"allowed": [i, 3]}} for i in (1, 2)]
+    columns = {"action": "offer.id", "possible_actions": "ctx.allowed"}
+    data = read("\n".join(map(json.dumps, rows)), columns=columns)
+    assert data.spec.action == jaxrl.Discrete(3, start=1)
+    assert data.transitions.mask.tolist() == [[1, 0, 1], [0, 1, 1]]
+    data = read("action,features\na,{'x': 2}\nb,null\n")
+    np.testing.assert_array_equal(data.observation, [[2], [NAN]])
+    with pytest.warns(DataWarning, match="NA is read as the name of an action"):
+        read("action\na\nNA\n")
+
+
 def test_ids_are_compared_exactly(read):
     ids = [2**53, 2**53 + 1, "01", "1", "plumless", "buckeroo"]  # The last two share a CRC32.
     text = "episode,step,action\n" + "".join(f"{id},0,a\n" for id in ids)
@@ -162,6 +180,8 @@ def test_an_ending_that_is_not_marked_is_left_to_the_user(read):
         ("0.5,false", "0.5,true", "terminated is 'true' at row 2 .* its episode goes on"),
         ("city,action,", "city,choice,", "no column is named action"),
         ("mdp_id", "visit", "'2' at row 2 .* no episode column"),
+        ("2,true", '2,"true', "line 2 may have a quote that is not closed"),
+        ("a,9,", "NA,9,", "mdp_id is 'NA' at row 3"),
         ("age", "City", "two columns named 'city'"),
     ],
 )
@@ -174,6 +194,8 @@ def test_mistakes_are_refused_by_row(read, old, new, message):
     ("contents", "options", "message"),
     [
         ("action;reward\na;1,500\n", {}, "decimal comma or a thousands separator"),
+        ("action;reward\na;1.500\nb;250\n", {}, "between semicolons may have a thousands"),
+        ('action,possible_actions_mask\n1,"[0,1]"\n0,"[0,1]"\n', {}, "'0' at row 1 .* possible"),
         ("action,possible_actions\na,a|b\nc,a|b\n", {}, "'c' at row 1 .* possible actions"),
         ('{"action": 1, "possible_actions": [1, 0, 1]}', {}, "1 at row 0 .* possible actions"),
         ('{"action": 1}\n{"action": ', {}, "line 2 is not one whole JSON value"),

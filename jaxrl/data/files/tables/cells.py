@@ -114,6 +114,11 @@ def lists(table: Table, name: str) -> tuple[Any, NDArray[np.int64]]:
     return entries, np.asarray(pc.list_value_length(array).fill_null(0), np.int64)
 
 
+def without_missing(array: Any) -> Any:
+    """Text, with words such as NA and null as blanks."""
+    return pc.if_else(pc.is_in(pc.utf8_lower(array), _MISSING), None, array)
+
+
 def is_time(array: Any) -> bool:
     """Whether a column holds dates or times."""
     if is_text(array):
@@ -132,8 +137,13 @@ def is_numeric(array: Any) -> bool:
 
 
 def check_marks(table: Table) -> None:
-    """Refuses commas in numbers unless they are surely decimal marks."""
+    """Refuses marks in numbers unless they are surely decimal ones."""
     if "," not in table.marks:
+        if table.semicolons and table.marks.get(".", ("", False))[1]:
+            raise ValueError(
+                f"{table.marks['.'][0]}, which between semicolons may have a thousands separator; "
+                "remove those, or if it is a decimal point, part the cells with commas"
+            )
         return
     cell, is_unsure = table.marks[","]
     if "." in table.marks:
@@ -149,8 +159,7 @@ def check_marks(table: Table) -> None:
 
 def _plain(array: Any) -> Any:
     """Text in lower case, with words for missing as null, and those for flags as digits."""
-    array = pc.replace_substring(pc.utf8_lower(array), "−", "-")
-    array = pc.if_else(pc.is_in(array, _MISSING), None, array)
+    array = pc.replace_substring(pc.utf8_lower(without_missing(array)), "−", "-")
     # A single letter stands for a flag only in a column of nothing else.
     words = pa.array(_TRUE + _FALSE, pa.large_string())
     count = len(_TRUE) if pc.is_in(array.drop_null(), words).false_count == 0 else 1

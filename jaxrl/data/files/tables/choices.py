@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from jaxrl.data.files.tables import cells, features
-from jaxrl.data.files.tables.table import Table, check_cells
+from jaxrl.data.files.tables.table import Table, check_cells, is_list
 from jaxrl.spaces import Box, Discrete, labels_of, listed
 
 _MASKS = ("possible_actions", "possible_next_actions")
@@ -98,7 +98,8 @@ def _discrete(
     table.refuse(name, codes < 0, "but every row needs one")
     listings = {role: _lists(table, roles[role]) for role in _MASKS if roles[role]}
     known = None if names is None else list(map(cells.label, names))
-    if width := _mask_width(listings, codes, labels, known):
+    is_named_mask = any(roles[role][0].endswith("mask") for role in listings)
+    if width := _mask_width(listings, codes, labels, known, is_named_mask):
         if known is None and not all(map(str.isdecimal, labels)):
             raise ValueError(
                 "its possible actions are masks, and its actions are names; give the masks' order, "
@@ -143,7 +144,9 @@ def _space(labels: list[str]) -> Discrete:
 
 
 def _lists(table: Table, names: list[str]) -> _Lists:
-    if len(names) > 1 or "." in names[0]:  # A flag for each action.
+    first = table.columns[names[0]]
+    is_flag = "." in names[0] and not is_list(first) and cells.is_numeric(first)
+    if len(names) > 1 or is_flag:  # A flag for each action.
         keys = features.keyed(names)
         flags = np.stack([cells.flags(table, name) for name in names], axis=1)
         return _Lists(np.nonzero(flags)[1], list(keys), flags.sum(axis=1))
@@ -154,7 +157,11 @@ def _lists(table: Table, names: list[str]) -> _Lists:
 
 
 def _mask_width(
-    listings: dict[str, _Lists], codes: NDArray[np.int64], labels: list[str], known: Any
+    listings: dict[str, _Lists],
+    codes: NDArray[np.int64],
+    labels: list[str],
+    known: Any,
+    is_named_mask: bool,
 ) -> int:
     """The lists' length, if they are masks; or 0, if they name actions."""
     lengths = {int(n) for own in listings.values() for n in np.unique(own.lengths)} - {0}
@@ -162,7 +169,7 @@ def _mask_width(
     if len(lengths) != 1 or not entries <= {"0", "1"} or (width := lengths.pop()) == 1:
         return 0
     masks = [own.as_mask(width)[own.lengths > 0] for own in listings.values()]
-    if width > 2 or not set(known or labels) <= {"0", "1"}:
+    if width > 2 or is_named_mask or not set(known or labels) <= {"0", "1"}:
         return width
     if any((mask[:, 0] == mask[:, 1]).any() for mask in masks):
         return width

@@ -1,5 +1,6 @@
 """CSV and its relatives. Every cell is read as text, since only a column's role tells its type."""
 
+import collections
 import csv
 import functools
 import io
@@ -30,9 +31,9 @@ def read(content: bytes, is_known: Callable[[str], bool]) -> Table:
     table.check_cells(len(body) / _line_length(content[offset : offset + 2**20]), len(names))
 
     def records() -> Iterator[tuple[int, list[str]]]:
-        """The rows that are not blank, each with its first line. It is slow, and for errors."""
+        """The rows that are not blank, each with its first line. It is slow, and strict."""
         text = io.TextIOWrapper(io.BytesIO(content[offset:]), "utf-8", newline="")
-        reader, line = csv.reader(text, delimiter=delimiter), lines + 1
+        reader, line = csv.reader(text, delimiter=delimiter, strict=True), lines + 1
         try:
             for cells in reader:
                 if "".join(cells).strip():
@@ -65,6 +66,9 @@ def read(content: bytes, is_known: Callable[[str], bool]) -> Table:
         raise ValueError(f"it cannot be read as CSV: {error}") from None
 
     arrays = [table.trimmed(column.combine_chunks()) for column in found.columns]
+    # A quote that is not closed takes in the lines after it, and Arrow allows that.
+    if b'"' in content and any(pc.any(pc.match_substring(x, "\n")).as_py() for x in arrays):
+        collections.deque(records(), maxlen=0)
     filled = functools.reduce(pc.or_, map(pc.is_valid, arrays))
     if filled.false_count:
         arrays = [array.filter(filled) for array in arrays]
@@ -72,6 +76,7 @@ def read(content: bytes, is_known: Callable[[str], bool]) -> Table:
         table.flatten(zip(names, arrays, strict=True)),
         filled.true_count,
         lambda row: next(itertools.islice(records(), row, None))[0],
+        semicolons=delimiter == ";",
     )
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from jaxrl.data.files.tables import cells
-from jaxrl.data.files.tables.roles import NEVER_FEATURES
+from jaxrl.data.files.tables.roles import ColumnMapping, is_set_aside
 from jaxrl.data.files.tables.table import Table
 from jaxrl.spaces import Features, listed
 
@@ -17,12 +17,12 @@ _ENUM_VALUES = 10
 _HINT = '; if the column holds labels, name it in columns={"categorical": …}'
 
 
-def choose(table: Table, roles: dict[str, list[str]], is_mapped: bool) -> list[str]:
+def choose(table: Table, roles: dict[str, list[str]], mapping: ColumnMapping) -> list[str]:
     """Fills in the roles of features, where the table has no map of them. Returns notes."""
     notes = []
-    if not roles["features"] and not is_mapped:
+    if not roles["features"] and "features" not in mapping:
         taken = {name for role in roles.keys() - {"categorical"} for name in roles[role]}
-        free = [n for n in table.columns if n not in taken and not NEVER_FEATURES.fullmatch(n)]
+        free = [n for n in table.columns if n not in taken and not is_set_aside(mapping, n)]
         free = [name for name in free if name.removeprefix("next_") not in set(free) - {name}]
         roles["features"] = [n for n in free if n in roles["categorical"] or _suits(table, n)]
         notes += ["all columns with no other role are features"] if roles["features"] else []

@@ -33,10 +33,10 @@ ROLES: dict[str, tuple[str, ...]] = {
 # These roles may have several columns.
 _PLURAL = {"action", "metrics", "features", "next_features", "categorical"}
 _PLURAL |= {"possible_actions", "possible_next_actions"}
-# What ReAgent's timeline adds, and indexes that were saved by accident.
+# What ReAgent's timeline adds, indexes that were saved by accident, and a propensity's logarithm.
 NEVER_FEATURES = re.compile(
     r"ds|next_action(\..*)?|sequence_number_ordinal|time_since_first|not_terminal"
-    r"|unnamed:_\d+|_index_level_\d+_|index"
+    r"|unnamed:_\d+|_index_level_\d+_|index|log_prob"
 )
 
 
@@ -60,6 +60,13 @@ def is_known(mapping: ColumnMapping, name: str) -> bool:
     patterns = [*(n for names in ROLES.values() for n in names)]
     patterns += [pattern for given in mapping.values() for pattern in _patterns(given)]
     return len(name) < 200 and any(_matches(plain_name(name), pattern) for pattern in patterns)
+
+
+def is_set_aside(mapping: ColumnMapping, name: str) -> bool:
+    """Whether a column is no feature unless named as one, as when the mapping took its role."""
+    usual = (pattern for role in mapping for pattern in ROLES[role])
+    is_displaced = any(_matches(name, pattern) for pattern in usual)
+    return is_displaced or bool(NEVER_FEATURES.fullmatch(name))
 
 
 def assign(names: Sequence[str], mapping: ColumnMapping) -> dict[str, list[str]]:

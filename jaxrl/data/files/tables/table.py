@@ -26,12 +26,14 @@ class Table:
         line: The line of the file that a row starts on, if there is a file with lines.
         marks: For each decimal mark that text has shown, a cell with it, and whether all such
             cells could as well have a thousands separator.
+        semicolons: Whether those part the cells, as where a dot groups thousands.
     """
 
     columns: Columns
     rows: int
     line: Callable[[int], int] | None = None
     marks: dict[str, tuple[str, bool]] = dataclasses.field(default_factory=dict)
+    semicolons: bool = False
 
     def at(self, row: Any) -> str:
         """A row, for a message."""

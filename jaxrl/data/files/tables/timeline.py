@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from jaxrl.data import columns
-from jaxrl.data.episodes import Episodes, build
+from jaxrl.data.episodes import SORTED, Episodes, build
 from jaxrl.data.files import fields
 from jaxrl.data.files.tables import cells, choices, features, json_lines, roles, sources
 from jaxrl.data.files.tables.table import Table, check_cells, flatten, is_list, is_text
@@ -35,13 +35,15 @@ def read(source: Any, mapping: roles.ColumnMapping, actions: Sequence[Any] | Non
         raise ValueError("it has no rows")
     _unnest(table, mapping)
     found = roles.assign(list(table.columns), mapping)
-    notes = features.choose(table, found, "features" in mapping)
+    notes = features.choose(table, found, mapping)
 
-    is_vector = "." in found["action"][0] or not isinstance(mapping.get("action", ""), str)
+    asked, name = mapping.get("action", ""), found["action"][0]
+    is_vector = not isinstance(asked, str) or ("." in name and name != plain_name(asked))
     chosen = choices.read(table, found, actions, is_vector)
     space, observation, following = features.read(table, found)
     flags = {role: cells.flags(table, found[role][0]) for role in _FLAGS if found[role]}
     order, lengths, gaps = _order(table, found, mapping, flags, notes)
+    notes += [SORTED] * bool((np.diff(order) < 0).any())
     ends = np.cumsum(lengths) - 1
     goes_on = np.ones(table.rows, bool)
     goes_on[order[ends]] = False
@@ -74,18 +76,21 @@ def read(source: Any, mapping: roles.ColumnMapping, actions: Sequence[Any] | Non
 
     read = {name for names in found.values() for name in names}
     unread = {name.partition(".")[0] for name in table.columns.keys() - read}
-    data = data._replace(_inferred=True, _notes=tuple(notes), _doubts=tuple(_near_twins(spec)))
+    data = data._replace(_inferred=True, _notes=tuple(notes), _doubts=tuple(_odd_labels(spec)))
     return fields.noting(data, unread)
 
 
 def _unnest(table: Table, mapping: roles.ColumnMapping) -> None:
     """Parses the cells that hold maps or lists, and gives each entry of a vector its own column."""
     for name, array in list(table.columns.items()):
-        if (
-            is_text(array)
-            and pc.all(pc.match_substring_regex(array, r"(?s)^[\[{].*[\]}]$")).as_py()
-        ):
-            json_lines.expand(table, name)
+        if not is_text(array):
+            continue
+        is_nested = pc.match_substring_regex(array, r"(?s)^[\[{].*[\]}]$")
+        if is_nested.true_count:
+            array = cells.without_missing(array)
+            if is_nested.true_count == len(array) - array.null_count:
+                table.columns[name] = array
+                json_lines.expand(table, name)
     listings = [plain_name(mapping.get(role)) for role in mapping if role.startswith("possible")]
     named: list[tuple[str, Any]] = []
     for name, array in table.columns.items():
@@ -163,6 +168,7 @@ def _ids(table: Table, name: str) -> NDArray[np.int64]:
     if is_list(array):
         table.refuse(name, array.is_valid(), "which is not an id")
     if is_text(array):  # Shorter ones first, so that numbers sort alike as text and as integers.
+        table.refuse(name, cells.without_missing(array).is_null(), "but every row needs an id")
         array = array.dictionary_encode()
         keys = pa.table({"length": pc.utf8_length(array.dictionary), "id": array.dictionary})
         order = pc.sort_indices(keys, [("length", "ascending"), ("id", "ascending")])
@@ -223,11 +229,15 @@ def _episodes(
     return data if done is None or "terminated" in flags else fields.with_done(data, done[ends])
 
 
-def _near_twins(spec: Spec) -> list[str]:
-    """Doubts about labels that differ only in case."""
+def _odd_labels(spec: Spec) -> list[str]:
+    """Doubts about labels that differ only in case, and about actions that may be blanks."""
     assert isinstance(spec.observation, Features)
     names = spec.action.names if isinstance(spec.action, Discrete) else None
-    doubts = []
+    doubts = [
+        f"{name} is read as the name of an action, and not as a blank"
+        for name in names or ()
+        if name.casefold() in ("na", "n/a", "#n/a", "<na>", "nan", "null")
+    ]
     for name, labels in {**spec.observation.categories, "action": names or ()}.items():
         folded = [label.casefold() for label in labels]
         if len(set(folded)) < len(folded):
