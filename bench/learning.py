@@ -17,7 +17,7 @@ from bench import report, workers
 from bench.catch import Catch
 from jaxrl.algorithms import BUILT_IN, dqn, tuned
 from jaxrl.envs.registry import is_built_in
-from jaxrl.experiment.plots import interquartile_mean
+from jaxrl.experiment.statistics import interquartile_mean
 from jaxrl.loops.policies import RandomPolicy
 
 EPISODES = 100

@@ -1,8 +1,8 @@
 """Reinforcement learning as pure JAX functions."""
 
-from jaxrl import algorithms, data, envs, loops, networks, ope, types
+from jaxrl import algorithms, data, envs, loggers, loops, networks, ope, types
 from jaxrl._version import __version__
-from jaxrl.experiment import Run, load, record, train
+from jaxrl.experiment import Comparison, Run, compare, export, load, record, train
 from jaxrl.loops import Actor, async_run_episode, collect, evaluate, run_episode
 from jaxrl.settings import Settings, static
 from jaxrl.types import Box, Discrete, Features, Policy, Spec, TimeStep, Transition
@@ -10,6 +10,7 @@ from jaxrl.types import Box, Discrete, Features, Policy, Spec, TimeStep, Transit
 __all__ = [
     "Actor",
     "Box",
+    "Comparison",
     "Discrete",
     "Features",
     "Policy",
@@ -22,10 +23,13 @@ __all__ = [
     "algorithms",
     "async_run_episode",
     "collect",
+    "compare",
     "data",
     "envs",
     "evaluate",
+    "export",
     "load",
+    "loggers",
     "loops",
     "networks",
     "ope",

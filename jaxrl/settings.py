@@ -1,17 +1,21 @@
 """Frozen pytrees of settings, and the checks that their fields share."""
 
 import dataclasses
+import difflib
 import functools
+import inspect
 import math
 import numbers
-from collections.abc import Collection
-from typing import Any, Self, dataclass_transform
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, ParamSpec, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 INT32_MAX = 2**31 - 1
+
+_P, _R = ParamSpec("_P"), TypeVar("_R")
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -35,6 +39,7 @@ class Settings:
 
     def __init_subclass__(cls, *, kw_only: bool = False) -> None:
         dataclasses.dataclass(frozen=True, kw_only=kw_only)(cls)
+        cls.__init__ = suggesting(cls.__init__, cls.__name__)  # type: ignore[method-assign]
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         leaves = [f.name for f in fields if not is_static(f)]
         statics = [f.name for f in fields if is_static(f)]
@@ -181,6 +186,32 @@ def check_size(name: str, value: Any, low: int = 1, high: int = INT32_MAX) -> No
         raise ValueError(f"{name} must be at least {low}, got {value}")
     if int(value) > high:
         raise ValueError(f"{name} must be at most {high}, got {value}")
+
+
+def nearest(name: Any, names: Iterable[str]) -> str:
+    """The end of a message about a name that is not known: the nearest one, if any is near."""
+    return "".join(f"; did you mean {n!r}?" for n in difflib.get_close_matches(str(name), names, 1))
+
+
+def check_keywords(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuses a keyword that is not known, and suggests the nearest."""
+    for name in given:
+        if name not in known:
+            raise TypeError(f"{owner} has no setting {name!r}{nearest(name, known)}")
+
+
+def suggesting(function: Callable[_P, _R], owner: str | None = None) -> Callable[_P, _R]:
+    """Has a function suggest the nearest name for a mistyped keyword."""
+    known = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+        return function
+
+    @functools.wraps(function)
+    def checked(*args: _P.args, **keywords: _P.kwargs) -> _R:
+        check_keywords(owner or function.__name__, keywords, known)
+        return function(*args, **keywords)
+
+    return checked
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -12,6 +12,15 @@ _EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0,
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _EMITTERS)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs default to TF32.
+jax.devices()  # Fixes the CPU at one device, whatever a test asks of the command.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_to_compile():
+    """Each compiled program takes memory maps, and XLA crashes at Linux's limit of 65,530."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
 
 
 @pytest.fixture

@@ -1,8 +1,14 @@
+import json
 import os
+import pathlib
+import re
+import shutil
 import subprocess
 import sys
 import types
+import warnings
 
+import jax
 import numpy as np
 import pytest
 
@@ -31,7 +37,7 @@ def test_the_command_is_train_and_nothing_more(tmp_path):
 
 def test_flags_change_the_tuned_settings_one_by_one(monkeypatch, capsys):
     calls = []
-    run = types.SimpleNamespace(latest=[], out=None)
+    run = types.SimpleNamespace(latest=[], members=[], failed=[], out=None)
     monkeypatch.setattr(jaxrl, "train", lambda _, **options: calls.append(options) or run)
     flags = "--config.hidden 8 4 --config.loss huber --config.no-double --config.decay-updates None"
     main(["train", "dqn", "--env=MountainCar-v0", "--num-envs", "2", *flags.split()])
@@ -41,6 +47,49 @@ def test_flags_change_the_tuned_settings_one_by_one(monkeypatch, capsys):
     assert options["config"] == preset.config.replace(**changes)
     assert options.items() >= {"steps": preset.steps, **preset.loop, "num_envs": 2}.items()
     assert "tuned settings" in capsys.readouterr().err
+
+
+def test_it_sweeps_evaluates_plots_and_starts_from_a_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    tiny = "train dqn --env CartPole-v1 --steps 60 --warmup 0 --eval-every 30 --no-progress"
+    sizes = "--config.hidden 8 --config.batch-size 4 --config.buffer-size 50"
+    flags = "--seeds 2 --sweep learning-rate=0.01,1e30 --keep-best evaluation/return_mean --out a"
+    with warnings.catch_warnings(action="always"):
+        main(f"{tiny} {sizes} {flags} --tensorboard board".split())
+    printed = capsys.readouterr().out
+    assert "Seed 1 with learning_rate=1e+30: failed, as it had diverged by step 30" in printed
+    assert len(os.listdir("board")) == 4
+
+    main(["evaluate", "a", "--best", "--episodes", "7", "--seed", "5"])
+    policy = jaxrl.load("a").best.select(learning_rate=0.01).policy(seed=1)
+    mean = jaxrl.evaluate("CartPole-v1", policy, episodes=7, key=jax.random.key(5)).returns.mean()
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[1].startswith(f"Seed 1 with learning_rate=0.01: return {mean:.1f} ±")
+    assert "failed" in lines[2]
+
+    main(f"{tiny} {sizes} --out b".split())
+    jaxrl.collect("CartPole-v1", policy, episodes=1, max_steps=9).save("some.npz")
+    main(f"{tiny} --state b --prefill some.npz --config.discount 0.5 --out c".split())
+    assert jaxrl.load("c").state.updates.tolist() == [57 + 60]
+    assert jaxrl.load("c").config == jaxrl.load("b").config.replace(discount=0.5)
+    for runs in (["b"], ["a", "mine=b", "mine=c"]):
+        main(["plot", *runs, "--out", f"{len(runs)}.pdf"])
+        assert (tmp_path / f"{len(runs)}.pdf").stat().st_size > 0
+    assert re.search(r"\nmine .* 2 +0 +60\n", capsys.readouterr().out)
+
+
+def test_evaluate_makes_only_a_registered_env_from_a_file(tmp_path, capsys):
+    sample = pathlib.Path(__file__).parent / "samples" / "run-v1-gymnasium"
+    run = shutil.copytree(sample, tmp_path / "a")
+    main(["evaluate", str(run), "--episodes", "1"])
+    assert "Seed 0: return" in capsys.readouterr().out
+    manifest = json.loads((run / "run.json").read_text())
+    manifest["settings"]["env"]["name"] = "this:Env-v0"  # Gymnasium would import `this`.
+    (run / "run.json").write_text(json.dumps(manifest))
+    with pytest.raises(SystemExit):
+        main(["evaluate", str(run)])
+    assert "--env is needed" in capsys.readouterr().err
+    assert "this" not in sys.modules
 
 
 def test_it_inspects_a_file_and_trains_on_it(tmp_path, monkeypatch, capsys):
@@ -91,6 +140,12 @@ def test_it_imitates_from_two_files_as_train_does(tmp_path, monkeypatch):
         ("train recoil --steps 5 --data a.npz", "--expert"),
         ("train bc --steps 5 --data a.npz --expert b.npz", "--expert"),
         ("inspect", "PATH"),
+        ("evaluate absent", "holds no run"),
+        ("plot", "jaxrl"),
+        ("plot absent --out a.txt", "--out must end in one of"),
+        ("train dqn --env CartPole-v1 --sweep discount", "pairs such as"),
+        ("train dqn --env CartPole-v1 --sweep discont=0.5", "did you mean 'discount'"),
+        ("train dqn --env CartPole-v1 --state absent", "holds no run"),
         ("inspect absent.npz", "there is no file or folder absent.npz"),
         ("train dqn --env Cartpole-v1", "built in are"),
         ("train dqn --env Pendulum-v1 --steps 10", "dqn needs Discrete actions"),

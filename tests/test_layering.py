@@ -13,8 +13,10 @@ from jaxrl.algorithms import BUILT_IN
 ROOT = pathlib.Path(jaxrl.__file__).parent
 # Each layer imports only from those before it.
 LAYERS = [
-    *("_version", "extras", "figures", "settings", "draws", "trees", "spaces", "types"),
-    *("networks", "envs", "data", "algorithms", "loops", "ope", "experiment"),
+    *("_version", "extras", "figures", "settings", "draws", "trees", "sharding"),
+    *("spaces", "types"),
+    *("networks", "envs", "data", "algorithms", "loops", "ope"),
+    *("alerts", "loggers", "experiment"),
     *("__init__", "cli", "__main__"),
 ]
 HOST_MODULES = {"os", "pathlib", "shutil", "sys", "time", "tqdm", "warnings", "logging", "orbax"}
@@ -40,7 +42,7 @@ def test_a_file_imports_only_what_its_layer_may(name):
     layer = layer_of(name)
     for package, *rest in imports(name):
         assert package != "torch"
-        if layer < LAYERS.index("experiment") and not name.startswith(HOST_FILES):
+        if layer < LAYERS.index("alerts") and not name.startswith(HOST_FILES):
             assert package not in HOST_MODULES
         if package == "jaxrl":
             assert layer_of(rest[0] if rest and rest[0] in LAYERS else "__init__") <= layer
@@ -52,7 +54,7 @@ def test_importing_touches_no_device_and_no_optional_package():
     program = (
         "import sys, jax, jaxrl\n"
         "heavy = {'torch', 'gymnax', 'pygame', 'PIL', 'matplotlib'}\n"
-        "heavy |= {'orbax.checkpoint', 'gymnasium', 'h5py', 'minari', 'pyarrow'}\n"
+        "heavy |= {'orbax.checkpoint', 'gymnasium', 'h5py', 'minari', 'pyarrow', 'wandb'}\n"
         "print(sorted(heavy & sys.modules.keys()))\n"
         "jax.config.update('jax_num_cpu_devices', 3)\n"  # Raises once a backend has started.
         "print(len(jax.devices('cpu')))"

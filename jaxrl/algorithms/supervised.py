@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from flax import linen as nn
 
+from jaxrl import sharding
 from jaxrl.algorithms import schedules
 from jaxrl.algorithms.exploration import best
 from jaxrl.algorithms.normalizer import Normalizer
@@ -172,7 +173,8 @@ def step(state: Any, grads: PyTree) -> tuple[Any, dict[str, jax.Array]]:
 def summed_in_parts(function: Callable[[PyTree], PyTree], batch: PyTree, parts: int) -> PyTree:
     """`function(batch)`, for a function that is a sum over the batch's rows.
 
-    A CPU takes the rows in `parts` equal parts, whose activations fit its cache.
+    A CPU takes the rows in `parts` equal parts, whose activations fit its cache, unless they are
+    already split over devices.
     """
 
     def in_parts() -> PyTree:
@@ -185,7 +187,7 @@ def summed_in_parts(function: Callable[[PyTree], PyTree], batch: PyTree, parts: 
 
         return jax.lax.scan(add, zeros, split, unroll=2)[0]  # Two parts run on two cores.
 
-    if parts == 1:
+    if parts == 1 or sharding.is_splitting():
         return function(batch)
     function = jax.jit(function)  # So that it is traced once for each shape.
     return jax.lax.platform_dependent(cpu=in_parts, default=lambda: function(batch))

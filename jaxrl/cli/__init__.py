@@ -1,4 +1,4 @@
-"""The `jaxrl` command: `jaxrl.train`, `jaxrl.data.load` and `jaxrl.ope.evaluate` from a shell."""
+"""The `jaxrl` command: training, evaluation, plots and data files from a shell."""
 
 import argparse
 import sys
@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 import jaxrl
 from jaxrl.algorithms import BUILT_IN
-from jaxrl.cli import estimating, reading, training
+from jaxrl.cli import estimating, reading, runs, training
 from jaxrl.envs.faults import raised_by_env
 
 __all__ = ["main"]
 
 _PLAIN_COMMANDS = {
+    "evaluate": (runs.evaluate, "play the policies of a saved run"),
+    "plot": (runs.plot, "draw the learning curves of saved runs, and compare them"),
     "inspect": (reading.inspect, "print what a data file holds"),
     "ope": (estimating.ope, "estimate what a policy would earn, from logged data"),
 }

@@ -8,19 +8,22 @@ import sys
 import typing
 from typing import Any, Literal
 
+import jax
 import tyro
 
 import jaxrl
 from jaxrl import figures
 from jaxrl.algorithms import BUILT_IN, tuned
-from jaxrl.cli import reading
-from jaxrl.experiment.plots import interquartile_mean
+from jaxrl.cli import machine, reading
+from jaxrl.experiment.descriptions import rebuild_config
+from jaxrl.experiment.folder import Folder
+from jaxrl.experiment.members import name_of
 from jaxrl.experiment.rows import target_keys
 from jaxrl.ope.catalogue import ESTIMATORS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Train:
+class _Train(machine.Machine):
     """Trains an algorithm. Settings that you leave out are the tuned ones for the env, if any.
 
     Attributes:
@@ -29,12 +32,15 @@ class _Train:
             continues the run.
         seed: The first seed.
         seeds: How many seeds train at once.
+        sweep: Values of the config's numbers, as in: learning_rate=1e-3,3e-4 discount=0.9,0.99.
+        state: The folder of a run whose trained state to start from. Its config gives the defaults.
         out: The folder for the settings, history and checkpoint.
         plot: An image file for the learning curve.
         eval_every: Steps between evaluations; by default a twentieth of --steps.
         eval_episodes: The episodes of each evaluation; 0 for none.
         eval_max_steps: Where an episode of evaluation is cut.
         checkpoint_every: Steps between checkpoints; by default one each minute.
+        keep_best: A key of the history, by which each seed's best state is kept.
         progress: Whether to show a progress bar.
     """
 
@@ -42,12 +48,15 @@ class _Train:
     steps: int | None = None
     seed: int = 0
     seeds: int = 1
+    sweep: tuple[str, ...] = ()
+    state: pathlib.Path | None = None
     out: pathlib.Path | None = None
     plot: pathlib.Path | None = None
     eval_every: int | None = None
     eval_episodes: int = 10
     eval_max_steps: int = 100_000
     checkpoint_every: int | None = None
+    keep_best: str | None = None
     progress: bool = True
 
 
@@ -57,6 +66,7 @@ class _InEnv:
 
     Attributes:
         episodes: Total episodes per seed, in place of --steps. The intervals then count episodes.
+        prefill: A data file whose episodes go into the replay buffer first.
         num_envs: How many envs step together.
         warmup: Env steps of random actions before the first update.
         update_every: Steps of the envs from one round of updates to the next.
@@ -64,6 +74,7 @@ class _InEnv:
     """
 
     episodes: int | None = None
+    prefill: pathlib.Path | None = None
     num_envs: int | None = None
     warmup: int | None = None
     update_every: int | None = None
@@ -105,11 +116,14 @@ def train(name: str, argv: list[str]) -> None:
     """Runs the command for one of the built-in algorithms."""
     # The env comes first, because it decides the defaults of the other options.
     early = argparse.ArgumentParser(prog="jaxrl", add_help=False, allow_abbrev=False)
-    for flag in ("--env", "--episodes", "--data"):
+    for flag in ("--env", "--episodes", "--data", "--state"):
         early.add_argument(flag)
     algorithm, known = BUILT_IN[name], early.parse_known_args(argv)[0]
-    preset = tuned(algorithm, known.env) if known.env and not known.data else None
+    is_tunable = known.env and not (known.data or known.state)
+    preset = tuned(algorithm, known.env) if is_tunable else None
     config = preset.config if preset else algorithm.Config()
+    if known.state:
+        config = _config_in(known.state, name)
 
     flags, ways = _config_flags(config), {"sampler": _OnData, "buffer": _InEnv}
     bases = (*(way for function, way in ways.items() if hasattr(algorithm, function)), _Train)
@@ -132,6 +146,10 @@ def train(name: str, argv: list[str]) -> None:
     plot = options.pop("plot")
     if plot is not None:
         figures.check_format("--plot", plot)
+    options["sweep"] = _sweep(options["sweep"])
+    machine.set_up(options, options["seeds"] * math.prod(map(len, options["sweep"].values())))
+    if options["state"] is not None:
+        options["state"] = jaxrl.load(options["state"]).state
     options["config"] = dataclasses.replace(config, **options["config"])
     if preset and options["config"] == config:
         options["config"] = None
@@ -140,8 +158,9 @@ def train(name: str, argv: list[str]) -> None:
     how = reading.pop_reading(options)
     if options.get("data") is not None:
         options["data"] = reading.load(options["data"], env=options["env"], **how)
-    if isinstance(options.get("held_out"), pathlib.Path):
-        options["held_out"] = reading.load(options["held_out"], env=options["env"], **how)
+    for other in ("held_out", "prefill"):
+        if isinstance(options.get(other), pathlib.Path):
+            options[other] = reading.load(options[other], env=options["env"], **how)
     if expert:
         # Actions that are not read need not fit the env.
         fit = {"env": options["env"]} if expert == "actions" else {"out_of_bounds": None}
@@ -150,15 +169,40 @@ def train(name: str, argv: list[str]) -> None:
     options["stream"] = options.get("stream") or None
     if options.get("env") is None and options.get("data") is None:
         raise ValueError("--env is needed, or --data")
-    if options.get("data") is None and any(how.values()):
+    if options.get("data") is None and options.get("prefill") is None and any(how.values()):
         raise ValueError("--columns, --actions, --endings and --out-of-bounds need --data")
 
     with reading.plain_warnings():
         run = jaxrl.train(algorithm, **options)
-    _report(run)
-    if plot is not None:
-        run.plot(path=plot)
-        print(f"Learning curve: {plot}")
+    if jax.process_index() == 0:
+        _report(run)
+        if plot is not None:
+            run.plot(path=plot)
+            print(f"Learning curve: {plot}")
+    if run.out is not None and run._progress is not None:
+        raise OSError(f"the last checkpoint could not be written to {run.out}")
+
+
+def _config_in(folder: str, name: str) -> Any:
+    """A saved run's config. Loading the run would start JAX, before its devices are chosen."""
+    stored = Folder(folder).read_settings()
+    if stored["algorithm"]["name"] != name:
+        raise ValueError(f"--state is a run of {stored['algorithm']['name']}, and not of {name}")
+    return rebuild_config(BUILT_IN[name].Config, stored["config"])
+
+
+def _sweep(pairs: tuple[str, ...]) -> dict[str, list[float]]:
+    sweep = {}
+    for pair in pairs:
+        name, _, values = pair.partition("=")
+        try:
+            numbers = [int(x) if x.lstrip("-").isdecimal() else float(x) for x in values.split(",")]
+        except ValueError:
+            raise ValueError(
+                f"--sweep takes pairs such as discount=0.9,0.99, got {pair!r}"
+            ) from None
+        sweep[name.removeprefix("config.").replace("-", "_")] = numbers
+    return sweep
 
 
 def _config_flags(config: Any) -> type:
@@ -177,20 +221,25 @@ def _config_flags(config: Any) -> type:
 
 
 def _report(run: jaxrl.Run) -> None:
-    key = "evaluation/return_mean"
-    scored = [row for row in run.latest if key in row]
-    for row in scored:
-        print(f"Seed {row['seed']}: greedy return {row[key]:.1f} after {row['step']:,} steps")
-        for target, name in target_keys(list(row)).items():
-            print(f"  with a target of {target}: {row[name]:.1f}")
-    for row in [] if scored else run.latest:
-        loss = row.get("training/train_loss_mean", math.nan)
-        print(f"Seed {row['seed']}: loss {loss:.4g} after {row['step']:,} steps")
-    for row in run.latest:
-        for name in [name for name in ESTIMATORS if f"evaluation/{name}" in row]:
-            value, low, high = (row[f"evaluation/{name}{end}"] for end in ("", "_low", "_high"))
-            print(f"Seed {row['seed']}, held out: {name} {value:.4g} ({low:.4g} to {high:.4g})")
-    if len(scored) > 1:
-        print(f"Interquartile mean: {interquartile_mean([row[key] for row in scored]):.1f}")
+    key, failures = "evaluation/return_mean", {}
+    for label in run.failed:
+        step = label.pop("step")
+        failures[name_of(label)] = step
+    for label, row in zip(run.members, run.latest, strict=False):
+        name, steps = name_of(label), f"after {row['step']:,} steps"
+        if name in failures:
+            print(f"{name.capitalize()}: failed, as it had diverged by step {failures[name]:,}")
+        elif key in row:
+            print(f"{name.capitalize()}: greedy return {row[key]:.1f} {steps}")
+            for target, own in target_keys(list(row)).items():
+                print(f"  with a target of {target}: {row[own]:.1f}")
+        else:
+            loss = row.get("training/train_loss_mean", math.nan)
+            print(f"{name.capitalize()}: loss {loss:.4g} {steps}")
+        for own in [own for own in ESTIMATORS if f"evaluation/{own}" in row]:
+            value, low, high = (row[f"evaluation/{own}{end}"] for end in ("", "_low", "_high"))
+            print(f"  held out: {own} {value:.4g} ({low:.4g} to {high:.4g})")
+    if len(run.members) > max(len(failures), 1) and key in run.latest[0]:
+        print(jaxrl.compare(run))
     if run.out is not None:
         print(f"Run: {run.out}")

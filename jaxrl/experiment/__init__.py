@@ -1,8 +1,10 @@
-"""The host's side of training: progress, evaluation, logs, checkpoints and plots."""
+"""The host's side of training: progress, evaluation, logs, checkpoints, devices and plots."""
 
+from jaxrl.experiment.comparison import Comparison, compare
+from jaxrl.experiment.exporting import export
 from jaxrl.experiment.loading import load
 from jaxrl.experiment.recording import record
 from jaxrl.experiment.run import Run
 from jaxrl.experiment.training import train
 
-__all__ = ["Run", "load", "record", "train"]
+__all__ = ["Comparison", "Run", "compare", "export", "load", "record", "train"]

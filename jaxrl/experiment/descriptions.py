@@ -76,7 +76,7 @@ def describe_data(data: Episodes | Mapping[str, Episodes], spec: Spec) -> dict[s
     def measured(part: Episodes) -> dict[str, Any]:
         digest = hashlib.sha256()
         columns = part.lengths, part.observation, part.action, part.reward, part.terminated
-        for array in jax.tree.leaves(columns):
+        for array in jax.tree.leaves((columns, part._steps.spare, part._steps.others)):
             digest.update(np.ascontiguousarray(array).data)
         return {"episodes": len(part), "steps": part.steps, "fingerprint": digest.hexdigest()[:16]}
 

@@ -1,16 +1,19 @@
-"""The files of a saved run. docs/training.md describes the format."""
+"""The files of a saved run. docs/resuming.md describes the format."""
 
+import contextlib
 import json
 import math
 import os
 import pathlib
 import shutil
-from collections.abc import Iterable, Mapping
+import socket
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 
 from jaxrl._version import __version__
+from jaxrl.data.files.places import drafting
 from jaxrl.experiment import checkpoints
 from jaxrl.types import PyTree
 
@@ -24,6 +27,7 @@ _SETTINGS = {
     "config": dict,
     "loop": dict,
     "seeds": list,
+    "sweep": dict,
     "budget": str,
 }
 # It also holds one of these, or both.
@@ -43,14 +47,37 @@ class Folder:
         """Whether a run has been started here."""
         return self._manifest.is_file()
 
-    def create(self, settings: Mapping[str, Any]) -> None:
-        """Starts a run here. Other files in the folder are left alone."""
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the folder, and keeps other writers out. The lock ends with its process."""
+        import filelock
+
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"out must be a folder, but {self.path} is a file")
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock, holder = filelock.FileLock(self.path / ".lock"), self.path / ".writer"
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            who = "another process"
+            with contextlib.suppress(OSError):
+                who = holder.read_text() or who
+            raise BlockingIOError(
+                f"{who} is training in {self.path}; wait for it, or choose another out"
+            ) from None
+        try:
+            with contextlib.suppress(OSError):
+                holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+            yield
+        finally:
+            holder.unlink(missing_ok=True)
+            lock.release()
+
+    def create(self, settings: Mapping[str, Any]) -> None:
+        """Starts a run here. Other files in the folder are left alone."""
         for taken in (self._history, self._checkpoints):
             if taken.exists():
                 raise FileExistsError(f"out has {taken} but no run.json; choose another folder")
-        self.path.mkdir(parents=True, exist_ok=True)
         manifest = {
             "format": FORMAT,
             "version": VERSION,
@@ -78,7 +105,11 @@ class Folder:
         self._check(manifest, {"settings": _SETTINGS})
         present = [name for name in _SOURCES if name in manifest["settings"]] or ["env"]
         self._check(manifest, {"settings": {name: _SOURCES[name] for name in present}})
-        return manifest["settings"]
+        settings = manifest["settings"]
+        for name, values in {**settings["sweep"], "seeds": settings["seeds"]}.items():
+            if not (isinstance(values, list) and {*map(type, values or [None])} <= {int, float}):
+                raise ValueError(f"{self._manifest} is damaged: its {name} are {values!r}")
+        return settings
 
     def _check(self, value: Any, schema: Any, name: str = "") -> None:
         if not isinstance(value, dict if isinstance(schema, dict) else schema):
@@ -97,7 +128,7 @@ class Folder:
             try:
                 row = json.loads(line)
             except ValueError as error:
-                if number == len(lines) and line.startswith(b'{"') and b"}" not in line:
+                if number == len(lines) and b'{"'.startswith(line[:2]) and b"}" not in line:
                     break
                 raise ValueError(f"{where} is not JSON in UTF-8: {error}") from None
             if not isinstance(row, dict) or not {"step", "seed"} <= row.keys():
@@ -109,9 +140,14 @@ class Folder:
         return rows
 
     def append_history(self, rows: Iterable[Row]) -> None:
-        """Adds rows in one write."""
-        with self._history.open("a", encoding="utf-8") as file:
-            file.write(_lines(rows))
+        """Adds all the rows, or if that fails, none."""
+        length = self._history.stat().st_size
+        try:
+            with self._history.open("a", encoding="utf-8") as file:
+                file.write(_lines(rows))
+        except OSError:
+            os.truncate(self._history, length)
+            raise
 
     def rewrite_history(self, rows: Iterable[Row]) -> None:
         """Replaces all rows."""
@@ -121,17 +157,28 @@ class Folder:
         """The steps, summed over seeds, and the place of the last whole checkpoint."""
         return max(self._saved(), default=None)
 
-    def save_checkpoint(self, step: int, parts: Mapping[str, PyTree]) -> None:
+    def save_checkpoint(
+        self, step: int, parts: Mapping[str, PyTree], notes: Mapping[str, Any]
+    ) -> None:
         """Writes a checkpoint, and only then removes the earlier ones."""
         earlier = self._saved()
-        if step in dict(earlier):
-            return
-        self._checkpoints.mkdir(exist_ok=True)
-        for unfinished in self._checkpoints.glob("*.orbax-checkpoint-tmp*"):
-            shutil.rmtree(unfinished)
-        checkpoints.save(self._checkpoints / str(step), parts)
+        with self._history.open("ab") as history:
+            os.fsync(history.fileno())
+        self._remove_drafts()
+        try:
+            checkpoints.save(self._checkpoints / str(step), parts, notes)
+        finally:
+            self._remove_drafts()
         for _, path in earlier:
             shutil.rmtree(path)
+
+    def _remove_drafts(self) -> None:
+        """Those of a process that was killed, or of a write that failed."""
+        for draft in self._checkpoints.glob("*tmp*"):
+            shutil.rmtree(draft, ignore_errors=True)
+        for file in (self._manifest, self._history):
+            for draft in self.path.glob(f".{file.name}.*.tmp"):
+                draft.unlink()
 
     def _saved(self) -> list[tuple[int, pathlib.Path]]:
         return [
@@ -146,10 +193,5 @@ def _lines(rows: Iterable[Row]) -> str:
 
 
 def _replace(path: pathlib.Path, text: str) -> None:
-    """Writes a file so that a reader sees all of the old text or all of the new."""
-    draft = path.with_name(path.name + ".tmp")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    with drafting(path) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -1,11 +1,15 @@
-"""The seeds of a run, in groups that each take their turns together.
+"""The members of a run, in groups that each take their turns together.
 
-Seeds in a functional env with a budget of steps are one group, under `vmap`. With a budget of
-episodes they stop at different steps, and in host envs each has envs of its own, so then each seed
-is a group. Seeds that learn from data are one group, unless the data streams.
+Members in a functional env with a budget of steps are one group, over all devices. With a budget
+of episodes they stop at different steps, and in host envs each has envs of its own, so then each
+member is a group, and the groups are dealt out to the devices. Members that learn from data are
+one group, unless the data streams.
 """
 
 import abc
+import concurrent.futures
+import contextlib
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,111 +17,133 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxrl.envs.hosted import HostEnvs
 from jaxrl.experiment import seeds
-from jaxrl.experiment.seeds import Carry
+from jaxrl.experiment.devices import Devices, Layout, check_fits, through_words
+from jaxrl.experiment.seeds import Carry, Start
 from jaxrl.loops import offline
 from jaxrl.loops.host_online import HostRun
 from jaxrl.settings import is_key
 from jaxrl.trees import take
-from jaxrl.types import PyTree, Spec
+from jaxrl.types import PyTree, Spec, Transition
 
 
 class _Compiled:
-    """Seeds in a functional env. All that it gives has a leading seed axis."""
+    """Members in a functional env. All that it gives is on the host, with a leading member axis."""
 
-    def __init__(self, loop: Any, carry: Any) -> None:
-        self._loop, self._carry = loop, carry
+    def __init__(self, loop: Any, layout: Layout, carry: Any) -> None:
+        self._loop, self.layout, self._carry = loop, layout, carry
         self._count()
 
     def advance(self, length: int, until: int | None, clear: bool) -> None:
         limit = None if until is None else np.int32(until)
         self._carry = seeds.advance(
-            self._loop, self._carry, np.int32(length), limit, np.bool_(clear)
+            self._loop, self._carry, np.int32(length), limit, np.bool_(clear), self.layout.mesh
         )
         self._count()
 
     def look(self, function: Callable[[Carry], PyTree]) -> PyTree:
-        return seeds.look(function, self._carry)
+        return self.layout.fetch(seeds.look(function, self._carry, self.layout.mesh))
 
     def carry(self) -> Carry:
-        return self._carry
+        carry: Carry = self.layout.fetch(self._carry)
+        return carry
 
     def _count(self) -> None:
-        self.turn = int(np.asarray(self._carry.clock)[0])
-        self.finished = int(np.asarray(self._carry.finished)[0])
+        self.turn = _first(self._carry.clock)
+        self.finished = _first(self._carry.finished) if hasattr(self._carry, "finished") else 0
 
 
 class _FromData(_Compiled):
-    """Seeds that learn from data. Only one streams at a time, since each has batches of its own."""
+    """Members that learn from data. Only one streams at a time, as each has batches of its own."""
 
     def advance(self, length: int, until: int | None, clear: bool) -> None:
-        key = self._carry.key[0] if self._loop.stream else None
+        key, mesh = self._carry.key[0] if self._loop.stream else None, self.layout.mesh
         for feed, count in offline.feeds(self._loop, key, self.turn, np.int32(length)):
-            self._carry, clear = seeds.learn(feed, self._carry, count, np.bool_(clear)), False
+            self._carry, clear = seeds.learn(feed, self._carry, count, np.bool_(clear), mesh), False
         self._count()
-
-    def _count(self) -> None:
-        self.turn, self.finished = int(np.asarray(self._carry.clock)[0]), 0
 
 
 class _Hosted(HostRun):
-    """One seed in host envs. All that it gives has a leading seed axis."""
+    """One member in host envs. All that it gives is on the host, with a leading member axis."""
+
+    def __init__(self, loop: Any, envs: HostEnvs, layout: Layout, carry: Any) -> None:
+        super().__init__(loop, envs, carry)
+        self.layout, self._arrays = layout, layout.share(self._arrays)
+
+    def advance(self, length: int, until: int | None, clear: bool) -> None:
+        mesh = self.layout.mesh
+        with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
+            super().advance(length, until, clear)
 
     def look(self, function: Callable[..., PyTree]) -> PyTree:
-        return _with_seed_axis(super().look(function))
+        return _with_member_axis(super().look(function))
 
     def carry(self) -> Any:
-        return _with_seed_axis(super().carry())
+        return _with_member_axis(super().carry())
 
 
 Group = _Compiled | _Hosted
 
 
 class Groups(Sequence[Group]):
-    """All seeds of a run. It is empty until `open`.
+    """All members of a run. It is empty until `open`.
 
     Making it traces the start, so that bad settings fail before anything is compiled or written.
 
     Attributes:
-        template: The shapes of all seeds' carries, along a leading axis.
+        template: The shapes of all members' carries, along a leading axis.
     """
 
-    def __init__(self, numbers: NDArray[np.int32], template: Carry, apart: bool) -> None:
-        self._numbers, self.template, self._apart = numbers, template, apart and len(numbers) > 1
+    def __init__(self, starts: Start, template: Carry, apart: bool, devices: Devices) -> None:
+        self._starts, self.template, count = starts, template, len(starts.seed)
+        self._layouts = devices.apart(count) if apart else [devices.together(count)]
         self._groups: list[Group] = []
+        check_fits(template, self._layouts)
 
     def open(self, saved: Carry | None) -> None:
-        """Starts afresh, or from all seeds' carries."""
-        if not self._apart:
-            self._groups = [self._group(slice(None), saved)]
-            return
-        parts = (slice(i, i + 1) for i in range(len(self._numbers)))
-        self._groups = [self._group(part, take(saved, part)) for part in parts]
+        """Starts afresh, or from all members' carries."""
+        for i, layout in enumerate(self._layouts):
+            part = slice(i, i + layout.count)
+            self._groups.append(self._group(part, layout, take(saved, part)))
 
     @abc.abstractmethod
-    def _group(self, part: slice, saved: Carry | None) -> Group:
-        """Some of the seeds."""
+    def _group(self, part: slice, layout: Layout, saved: Carry | None) -> Group:
+        """Some of the members."""
 
     @property
     def turns(self) -> list[int]:
-        """Each seed's clock."""
-        return [group.turn for group in self for _ in range(len(self._numbers) // len(self))]
+        """Each member's clock."""
+        return [group.turn for group in self for _ in range(group.layout.count)]
+
+    def each(self, function: Callable[[int, Group], None]) -> None:
+        """Calls a function for every group: at once, for those on different devices."""
+        queues: dict[Any, list[int]] = {}
+        for i, layout in enumerate(self._layouts):
+            queues.setdefault(layout.mesh, []).append(i)
+
+        def work(queue: list[int]) -> None:
+            for i in queue:
+                function(i, self[i])
+
+        if len(queues) == 1:
+            work(*queues.values())
+            return
+        with concurrent.futures.ThreadPoolExecutor(len(queues)) as pool:
+            list(pool.map(work, queues.values()))
 
     def state(self) -> Any:
         """A copy of the algorithm's state, which further training will not consume."""
-        state = _joined([group.look(seeds.state) for group in self], _on_device)
-        return jax.device_put(state) if isinstance(self[0], _Hosted) else state
+        return jax.device_put(_joined([group.look(seeds.state) for group in self]))
 
     def figures(self) -> dict[str, Any]:
         """The loop's counts and tallies, on the host."""
-        return _joined(jax.device_get([group.look(seeds.figures) for group in self]), _on_host)
+        return _joined([group.look(seeds.figures) for group in self])
 
     def carry(self) -> Carry:
-        """All carries, to be saved before any further training."""
-        return _joined([group.carry() for group in self], _on_host)
+        """All carries, on the host, to be saved before any further training."""
+        return _joined([group.carry() for group in self])
 
     def __getitem__(self, index: Any) -> Any:
         return self._groups[index]
@@ -127,65 +153,82 @@ class Groups(Sequence[Group]):
 
 
 class OnlineGroups(Groups):
-    """Seeds in a functional env, or each in its own host envs."""
+    """Members in a functional env, or each in its own host envs."""
 
     def __init__(
         self,
         init: Callable[..., Any],
         loop: Any,
-        config: Any,
-        numbers: NDArray[np.int32],
+        starts: Start,
+        prefill: Transition | None,
         envs: Sequence[HostEnvs],
         apart: bool,
+        devices: Devices,
     ) -> None:
-        self._start, self._loop, self._envs = (init, loop, config), loop, envs
-        template = seeds.start.eval_shape(*self._start, numbers)
-        super().__init__(numbers, template, apart or bool(envs))
+        if apart:
+            _check_one_host(devices, "gymnasium envs" if envs else "a budget of episodes")
+        self._start, self._loop, self._envs = (init, loop, prefill), loop, envs
+        template = seeds.start.eval_shape(None, *self._start, starts)
+        super().__init__(starts, template, apart, devices)
 
-    def _group(self, part: slice, saved: Carry | None) -> Group:
-        numbers = self._numbers[part]
-        if not self._envs:
-            return _Compiled(self._loop, saved or seeds.start(*self._start, numbers))
-        carry = take(saved, 0) if saved else seeds.start_one(*self._start, numbers[0])
-        return _Hosted(self._loop, self._envs[part][0], carry)
+    def _group(self, part: slice, layout: Layout, saved: Carry | None) -> Group:
+        starts = take(self._starts, part)
+        if self._envs:
+            carry = take(saved, 0) if saved else seeds.start_one(*self._start, take(starts, 0))
+            return _Hosted(self._loop, self._envs[part][0], layout, carry)
+        if saved:
+            return _Compiled(self._loop, layout, layout.place(saved))
+        carry = seeds.start(layout.mesh, *self._start, layout.place(starts))
+        return _Compiled(self._loop, layout, carry)
 
 
 class OfflineGroups(Groups):
-    """Seeds that learn from data."""
+    """Members that learn from data."""
 
     def __init__(
         self,
         init: Callable[..., Any],
         loop: offline.Offline,
         spec: Spec,
-        config: Any,
-        numbers: NDArray[np.int32],
+        starts: Start,
+        devices: Devices,
     ) -> None:
-        self._start, self._loop = (init, offline.outline(loop), spec, config), loop
-        template = seeds.start_offline.eval_shape(*self._start, numbers)
-        super().__init__(numbers, template, apart=loop.stream)
+        if loop.stream:
+            _check_one_host(devices, "data that streams")
+        self._start, self._loop = (init, offline.outline(loop), spec), loop
+        template = seeds.start_offline.eval_shape(*self._start, starts)
+        super().__init__(starts, template, loop.stream, devices)
 
-    def _group(self, part: slice, saved: Carry | None) -> Group:
-        if saved:
-            return _FromData(self._loop, saved)
-        carry = seeds.start_offline(*self._start, self._numbers[part])
-        # Not under `jit`, where all that `prepare` gives to JAX would become a constant.
-        state = jax.vmap(functools.partial(offline.prepared, self._loop))(carry.state)
-        return _FromData(self._loop, carry.replace(state=state))
-
-
-def _joined(trees: list[PyTree], join: Callable[[list[PyTree]], PyTree]) -> Any:
-    return trees[0] if len(trees) == 1 else join(trees)
-
-
-@jax.jit
-def _on_device(trees: list[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *x: jnp.concatenate(x), *trees)
+    def _group(self, part: slice, layout: Layout, saved: Carry | None) -> Group:
+        carry = saved or seeds.start_offline(*self._start, take(self._starts, part))
+        if not saved and not self._starts.learned:  # A trained state keeps its own statistics.
+            # Not under `jit`, where all that `prepare` gives to JAX would become a constant.
+            prepare = jax.vmap(functools.partial(offline.prepared, self._loop))
+            carry = carry.replace(state=prepare(carry.state))
+        loop = copy.copy(self._loop)
+        if not loop.stream:
+            loop._feed = layout.share(loop._feed)
+        return _FromData(loop, layout, layout.place(carry))
 
 
-def _on_host(trees: list[PyTree]) -> PyTree:
+def _check_one_host(devices: Devices, what: str) -> None:
+    if devices.span_hosts:
+        raise ValueError(
+            f"a run with {what} cannot span hosts; give each host its own seed and out, and "
+            "devices=jax.local_devices()"
+        )
+
+
+def _first(counts: jax.Array) -> int:
+    """A count that all members of a group share. It waits for them all."""
+    return int(np.asarray(counts.block_until_ready().addressable_data(0))[0])
+
+
+def _joined(trees: list[PyTree]) -> Any:
+    if len(trees) == 1:
+        return trees[0]
     return jax.tree.map(lambda *x: (jnp if is_key(x[0]) else np).concatenate(x), *trees)
 
 
-def _with_seed_axis(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x[None] if is_key(x) else np.asarray(x)[None], tree)
+def _with_member_axis(tree: PyTree) -> PyTree:
+    return jax.tree.map(through_words(lambda leaf: np.asarray(leaf)[None]), tree)

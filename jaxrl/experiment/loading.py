@@ -1,6 +1,7 @@
 """Opening a saved run."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +13,10 @@ from jaxrl import algorithms, envs
 from jaxrl.data import stored_spaces
 from jaxrl.envs import opening
 from jaxrl.envs.registry import resolve
-from jaxrl.experiment import checkpoints, descriptions
+from jaxrl.experiment import descriptions, progress
 from jaxrl.experiment.folder import Folder
 from jaxrl.experiment.run import Run
+from jaxrl.experiment.setups import SCHEDULE
 from jaxrl.settings import as_arrays
 
 
@@ -40,7 +42,8 @@ def load(
     folder = Folder(path)
     stored = folder.read_settings()
     run = Run(stored, folder.path)
-    run.history = folder.read_history()
+    history = folder.read_history()
+    run.history = history[: len(history) - len(history) % len(run.members)]
     run.algorithm, run.config = algorithm, config
     if env is not None and opening.is_hosted(env):
         with opening.open_envs(env) as opened:
@@ -48,11 +51,12 @@ def load(
     else:
         run.env = None if env is None else resolve(env)
         given = describe(algorithm, config, run.env)
-    check_same(folder, stored, given, config)
+    check_same(f"{folder.path} holds a run", stored, given, config)
     try:
         _rebuild(run, folder, stored)
     except (ValueError, TypeError) as problem:
         run._problem = problem
+    run._arguments = _arguments(run, stored)
     return run
 
 
@@ -68,25 +72,26 @@ def describe(algorithm: Any, config: Any, env: Any) -> dict[str, Any]:
     return {name: describer(value) for name, value, describer in parts if value is not None}
 
 
-def check_same(
-    folder: Folder, stored: Mapping[str, Any], given: Mapping[str, Any], config: Any
-) -> None:
-    """Refuses settings that differ from a saved run's, and lists the differences."""
+def check_same(what: str, stored: Mapping[str, Any], given: Mapping[str, Any], config: Any) -> None:
+    """Refuses settings that differ from a run's, and lists the differences after `what`."""
     if "seeds" in given and ("data" in stored) != ("data" in given):
         how = "from data" if "data" in stored else "in an env"
-        raise ValueError(f"{folder.path} holds a run that learned {how}")
+        raise ValueError(f"{what} that learned {how}")
     if "data" in stored:  # Its env is for evaluation alone.
         given = {name: value for name, value in given.items() if name != "env"}
-    was = {name: stored[name] for name in given}
+    was = {name: stored.get(name) for name in given}
     if config is not None:
         was["config"] = descriptions.with_new_defaults(was["config"], type(config))
-    if lines := list(descriptions.differences(was, given)):
-        raise ValueError("\n  ".join([f"{folder.path} holds a run with other settings:", *lines]))
+    lines = list(descriptions.differences(was, given))
+    if not lines and list(was.get("sweep", ())) != list(given.get("sweep", ())):
+        lines = [f"sweep had the order {list(was['sweep'])}, and now has {list(given['sweep'])}"]
+    if lines:
+        raise ValueError("\n  ".join([f"{what} with other settings:", *lines]))
 
 
 def _rebuild(run: Run, folder: Folder, stored: Mapping[str, Any]) -> None:
     latest = folder.latest_checkpoint()
-    run.steps = latest[0] // len(run.seeds) if latest else 0
+    run.steps = latest[0] // len(run.members) if latest else 0
     spaces, env = stored.get("data", stored.get("env")).get("spaces"), stored.get("env")
 
     for part, given in (("algorithm", run.algorithm), ("env", spaces or run.env)):
@@ -105,9 +110,37 @@ def _rebuild(run: Run, folder: Folder, stored: Mapping[str, Any]) -> None:
     if run.config is None:
         run.config = descriptions.rebuild_config(run.algorithm.Config, stored["config"])
 
-    if latest is None:
-        raise ValueError(f"{folder.path} has no checkpoint yet")
     config, spec = as_arrays(run.config), stored_spaces.rebuild(spaces) if spaces else run.env.spec
     init = jax.vmap(lambda s: run.algorithm.init(jax.random.key(s), spec, config))
-    template = jax.eval_shape(init, np.zeros(len(run.seeds), np.int32))
-    run._state = checkpoints.restore(latest[1], "state", template, config)
+    template = jax.eval_shape(init, np.zeros(len(run.members), np.int32))
+    if (saved := progress.read(folder, template, None, config)) is None:
+        raise ValueError(f"{folder.path} has no checkpoint yet")
+    run._state, run._best = jax.device_put(saved.state), saved.best
+    run.steps = saved.steps // len(run.members)
+
+
+def stored_env(run: Run) -> Any:
+    """A loaded run's env: the one that was passed or rebuilt, or else a registered id, if any."""
+    import gymnasium
+
+    if run.env is not None or "spaces" not in (stored := run._settings.get("env", {})):
+        return run.env
+    # Only a known id, since gymnasium imports the module that an id may name.
+    name = stored["name"]
+    if name not in gymnasium.registry:
+        return None
+    return functools.partial(gymnasium.make, name)
+
+
+def _arguments(run: Run, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `train` that a run's folder tells."""
+    return {
+        **{name: stored["loop"].get(name) for name in SCHEDULE},
+        "algorithm": run.algorithm,
+        "config": run.config,
+        "seed": run.seeds[0],
+        "seeds": len(run.seeds),
+        "sweep": run.sweep,
+        "out": run.out,
+        "keep_best": run._best and run._best.rule,
+    }

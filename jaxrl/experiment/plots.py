@@ -1,75 +1,102 @@
 """Learning curves."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from jaxrl import figures
-from jaxrl.experiment.folder import Row
+from jaxrl.experiment.members import settings_text
 from jaxrl.experiment.rows import target_keys
+from jaxrl.experiment.statistics import interquartile_mean
+from jaxrl.settings import nearest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from jaxrl.experiment.run import Run
+
 _RETURNS = {"evaluation/return_mean": "evaluation", "training/episode_return_mean": "training"}
-
-
-def interquartile_mean(values: ArrayLike) -> float:
-    """The mean without the lowest and highest quarters, each rounded down to whole values."""
-    ordered = np.sort(np.ravel(values))
-    cut = len(ordered) // 4
-    return float(ordered[cut : len(ordered) - cut].mean())
+_LOSSES = {"evaluation/held_out_loss": "held-out loss", "training/train_loss_mean": "training loss"}
 
 
 def learning_curve(
-    history: Sequence[Row],
-    texts: Mapping[str, str],
-    unit: str,
-    metric: str | None,
-    path: str | os.PathLike[str] | None,
-    ax: "Axes | None",
+    run: "Run", metric: str | None, path: str | os.PathLike[str] | None, ax: "Axes | None"
 ) -> "Axes":
     """See `Run.plot`."""
-    keys = sorted({key for row in history for key in row} - {"step", "seed"})
-    if not keys:
-        raise ValueError("this run has no history to plot")
-    if metric is None and not _RETURNS.keys() & keys:
+    keys, points = keys_of(run), run._by_point()
+    if metric is None and len(points) > 1:
+        metric = main_metric(keys)
+    elif metric is None and not _RETURNS.keys() & keys:
         metric = "training/train_loss_mean"
-    if metric is not None and metric not in keys:
-        raise ValueError(f"metric must be one of {', '.join(keys)}; got {metric!r}")
+    if metric is not None:
+        check_metric(metric, keys)
     labels = {metric: metric} if metric else _returns(keys)
 
     plt, is_ours = figures.pyplot(), ax is None
     axes: Any = plt.subplots(figsize=(6.4, 4), layout="constrained")[1] if is_ours else ax
-    seeds = sorted({row["seed"] for row in history})
-    for key, label in labels.items():
-        rows = [row for row in history if np.isfinite(row.get(key, np.nan))]
-        by_place: dict[int, list[float]] = {}
-        for row in rows:
-            by_place.setdefault(row[unit], []).append(row[key])
-        middle = [interquartile_mean(values) for values in by_place.values()]
-        style = {"linewidth": 2, "marker": "."} if len(middle) <= 50 else {"linewidth": 1}
-        (line,) = axes.plot(list(by_place), middle, label=label, zorder=3, **style)
-        for seed in seeds if len(seeds) > 1 else ():
-            points = [(row[unit], row[key]) for row in rows if row["seed"] == seed]
-            axes.plot(*zip(*points, strict=True), color=line.get_color(), alpha=0.2, linewidth=0.8)
-
-    several = f", interquartile mean of {len(seeds)} seeds" if len(seeds) > 1 else ""
-    axes.set(
-        title=texts["title"] + several, xlabel=texts["xlabel"], ylabel=metric or "episode return"
-    )
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.locator_params(axis="x", nbins=5)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    if metric is None:
+    for point, part in points:
+        for key, label in labels.items():
+            _draw(axes, part, key, settings_text(point) or label)
+    several = f", interquartile mean of {len(run.seeds)} seeds" if len(run.seeds) > 1 else ""
+    failed = f"\n{len(run.failed)} failed, and left out from then on" if run.failed else ""
+    style(axes, run._across, name_of(metric) if metric else "episode return")
+    axes.set_title(run._title + several + failed)
+    if metric is None or len(points) > 1:
         axes.legend(frameon=False)
     if path is not None:
         figures.save(axes.figure, path, close=is_ours)
     return axes
+
+
+def keys_of(run: "Run") -> list[str]:
+    """The keys of a run's history that can be plotted."""
+    keys = sorted({key for row in run.history for key in row} - {"step", "seed"})
+    if not keys:
+        raise ValueError("this run has no history to plot")
+    return keys
+
+
+def main_metric(keys: Collection[str]) -> str:
+    """The key that says most about how well a run does."""
+    return next((key for key in (*_RETURNS, *_LOSSES) if key in keys), "evaluation/return_mean")
+
+
+def check_metric(metric: str, keys: Collection[str]) -> None:
+    """Checks an argument named `metric`."""
+    if metric not in keys:
+        raise ValueError(
+            f"metric must be one of {', '.join(keys)}; got {metric!r}{nearest(metric, keys)}"
+        )
+
+
+def name_of(metric: str) -> str:
+    """A key of the history, for an axis."""
+    return f"{_RETURNS[metric]} return" if metric in _RETURNS else _LOSSES.get(metric, metric)
+
+
+def style(axes: Any, across: str, up: str) -> None:
+    """What all learning curves have in common."""
+    axes.set(xlabel=across, ylabel=up)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.locator_params(axis="x", nbins=5)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+
+
+def _draw(axes: Any, run: "Run", key: str, label: str) -> None:
+    rows = [r for r in run.history if np.isfinite(r.get(key, np.nan)) and not r.get("diverged")]
+    by_place: dict[int, list[float]] = {}
+    for row in rows:
+        by_place.setdefault(row[run._unit], []).append(row[key])
+    places = sorted(by_place)
+    middle = [interquartile_mean(by_place[place]) for place in places]
+    look = {"linewidth": 2, "marker": "."} if len(middle) <= 50 else {"linewidth": 1}
+    (line,) = axes.plot(places, middle, label=label, zorder=3, **look)
+    for seed in run.seeds if len(run.seeds) > 1 else ():
+        points = [(row[run._unit], row[key]) for row in rows if row["seed"] == seed]
+        axes.plot(*zip(*points, strict=True), color=line.get_color(), alpha=0.2, linewidth=0.8)
 
 
 def _returns(keys: Sequence[str]) -> dict[str, str]:

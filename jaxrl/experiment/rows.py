@@ -23,7 +23,7 @@ UNEVALUATED = {
 
 
 def training(figures: Mapping[str, Any]) -> Row:
-    """The `training/` entries, from one seed's part of `seeds.figures`."""
+    """The `training/` entries, from one member's part of `seeds.figures`."""
     row = {}
     for name, statistics in figures["metrics"].items():
         if name == "loss":
@@ -58,7 +58,7 @@ def target_keys(keys: Sequence[str]) -> dict[str, str]:
 
 
 def add_evaluators(row: Row, evaluators: Mapping[str, Evaluator], state: Any, turn: int) -> None:
-    """Calls a user's evaluators on one seed's state, and adds what they return to its row."""
+    """Calls a user's evaluators on one member's state, and adds what they return to its row."""
     for name, evaluator in evaluators.items():
         # The key goes by name, so that adding an evaluator changes no other's draws.
         key = seeds.evaluation_key(row["seed"], turn, np.uint32(zlib.crc32(name.encode())))

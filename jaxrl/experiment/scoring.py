@@ -12,6 +12,7 @@ from jaxrl.envs import opening
 from jaxrl.envs.hosted import HostEnvs
 from jaxrl.envs.registry import resolve
 from jaxrl.experiment import seeds
+from jaxrl.experiment.devices import Layout
 from jaxrl.loops import Evaluation, host_rollouts
 from jaxrl.settings import as_arrays, check_number
 from jaxrl.trees import stack, take
@@ -19,14 +20,15 @@ from jaxrl.types import Policy, Spec
 
 
 class Scorer:
-    """Plays each seed's policy, without exploration, in an env apart from those that it trains in.
+    """Plays each member's policy, without exploration, in an env that it does not train in.
 
     Args:
         policy: The algorithm's `policy`.
         env: A functional env, or open host envs.
-        episodes: How many episodes each seed plays.
+        episodes: How many episodes each member plays.
         max_steps: Where an episode is cut.
         target_returns: If any, the policy is asked for each of them, on the same episodes.
+        layout: Where the members play, in a functional env.
     """
 
     def __init__(
@@ -36,29 +38,36 @@ class Scorer:
         episodes: int,
         max_steps: int,
         target_returns: Sequence[float],
+        layout: Layout,
     ) -> None:
+        self._layout = layout
         self._policy, self.episodes, self.max_steps = policy, episodes, max_steps
         self._env = env if isinstance(env, HostEnvs) else as_arrays(env)
         self.target_returns = target_returns
         targets = np.array(target_returns, np.float32)
         self._options: Any = {"target_return": targets} if target_returns else {}
 
-    def __call__(self, state: Any, numbers: Sequence[int], turns: Sequence[int]) -> Evaluation:
-        """Returns NumPy arrays with axes for seeds, targets (one, if there are none), episodes."""
-        limits = self.episodes, self.max_steps
+    def __call__(
+        self, state: Any, numbers: Sequence[int], turns: Sequence[int], wanted: Sequence[bool]
+    ) -> list[Evaluation | None]:
+        """Each wanted member's arrays, with axes for targets (one, if none) and episodes."""
+        limits, layout = (self.episodes, self.max_steps), self._layout
         if not isinstance(self._env, HostEnvs):
-            places = np.array(numbers, np.int32), np.array(turns, np.int32)
-            return jax.device_get(
-                seeds.score(self._policy, self._env, state, *places, self._options, *limits)
+            inputs = state, np.array(numbers, np.int32), np.array(turns, np.int32)
+            inputs = inputs if layout.mesh is None else layout.place(inputs)
+            found = layout.fetch(
+                seeds.score(layout.mesh, self._policy, self._env, *inputs, self._options, *limits)
             )
-        results = []
-        for i, (seed, turn) in enumerate(zip(numbers, turns, strict=True)):
-            own, key, played = take(state, i), seeds.evaluation_key(seed, turn, 0), []
+            return [take(found, i) if wanted[i] else None for i in range(len(numbers))]
+
+        def play(i: int) -> Evaluation:
+            own, key, played = take(state, i), seeds.evaluation_key(numbers[i], turns[i], 0), []
             for target in range(len(self.target_returns) or 1):
                 policy = self._policy(own, explore=False, **take(self._options, target))
                 played.append(host_rollouts.play(self._env, policy, key, *limits))
-            results.append(stack(played))
-        return Evaluation(*stack(results))
+            return Evaluation(*stack(played))
+
+        return [play(i) if wanted[i] else None for i in range(len(numbers))]
 
 
 def check_target_returns(policy: Callable[..., Policy], targets: Any) -> tuple[float, ...]:

@@ -1,7 +1,7 @@
-"""The compiled functions through which `train` drives a loop for several seeds at once.
+"""The compiled functions through which `train` drives a loop for several members at once.
 
 They are at module level, and take the loop as an argument, so that a second `train` with other
-numbers or seeds compiles nothing.
+numbers or seeds compiles nothing. `mesh` is that of a Layout.
 """
 
 import functools
@@ -10,12 +10,23 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
-from jaxrl.loops import Evaluation, evaluate, learner, offline, online
+from jaxrl.experiment import inheritance
+from jaxrl.experiment.devices import each
+from jaxrl.loops import Evaluation, evaluate, learner, offline, online, prefill
 from jaxrl.trees import take
-from jaxrl.types import Policy, PyTree, Spec
+from jaxrl.types import Policy, PyTree, Spec, Transition
 
 Carry = learner.Carry | offline.Carry
+
+
+class Start(NamedTuple):
+    """What a member starts from. `learned` holds the arrays that it takes from a trained state."""
+
+    seed: Any
+    config: Any
+    learned: dict[str, Any]
 
 
 class Keys(NamedTuple):
@@ -30,67 +41,67 @@ class Keys(NamedTuple):
         return cls(*jax.random.split(jax.random.key(seed), 3))
 
 
-def _per_seed(function: Callable[..., PyTree], *trees: PyTree) -> PyTree:
-    """A `vmap`, except for one seed, where that would only add selects to every loop."""
-    if len(jax.tree.leaves(trees)[0]) > 1:
-        return jax.vmap(function)(*trees)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(*take(trees, 0)))
+def first_state(init: Callable[..., Any], spec: Spec, start: Start) -> Any:
+    """A member's state before any training, given the algorithm's `init`."""
+    state = init(Keys.of(start.seed).state, spec, start.config)
+    learner.check_state(state)
+    return inheritance.adopt(state, start.learned)
 
 
 @functools.partial(jax.jit, static_argnames="init")
-def start_one(init: Callable[..., Any], loop: Any, config: Any, seed: jax.Array) -> Carry:
-    """A seed's first carry, given the algorithm's `init`."""
-    keys = Keys.of(seed)
-    return loop.init(keys.loop, init(keys.state, loop.env.spec, config))
+def start_one(init: Callable[..., Any], loop: Any, turns: Transition | None, start: Start) -> Carry:
+    """A member's first carry, with any `turns` in its buffer."""
+    carry = loop.init(Keys.of(start.seed).loop, first_state(init, loop.env.spec, start))
+    return carry if turns is None else prefill.fill(loop, carry, turns)
 
 
-@functools.partial(jax.jit, static_argnames="init")
-def start(init: Callable[..., Any], loop: Any, config: Any, seeds: jax.Array) -> Carry:
-    """Each seed's first carry."""
-    return _per_seed(functools.partial(start_one, init, loop, config), seeds)
+@functools.partial(jax.jit, static_argnames=("mesh", "init"))
+def start(
+    mesh: Mesh | None, init: Callable[..., Any], loop: Any, turns: Transition | None, starts: Start
+) -> Carry:
+    """Each member's first carry."""
+    return each(mesh, functools.partial(start_one, init, loop, turns), starts)
 
 
-@functools.partial(jax.jit, donate_argnames="carry")
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="carry")
 def advance(
     loop: online.Online,
     carry: learner.Carry,
     length: jax.Array,
     until: jax.Array | None,
     clear: jax.Array,
+    mesh: Mesh | None,
 ) -> Carry:
     """Does `online.advance` in place, after emptying the tallies if asked to."""
 
     def one(carry: learner.Carry) -> Carry:
         return online.advance(loop, learner.clear(carry, clear), length, until)
 
-    return _per_seed(one, carry)
+    return each(mesh, one, carry)
 
 
 @functools.partial(jax.jit, static_argnames=("init", "outline"))
-def start_offline(
-    init: Callable[..., Any], outline: Any, spec: Spec, config: Any, seeds: jax.Array
+def start_offline(init: Callable[..., Any], outline: Any, spec: Spec, starts: Start) -> Carry:
+    """Each member's first carry, before the algorithm's `prepare`."""
+
+    def one(start: Start) -> Carry:
+        return offline.start(outline, Keys.of(start.seed).loop, first_state(init, spec, start))
+
+    return each(None, one, starts)
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="carry")
+def learn(
+    feed: offline.Feed, carry: offline.Carry, length: jax.Array, clear: jax.Array, mesh: Mesh | None
 ) -> Carry:
-    """Each seed's first carry, before the algorithm's `prepare`."""
-
-    def one(seed: jax.Array) -> Carry:
-        keys = Keys.of(seed)
-        state = init(keys.state, spec, config)
-        learner.check_state(state)
-        return offline.start(outline, keys.loop, state)
-
-    return _per_seed(one, seeds)
-
-
-@functools.partial(jax.jit, donate_argnames="carry")
-def learn(feed: offline.Feed, carry: offline.Carry, length: jax.Array, clear: jax.Array) -> Carry:
     """Does `offline.advance` in place."""
-    return _per_seed(lambda carry: offline.advance(feed, carry, length, clear), carry)
+    return each(mesh, lambda carry: offline.advance(feed, carry, length, clear), carry)
 
 
-@functools.partial(jax.jit, static_argnames="function")
-def look(function: Callable[[Carry], PyTree], carry: Carry) -> PyTree:
-    """Applies `state` or `figures` to each seed's carry."""
-    return _per_seed(function, carry)
+@functools.partial(jax.jit, static_argnames=("function", "mesh"))
+def look(function: Callable[[Carry], PyTree], carry: Carry, mesh: Mesh | None) -> PyTree:
+    """Applies `state` or `figures` to each member's carry."""
+    return each(mesh, function, carry)
 
 
 def state(carry: Carry) -> Any:
@@ -99,14 +110,18 @@ def state(carry: Carry) -> Any:
 
 
 def figures(carry: Carry) -> dict[str, Any]:
-    """The counts and tallies, and whether the parameters are finite."""
+    """The counts and tallies, whether the parameters are finite, and if the rate is 0 for good."""
     # A config may hold an infinite number on purpose.
     in_config = {id(leaf) for leaf in jax.tree.leaves(carry.state.config)}
     finite = jnp.bool_(True)
     for leaf in jax.tree.leaves(getattr(carry.state, "params", carry.state)):
         if id(leaf) not in in_config and jnp.issubdtype(leaf.dtype, jnp.floating):
             finite &= jnp.isfinite(leaf).all()
-    found = {"finite": finite, "metrics": carry.update_tally.summary()}
+    updates = getattr(carry.state, "updates", getattr(carry, "updates", carry.clock))
+    config, is_frozen = carry.state.config, jnp.bool_(False)
+    if getattr(config, "decay_updates", None) is not None:
+        is_frozen = (updates > config.decay_updates) & (getattr(config, "decay_to", 0) == 0)
+    found = {"finite": finite, "is_frozen": is_frozen, "metrics": carry.update_tally.summary()}
     if isinstance(carry, offline.Carry):
         return found | {"counts": {"updates": carry.clock}, "episodes": {}}
     counts = {"updates": carry.updates, "episodes": carry.finished}
@@ -119,8 +134,9 @@ def evaluation_key(seed: Any, turn: Any, index: Any) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(Keys.of(seed).evaluation, turn), index)
 
 
-@functools.partial(jax.jit, static_argnames=("policy", "episodes", "max_steps"))
+@functools.partial(jax.jit, static_argnames=("mesh", "policy", "episodes", "max_steps"))
 def score(
+    mesh: Mesh | None,
     policy: Callable[..., Policy],
     env: Any,
     states: Any,
@@ -130,9 +146,9 @@ def score(
     episodes: int,
     max_steps: int,
 ) -> Evaluation:
-    """Evaluates each seed's policy in a functional env, without exploration.
+    """Evaluates each member's policy in a functional env, without exploration.
 
-    `options` holds a vector for each further argument of `policy`. The result's axes are seeds,
+    `options` holds a vector for each further argument of `policy`. The result's axes are members,
     the entries of those vectors (one, if there are none), and episodes.
     """
 
@@ -143,4 +159,4 @@ def score(
 
         return jax.vmap(play)(options) if options else take(play({}), None)
 
-    return _per_seed(one, states, seeds, turns)
+    return each(mesh, one, states, seeds, turns)

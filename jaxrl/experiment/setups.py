@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
+import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxrl.algorithms import tuned
 from jaxrl.data import Episodes
@@ -15,18 +16,22 @@ from jaxrl.data.mixing import aligned, as_read
 from jaxrl.envs import opening
 from jaxrl.envs.hosted import HostEnvs
 from jaxrl.envs.registry import identify, resolve
-from jaxrl.experiment import descriptions
+from jaxrl.experiment import descriptions, inheritance
+from jaxrl.experiment.devices import Devices
 from jaxrl.experiment.groups import Groups, OfflineGroups, OnlineGroups
 from jaxrl.experiment.held_out import HeldOut, split
+from jaxrl.experiment.members import Members, check_same_batches, checked_sweep
 from jaxrl.experiment.scoring import open_eval_env
+from jaxrl.experiment.seeds import Start, first_state
+from jaxrl.loops import prefill
 from jaxrl.loops.host_online import Hosted, HostOnline
 from jaxrl.loops.learner import Learner
-from jaxrl.loops.offline import Data, Offline, check_data
+from jaxrl.loops.offline import Offline, check_data
 from jaxrl.loops.online import Online
 from jaxrl.settings import as_arrays
 from jaxrl.types import Spec
 
-_SCHEDULE = ("num_envs", "warmup", "update_every", "num_updates")
+SCHEDULE = ("num_envs", "warmup", "update_every", "num_updates")
 # The most copies of a gymnasium env that are made from its id, to evaluate an offline run.
 _EVAL_ENVS = 16
 
@@ -36,10 +41,11 @@ class Setup:
     """What `train` needs to know of either kind of run.
 
     Attributes:
-        config: The config, with the default filled in.
+        config: The config, with the default filled in; in a sweep, the first member's.
+        members: The seeds and the sweep.
         env: The run's env, if it has one.
         arena: The env to evaluate in, if there is to be evaluation and there is one.
-        groups: A function from the seeds to their Groups.
+        groups: A function from the devices to the members' Groups.
         described: The stored form of the env, the data and the loop.
         num_envs: The steps that one turn of the loop counts for.
         tuned_steps: The budget of the tuned settings, if those are used.
@@ -49,9 +55,10 @@ class Setup:
     """
 
     config: Any
+    members: Members
     env: Any
     arena: Any
-    groups: Callable[[NDArray[np.int32]], Groups]
+    groups: Callable[[Devices], Groups]
     described: dict[str, Any]
     num_envs: int = 1
     tuned_steps: int | None = None
@@ -60,128 +67,131 @@ class Setup:
     epoch: int | None = None
 
 
-def online(
-    algorithm: Any,
-    config: Any,
-    env: Any,
-    eval_env: Any,
-    closing: contextlib.ExitStack,
-    *,
-    eval_episodes: int,
-    seeds: int,
-    schedule: Mapping[str, int],
-    apart: bool,
-) -> Setup:
-    """A run that learns in an env. With `apart`, seeds do not take their turns together."""
+def online(call: SimpleNamespace, closing: contextlib.ExitStack) -> Setup:
+    """A run that learns in an env, given `train`'s arguments."""
+    algorithm, env, eval_env = call.algorithm, call.env, call.eval_env
+    schedule = {name: value for name in SCHEDULE if (value := getattr(call, name)) is not None}
     hosts: list[HostEnvs] = []
     loop: Learner
     id: str | None
     if opening.is_hosted(env):
-        hosts = _open_hosts(env, seeds, schedule.get("num_envs"), closing)
+        hosts.append(closing.enter_context(opening.open_envs(env, call.num_envs)))
         loop, id = HostOnline(algorithm, Hosted(hosts[0].spec)), hosts[0].origin[0]
-        schedule = {**schedule, "num_envs": hosts[0].num_envs}
+        schedule["num_envs"] = hosts[0].num_envs
     else:
         loop = Online(algorithm, env)
         env, id = loop.env, identify(loop.env)
 
-    preset = tuned(algorithm, id) if config is None and id else None
+    preset = tuned(algorithm, id) if call.config is None and call.state is None and id else None
     if preset:
-        config, schedule = preset.config, {**preset.loop, **schedule}
-    config = _config_or_default(algorithm, config)
+        schedule = {**preset.loop, **schedule}
+    config, members = _members(call, preset.config if preset else call.config)
     loop = loop.replace(env=as_arrays(loop.env), **schedule)
+    while hosts and len(hosts) < len(members):
+        hosts.append(closing.enter_context(opening.open_envs(env, call.num_envs)))
+        why = f"the sweep has {len(members)} members" if members.sweep else f"seeds is {call.seeds}"
+        opening.check_apart([member for envs in hosts for member in envs.members], why)
 
-    if eval_episodes and eval_env is None:
+    if call.eval_episodes and eval_env is None:
         eval_env = opening.another(env)
     arena = None
-    if eval_episodes and eval_env is not None:
+    if call.eval_episodes and eval_env is not None:
         arena = open_eval_env(eval_env, loop.env.spec, hosts, closing)
+    starts = _starts(call, loop.env.spec, config, members)
+    turns = None if call.prefill is None else prefill.arranged(loop, config, call.prefill)
+    apart = bool(hosts) or (call.episodes is not None and len(members) > 1)
     return Setup(
         config=config,
+        members=members,
         env=env,
         arena=arena,
-        groups=functools.partial(
-            OnlineGroups, algorithm.init, loop, as_arrays(config), envs=hosts, apart=apart
-        ),
+        groups=functools.partial(OnlineGroups, algorithm.init, loop, starts, turns, hosts, apart),
         described={
             "env": descriptions.describe_env(hosts[0] if hosts else env),
-            "loop": {name: getattr(loop, name) for name in _SCHEDULE},
+            "loop": {name: getattr(loop, name) for name in SCHEDULE},
         },
         num_envs=loop.num_envs,
         tuned_steps=preset.steps if preset else None,
     )
 
 
-def offline(
-    algorithm: Any,
-    config: Any,
-    data: Data,
-    env: Any,
-    closing: contextlib.ExitStack,
-    *,
-    eval_episodes: int,
-    stream: bool | None,
-    held_out: Any,
-    saved: bool,
-) -> Setup:
+def offline(call: SimpleNamespace, closing: contextlib.ExitStack) -> Setup:
     """A run that learns from data, and takes its spaces from the env that it is evaluated in."""
+    algorithm, data, env = call.algorithm, call.data, call.env
     check_data(data)
-    config = _config_or_default(algorithm, config)
+    config, members = _members(call, call.config)
     if isinstance(data, Mapping):
         data = as_read(data, getattr(algorithm, "DATASETS", {}))
     arena: Any = None
     if env is not None and opening.is_hosted(env):
-        copies = min(max(eval_episodes, 1), _EVAL_ENVS) if isinstance(env, str) else None
+        copies = min(max(call.eval_episodes, 1), _EVAL_ENVS) if isinstance(env, str) else None
         arena = closing.enter_context(opening.open_envs(env, copies))
     elif env is not None:
         arena = env = resolve(env)
     if arena is not None:
         data = _with_spec("data", data, arena.spec)
+    elif isinstance(learned_in := getattr(call.state, "spec", None), Spec):
+        data = _with_spec("data", data, learned_in, "state")
     if isinstance(data, Mapping):
         data = aligned("data", data)
-    if held_out is not None:
-        data, scored = split(data, held_out)
+    held_out = None
+    if call.held_out is not None:
+        data, scored = split(data, call.held_out)
+        held_out = HeldOut(algorithm, config, scored, call.held_out)
 
     spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
-    loop = Offline(algorithm, data, config, stream=stream)
+    loop = Offline(algorithm, data, config, stream=call.stream)
+    check_same_batches(algorithm, config, members.sweep, data)
+    starts = _starts(call, spec, config, members)
     where = {} if arena is None else {"env": descriptions.describe_env(arena)}
     # A fingerprint reads all the data, and only a saved run is ever compared with one.
-    source = descriptions.describe_data(data, spec) if saved else {}
+    source = {} if call.out is None else descriptions.describe_data(data, spec)
     size, batch_size = (getattr(loop._feed.sampler, name, None) for name in ("size", "batch_size"))
     return Setup(
         config=config,
+        members=members,
         env=env,
-        arena=arena if eval_episodes else None,
-        groups=functools.partial(OfflineGroups, algorithm.init, loop, spec, as_arrays(config)),
+        arena=arena if call.eval_episodes else None,
+        groups=functools.partial(OfflineGroups, algorithm.init, loop, spec, starts),
         described={**where, "data": source, "loop": {}},
-        held_out=None if held_out is None else HeldOut(algorithm, config, scored, held_out),
+        held_out=held_out,
         batch_size=batch_size,
         epoch=-(-size // batch_size) if size and batch_size else None,
     )
 
 
-def _with_spec(name: str, data: Any, spec: Spec) -> Any:
+def _with_spec(name: str, data: Any, spec: Spec, owner: str = "env") -> Any:
     if not isinstance(data, Episodes):
-        return {key: _with_spec(f"{name}[{key!r}]", part, spec) for key, part in data.items()}
+        return {key: _with_spec(f"{name}[{key!r}]", own, spec, owner) for key, own in data.items()}
     try:
         return data.with_spec(spec)
     except ValueError as error:
-        raise ValueError(f"{name} does not fit env: {error}") from None
+        raise ValueError(f"{name} does not fit {owner}: {error}") from None
 
 
-def _config_or_default(algorithm: Any, config: Any) -> Any:
+def _members(call: SimpleNamespace, config: Any) -> tuple[Any, Members]:
+    """The first member's config, and all members."""
+    kind = call.algorithm.Config
+    if call.state is not None and not _is_reloaded(type(call.state.config), kind):
+        raise TypeError(f"state is another algorithm's, from {type(call.state).__module__}")
     if config is None:
-        return algorithm.Config()
-    if isinstance(algorithm.Config, type) and not isinstance(config, algorithm.Config):
+        config = kind() if call.state is None else inheritance.config_of(call.state, call.sweep)
+    elif isinstance(kind, type) and not isinstance(config, kind):
         raise TypeError(f"config must be an instance of the algorithm's Config, got {config!r}")
-    return config
+    seeds = list(range(call.seed, call.seed + call.seeds))
+    members = Members(seeds, checked_sweep(call.sweep, config))
+    return dataclasses.replace(config, **members.points[0]), members
 
 
-def _open_hosts(
-    env: Any, seeds: int, num_envs: int | None, closing: contextlib.ExitStack
-) -> list[HostEnvs]:
-    """Each seed's envs."""
-    hosts = []
-    for _ in range(seeds):
-        hosts.append(closing.enter_context(opening.open_envs(env, num_envs)))
-        opening.check_apart([e for envs in hosts for e in envs.members], f"seeds is {seeds}")
-    return hosts
+def _is_reloaded(a: Any, b: Any) -> bool:
+    """Whether two classes are one, or were before a notebook's cell was run again."""
+    return not isinstance(b, type) or (a.__module__, a.__name__) == (b.__module__, b.__name__)
+
+
+def _starts(call: SimpleNamespace, spec: Spec, config: Any, members: Members) -> Start:
+    starts = Start(np.array(members.numbers, np.int32), members.configs(config), {})
+    if call.state is None:
+        return starts
+    fresh = jax.vmap(functools.partial(first_state, call.algorithm.init, spec))
+    template = jax.eval_shape(fresh, starts)
+    return starts._replace(learned=inheritance.learned(call.state, template, members))

@@ -1,28 +1,28 @@
 """`jaxrl.train`: its arguments, their defaults and their checks."""
 
-import contextlib
 import os
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from jaxrl.data import Episodes
-from jaxrl.experiment import checkpoints, loading, setups
-from jaxrl.experiment.driver import Driver, Plan
-from jaxrl.experiment.folder import Folder
+from jaxrl.experiment import checkpoints, inheritance
+from jaxrl.experiment.launching import launch
+from jaxrl.experiment.loading import stored_env
 from jaxrl.experiment.rows import Evaluator
 from jaxrl.experiment.run import Run
-from jaxrl.experiment.scoring import Scorer, check_target_returns
-from jaxrl.loops.learner import check_functions, check_turns
+from jaxrl.experiment.scoring import check_target_returns
+from jaxrl.experiment.setups import SCHEDULE
+from jaxrl.loggers import Logger
+from jaxrl.loops.learner import check_functions
 from jaxrl.loops.offline import Data
-from jaxrl.settings import INT32_MAX, check_size
+from jaxrl.settings import INT32_MAX, check_choice, check_keywords, check_size, suggesting
 
-_DEFAULT_ITERATIONS = 20
+_BUDGETS = ("steps", "episodes", "epochs")
 
 
+@suggesting
 def train(
     algorithm: Any,
     *,
@@ -34,6 +34,9 @@ def train(
     epochs: int | None = None,
     seed: int = 0,
     seeds: int = 1,
+    sweep: Mapping[str, Any] | None = None,
+    state: Any = None,
+    prefill: Episodes | None = None,
     out: str | os.PathLike[str] | None = None,
     num_envs: int | None = None,
     warmup: int | None = None,
@@ -48,7 +51,11 @@ def train(
     target_returns: Sequence[float] = (),
     evaluators: Mapping[str, Evaluator] | None = None,
     callbacks: Sequence[Callable[[Run], Any]] = (),
+    loggers: Sequence[Logger] = (),
     checkpoint_every: int | None = None,
+    keep_best: str | None = None,
+    devices: Sequence[Any] | None = None,
+    split_batch: bool | None = None,
     progress: bool = True,
 ) -> Run:
     """Trains an algorithm in an env or on data, with evaluation, history and checkpoints.
@@ -68,6 +75,10 @@ def train(
             then 1 by default, and `checkpoint_every` count epochs.
         seed: The first seed.
         seeds: How many seeds train at once: `seed`, `seed + 1`, and so on.
+        sweep: Lists of values for some of the config's numbers. Each combination trains on every
+            seed, and all in one compiled program.
+        state: A trained state to start from, such as `run.state`. Its config is the default.
+        prefill: Episodes to put in the replay buffer before the first step.
         out: The folder for the settings, history and checkpoint. Without it nothing is written.
         num_envs: See `jaxrl.loops.Online`. A vector env has its own.
         warmup: See `jaxrl.loops.Online`.
@@ -87,137 +98,77 @@ def train(
         evaluators: Functions by name, each called as `function(state, key)` for every seed. A
             number is logged as `evaluation/<name>`, and a dict's entries as `evaluation/<key>`.
         callbacks: Functions of the Run so far. One that returns True stops the training.
+        loggers: Where rows of history also go: see `jaxrl.loggers`.
         checkpoint_every: The steps between checkpoints; by default one each minute. One is
-            also written when training ends, or is stopped by an error or Ctrl-C.
+            also written when training ends, or is stopped by an error, Ctrl-C or SIGTERM.
+        keep_best: A key of the history, by which each seed's best state is kept as `run.best`.
+            Highest is best, or for a loss lowest; "min:" or "max:" before the key says which.
+        devices: Those to spread the seeds over; by default all of `jax.devices()`.
+        split_batch: Whether a batch is split over the devices that the seeds leave free. By
+            default it is, as far as each gets 512 rows.
         progress: Whether to show a progress bar.
     """
-    began = time.perf_counter()
-    if env is None and data is None:
+    return launch(_checked(locals()), None)
+
+
+def resume(run: Run, arguments: Mapping[str, Any], changes: Mapping[str, Any]) -> Run:
+    """See `Run.resume`. `arguments` are those that the run was trained with."""
+    defaults = train.__wrapped__.__kwdefaults__  # type: ignore[attr-defined]
+    check_keywords("resume", changes, defaults)
+    if "data" in changes and "data" in arguments:
+        raise TypeError("resume goes on with the run's own data; for other data, use train(state=)")
+    if "data" in run._settings and "data" not in {**arguments, **changes}:
+        raise TypeError("data is needed again, as run.resume(data=..., steps=...)")
+    if "env" not in {**arguments, **changes}:
+        arguments = {**arguments, "env": stored_env(run)}
+    if any(name in changes for name in _BUDGETS):
+        arguments = {**arguments, **dict.fromkeys(_BUDGETS)}
+    return launch(_checked({**defaults, **arguments, **changes}), run)
+
+
+def _checked(arguments: Mapping[str, Any]) -> SimpleNamespace:
+    """`train`'s arguments, after all the checks that need no env and no data."""
+    call = SimpleNamespace(**arguments)
+    if call.env is None and call.data is None:
         raise TypeError("env is needed, or data")
-    check_functions(algorithm, "online" if data is None else "offline")
+    check_functions(call.algorithm, "online" if call.data is None else "offline")
     for name in ("Config", "init"):
-        if not callable(getattr(algorithm, name, None)):
-            raise TypeError(f"algorithm has no {name!r}, got {algorithm!r}")
-    schedule = _counts(
-        num_envs=num_envs, warmup=warmup, update_every=update_every, num_updates=num_updates
-    )
-    given = _counts(
-        steps=steps,
-        episodes=episodes,
-        epochs=epochs,
-        eval_every=eval_every,
-        checkpoint_every=checkpoint_every,
-    )
-    check_size("seeds", seeds)
-    check_size("seed", seed, low=0, high=INT32_MAX - seeds + 1)
-    check_size("eval_episodes", eval_episodes, low=0)
-    check_size("eval_max_steps", eval_max_steps)
-    if len(budgets := [name for name in ("steps", "episodes", "epochs") if name in given]) > 1:
-        raise ValueError(f"give {budgets[0]} or {budgets[1]}, not both")
-    _check_hooks(evaluators or {}, callbacks)
-    _check_out(out, checkpoint_every)
-    targets = check_target_returns(algorithm.policy, target_returns)
-    for name, option in {"stream": stream, "epochs": epochs, "held_out": held_out}.items():
-        if data is None and option is not None:
+        if not callable(getattr(call.algorithm, name, None)):
+            raise TypeError(f"algorithm has no {name!r}, got {call.algorithm!r}")
+    _check_counts(call)
+    _check_hooks(call.evaluators or {}, call.callbacks, call.loggers)
+    _check_out(call.out, call.checkpoint_every)
+    check_choice("split_batch", call.split_batch, (None, True, False))
+    if not isinstance(call.keep_best, str | None):
+        raise TypeError(f"keep_best must be a key of the history, got {call.keep_best!r}")
+    if call.state is not None:
+        inheritance.check(call.state)
+    call.sweep = {} if call.sweep is None else call.sweep
+    call.target_returns = check_target_returns(call.algorithm.policy, call.target_returns)
+
+    for name in ("stream", "epochs", "held_out") if call.data is None else ():
+        if getattr(call, name) is not None:
             raise ValueError(f"{name} needs data")
-    online_only = {**schedule, "episodes": episodes, "eval_env": eval_env}
-    for name, value in online_only.items() if data is not None else ():
-        if value is not None:
+    for name in (*SCHEDULE, "episodes", "eval_env", "prefill") if call.data is not None else ():
+        if getattr(call, name) is not None:
             raise ValueError(
                 f"{name} is for training in an env; with data, `steps` counts updates, and `env` "
                 "is the one to evaluate in"
             )
-
-    with contextlib.ExitStack() as closing:
-        if data is None:
-            setup = setups.online(
-                algorithm,
-                config,
-                env,
-                eval_env,
-                closing,
-                eval_episodes=eval_episodes,
-                seeds=seeds,
-                schedule=schedule,
-                apart=episodes is not None,
-            )
-        else:
-            setup = setups.offline(
-                algorithm,
-                config,
-                data,
-                env,
-                closing,
-                eval_episodes=eval_episodes,
-                stream=stream,
-                held_out=held_out,
-                saved=out is not None,
-            )
-        if epochs is not None:
-            given = _in_updates({"eval_every": 1, **given}, setup.epoch)
-        total = given.get("episodes") or given.get("steps") or setup.tuned_steps
-        if not total:
-            others = (
-                ", or episodes, unless tuned settings are used" if data is None else ", or epochs"
-            )
-            raise TypeError(f"steps is needed{others}")
-        if episodes is None:
-            check_turns(-(-total // setup.num_envs))
-        scorer = None
-        if setup.arena is not None:
-            limits = int(eval_episodes), int(eval_max_steps)
-            scorer = Scorer(algorithm.policy, setup.arena, *limits, targets)
-        elif targets:
-            raise ValueError(
-                "target_returns needs an env to evaluate in, and eval_episodes above 0"
-            )
-        plan = Plan(
-            unit="step" if episodes is None else "episodes",
-            total=total,
-            eval_every=given.get("eval_every", min(-(-total // _DEFAULT_ITERATIONS), INT32_MAX)),
-            scorer=scorer,
-            evaluators=evaluators or {},
-            callbacks=callbacks,
-            checkpoint_every=given.get("checkpoint_every"),
-            progress=progress,
-            held_out=setup.held_out,
-            batch_size=setup.batch_size,
-            epoch=None if epochs is None else setup.epoch,
-        )
-
-        settings = loading.describe(algorithm, setup.config, None) | setup.described
-        settings["seeds"], settings["budget"] = list(range(seed, seed + seeds)), plan.unit
-        folder = None if out is None else Folder(out)
-        if folder and folder.holds_run():
-            loading.check_same(folder, folder.read_settings(), settings, setup.config)
-
-        run = Run(settings, folder.path if folder else None)
-        run.algorithm, run.config, run.env = algorithm, setup.config, setup.env
-        groups = setup.groups(np.array(settings["seeds"], np.int32))
-        if folder and not folder.holds_run():
-            folder.create(settings)
-        if setup.tuned_steps:
-            print(f"Using the tuned settings for {run._title}.", file=sys.stderr)
-        if eval_episodes and scorer is None and data is None:
-            print("Not evaluating: env cannot safely be copied. Pass eval_env.", file=sys.stderr)
-        Driver(run, groups, setup.num_envs, plan, began).drive(folder)
-    return run
+    return call
 
 
-def _counts(**values: Any) -> dict[str, int]:
-    """Checks those of these arguments that were given, and makes them Python's integers."""
-    given = {name: value for name, value in values.items() if value is not None}
-    for name, value in given.items():
-        is_long = name in ("steps", "checkpoint_every")
-        check_size(name, value, 0 if name == "warmup" else 1, sys.maxsize if is_long else INT32_MAX)
-    return {name: int(value) for name, value in given.items()}
-
-
-def _in_updates(given: Mapping[str, int], epoch: int | None) -> dict[str, int]:
-    """Counts of epochs, as counts of updates."""
-    if epoch is None:
-        raise ValueError("epochs needs a sampler with a `size` and a `batch_size`; give steps")
-    return {name.replace("epochs", "steps"): count * epoch for name, count in given.items()}
+def _check_counts(call: SimpleNamespace) -> None:
+    """It also makes them Python's integers."""
+    optional = (*SCHEDULE, *_BUDGETS, "eval_every", "checkpoint_every")
+    given = [name for name in optional if getattr(call, name) is not None]
+    for name in (*given, "seeds", "seed", "eval_episodes", "eval_max_steps"):
+        low = 0 if name in ("warmup", "seed", "eval_episodes") else 1
+        high = sys.maxsize if name in ("steps", "checkpoint_every") else INT32_MAX
+        check_size(name, getattr(call, name), low, high - (call.seeds - 1 if name == "seed" else 0))
+        setattr(call, name, int(getattr(call, name)))
+    if len(budgets := [name for name in _BUDGETS if name in given]) > 1:
+        raise ValueError(f"give {budgets[0]} or {budgets[1]}, not both")
 
 
 def _check_out(out: Any, checkpoint_every: int | None) -> None:
@@ -229,10 +180,12 @@ def _check_out(out: Any, checkpoint_every: int | None) -> None:
         checkpoints.check_place(out)
 
 
-def _check_hooks(evaluators: Any, callbacks: Any) -> None:
+def _check_hooks(evaluators: Any, callbacks: Any, loggers: Any) -> None:
     if not isinstance(evaluators, Mapping) or not all(
         isinstance(name, str) and callable(function) for name, function in evaluators.items()
     ):
         raise TypeError(f"evaluators must map names to functions, got {evaluators!r}")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise TypeError(f"callbacks must be a list of functions, got {callbacks!r}")
+    if not isinstance(loggers, Sequence) or isinstance(loggers, str):
+        raise TypeError(f"loggers must be a list, got {loggers!r}")

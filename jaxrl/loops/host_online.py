@@ -16,7 +16,7 @@ from jaxrl.loops import host_rollouts, learner
 from jaxrl.loops.bundles import Bundle, Message
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.settings import Settings, static
-from jaxrl.types import PyTree, Spec, TimeStep, Transition, link
+from jaxrl.types import Box, PyTree, Spec, TimeStep, Transition, link
 
 # How many turns' keys are derived at once.
 _BLOCK = 256
@@ -44,8 +44,11 @@ class HostOnline(Learner):
     def init(self, key: jax.Array, state: Any) -> Carry:
         """Allocates the buffer, around a state from the algorithm's `init`."""
         learner.check_state(state)
-        rows = jax.eval_shape(_blank_inputs, self, state)[0]
-        return learner.start(self, key, state, _fresh(self, state), rows)
+        return learner.start(self, key, state, _fresh(self, state))
+
+    def _rows(self, state: Any) -> Transition:
+        rows: Transition = jax.eval_shape(_blank_inputs, self, state)[0]
+        return rows
 
 
 class HostRun:
@@ -108,6 +111,10 @@ class HostRun:
             self._arrays, action, log_prob = _turn(form, self._arrays, data)
             self.finished += int(np.count_nonzero(rows.terminated | rows.truncated))
         self._action, self._log_prob = np.asarray(action), np.asarray(log_prob)
+        if isinstance(space := form.loop.env.spec.action, Box) and np.isnan(self._action).any():
+            # The learner has diverged. An env that failed on NaN would stop the other seeds too.
+            self._action = np.nan_to_num(self._action).clip(space.low, space.high)
+            self._action = self._action.astype(space.dtype)
 
     def _keys(self) -> NDArray[np.uint32]:
         """This turn's keys, as words: one for each env's action, the updates', and the seed's."""

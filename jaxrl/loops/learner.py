@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxrl import sharding
 from jaxrl.algorithms.schedules import count
 from jaxrl.loops.policies import RandomPolicy, WarmingUp
 from jaxrl.loops.tally import Tally
@@ -76,6 +77,10 @@ class Learner(Settings):
         if self.warmup:
             RandomPolicy(self.env.spec)  # Refuses actions that cannot be drawn uniformly.
 
+    def _rows(self, state: Any) -> Transition:
+        """The shapes of one step of every env."""
+        raise NotImplementedError
+
 
 def turns(loop: Learner, steps: Any) -> Any:
     """The turns that it takes to make at least `steps` env steps."""
@@ -133,10 +138,10 @@ def buffer_of(loop: Learner, state: Any) -> Buffer:
     return loop.algorithm.buffer(state.config, loop.env.spec)
 
 
-def start(loop: Learner, key: jax.Array, state: Any, episodes: Any, rows: Transition) -> Carry:
-    """The first carry. `rows` has the shapes of one step of every env."""
+def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
+    """The first carry."""
     buffer = buffer_of(loop, state)
-    stored = buffer.init(rows)
+    stored = buffer.init(loop._rows(state))
 
     def one_update(state: Any, stored: PyTree, key: jax.Array) -> tuple[Any, Metrics]:
         return loop.algorithm.update(state, buffer.gather(stored, buffer.draw(stored, key)))
@@ -209,7 +214,7 @@ def _learn(loop: Learner, carry: Carry, key: jax.Array) -> Carry:
     def attempt(i: jax.Array, carry: Carry) -> Carry:
         own_key = jax.random.clone(key) if loop.num_updates == 1 else jax.random.fold_in(key, i)
         indices = buffer.draw(carry.buffer, own_key)
-        batch = buffer.gather(carry.buffer, indices)
+        batch = sharding.split(buffer.gather(carry.buffer, indices))
 
         def update(_: Any, learned: tuple[Any, Tally, Any]) -> tuple[Any, Tally, Any]:
             state, metrics = traced_once(learned[0], batch)

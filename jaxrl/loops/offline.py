@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxrl import sharding
 from jaxrl.data import Episodes
 from jaxrl.data.episodes import check_episodes
 from jaxrl.loops import learner, streaming
@@ -171,7 +172,7 @@ def advance(feed: Feed, carry: Carry, length: jax.Array, clear: jax.Array) -> Ca
     """Makes `length` updates, and adds their metrics to the tally, after emptying it if asked."""
 
     def learn(_: jax.Array, carry: Carry) -> Carry:
-        batch = feed.sampler.gather(feed.sampler.draw(key, carry.clock))
+        batch = sharding.split(feed.sampler.gather(feed.sampler.draw(key, carry.clock)))
         state, metrics = feed.update(carry.state, batch)
         tally = carry.update_tally.add(metrics)
         return carry.replace(state=state, clock=carry.clock + 1, update_tally=tally)

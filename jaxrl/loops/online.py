@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import learner, rollouts
 from jaxrl.loops.learner import Carry, Learner, turns
-from jaxrl.types import Metrics
+from jaxrl.types import Metrics, Transition
 
 # How many steps' keys are derived at once, outside the loop over those steps.
 _BLOCK = 64
@@ -63,6 +63,19 @@ class Online(Learner):
             )
         return _run(self, carry, learner.checked_steps(steps, carry.clock, self.num_envs))
 
+    def _rows(self, state: Any) -> Transition:
+        def step(state: Any) -> Transition:
+            policy, key = self.algorithm.policy(state, explore=True), jax.random.key(0)
+
+            def one(keys: jax.Array) -> Transition:
+                episode = rollouts.start(self.env, policy, keys[0])
+                return rollouts.step(self.env, policy, episode, keys[1], keys[2])[1]
+
+            return jax.vmap(one)(jax.random.split(key, (self.num_envs, 3)))
+
+        rows: Transition = jax.eval_shape(step, state)
+        return rows
+
 
 def advance(loop: Online, carry: Carry, length: jax.Array, until: jax.Array | None = None) -> Carry:
     """Takes `length` turns, and adds what happens to the tallies.
@@ -100,11 +113,7 @@ def _init(loop: Online, key: jax.Array, state: Any) -> Carry:
     start_key, key = jax.random.split(key)
     policy = loop.algorithm.policy(state, explore=True)
     start = jax.vmap(functools.partial(rollouts.start, loop.env, policy))
-    step = jax.vmap(functools.partial(rollouts.step, loop.env, policy))
-    start_keys = jax.random.split(start_key, loop.num_envs)
-    episodes = start(start_keys)
-    rows = jax.eval_shape(step, episodes, start_keys, start_keys)[1]
-    return learner.start(loop, key, state, episodes, rows)
+    return learner.start(loop, key, state, start(jax.random.split(start_key, loop.num_envs)))
 
 
 @jax.jit

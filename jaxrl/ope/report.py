@@ -50,7 +50,7 @@ class Report(Mapping[str, Estimate]):
             rows += [("",) * 5, (unit, "estimate", interval, "ratio", "effective size")]
             rows += [(f"  {_label(name)}", *_cells(own)) for name, own in part.items()]
             logged = next(iter(part.values())).logged
-            rows.append(("  the logging policy", _number(logged), "", "", ""))
+            rows.append(("  the logging policy", number_text(logged), "", "", ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
@@ -128,12 +128,13 @@ def _label(name: str) -> str:
 
 
 def _cells(own: Estimate) -> tuple[str, ...]:
-    interval = "–" if math.isnan(own.low) else f"{_number(own.low)} to {_number(own.high)}"
+    interval = "–" if math.isnan(own.low) else f"{number_text(own.low)} to {number_text(own.high)}"
     size = "–" if math.isnan(own.effective_size) else f"{own.effective_size:,.1f}"
-    return _number(own.value), interval, _number(own.ratio, 3), size
+    return number_text(own.value), interval, number_text(own.ratio, 3), size
 
 
-def _number(value: float, digits: int = 4) -> str:
+def number_text(value: float, digits: int = 4) -> str:
+    """A number for a table."""
     if math.isnan(value):
         return "–"
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:#.{digits}g}"

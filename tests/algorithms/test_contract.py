@@ -28,6 +28,7 @@ from tests.helpers import (
     member,
     on_host,
     start_loop,
+    timeless,
 )
 
 
@@ -221,6 +222,34 @@ def test_one_trace_serves_all_seeds_rates_and_a_reloaded_state(case, tmp_path):
     restored = checkpoints.restore(tmp_path / "saved", "state", jax.eval_shape(case.state))
     assert_identical(update(restored), update(state))
     assert len(traces) == 1
+
+
+def test_a_resumed_run_equals_an_uninterrupted_one(case, tmp_path):
+    def train(**options):
+        source = {"data": case.data} if isinstance(case, OfflineCase) else {"env": case.env}
+        options |= {"config": case.config, "eval_every": 20, "eval_episodes": 0, "progress": False}
+        return jaxrl.train(case.algorithm, **source, **options)
+
+    whole = train(steps=80)
+    train(steps=60, out=tmp_path)
+    for resumed in (train(steps=80, out=tmp_path), train(steps=20).resume(steps=80)):
+        assert_identical(resumed.state, whole.state)
+        np.testing.assert_equal(timeless(resumed.history), timeless(whole.history))
+
+
+def test_the_exported_policy_acts_as_the_policy_does(case):
+    policy, spec = case.algorithm.policy(case.state()), case.env.spec
+    rows = jaxrl.loops.rollout(case.env, policy, jax.random.key(0), length=2, num_envs=3)
+    exported = jax.export.deserialize(jaxrl.export(policy).serialize())
+    others = {}
+    if len(exported.out_avals) == 3:
+        memory = np.zeros((3, exported.out_avals[2].shape[1]), np.uint32)
+        others = {"memory": memory, "reward": np.zeros(3, np.float32)}
+    for step in (member(rows, 0), member(rows, 1)):
+        others |= {"mask": step.mask} if spec.masked else {}
+        action, log_prob, *memory = exported.call(step.observation, 0, **others)
+        assert_close((action, log_prob), (step.action, step.log_prob))
+        others |= {"memory": memory[0], "reward": step.reward} if memory else {}
 
 
 def test_the_loop_compiles_once_and_moves_nothing_to_or_from_the_host(case, compilations):

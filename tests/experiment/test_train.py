@@ -39,6 +39,7 @@ class TestHistory:
                 "seed": 0,
                 "updates": 12,
                 "episodes": 4,
+                "diverged": 0,
                 "training/train_loss_mean": 10.5,
                 "training/train_loss_std": pytest.approx(np.std([9, 10, 11, 12])),
                 "training/odd": 11,

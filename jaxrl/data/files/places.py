@@ -30,7 +30,18 @@ def drafting(path: pathlib.Path) -> Iterator[pathlib.Path]:
             with file.open("r+b") as written:
                 os.fsync(written.fileno())
         draft.replace(path)
+        _sync_folder(path.parent)
     finally:
         if draft.is_dir():
             shutil.rmtree(draft)
         draft.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: pathlib.Path) -> None:
+    """Makes a rename outlast a power cut, on the systems that can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

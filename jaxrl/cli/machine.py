@@ -1,0 +1,61 @@
+"""The flags that say where a run trains and logs, and setting JAX up for them."""
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+from typing import Any
+
+import jax
+
+from jaxrl import loggers
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Machine:
+    """Where a run trains and logs.
+
+    Attributes:
+        tensorboard: A folder for TensorBoard's event files.
+        wandb: A Weights & Biases project to log to.
+        compile_cache: A folder in which JAX keeps compiled programs for later commands.
+        distributed: Join the other processes of a SLURM, Open MPI or Cloud TPU job.
+        split_batch: Whether a batch is split over the devices that the seeds leave free; by
+            default, if it is large.
+    """
+
+    tensorboard: pathlib.Path | None = None
+    wandb: str | None = None
+    compile_cache: pathlib.Path | None = None
+    distributed: bool = False
+    split_batch: bool | None = None
+
+
+def set_up(options: dict[str, Any], members: int) -> None:
+    """Turns those flags into `train`'s arguments. It must come before JAX computes anything."""
+    if (cache := options.pop("compile_cache")) is not None:
+        jax.config.update("jax_compilation_cache_dir", str(cache.expanduser()))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if options.pop("distributed"):
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise ValueError(f"--distributed found no job to join: {error}") from None
+    elif not _are_cpu_devices_chosen():
+        # A small model keeps one core busy, and a core is a device only if JAX is told so.
+        with contextlib.suppress(RuntimeError):  # JAX has started: this is a call from Python.
+            jax.config.update("jax_num_cpu_devices", max(min(members, _cores()), 1))
+
+    folder, project = options.pop("tensorboard"), options.pop("wandb")
+    options["loggers"] = [] if folder is None else [loggers.TensorBoard(folder)]
+    options["loggers"] += [] if project is None else [loggers.WandB(project=project)]
+
+
+def _are_cpu_devices_chosen() -> bool:
+    is_flagged = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    return is_flagged or "JAX_NUM_CPU_DEVICES" in os.environ
+
+
+def _cores() -> int:
+    """Those that this process may use, as a scheduler may allow it only some."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

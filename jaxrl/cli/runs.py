@@ -1,0 +1,108 @@
+"""`jaxrl evaluate` and `jaxrl plot`, which read saved runs."""
+
+import dataclasses
+import pathlib
+import re
+
+import jax
+import numpy as np
+import tyro
+
+import jaxrl
+from jaxrl import figures
+from jaxrl.experiment.loading import stored_env
+from jaxrl.experiment.members import name_of
+from jaxrl.experiment.scoring import check_target_returns
+from jaxrl.experiment.statistics import interquartile_mean
+from jaxrl.settings import check_size
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Evaluate:
+    """Plays each policy of a saved run, without exploration.
+
+    Attributes:
+        run: The run's folder.
+        env: The id of an env; by default the run's own.
+        episodes: How many episodes each policy plays.
+        best: Play the states that --keep-best kept, and not the last ones.
+        target_return: The return to ask of a policy that takes one.
+        max_steps: Where an episode is cut.
+        seed: The source of the episodes, which are the same for all policies.
+    """
+
+    run: tyro.conf.Positional[pathlib.Path]
+    env: str | None = None
+    episodes: int = 100
+    best: bool = False
+    target_return: float | None = None
+    max_steps: int = 100_000
+    seed: int = 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Plot:
+    """Draws a run's learning curve; or compares several runs, or a sweep, and prints a table.
+
+    Attributes:
+        runs: The runs' folders. Write LABEL=FOLDER to name one, or to pool several.
+        out: The image file.
+        metric: A key of the history; by default the return, or the loss.
+    """
+
+    runs: tyro.conf.Positional[tuple[str, ...]]
+    out: pathlib.Path = pathlib.Path("plot.png")
+    metric: str | None = None
+
+
+def evaluate(argv: list[str]) -> None:
+    """Runs the command."""
+    flags = tyro.cli(_Evaluate, args=argv, prog="jaxrl evaluate")
+    check_size("--seed", flags.seed, low=0)
+    run = jaxrl.load(flags.run)
+    run = run.best if flags.best else run
+    if run._problem:
+        raise run._problem
+    if (env := flags.env or stored_env(run)) is None:
+        raise ValueError(f"--env is needed, since {flags.run} names no env that is registered")
+    if flags.env is None:
+        jaxrl.load(flags.run, env=env)  # Refuses it if the run's env had other settings.
+    options = {} if flags.target_return is None else {"target_return": flags.target_return}
+    check_target_returns(run.algorithm.policy, list(options.values()))
+
+    limits = {"episodes": flags.episodes, "max_steps": flags.max_steps}
+    means = []
+    for label, row in zip(run.members, run.latest or [{}] * len(run.members), strict=True):
+        name = name_of(label).capitalize()
+        if row.get("diverged"):
+            print(f"{name}: failed, as it had diverged")
+            continue
+        policy = run.select(**label).policy(**options)
+        played = jaxrl.evaluate(env, policy, key=jax.random.key(flags.seed), **limits)
+        means.append(np.mean(played.returns))
+        print(
+            f"{name}: return {means[-1]:.1f} ± {np.std(played.returns):.1f}, "
+            f"length {np.mean(played.lengths):.1f}, over {flags.episodes} episodes"
+        )
+    if len(means) > 1 and not run.sweep:
+        print(f"Interquartile mean of those {len(means)}: {interquartile_mean(means):.1f}")
+
+
+def plot(argv: list[str]) -> None:
+    """Runs the command."""
+    flags = tyro.cli(_Plot, args=argv, prog="jaxrl plot")
+    if not flags.runs:
+        raise ValueError("give the folder of a run, or of several")
+    figures.check_format("--out", flags.out)
+    runs: dict[str, list[jaxrl.Run]] = {}
+    for given in flags.runs:
+        named = None if pathlib.Path(given).exists() else re.fullmatch(r"([^=]+)=(.+)", given)
+        label, folder = named.groups() if named else (given.rstrip("/"), given)
+        runs.setdefault(label, []).append(jaxrl.load(folder))
+    first = next(iter(runs.values()))[0]
+    if len(flags.runs) == 1 and not first.sweep:
+        first.plot(flags.metric, path=flags.out)
+    else:
+        print(comparison := jaxrl.compare(runs if len(flags.runs) > 1 else first, flags.metric))
+        comparison.plot(path=flags.out)
+    print(f"Plot: {flags.out}")

@@ -1,0 +1,143 @@
+"""All that a run needs to go on, and keeping that in its folder."""
+
+import dataclasses
+import pathlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxrl.alerts import Alerts
+from jaxrl.experiment import checkpoints
+from jaxrl.experiment.best import Best
+from jaxrl.experiment.folder import Folder, Row
+from jaxrl.experiment.hosts import Hosts
+
+_CHECKPOINT_SECONDS = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """A moment of a run.
+
+    Attributes:
+        steps: The steps of all members together.
+        state: The algorithm's state.
+        loop: The rest of the carries.
+        history: The rows up to that moment.
+        best: What `keep_best` has kept, if it is in use.
+    """
+
+    steps: int
+    state: Any
+    loop: Any
+    history: Sequence[Row]
+    best: Best | None
+
+
+def read(folder: Folder, state: Any, loop: Any, config: Any) -> Progress | None:
+    """The last checkpoint, given the shapes of its parts. With no `loop`, that is not read."""
+    while latest := folder.latest_checkpoint():
+        try:
+            return _read(folder, *latest, state, loop, config)
+        except ValueError:
+            if folder.latest_checkpoint() == latest:  # Otherwise a live run has just replaced it.
+                raise
+    return None
+
+
+def _read(
+    folder: Folder, steps: int, path: pathlib.Path, template: Any, loop: Any, config: Any
+) -> Progress:
+    count, history = len(jax.tree.leaves(template)[0]), folder.read_history()
+    # Rows past the checkpoint, and a set of rows that lacks some members, will be made again.
+    starts = range(0, len(history) - count + 1, count)
+    totals = [sum(row["step"] for row in history[i : i + count]) for i in starts]
+    history = history[: count * sum(total <= steps for total in totals)]
+
+    state = checkpoints.restore(path, "state", template, config)
+    best, notes = None, checkpoints.notes(path)
+    if "keep_best" in notes:
+        best = Best(notes["keep_best"], notes["best_rows"])
+        if max(best.rows, default=-1) >= len(history):
+            raise ValueError(f"the history in {folder.path} is damaged: it lacks its best rows")
+        if best.rows:
+            kept = jax.device_put(checkpoints.restore(path, "best", template, config))
+            best = dataclasses.replace(best, state=kept)
+        if steps in totals:  # Those rows may have come after the checkpoint.
+            best = best.after(history, jax.device_put(state))
+    rest = None if loop is None else checkpoints.restore(path, "loop", loop)
+    return Progress(steps, state, rest, history, best)
+
+
+class Saver:
+    """Keeps a folder up to date, if there is one. A failed write is a warning, and is tried again.
+
+    Args:
+        folder: Where to save.
+        every: The positions between checkpoints, or None for one each minute.
+        hosts: The run's processes, of which one writes.
+    """
+
+    def __init__(self, folder: Folder | None, every: int | None, hosts: Hosts) -> None:
+        self.folder, self.every, self._hosts, self._alert = folder, every, hosts, Alerts()
+        self._steps = ((folder and folder.latest_checkpoint()) or (0,))[0]
+        self._rows: int | None = None
+
+    def mark(self, position: int) -> None:
+        """Starts the interval to the next checkpoint."""
+        self._position, self._time = position, time.perf_counter()
+
+    def is_due(self, position: int) -> bool:
+        if self.folder is None:
+            return False
+        if self.every:
+            return position // self.every > self._position // self.every
+        return self._hosts.any(time.perf_counter() - self._time >= _CHECKPOINT_SECONDS)
+
+    def write_history(self, history: Sequence[Row]) -> bool:
+        """Makes the file hold these rows, and returns whether it does."""
+        if self.folder is None or not self._hosts.is_writer:
+            return True
+        try:
+            if self._rows is None:
+                self.folder.rewrite_history(history)
+            else:
+                self.folder.append_history(history[self._rows :])
+        except OSError as error:
+            self._warn(error)
+            return False
+        self._rows = len(history)
+        return True
+
+    def save(self, steps: int, history: Sequence[Row], progress: Callable[[], Progress]) -> bool:
+        """Writes a checkpoint if there are new steps, and returns whether the folder has all."""
+        if self.folder is None:
+            return False
+        # A checkpoint must never be ahead of the history, or its rows would be lost.
+        if self._hosts.any(not self.write_history(history)):
+            return False
+        if steps > self._steps and not self._hosts.any(not self._write(self.folder, progress())):
+            self._steps = steps
+        return steps <= self._steps
+
+    def _write(self, folder: Folder, now: Progress) -> bool:
+        parts, notes = {"state": now.state, "loop": now.loop}, {}
+        if now.best:
+            notes = {"keep_best": now.best.rule, "best_rows": now.best.rows}
+            parts |= {"best": now.best.state} if now.best.rows else {}
+        try:
+            if self._hosts.is_writer:
+                folder.save_checkpoint(now.steps, parts, notes)
+        except OSError as error:
+            self._warn(error)
+            return False
+        return True
+
+    def _warn(self, error: OSError) -> None:
+        self._alert(
+            "write",
+            f"cannot write to {self.folder and self.folder.path}: {error}. Any earlier checkpoint "
+            "is kept, and training goes on in memory",
+        )

@@ -1,0 +1,69 @@
+"""Ctrl-C and SIGTERM, held back until a run can stop with nothing lost."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+
+class Signals:
+    """Notes the signals that arrive in its block. A second Ctrl-C gets through, for a hung env.
+
+    Attributes:
+        heard: The first signal's number, or 0.
+    """
+
+    def __init__(self) -> None:
+        self.heard = 0
+        self._handlers: dict[int, Any] = {}
+        self._is_open = False
+
+    def __enter__(self) -> Self:
+        is_main = threading.current_thread() is threading.main_thread()
+        for number in (signal.SIGINT, signal.SIGTERM) if is_main else ():
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                self._handlers[number] = signal.signal(number, self._hear)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def interruptible(self, wanted: bool) -> Iterator[None]:
+        """A block that may be given up at any point: a signal raises KeyboardInterrupt in it."""
+        self._is_open = wanted
+        try:
+            if wanted and self.heard:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._is_open = False
+
+    def pass_on(self, run: Any) -> None:
+        """Does what the signal would have done, except that a notebook or a prompt goes on."""
+        handler = self._handlers.get(self.heard)
+        if callable(handler) and handler is not signal.default_int_handler:
+            handler(self.heard, None)
+        elif self.heard != signal.SIGINT:
+            raise SystemExit(128 + self.heard)
+        elif _is_interactive():
+            print(f"Interrupted at step {run.steps:,}; run.resume() goes on.", file=sys.stderr)
+        else:
+            interrupt: Any = KeyboardInterrupt()
+            interrupt.run = run
+            raise interrupt
+
+    def _hear(self, number: int, _: Any) -> None:
+        is_urgent = self._is_open or (self.heard and number == signal.SIGINT)
+        self.heard, self._is_open = self.heard or number, False
+        if is_urgent:
+            raise KeyboardInterrupt
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(
+        (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
+    )

@@ -1,0 +1,64 @@
+"""Filling an online loop's buffer from Episodes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.data import Episodes, RecentBuffer
+from jaxrl.data.episodes import check_episodes
+from jaxrl.loops import learner
+from jaxrl.trees import take
+from jaxrl.types import Transition
+
+
+def arranged(loop: learner.Learner, config: Any, data: Episodes) -> Transition:
+    """The data as turns of the loop's envs, with axes (turn, env), as n-step windows need it.
+
+    Each env gets a stretch of consecutive steps. If they do not divide evenly, the first few are
+    there twice.
+    """
+    check_episodes("prefill", data)
+    if isinstance(loop.algorithm.buffer(config, loop.env.spec), RecentBuffer):
+        raise ValueError("prefill needs a replay buffer, and this config learns without one")
+    try:
+        data = data.with_spec(loop.env.spec)
+    except ValueError as error:
+        raise ValueError(f"prefill does not fit env: {error}") from None
+    rows = data.transitions
+    for name in ("action", "reward"):
+        if getattr(rows, name) is None:
+            raise ValueError(f"prefill has no {name}s")
+    for name in ("discount", "weight"):
+        if getattr(rows, name) is not None:
+            raise ValueError(f"prefill has a {name} for each step, which replay does not keep")
+
+    usable = data.has_next | data.terminated
+    if not usable.any():
+        raise ValueError("prefill has no step whose next observation is known")
+    stops = ~np.roll(usable, -1)
+    stops[data.starts - 1] = True
+    rows = rows.replace(truncated=rows.truncated | (stops & ~rows.terminated), extras=None)
+    turns = learner.turns(loop, int(usable.sum()))
+    if (count := turns * loop.num_envs) > getattr(config, "buffer_size", count):
+        raise ValueError(
+            f"prefill takes {count:,} rows, but config.buffer_size is {config.buffer_size:,}; "
+            "raise that, or select some episodes"
+        )
+    rows = take(rows, np.resize(np.flatnonzero(usable), (loop.num_envs, turns)).T)
+    rows.truncated[-1] |= ~rows.terminated[-1]
+    return rows
+
+
+def fill(loop: learner.Learner, carry: learner.Carry, turns: Transition) -> learner.Carry:
+    """Stores what `arranged` gave. The algorithm is not told, and no step is counted."""
+    buffer, like = learner.buffer_of(loop, carry.state), loop._rows(carry.state)
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+    unknown = {"log_prob": blank.log_prob + jnp.nan} if turns.log_prob is None else {}
+
+    def add(stored: Any, rows: Transition) -> tuple[Any, None]:
+        rows = rows.replace(extras=blank.extras, **unknown)
+        return buffer.add(stored, jax.tree.map(lambda x, y: x.astype(y.dtype), rows, like)), None
+
+    return carry.replace(buffer=jax.lax.scan(add, carry.buffer, turns)[0])

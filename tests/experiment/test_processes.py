@@ -1,0 +1,99 @@
+"""Real processes: signals, kills, locks and full disks; several devices, and two hosts."""
+
+import functools
+import signal
+import socket
+import time
+
+import numpy as np
+import pytest
+
+import jaxrl
+from tests import processes
+from tests.helpers import assert_close, assert_identical, timeless, train
+from tests.processes import LONG, finish
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("compiled")
+
+
+@pytest.fixture
+def start(cache):
+    """Starts a process on one device, which compiles nothing that another has."""
+    started = []
+    yield lambda *x: started.append(processes.start(*x, cache=cache)) or started[-1]
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@functools.cache
+def uninterrupted():
+    return train(**LONG)
+
+
+def assert_resumes_exactly(out):
+    run, whole = train(**LONG, out=out), uninterrupted()
+    assert_identical((run.state, run.best.state), (whole.state, whole.best.state))
+    np.testing.assert_equal(timeless(jaxrl.load(out).history), timeless(whole.history))
+
+
+def test_signals_save_and_stop_and_a_second_writer_is_refused(start, tmp_path):
+    # Python ends on an uncaught KeyboardInterrupt by the signal itself.
+    for steps, number, status in [(50, signal.SIGTERM, 143), (100, signal.SIGINT, -signal.SIGINT)]:
+        process = start("long_run", tmp_path, 0)
+        assert process.stdout.readline() == f"{steps}\n"
+        with pytest.raises(BlockingIOError, match=f"process {process.pid} on .* is training in"):
+            train(**LONG, out=tmp_path)
+        process.send_signal(number)
+        finish(process, status)
+        assert jaxrl.load(tmp_path).steps == steps
+    assert_resumes_exactly(tmp_path)
+
+
+def test_kills_in_mid_save_lose_nothing_and_leave_no_lock(start, tmp_path):
+    saved = 0
+    for delay in (0, 0.02, 0.1):
+        process = start("long_run", tmp_path, 30)
+        reached = int(process.stdout.readline())
+        while process.poll() is None and not list(tmp_path.glob("checkpoints/*tmp*")):
+            time.sleep(0.001)
+        time.sleep(delay)
+        process.kill()
+        finish(process, -signal.SIGKILL)
+        run = jaxrl.load(tmp_path)
+        assert run.steps >= max(saved, reached - 30)
+        assert run.state.env_steps.tolist() == [saved := run.steps] * 2
+        keys = [(row["step"], row["seed"]) for row in run.history]
+        assert keys == [(50 * (i // 2 + 1), i % 2) for i in range(len(keys))]
+    assert_resumes_exactly(tmp_path)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["8000"]
+
+
+def test_at_a_prompt_ctrl_c_returns_a_run_that_resumes(start):
+    finish(start("at_a_prompt"))
+
+
+def test_a_full_disk_keeps_the_last_checkpoint_and_the_run(start, tmp_path):
+    finish(start("full_disk", tmp_path))
+
+
+def test_four_devices_agree_with_one_which_resumes_their_run(tmp_path):
+    finish(processes.start("four_devices", tmp_path, devices=4))
+    assert_close(train(seeds=7, out=tmp_path).state, train(seeds=7).state)
+
+
+def test_two_hosts_agree_with_one_and_one_of_them_writes(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    hosts = [processes.start("host", index, port, tmp_path, devices=2) for index in range(2)]
+    try:
+        assert [finish(host).splitlines()[-1] for host in hosts] == ["143", "143"]
+    finally:
+        hosts[1].kill()
+    run = jaxrl.load(tmp_path)
+    assert [row["step"] for row in run.history] == [100] * 3 + [200] * 3
+    assert_close(run.state, train(seeds=3).state)

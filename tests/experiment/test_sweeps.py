@@ -1,0 +1,210 @@
+"""Sweeps, members that fail, and comparing runs."""
+
+import itertools
+import types
+
+import gymnasium
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxrl
+from jaxrl.algorithms import bc, dqn, sac
+from jaxrl.experiment.run import Run
+from tests.datasets import counter
+from tests.experiment.test_train import train_spy
+from tests.helpers import TINY, TINY_BC, TINY_SAC, assert_close, assert_identical, timeless, train
+
+SWEEP = {"learning_rate": [0.01, 0.001], "discount": np.float32([0.9, 0.5, 0.1])}
+
+
+def test_each_member_trains_as_it_would_alone_and_all_compile_once(tmp_path, compilations):
+    run = train(seed=3, seeds=2, sweep=SWEEP, out=tmp_path)
+    assert compilations.count("jit(advance)") == 1
+    assert run.members[3] == {"learning_rate": 0.01, "discount": 0.5, "seed": 4}
+    assert run.state.updates.shape == (12,)
+    compilations.clear()
+    train(seeds=3, sweep={"discount": [0.3, 1], "target_period": [3, 5]})
+    assert compilations == []
+
+    alone = train(seed=4, config=TINY.replace(learning_rate=0.001, discount=0.5))
+    for whole in (run, jaxrl.load(tmp_path)):
+        picked = whole.select(learning_rate=0.001).select(discount=0.5, seed=4)
+        assert (picked.config, picked.seeds, len(picked.history)) == (alone.config, [4], 2)
+        assert_close((picked.state, picked.policy()), (alone.state, alone.policy()))
+    frame = run.to_pandas().set_index(["config/learning_rate", "config/discount", "seed", "step"])
+    loss = frame.loc[(0.001, 0.5, 4, 200), "training/train_loss_mean"]
+    assert loss == pytest.approx(alone.latest[0]["training/train_loss_mean"], rel=1e-5)
+    assert len(run.plot(path=tmp_path / "a.png").get_legend().texts) == 6
+
+    with pytest.raises(ValueError, match=r"discount must be one of this run's, \[0.9, 0.5, 0.1\]"):
+        run.select(discount=0.7)
+    with pytest.raises(ValueError, match="sweep had the order"):
+        train(seed=3, seeds=2, sweep=dict(reversed(SWEEP.items())), out=tmp_path)
+
+
+def test_sweeps_work_by_episodes_and_on_data():
+    run = train_spy(steps=None, episodes=1, sweep={"scale": [1, 10]})
+    assert [row["training/train_loss_mean"] for row in run.history] == [2, 20]
+    options = {"data": counter(), "config": TINY_BC, "steps": 5, "progress": False}
+    swept = jaxrl.train(bc, sweep={"learning_rate": [0.5, 0.001]}, **options)
+    assert_close(swept.select(learning_rate=0.001).state, jaxrl.train(bc, **options).state)
+    picky = types.SimpleNamespace(**vars(bc))
+    picky.sampler = lambda config, data: bc.sampler(config, data.top(config.decay_to))
+    with pytest.raises(ValueError, match="'decay_to', which changes the batches"):
+        jaxrl.train(picky, sweep={"decay_to": [1, 0.3]}, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sweep": {"learning_rat": [1]}}, "did you mean 'learning_rate'"),
+        ({"sweep": {"batch_size": [4, 8]}}, "shapes the compiled program"),
+        ({"sweep": {"discount": 0.9}}, "must be a list of numbers"),
+        ({"sweep": {"discount": []}}, "must be a list of numbers"),
+        ({"sweep": {"discount": [0.5, 0.5]}}, "has a number twice"),
+        ({"sweep": {"discount": [0.5, 2]}}, "discount must be at most 1"),
+        ({"stpes": 5}, "train has no setting 'stpes'; did you mean 'steps'"),
+        ({"keep_best": "evaluation/retrun_mean"}, "did you mean 'evaluation/return_mean'"),
+        ({"devices": 2}, "devices must list"),
+        ({"loggers": [print]}, "each of loggers must have"),
+        (
+            {"config": TINY.replace(buffer_size=2**30), "seeds": 1000},
+            r"needs 55,834,57\d,\d+,\d+ bytes .* config.buffer_size",  # 13 words a row.
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arguments_compile_and_write_nothing(options, message, tmp_path, compilations):
+    with pytest.raises((TypeError, ValueError), match=message):
+        train(out=tmp_path / "run", **options)
+    assert (compilations, list(tmp_path.iterdir())) == ([], [])
+
+
+def test_a_mistyped_setting_suggests_the_nearest():
+    for make in (dqn.Config, TINY.replace):
+        with pytest.raises(TypeError, match=r"no setting 'gama'$"):
+            make(gama=1)
+        with pytest.raises(TypeError, match="did you mean 'batch_size'"):
+            make(batchsize=1)
+
+
+class Fussy(gymnasium.Wrapper):
+    def step(self, action):
+        assert np.isfinite(action).all()
+        return super().step(action)
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", lambda: Fussy(gymnasium.make("Pendulum-v1"))])
+def test_a_member_that_diverges_is_named_and_the_others_go_on(env):
+    options = {"env": env, "config": TINY_SAC, "steps": 20, "eval_every": 10, "progress": False}
+    options |= {"eval_episodes": 1, "evaluators": {"alpha": lambda state, key: 1}}
+    with pytest.warns(RuntimeWarning, match=r"seed 0 with learning_rate=1e\+30 diverged.* step 10"):
+        run = jaxrl.train(sac, sweep={"learning_rate": [1e30, 0.001]}, **options)
+    assert run.failed == [{"learning_rate": 1e30, "seed": 0, "step": 10}]
+    assert "seed 0 with learning_rate=1e+30 failed by step 10" in repr(run)
+    for key in ("evaluation/return_mean", "evaluation/alpha"):
+        assert np.isnan([row[key] for row in run.latest]).tolist() == [True, False]
+    assert run.select(learning_rate=0.001).state.updates.tolist() == [17]
+    assert "1 failed" in run.plot().get_title()
+
+
+def test_a_run_ends_when_all_its_members_have_diverged():
+    with pytest.warns(RuntimeWarning, match="diverged"):
+        assert train(config=TINY.replace(learning_rate=1e30)).steps == 100
+
+
+class TestKeepBest:
+    @staticmethod
+    def train(**options):
+        def hill(state, key):
+            return -abs(state.updates - state.config.scale)
+
+        defaults = {"sweep": {"scale": [4, 10]}, "eval_every": 2, "evaluators": {"hill": hill}}
+        return train_spy(**defaults | {"keep_best": "evaluation/hill"} | options)
+
+    def test_each_member_keeps_its_own_through_pruning_and_resuming(self, tmp_path):
+        self.train(steps=6, out=tmp_path, checkpoint_every=1)
+        resumed = self.train(out=tmp_path, checkpoint_every=1)
+        loaded = jaxrl.load(tmp_path, algorithm=resumed.algorithm, env=resumed.env)
+        for run in (self.train(), resumed, loaded):
+            assert run.best.state.updates.tolist() == [4, 10]
+            assert [row["step"] for row in run.best.latest] == [4, 10]
+            assert run.select(scale=10).best.state.updates.tolist() == [10]
+            assert run.state.updates.tolist() == [12, 12]
+        assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["24"]
+        with pytest.raises(ValueError, match="keep_best was 'evaluation/hill', and is now None"):
+            self.train(out=tmp_path, keep_best=None)
+
+    @pytest.mark.parametrize(
+        ("rule", "steps"),
+        [
+            ("min:evaluation/hill", [12, 2]),
+            ("training/train_loss_mean", [2, 2]),
+            ("max:training/train_loss_mean", [12, 12]),
+        ],
+    )
+    def test_the_direction(self, rule, steps):
+        assert self.train(keep_best=rule).best.state.updates.tolist() == steps
+
+    def test_a_typo_that_only_an_evaluation_shows_loses_nothing(self, tmp_path):
+        with pytest.raises(ValueError, match="did you mean 'evaluation/hill'"):
+            self.train(keep_best="evaluation/hil", out=tmp_path)
+        resumed, whole = self.train(out=tmp_path), self.train()
+        np.testing.assert_equal(timeless(resumed.history), timeless(whole.history))
+        assert_identical(resumed.best.state, whole.best.state)
+
+
+def made_up(scores, env="A"):
+    """A run whose seeds end on these scores, after half of them. NaN has diverged."""
+    settings = {"algorithm": {"name": "x"}, "env": {"name": env}, "budget": "step", "sweep": {}}
+    run = Run(settings | {"seeds": list(range(len(scores)))}, None)
+    for step, (seed, score) in itertools.product((5, 10), enumerate(scores)):
+        row = {"step": step, "seed": seed, "diverged": int(np.isnan(score))}
+        run.history.append(row | {"evaluation/return_mean": score * step / 10})
+    return run
+
+
+class TestCompare:
+    def test_it_agrees_with_scipy(self, tmp_path):
+        a, b = np.random.default_rng(0).normal([[0], [50]], [[1], [10]], (2, 10))
+        found = jaxrl.compare(
+            {"ours": [made_up(a[:4]), made_up(a[4:]), made_up(b, "B")]},
+            normalize={"A": (0, 1), "B": (0, 10)},
+            resamples=20_000,
+        )
+
+        def pooled(*tasks, axis):
+            return stats.trim_mean(np.concatenate(tasks, axis), 0.25, axis)
+
+        expected = stats.bootstrap((a, b / 10), pooled, method="percentile", rng=0)
+        own = found["ours"]
+        assert own.value == pytest.approx(pooled(a, b / 10, axis=0))
+        assert (own.low, own.high) == pytest.approx(expected.confidence_interval, abs=0.02)
+        assert found.to_pandas().loc["ours", ["seeds", "steps"]].tolist() == [20, 10]
+        curve = found.plot(path=tmp_path / "a.pdf").axes[0].lines[0]
+        np.testing.assert_allclose(curve.get_xydata(), [[5, own.value / 2], [10, own.value]])
+
+    def test_a_failed_seed_counts_as_the_worst_and_one_seed_has_no_interval(self):
+        found = jaxrl.compare({"shaky": made_up([9, np.nan, 8]), "one": made_up([2])})
+        assert (found["shaky"].value, found["shaky"].failed) == ((9 + 1 + 8) / 3, 1)
+        assert "A failed seed counts as the worst" in str(found)
+        assert np.isnan(found["one"].low)
+
+    def test_a_sweep_gets_a_label_for_each_value(self):
+        found = jaxrl.compare(train_spy(sweep={"scale": [1, 2]}), "training/train_loss_mean")
+        assert {label: own.value for label, own in found.items()} == {"scale=1": 12, "scale=2": 24}
+
+    @pytest.mark.parametrize(
+        ("runs", "options", "message"),
+        [
+            ([made_up([1])], {}, "runs must map labels"),
+            ({"a": "runs/a"}, {}, r"runs\['a'\] must be a Run"),
+            ({"a": made_up([1]), "b": made_up([1], "B")}, {}, r"runs\['a'\] has no run in B"),
+            ({"a": [made_up([1]), made_up([1], "B")]}, {}, r"normalize\['A'\] must be"),
+            ({"a": made_up([1])}, {"metric": "evaluation/return"}, "did you mean"),
+        ],
+    )
+    def test_what_does_not_compare_is_refused(self, runs, options, message):
+        with pytest.raises((TypeError, ValueError), match=message):
+            jaxrl.compare(runs, **options)

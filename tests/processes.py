@@ -1,0 +1,167 @@
+"""Programs that tests start as real processes: `python -m tests.processes NAME ARGUMENT…`."""
+
+import json
+import os
+import pathlib
+import resource
+import signal
+import subprocess
+import sys
+import warnings
+
+import jax
+import numpy as np
+import optax
+
+import jaxrl
+from jaxrl.algorithms import decision_transformer
+from jaxrl.experiment import progress, seeds
+from tests.datasets import random_episodes
+from tests.helpers import TINY, TINY_DT, assert_close, assert_identical, timeless, train
+
+ROOT = pathlib.Path(__file__).parents[1]
+# With a rate of 1, an SGD step is the raw gradient. Adam would hide a wrong factor.
+RAW = TINY.replace(optimizer=optax.sgd, learning_rate=1, batch_size=8, replay="prioritized")
+LONG = {"seeds": 2, "steps": 4000, "eval_every": 50, "keep_best": "evaluation/return_mean"}
+
+
+def start(name, *arguments, devices=1, cache=None):
+    variables = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    if cache:
+        variables["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+        variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    command = [sys.executable, "-m", __name__, name, *map(str, arguments)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, text=True, **pipes)
+
+
+def finish(process, status=0):
+    try:
+        printed, complaints = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == status, complaints
+    return printed
+
+
+def long_run(out, checkpoint_every):
+    """Prints each iteration's steps. With no `checkpoint_every` it then waits for a line."""
+
+    def tell(run):
+        print(run.steps, flush=True)
+        if not every:
+            sys.stdin.readline()
+
+    every = int(checkpoint_every) or None
+    train(**LONG, out=out, checkpoint_every=every, callbacks=[tell])
+
+
+def at_a_prompt():
+    """Ctrl-C arrives while the compiled loop runs, and there is no `out`."""
+    sys.ps1, advance = ">>> ", seeds.advance
+
+    def interrupted(loop, carry, length, *others):
+        if length:
+            seeds.advance = advance
+            os.kill(os.getpid(), signal.SIGINT)
+        return advance(loop, carry, length, *others)
+
+    seeds.advance = interrupted
+    run = train(**LONG)
+    assert run.interrupted and 0 < run.steps < 50  # noqa: PT018
+    jaxrl.Actor(run.policy())(np.zeros(4))
+    assert not run.resume().interrupted
+    _assert_same(run, train(**LONG))
+
+
+def full_disk(out):
+    """No file may grow past a limit: first one that stops checkpoints, and then the history."""
+    unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+    config = TINY.replace(buffer_size=5000)
+    run = train(config=config, out=out, steps=100, checkpoint_every=100)
+    for limit, steps in ((4000, 200), (2000, 600)):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, unlimited[1]))
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            run.resume(steps=steps)
+        assert ["cannot write to" in str(warning.message) for warning in warned] == [True]
+        assert (run.steps, jaxrl.load(out).steps) == (steps, 100)
+        assert os.listdir(f"{out}/checkpoints") == ["100"]
+        assert pathlib.Path(out, "history.jsonl").read_text().endswith("}\n")
+    resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+    run.resume()
+    _assert_same(jaxrl.load(out), train(config=config, steps=600))
+
+
+def four_devices(out):
+    one, held, advance = jax.devices()[:1], [], seeds.advance
+
+    def spied(*arguments):
+        held.append((arguments[-1], advance.lower(*arguments).compile().as_text()))
+        seeds.advance = advance
+        return advance(*arguments)
+
+    def layout_of(**options):
+        seeds.advance = spied
+        run, (mesh, program) = train(**options), held.pop()
+        return run, tuple(mesh.shape.values()), "all-reduce" in program
+
+    run, *layout = layout_of(seeds=7, steps=100, out=out)
+    assert layout == [(4, 1), False]
+    assert_close(run.state, train(seeds=7, steps=100, devices=one).state)
+
+    first_update = {"config": RAW, "seeds": 2, "steps": 8, "eval_episodes": 0}
+    run, *layout = layout_of(split_batch=True, **first_update)
+    assert (layout, run.state.updates.tolist()) == ([(2, 2), True], [1, 1])
+    assert_close(run.state, train(devices=one, **first_update).state)
+
+    # Without `train`: a loop splits its batches under a mesh with a "batch" axis.
+    config = TINY_DT.replace(optimizer=optax.sgd, learning_rate=1, warmup_updates=0)
+    config = config.replace(max_grad_norm=None)
+    data = random_episodes(jaxrl.envs.make("Pendulum-v1").spec, [5, 7])
+    loop = jaxrl.loops.Offline(decision_transformer, data, config)
+    state = decision_transformer.init(jax.random.key(0), data.spec, config)
+    carry = loop.init(jax.random.key(1), state)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("batch",))):
+        program = jax.jit(jaxrl.loops.Offline.run).lower(loop, carry, 1).compile()
+        split = program(loop, carry, 1)
+    assert "all-reduce" in program.as_text()
+    assert_close(split, loop.run(carry, 1))
+
+    hosted = {"env": "FrozenLake-v1", "seeds": 2, "steps": 30, "eval_episodes": 0}
+    assert_close(train(split_batch=True, **hosted).state, train(devices=one, **hosted).state)
+
+
+def host(index, port, out):
+    """One of two processes, with two devices each."""
+    address, index = f"127.0.0.1:{port}", int(index)
+    jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
+    progress._CHECKPOINT_SECONDS = index * 1e9  # Their clocks disagree.
+    logged = []
+    logger = type("Logger", (), {"log": lambda *x: logged.append(x[2]), "close": lambda _: None})()
+    stop = [lambda run: index == 1 and run.steps == 100]
+    assert train(seeds=3, out=out, loggers=[logger], callbacks=stop).steps == 100
+    assert logged == ([] if index else [100] * 3)
+
+    def terminate(run):
+        if index == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    try:
+        train(seeds=3, steps=1000, out=out, callbacks=[terminate])
+    except SystemExit as exit:
+        print(exit.code)
+    data = random_episodes(jaxrl.envs.make("CartPole-v1").spec, [5, 7])
+    options = {"config": RAW.replace(replay="uniform"), "env": None, "data": data, "steps": 1}
+    alone = train(devices=jax.local_devices()[:1], **options)
+    assert_close(train(split_batch=True, **options).state, alone.state)
+
+
+def _assert_same(run, whole):
+    assert_identical(run.state, whole.state)
+    assert json.dumps(timeless(run.history)) == json.dumps(timeless(whole.history))
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_default_matmul_precision", "highest")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    globals()[sys.argv[1]](*sys.argv[2:])
