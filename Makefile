@@ -40,6 +40,7 @@ bench-speed: $(VENV)/.with-bench $(PEERS)/.ready
 	$(VENV)/bin/python -m bench.imitation_speed
 	$(VENV)/bin/python -m bench.load_speed
 	$(VENV)/bin/python -m bench.ope_speed
+	$(VENV)/bin/python -m bench.scaling --peers $(PEERS)/bin/python
 
 bench-learning: $(VENV)/.with-bench
 	$(VENV)/bin/python -m bench.learning
@@ -47,6 +48,7 @@ bench-learning: $(VENV)/.with-bench
 	$(VENV)/bin/python -m bench.offline_learning $(if $(POLICIES),--policies $(POLICIES))
 	$(if $(POLICIES),$(VENV)/bin/python -m bench.imitation_learning --policies $(POLICIES))
 	$(VENV)/bin/python -m bench.ope_accuracy
+	$(VENV)/bin/python -m bench.kills
 	$(if $(LOGS),$(VENV)/bin/python -m bench.logged_learning --logs $(LOGS))
 
 $(VENV)/.with-%: pyproject.toml

@@ -83,6 +83,22 @@ def jaxrl_host(steps: int, inline: bool = False, **sizes: int) -> Workload:
     )
 
 
+def jaxrl_seeds(
+    steps: int, seeds: int, devices: int = 1, one_by_one: bool = False, **sizes: int
+) -> Workload:
+    """Whole calls of `train` with no evaluation: one for all seeds, or one for each."""
+    import jax
+
+    import jaxrl
+    from jaxrl.algorithms import dqn
+
+    jax.config.update("jax_num_cpu_devices", devices)
+    options = {"env": "CartPole-v1", "config": jaxrl_config(**sizes), "steps": steps}
+    options |= {"eval_every": steps, "eval_episodes": 0, "progress": False}
+    calls = [{"seed": seed} for seed in range(seeds)] if one_by_one else [{"seeds": seeds}]
+    return lambda: [jaxrl.train(dqn, **options, **call) for call in calls], steps * seeds
+
+
 def _learn(library: Any, steps: int, width: int, **settings: Any) -> Workload:
     model = library.DQN(
         "MlpPolicy",
@@ -116,7 +132,9 @@ def sbx(**settings: Any) -> Workload:
     return _learn(sbx, **settings)
 
 
-def rejax(steps: int, width: int, batch_size: int, buffer_size: int) -> Workload:
+def rejax(
+    steps: int, width: int, batch_size: int, buffer_size: int, seeds: int | None = None
+) -> Workload:
     import rejax
 
     algorithm = rejax.DQN.create(
@@ -138,19 +156,22 @@ def rejax(steps: int, width: int, batch_size: int, buffer_size: int) -> Workload
         skip_initial_evaluation=True,
     )
     agent = algorithm.agent.clone(hidden_layer_sizes=(width, width))  # `create` cannot set it.
-    return rejax_workload(algorithm.replace(agent=agent), steps)
+    return rejax_workload(algorithm.replace(agent=agent), steps, seeds)
 
 
-def rejax_workload(algorithm: Any, steps: int) -> Workload:
+def rejax_workload(algorithm: Any, steps: int, seeds: int | None = None) -> Workload:
     import jax
 
     algorithm = algorithm.replace(eval_callback=lambda *_: ())
-    state = algorithm.init_state(jax.random.PRNGKey(0))
+    each, key = jax.vmap if seeds else lambda function: function, jax.random.PRNGKey(0)
+    state = each(algorithm.init_state)(jax.random.split(key, seeds) if seeds else key)
     # Its settings are constants here, which lets XLA drop the branch for double DQN.
-    train = jax.jit(lambda state: algorithm.train(train_state=state)[0]).lower(state).compile()
+    train = (
+        jax.jit(each(lambda state: algorithm.train(train_state=state)[0])).lower(state).compile()
+    )
 
     def advance() -> None:
         nonlocal state
         state = jax.block_until_ready(train(state))
 
-    return advance, steps
+    return advance, steps * (seeds or 1)

@@ -24,7 +24,9 @@ def text(page):
 
 def examples(page):
     """The Python blocks, and the `jaxrl` commands as lists of arguments, in order."""
-    pattern = r"^```python\n(.*?)^```|(?:^|`)jaxrl ((?:train \w+|inspect|ope) [^`\n]*)"
+    pattern = (
+        r"^```python\n(.*?)^```|(?:^|`)jaxrl ((?:train \w+|inspect|ope|evaluate|plot) [^`\n]*)"
+    )
     found = re.findall(pattern, text(page), re.DOTALL | re.MULTILINE)
     return [code or shlex.split(command) for code, command in found]
 

@@ -19,7 +19,7 @@ LAYERS = [
     *("alerts", "loggers", "experiment"),
     *("__init__", "cli", "__main__"),
 ]
-HOST_MODULES = {"os", "pathlib", "shutil", "sys", "time", "tqdm", "warnings", "logging", "orbax"}
+HOST_MODULES = {"os", "pathlib", "shutil", "sys", "time", "tqdm", "warnings", "logging"}
 HOST_FILES = ("figures.py", "data/files/", "ope/evaluation.py", "ope/report.py")
 FILES = {str(path.relative_to(ROOT)): path for path in sorted(ROOT.rglob("*.py"))}
 
@@ -54,7 +54,7 @@ def test_importing_touches_no_device_and_no_optional_package():
     program = (
         "import sys, jax, jaxrl\n"
         "heavy = {'torch', 'gymnax', 'pygame', 'PIL', 'matplotlib'}\n"
-        "heavy |= {'orbax.checkpoint', 'gymnasium', 'h5py', 'minari', 'pyarrow', 'wandb'}\n"
+        "heavy |= {'gymnasium', 'h5py', 'minari', 'pyarrow', 'wandb'}\n"
         "print(sorted(heavy & sys.modules.keys()))\n"
         "jax.config.update('jax_num_cpu_devices', 3)\n"  # Raises once a backend has started.
         "print(len(jax.devices('cpu')))"

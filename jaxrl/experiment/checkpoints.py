@@ -1,11 +1,13 @@
-"""Pytrees on disk, as arrays by name. This is the only module that uses Orbax."""
+"""Pytrees on disk, as arrays by name.
 
-import contextlib
+Each part is a NumPy `.npz` file, which has a CRC-32 for every array, and which one host can write
+by itself. Orbax offers neither.
+"""
+
 import json
-import os
 import pathlib
-import zlib
-from collections.abc import Iterator, Mapping
+import zipfile
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,41 +17,29 @@ from jaxrl.data.files.places import drafting
 from jaxrl.settings import is_key
 from jaxrl.types import PyTree
 
-# It holds each array's CRC-32, since Orbax does not notice a changed byte, and the caller's notes.
-_CONTENTS = "contents.json"
-
-
-def check_place(out: str | os.PathLike[str]) -> None:
-    """Refuses a folder in which a checkpoint could be written, but not opened again."""
-    if "[" in os.path.realpath(os.path.expanduser(out)):  # Orbax reads it as a glob pattern.
-        raise ValueError(f"out must have no '[' anywhere in its full path, got {out}")
+_NOTES = "notes.json"
 
 
 def save(
     path: pathlib.Path, parts: Mapping[str, PyTree], notes: Mapping[str, Any] | None = None
 ) -> None:
     """Writes pytrees that can be read back one by one. `path` appears whole, or not at all."""
-
-    def stored(leaf: Any) -> Any:
-        return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
-
-    arrays = {
-        # Orbax refuses empty arrays, and a template is enough to restore them.
-        part: {name: stored(leaf) for name, leaf in by_name(tree).items() if leaf.size}
-        for part, tree in parts.items()
-    }
-    sums = {part: {name: _crc(x) for name, x in own.items()} for part, own in arrays.items()}
-    with drafting(path) as draft, _orbax() as orbax:
-        try:
-            orbax.save_checkpointables(draft, arrays)
-        except ValueError as error:  # As which TensorStore reports a failed write.
-            raise OSError(str(error).partition(" [")[0]) from error
-        (draft / _CONTENTS).write_text(json.dumps({"crc32": sums, "notes": notes or {}}))
+    with drafting(path) as draft:
+        draft.mkdir()
+        (draft / _NOTES).write_text(json.dumps(notes or {}))
+        for part, tree in parts.items():
+            with zipfile.ZipFile(draft / f"{part}.npz", "w") as archive:
+                for name, leaf in by_name(tree).items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                        np.save(file, _stored(leaf), allow_pickle=False)
 
 
 def notes(path: pathlib.Path) -> dict[str, Any]:
     """What `save` was given."""
-    return _contents(path, "notes")
+    try:
+        return dict(json.loads((path / _NOTES).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError) as error:
+        raise ValueError(f"the checkpoint {path} is damaged: {error}") from None
 
 
 def restore(path: pathlib.Path, part: str, template: PyTree, config: Any = None) -> PyTree:
@@ -57,26 +47,25 @@ def restore(path: pathlib.Path, part: str, template: PyTree, config: Any = None)
 
     A setting that is newer than the checkpoint is taken from `config`.
     """
-    sums = _contents(path, "crc32").get(part)
-    with _orbax() as orbax:
-        try:
-            arrays = orbax.load(path.resolve(), checkpointable_name=part)
-        except Exception as error:  # Orbax and TensorStore have no error class for this.
-            raise _damaged(path, f"its {part} cannot be read") from error
-    if {name: _crc(array) for name, array in arrays.items()} != sums:
-        raise _damaged(path, f"its {part} is not what was written")
+    try:
+        with (path / f"{part}.npz").open("rb") as file:
+            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+    except PermissionError:
+        raise
+    except Exception as error:  # A changed byte can give an error of almost any class.
+        raise ValueError(f"the checkpoint {path} is damaged: in its {part}, {error}") from None
 
     settings = by_name({"config": config})
 
     def restored(name: str, like: Any) -> Any:
-        if not like.size:
-            return np.zeros(like.shape, like.dtype)
         if name not in arrays and name in settings:
             return np.full(like.shape, settings[name], like.dtype)
         if name not in arrays:
             raise ValueError(f"the checkpoint {path} has no {part}.{name}")
-        array = arrays.pop(name)
+        array = np.asarray(arrays.pop(name))
         wanted = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
+        if array.dtype.kind == "V" and array.dtype.itemsize == wanted.dtype.itemsize:
+            array = array.view(wanted.dtype)
         if (array.shape, array.dtype) != (wanted.shape, wanted.dtype):
             raise ValueError(
                 f"the checkpoint {path} has {part}.{name} as {array.dtype}{list(array.shape)}, "
@@ -101,29 +90,7 @@ def by_name(tree: PyTree) -> dict[str, Any]:
     return leaves
 
 
-@contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
-    """Orbax, set to wait for no other host."""
-    from orbax.checkpoint import v1 as orbax  # It takes a second or two to import.
-
-    context = orbax.Context()
-    if jax.process_count() > 1:
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
-    with context:
-        yield orbax
-
-
-def _contents(path: pathlib.Path, entry: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads((path / _CONTENTS).read_bytes())[entry])
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise _damaged(path, f"its {_CONTENTS} cannot be read") from error
-
-
-def _damaged(path: pathlib.Path, how: str) -> ValueError:
-    return ValueError(f"the checkpoint {path} is damaged: {how}")
-
-
-def _crc(array: Any) -> int:
-    return zlib.crc32(np.ravel(array).view(np.uint8).data)
+def _stored(leaf: Any) -> Any:
+    """A key becomes its words, and a dtype that NumPy lacks, such as bfloat16, plain bytes."""
+    array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+    return array.view(f"V{array.dtype.itemsize}") if array.dtype.isbuiltin == 2 else array

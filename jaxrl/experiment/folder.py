@@ -165,16 +165,13 @@ class Folder:
         with self._history.open("ab") as history:
             os.fsync(history.fileno())
         self._remove_drafts()
-        try:
-            checkpoints.save(self._checkpoints / str(step), parts, notes)
-        finally:
-            self._remove_drafts()
+        checkpoints.save(self._checkpoints / str(step), parts, notes)
         for _, path in earlier:
             shutil.rmtree(path)
 
     def _remove_drafts(self) -> None:
-        """Those of a process that was killed, or of a write that failed."""
-        for draft in self._checkpoints.glob("*tmp*"):
+        """Those of a process that was killed."""
+        for draft in self._checkpoints.glob(".*.tmp"):
             shutil.rmtree(draft, ignore_errors=True)
         for file in (self._manifest, self._history):
             for draft in self.path.glob(f".{file.name}.*.tmp"):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from jaxrl.data import Episodes
-from jaxrl.experiment import checkpoints, inheritance
+from jaxrl.experiment import inheritance
 from jaxrl.experiment.launching import launch
 from jaxrl.experiment.loading import stored_env
 from jaxrl.experiment.rows import Evaluator
@@ -174,10 +174,8 @@ def _check_counts(call: SimpleNamespace) -> None:
 def _check_out(out: Any, checkpoint_every: int | None) -> None:
     if out is None and checkpoint_every is not None:
         raise ValueError("checkpoint_every needs out, the folder to save in")
-    if out is not None:
-        if not isinstance(out, str | os.PathLike):
-            raise TypeError(f"out must be a path, got {out!r}")
-        checkpoints.check_place(out)
+    if not isinstance(out, str | os.PathLike | None):
+        raise TypeError(f"out must be a path, got {out!r}")
 
 
 def _check_hooks(evaluators: Any, callbacks: Any, loggers: Any) -> None:

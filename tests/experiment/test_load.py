@@ -190,9 +190,16 @@ class TestDamage:
             (sample / name).write_text(text + "\n", encoding="utf-8-sig", newline="\r\n")
         np.testing.assert_equal(jaxrl.load(sample).history, jaxrl.load(SAMPLE).history)
 
-    def test_a_damaged_checkpoint_leaves_the_history_readable_and_is_not_trained_over(self, sample):
-        for file in (sample / "checkpoints").glob("*/state/**/d/*"):
-            file.write_bytes(file.read_bytes()[:20])
+    @pytest.mark.parametrize("how", ["cut", "one bit", "a pickle", "absent"])
+    def test_a_damaged_checkpoint_leaves_the_history_and_is_not_trained_over(self, sample, how):
+        file = sample / "checkpoints" / "400" / "state.npz"
+        content = bytearray(file.read_bytes())
+        content[content.index(jaxrl.load(sample).state.params["0"]["kernel"].tobytes())] ^= 1
+        file.write_bytes(content[:-99] if how == "cut" else content)
+        if how == "a pickle":
+            np.savez(file, updates=np.array([print]))
+        elif how == "absent":
+            file.unlink()
         run = jaxrl.load(sample)
         assert len(run.history) == 4
         with pytest.raises(ValueError, match="is damaged"):

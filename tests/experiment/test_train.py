@@ -227,7 +227,7 @@ class TestResuming:
         monkeypatch.undo()
         with (tmp_path / "history.jsonl").open("a") as file:
             file.write('{"step": 30')
-        (tmp_path / "checkpoints" / "300.orbax-checkpoint-tmp").mkdir()
+        (tmp_path / "checkpoints" / ".300.1a2b.tmp").mkdir()
         assert jaxrl.load(tmp_path).steps == 130
 
         resumed, whole = train(steps=300, out=tmp_path), train(steps=300)
@@ -298,7 +298,6 @@ class TestResuming:
         ({"evaluators": [print]}, "evaluators must map names to functions"),
         ({"callbacks": print}, "callbacks must be a list"),
         ({"checkpoint_every": 5, "out": None}, "checkpoint_every needs out"),
-        ({"out": "runs/hidden=[64]"}, r"out must have no '\['"),
         ({"out": 5}, "out must be a path"),
         ({"config": {"discount": 0.9}}, "config must be an instance"),
         (
