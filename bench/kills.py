@@ -58,7 +58,8 @@ def main(kills: int = 100, seed: int = 0) -> None:
             mid_save += any(out.glob("checkpoints/.*.tmp")) or len(_checkpoints(out)) > 1
             run = jaxrl.load(out)
             assert run.steps >= saved
-            assert run.state.env_steps.tolist() == [saved := run.steps] * _SEEDS
+            assert run.state.env_steps.tolist() == [run.steps] * _SEEDS
+            saved = run.steps
             keys = [(row["step"], row["seed"]) for row in run.history]
             assert keys == [(_EVERY * (i // _SEEDS + 1), i % _SEEDS) for i in range(len(keys))]
             ahead += run.latest[0]["step"] > saved

@@ -15,7 +15,8 @@ import numpy as np
 
 INT32_MAX = 2**31 - 1
 
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import pathlib
 import re
+from typing import Any
 
 import jax
 import numpy as np
@@ -67,7 +68,7 @@ def evaluate(argv: list[str]) -> None:
         raise ValueError(f"--env is needed, since {flags.run} names no env that is registered")
     if flags.env is None:
         jaxrl.load(flags.run, env=env)  # Refuses it if the run's env had other settings.
-    options = {} if flags.target_return is None else {"target_return": flags.target_return}
+    options: Any = {} if flags.target_return is None else {"target_return": flags.target_return}
     check_target_returns(run.algorithm.policy, list(options.values()))
 
     limits = {"episodes": flags.episodes, "max_steps": flags.max_steps}

@@ -62,7 +62,7 @@ def restore(path: pathlib.Path, part: str, template: PyTree, config: Any = None)
             return np.full(like.shape, settings[name], like.dtype)
         if name not in arrays:
             raise ValueError(f"the checkpoint {path} has no {part}.{name}")
-        array = np.asarray(arrays.pop(name))
+        array: Any = np.asarray(arrays.pop(name))
         wanted = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
         if array.dtype.kind == "V" and array.dtype.itemsize == wanted.dtype.itemsize:
             array = array.view(wanted.dtype)

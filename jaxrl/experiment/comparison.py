@@ -234,7 +234,8 @@ def _envs(labelled: Mapping[str, Sequence[Run]], normalize: Any) -> list[str]:
     if not isinstance(normalize, Mapping | None):
         raise TypeError(f"normalize must map envs' names to pairs of scores, got {normalize!r}")
     for env in envs if normalize is not None or len(envs) > 1 else ():
-        if np.shape(pair := (normalize or {}).get(env)) != (2,) or pair[0] == pair[1]:  # type: ignore[index]
+        pair: Any = (normalize or {}).get(env)
+        if np.shape(pair) != (2,) or pair[0] == pair[1]:
             raise ValueError(
                 f"normalize[{env!r}] must be the two scores that count as 0 and as 1, such as a "
                 f"random policy's and an expert's; got {pair!r}"

@@ -48,8 +48,11 @@ class Layout:
 
         def place(leaf: Any) -> jax.Array:
             leaf = np.asarray(leaf)
-            shape = (self.padded, *leaf.shape[1:])
-            return jax.make_array_from_callback(shape, sharding, lambda i: leaf[places[i[0]]])
+
+            def shard(index: Any) -> Any:
+                return leaf[places[index[0]]]
+
+            return jax.make_array_from_callback((self.padded, *leaf.shape[1:]), sharding, shard)
 
         return jax.tree.map(through_words(place), tree)
 

@@ -84,7 +84,7 @@ class Driver:
 
     def open(self, start: Progress | None) -> None:
         """Starts afresh, or from where the run had come to."""
-        self._groups.open(start and start.loop.replace(state=start.state))
+        self._groups.open(start.loop.replace(state=start.state) if start else None)
         run = self._run
         run.history = list(start.history if start else [])
         run._problem, run.interrupted = None, False

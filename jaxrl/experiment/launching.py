@@ -164,8 +164,8 @@ def _starting_point(
         return held
     if not latest and earlier and earlier.out:
         folder = Folder(earlier.out)
-    template = groups.template
-    saved = folder and progress.read(folder, template.state, template.replace(state=None), config)
+    shapes = groups.template.state, groups.template.replace(state=None)
+    saved = progress.read(folder, *shapes, config) if folder else None
     if earlier and earlier.steps and not saved:
         raise FileNotFoundError(f"this run's checkpoint is no longer in {earlier.out}")
     return saved

@@ -79,7 +79,7 @@ def check_same(what: str, stored: Mapping[str, Any], given: Mapping[str, Any], c
         raise ValueError(f"{what} that learned {how}")
     if "data" in stored:  # Its env is for evaluation alone.
         given = {name: value for name, value in given.items() if name != "env"}
-    was = {name: stored.get(name) for name in given}
+    was: dict[str, Any] = {name: stored.get(name) for name in given}
     if config is not None:
         was["config"] = descriptions.with_new_defaults(was["config"], type(config))
     lines = list(descriptions.differences(was, given))

@@ -1,5 +1,6 @@
 """`jaxrl.train`: its arguments, their defaults and their checks."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -113,7 +114,7 @@ def train(
 
 def resume(run: Run, arguments: Mapping[str, Any], changes: Mapping[str, Any]) -> Run:
     """See `Run.resume`. `arguments` are those that the run was trained with."""
-    defaults = train.__wrapped__.__kwdefaults__  # type: ignore[attr-defined]
+    defaults = inspect.unwrap(train).__kwdefaults__
     check_keywords("resume", changes, defaults)
     if "data" in changes and "data" in arguments:
         raise TypeError("resume goes on with the run's own data; for other data, use train(state=)")
