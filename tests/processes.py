@@ -22,7 +22,7 @@ from tests.helpers import TINY, TINY_DT, assert_close, assert_identical, timeles
 ROOT = pathlib.Path(__file__).parents[1]
 # With a rate of 1, an SGD step is the raw gradient. Adam would hide a wrong factor.
 RAW = TINY.replace(optimizer=optax.sgd, learning_rate=1, batch_size=8, replay="prioritized")
-LONG = {"seeds": 2, "steps": 4000, "eval_every": 50, "keep_best": "evaluation/return_mean"}
+LONG = {"seeds": 2, "steps": 1500, "eval_every": 50, "keep_best": "evaluation/return_mean"}
 
 
 def start(name, *arguments, devices=1, cache=None):
@@ -57,8 +57,13 @@ def long_run(out, checkpoint_every):
 
 
 def at_a_prompt():
-    """Ctrl-C arrives while the compiled loop runs, and there is no `out`."""
-    sys.ps1, advance = ">>> ", seeds.advance
+    """Ctrl-C arrives while the compiled loop runs, and again in the save. There is no `out`."""
+    sys.ps1, advance, save = ">>> ", seeds.advance, progress.Saver.save
+
+    def hurried(*arguments):
+        progress.Saver.save = save
+        os.kill(os.getpid(), signal.SIGINT)
+        return save(*arguments)
 
     def interrupted(loop, carry, length, *others):
         if length:
@@ -66,7 +71,7 @@ def at_a_prompt():
             os.kill(os.getpid(), signal.SIGINT)
         return advance(loop, carry, length, *others)
 
-    seeds.advance = interrupted
+    seeds.advance, progress.Saver.save = interrupted, hurried
     run = train(**LONG)
     assert run.interrupted and 0 < run.steps < 50  # noqa: PT018
     jaxrl.Actor(run.policy())(np.zeros(4))

@@ -53,21 +53,27 @@ def test_it_sweeps_evaluates_plots_and_starts_from_a_run(tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     tiny = "train dqn --env CartPole-v1 --steps 60 --warmup 0 --eval-every 30 --no-progress"
     sizes = "--config.hidden 8 --config.batch-size 4 --config.buffer-size 50"
-    flags = "--seeds 2 --sweep learning-rate=0.01,1e30 --keep-best evaluation/return_mean --out a"
+    flags = "--seeds 2 --sweep learning-rate=0.01,1e30 --sweep discount=0.99 --out a"
+    flags += " --keep-best evaluation/return_mean"
     with warnings.catch_warnings(action="always"):
         main(f"{tiny} {sizes} {flags} --tensorboard board".split())
     printed = capsys.readouterr().out
-    assert "Seed 1 with learning_rate=1e+30: failed, as it had diverged by step 30" in printed
+    assert (
+        "Seed 1 with learning_rate=1e+30, discount=0.99: failed, as it had diverged by step 30"
+        in printed
+    )
     assert len(os.listdir("board")) == 4
 
     main(["evaluate", "a", "--best", "--episodes", "7", "--seed", "5"])
     policy = jaxrl.load("a").best.select(learning_rate=0.01).policy(seed=1)
     mean = jaxrl.evaluate("CartPole-v1", policy, episodes=7, key=jax.random.key(5)).returns.mean()
     lines = capsys.readouterr().out.splitlines()
-    assert lines[1].startswith(f"Seed 1 with learning_rate=0.01: return {mean:.1f} ±")
+    assert lines[1].startswith(
+        f"Seed 1 with learning_rate=0.01, discount=0.99: return {mean:.1f} ±"
+    )
     assert "failed" in lines[2]
 
-    main(f"{tiny} {sizes} --out b".split())
+    main(f"{tiny} {sizes} --seed 1 --out b".split())
     jaxrl.collect("CartPole-v1", policy, episodes=1, max_steps=9).save("some.npz")
     main(f"{tiny} --state b --prefill some.npz --config.discount 0.5 --out c".split())
     assert jaxrl.load("c").state.updates.tolist() == [57 + 60]

@@ -49,11 +49,13 @@ class _Plot:
         runs: The runs' folders. Write LABEL=FOLDER to name one, or to pool several.
         out: The image file.
         metric: A key of the history; by default the return, or the loss.
+        normalize: For runs in several envs, the scores that count as 0 and 1: CartPole-v1=20,500.
     """
 
     runs: tyro.conf.Positional[tuple[str, ...]]
     out: pathlib.Path = pathlib.Path("plot.png")
     metric: str | None = None
+    normalize: tuple[str, ...] = ()
 
 
 def evaluate(argv: list[str]) -> None:
@@ -104,6 +106,15 @@ def plot(argv: list[str]) -> None:
     if len(flags.runs) == 1 and not first.sweep:
         first.plot(flags.metric, path=flags.out)
     else:
-        print(comparison := jaxrl.compare(runs if len(flags.runs) > 1 else first, flags.metric))
+        compared, scales = runs if len(flags.runs) > 1 else first, _scales(flags.normalize)
+        print(comparison := jaxrl.compare(compared, flags.metric, normalize=scales))
         comparison.plot(path=flags.out)
     print(f"Plot: {flags.out}")
+
+
+def _scales(pairs: tuple[str, ...]) -> dict[str, Any] | None:
+    try:
+        split = (pair.rsplit("=", 1) for pair in pairs)
+        return {env: tuple(map(float, ends.split(","))) for env, ends in split} or None
+    except ValueError:
+        raise ValueError(f"--normalize takes pairs such as Env-v1=20,500, got {pairs}") from None

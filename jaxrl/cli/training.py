@@ -48,7 +48,7 @@ class _Train(machine.Machine):
     steps: int | None = None
     seed: int = 0
     seeds: int = 1
-    sweep: tuple[str, ...] = ()
+    sweep: tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]] = ()
     state: pathlib.Path | None = None
     out: pathlib.Path | None = None
     plot: pathlib.Path | None = None
@@ -146,7 +146,7 @@ def train(name: str, argv: list[str]) -> None:
     plot = options.pop("plot")
     if plot is not None:
         figures.check_format("--plot", plot)
-    options["sweep"] = _sweep(options["sweep"])
+    options["sweep"] = _sweep(sum(options["sweep"], ()))
     machine.set_up(options, options["seeds"] * math.prod(map(len, options["sweep"].values())))
     if options["state"] is not None:
         options["state"] = jaxrl.load(options["state"]).state

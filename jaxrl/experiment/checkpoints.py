@@ -7,6 +7,7 @@ by itself. Orbax offers neither.
 import json
 import pathlib
 import zipfile
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,8 @@ def save(
     """Writes pytrees that can be read back one by one. `path` appears whole, or not at all."""
     with drafting(path) as draft:
         draft.mkdir()
-        (draft / _NOTES).write_text(json.dumps(notes or {}))
+        text = json.dumps(notes or {})
+        (draft / _NOTES).write_text(f"[{text}, {zlib.crc32(text.encode())}]")
         for part, tree in parts.items():
             with zipfile.ZipFile(draft / f"{part}.npz", "w") as archive:
                 for name, leaf in by_name(tree).items():
@@ -37,7 +39,10 @@ def save(
 def notes(path: pathlib.Path) -> dict[str, Any]:
     """What `save` was given."""
     try:
-        return dict(json.loads((path / _NOTES).read_bytes()))
+        found, checksum = json.loads((path / _NOTES).read_bytes())
+        if zlib.crc32(json.dumps(found).encode()) != checksum:
+            raise ValueError(f"{_NOTES} is not what was written")
+        return dict(found)
     except (FileNotFoundError, ValueError, TypeError) as error:
         raise ValueError(f"the checkpoint {path} is damaged: {error}") from None
 

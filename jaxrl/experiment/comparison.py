@@ -220,6 +220,17 @@ def _labelled(runs: Any) -> dict[str, list[Run]]:
         for point, part in (pair for run in own for pair in run._by_point()):
             name = ", ".join(filter(None, [str(label), settings_text(point)]))
             labelled.setdefault(name, []).append(part)
+    for label, own in labelled.items():
+        seen = set()
+        for run in own:
+            settings = {**run._settings} | {"seeds": None, "sweep": None}
+            for member in run.members:
+                if (key := repr((settings, member))) in seen:
+                    raise ValueError(
+                        f"runs[{label!r}] has seed {member['seed']} twice with the same settings, "
+                        "which would narrow its interval; give each run other seeds"
+                    )
+                seen.add(key)
     if len({run._unit for own in labelled.values() for run in own}) > 1:
         raise ValueError("runs has budgets of steps and of episodes, which do not compare")
     return labelled

@@ -147,22 +147,25 @@ def check_fits(template: Any, layouts: Sequence[Layout]) -> None:
     def per_member(tree: PyTree) -> int:
         return sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
-    default, held = jax.local_devices()[0], {}  # type: ignore[var-annotated]
+    # The host holds a copy of all members to save them, and CPU devices share its memory.
+    default = jax.local_devices()[0]
+    held: dict[Any, int] = {None: sum(layout.count for layout in layouts)}
     for layout in layouts:
         mesh = layout.mesh
         for device in [default] if mesh is None else mesh.local_devices:
-            pool = device if device.memory_stats() else None  # CPU devices share the host's.
+            pool = device if device.memory_stats() else None
             rows = 1 if mesh is None else mesh.shape[MEMBERS]
             held[pool] = held.get(pool, 0) + layout.padded // rows
     for pool, members in held.items():
         stats = pool and pool.memory_stats()
         free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else memory.available()
         if (needed := members * per_member(template)) > free:
-            buffer = members * per_member(getattr(template, "buffer", None))
+            buffer = size(per_member(getattr(template, "buffer", None)))
             raise ValueError(
-                f"this run needs {needed:,} bytes ({size(needed)}) on {pool or 'the host'}, of "
-                f"which {size(buffer)} are replay, but {size(max(free, 0))} are free; lower "
-                "config.buffer_size, or train fewer seeds at once"
+                f"this run needs {needed:,} bytes ({size(needed)}) on "
+                f"{pool or 'the host, with the copy that is saved'}, but {size(max(free, 0))} are "
+                f"free. Each seed's replay takes {buffer}; lower config.buffer_size, or train "
+                "fewer seeds at once"
             )
 
 

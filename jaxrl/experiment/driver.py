@@ -26,7 +26,7 @@ from jaxrl.ope import SupportWarning
 from jaxrl.trees import take
 
 # How long the groups should train between looks at the bar, the clock and the signals.
-_CALL_SECONDS = 0.25
+_CALL_SECONDS, _FIRST_TURNS = 0.25, 8
 # The bar shows the first of these that a row has.
 _SHOWN = {
     "evaluation/return_mean": "return {:.1f}",
@@ -41,12 +41,14 @@ class Plan:
     """How long a run trains, and what happens along the way.
 
     `total`, `eval_every` and `checkpoint_every` count in `unit`, which is a key of the history.
-    A turn of the loop is `num_envs` steps. With a budget of epochs, `epoch` is the updates in one.
+    A turn of the loop is `num_envs` steps, and the first `idle_turns` make no updates. With a budget
+    of epochs, `epoch` is the updates in one.
     """
 
     unit: Literal["step", "episodes"]
     total: int
     num_envs: int
+    idle_turns: int
     eval_every: int
     scorer: Scorer | None
     evaluators: Mapping[str, rows.Evaluator]
@@ -80,7 +82,7 @@ class Driver:
         self._doubts: list[str] = []
         self._bar_unit = (plan.epoch and plan.batch_size) or 1
         self._setup_seconds: float | None = None
-        self._call_turns = 16
+        self._call_turns = _FIRST_TURNS
 
     def open(self, start: Progress | None) -> None:
         """Starts afresh, or from where the run had come to."""
@@ -213,6 +215,8 @@ class Driver:
             else:
                 until = goal
                 check_turns(turn + length)
+            if turn < self._plan.idle_turns:
+                length = min(length, self._plan.idle_turns - turn)
             is_logged = turn * self._plan.num_envs == (logged[i]["step"] if logged else 0)
             group.advance(length, until, clear=is_logged)
 
@@ -221,7 +225,9 @@ class Driver:
         # The result does not depend on these lengths, so they can follow the clock.
         if taken := int(np.subtract(self._groups.turns, before).max()):
             suited = int(taken * _CALL_SECONDS / seconds)
-            self._call_turns = self._hosts.most(max(1, min(suited, 16 * self._call_turns)))
+            self._call_turns = self._hosts.most(max(1, min(suited, 8 * self._call_turns)))
+        if self._plan.idle_turns in self._groups.turns:  # Their speed says nothing of the rest's.
+            self._call_turns = _FIRST_TURNS
         self._bar.update(self._bar_unit * self._position - self._bar.n)
         return seconds
 
@@ -334,6 +340,7 @@ class Driver:
 
     def _close(self) -> None:
         """Saves. What no checkpoint holds stays in the Run, for `resume`."""
+        self._signals.hold()
         self._publish()
         is_saved = False
         try:

@@ -32,6 +32,11 @@ _SETTINGS = {
 }
 # It also holds one of these, or both.
 _SOURCES = {"env": {"name": str, "built_in": bool, "settings": dict}, "data": {"spaces": dict}}
+# The arguments of the last call of `train` that `options.json` keeps.
+OPTIONS = (
+    *("steps", "episodes", "epochs", "held_out", "checkpoint_every", "keep_best"),
+    *("eval_every", "eval_episodes", "eval_max_steps", "target_returns"),
+)
 
 
 class Folder:
@@ -40,6 +45,7 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = pathlib.Path(path).expanduser().absolute()
         self._manifest = self.path / "run.json"
+        self._options = self.path / "options.json"
         self._history = self.path / "history.jsonl"
         self._checkpoints = self.path / "checkpoints"
 
@@ -111,6 +117,21 @@ class Folder:
                 raise ValueError(f"{self._manifest} is damaged: its {name} are {values!r}")
         return settings
 
+    def keep_options(self, options: Mapping[str, Any]) -> None:
+        """Notes how the run is being trained. A full disk is told of by the next save."""
+        with contextlib.suppress(OSError):
+            _replace(self._options, json.dumps(options, indent=2) + "\n")
+
+    def read_options(self) -> dict[str, Any]:
+        """What `keep_options` was last given, unchecked."""
+        try:
+            options = dict(json.loads(self._options.read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{self._options} is damaged: {error}; delete it") from None
+        return {name: options[name] for name in OPTIONS if name in options}
+
     def _check(self, value: Any, schema: Any, name: str = "") -> None:
         if not isinstance(value, dict if isinstance(schema, dict) else schema):
             raise ValueError(f"{self._manifest} is damaged: {name[1:]} is {value!r}")
@@ -119,7 +140,8 @@ class Folder:
 
     def read_history(self) -> list[Row]:
         """Returns the rows. A last line that a killed process left unfinished is not one."""
-        lines = self._history.read_bytes().split(b"\n") if self._history.exists() else []
+        content = self._history.read_bytes() if self._history.exists() else b""
+        lines = content.rstrip(b"\0").split(b"\n")  # A power cut can leave zeros at the end.
         rows = []
         for number, line in enumerate(lines, 1):
             if not line.strip():
@@ -173,7 +195,7 @@ class Folder:
         """Those of a process that was killed."""
         for draft in self._checkpoints.glob(".*.tmp"):
             shutil.rmtree(draft, ignore_errors=True)
-        for file in (self._manifest, self._history):
+        for file in (self._manifest, self._options, self._history):
             for draft in self.path.glob(f".{file.name}.*.tmp"):
                 draft.unlink()
 

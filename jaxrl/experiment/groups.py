@@ -130,8 +130,16 @@ class Groups(Sequence[Group]):
         if len(queues) == 1:
             work(*queues.values())
             return
-        with concurrent.futures.ThreadPoolExecutor(len(queues)) as pool:
-            list(pool.map(work, queues.values()))
+        pool = concurrent.futures.ThreadPoolExecutor(len(queues))
+        tasks = [pool.submit(work, queue) for queue in queues.values()]
+        pool.shutdown(wait=False)
+        try:
+            concurrent.futures.wait(tasks)
+        except KeyboardInterrupt:  # A second Ctrl-C waits only for the envs that are not hung.
+            concurrent.futures.wait(tasks, timeout=2)
+            raise
+        for task in tasks:
+            task.result()
 
     def state(self) -> Any:
         """A copy of the algorithm's state, which further training will not consume."""

@@ -14,7 +14,7 @@ from jaxrl.experiment import descriptions, inheritance, loading, progress, rows,
 from jaxrl.experiment.best import Best
 from jaxrl.experiment.devices import Devices
 from jaxrl.experiment.driver import Driver, Plan
-from jaxrl.experiment.folder import Folder
+from jaxrl.experiment.folder import OPTIONS, Folder
 from jaxrl.experiment.groups import Groups
 from jaxrl.experiment.hosts import Hosts
 from jaxrl.experiment.progress import Progress, Saver
@@ -52,6 +52,8 @@ def launch(call: SimpleNamespace, earlier: Run | None) -> Run:
         with hosts.together():
             start = _starting_point(folder, earlier, groups, setup.config)
             _check_start(call, folder, start, hosts)
+        if folder and hosts.is_writer:
+            folder.keep_options(_options(call, plan))
         if not hosts.agree(-1 if start is None else start.steps):
             raise ValueError("out must be on a file system that all hosts share")
 
@@ -99,6 +101,7 @@ def _plan(call: SimpleNamespace, setup: setups.Setup, devices: Devices) -> Plan:
         unit="step" if call.episodes is None else "episodes",
         total=total,
         num_envs=setup.num_envs,
+        idle_turns=setup.idle_turns,
         eval_every=unit * (call.eval_every or every),
         scorer=scorer,
         evaluators=call.evaluators or {},
@@ -187,6 +190,15 @@ def _arguments(call: SimpleNamespace, setup: setups.Setup, run: Run) -> dict[str
     kept = {name: value for name, value in vars(call).items() if name not in _ORIGINS}
     kept |= {"out": run.out, "sweep": setup.members.sweep}
     return kept if call.state is None else kept | {"config": setup.config}
+
+
+def _options(call: SimpleNamespace, plan: Plan) -> dict[str, Any]:
+    """The plain arguments that do not change what is learned, for `resume` after `load`."""
+    options = {name: getattr(call, name) for name in OPTIONS}
+    if not (call.episodes or call.epochs):
+        options["steps"] = plan.total
+    is_share = isinstance(call.held_out, int | float | np.floating)
+    return options | {"held_out": float(call.held_out) if is_share else None}
 
 
 def _announce(call: SimpleNamespace, setup: setups.Setup, run: Run) -> None:

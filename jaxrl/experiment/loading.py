@@ -56,7 +56,7 @@ def load(
         _rebuild(run, folder, stored)
     except (ValueError, TypeError) as problem:
         run._problem = problem
-    run._arguments = _arguments(run, stored)
+    run._arguments = _arguments(run, stored) | folder.read_options()
     return run
 
 
@@ -142,5 +142,4 @@ def _arguments(run: Run, stored: Mapping[str, Any]) -> dict[str, Any]:
         "seeds": len(run.seeds),
         "sweep": run.sweep,
         "out": run.out,
-        "keep_best": run._best and run._best.rule,
     }

@@ -58,10 +58,15 @@ def _read(
 
     state = checkpoints.restore(path, "state", template, config)
     best, notes = None, checkpoints.notes(path)
-    if "keep_best" in notes:
-        best = Best(notes["keep_best"], notes["best_rows"])
-        if max(best.rows, default=-1) >= len(history):
-            raise ValueError(f"the history in {folder.path} is damaged: it lacks its best rows")
+    if len(history) < notes.get("rows", 0):
+        lost = (
+            f"{folder.path} has {len(history)} of the {notes['rows']} rows of history that it had"
+        )
+        if notes.get("best"):
+            raise ValueError(f"{lost}, so it is damaged: its best states have lost their rows")
+        Alerts()("history", lost)
+    if notes.get("best"):
+        best = Best(*notes["best"])
         if best.rows:
             kept = jax.device_put(checkpoints.restore(path, "best", template, config))
             best = dataclasses.replace(best, state=kept)
@@ -123,10 +128,9 @@ class Saver:
         return steps <= self._steps
 
     def _write(self, folder: Folder, now: Progress) -> bool:
-        parts, notes = {"state": now.state, "loop": now.loop}, {}
-        if now.best:
-            notes = {"keep_best": now.best.rule, "best_rows": now.best.rows}
-            parts |= {"best": now.best.state} if now.best.rows else {}
+        parts = {"state": now.state, "loop": now.loop}
+        parts |= {"best": now.best.state} if now.best and now.best.rows else {}
+        notes = {"rows": len(now.history), "best": now.best and [now.best.rule, now.best.rows]}
         try:
             if self._hosts.is_writer:
                 folder.save_checkpoint(now.steps, parts, notes)

@@ -138,7 +138,7 @@ class Run:
 
         Args:
             **changes: Arguments of `train` that differ from the run's, such as a larger total of
-                `steps`, or a new `out`. After `load`, give `steps`, and any `data`, again.
+                `steps`, or a new `out`. After `load`, give any `data` and hooks again.
         """
         from jaxrl.experiment import training  # Which imports this module.
 

@@ -23,7 +23,7 @@ from jaxrl.experiment.held_out import HeldOut, split
 from jaxrl.experiment.members import Members, check_same_batches, checked_sweep
 from jaxrl.experiment.scoring import open_eval_env
 from jaxrl.experiment.seeds import Start, first_state
-from jaxrl.loops import prefill
+from jaxrl.loops import learner, prefill
 from jaxrl.loops.host_online import Hosted, HostOnline
 from jaxrl.loops.learner import Learner
 from jaxrl.loops.offline import Offline, check_data
@@ -48,6 +48,7 @@ class Setup:
         groups: A function from the devices to the members' Groups.
         described: The stored form of the env, the data and the loop.
         num_envs: The steps that one turn of the loop counts for.
+        idle_turns: The turns before the first update, as far as the settings tell.
         tuned_steps: The budget of the tuned settings, if those are used.
         held_out: What scores a state on the episodes that are not learned from.
         batch_size: The examples in an update from data, if the sampler tells.
@@ -61,6 +62,7 @@ class Setup:
     groups: Callable[[Devices], Groups]
     described: dict[str, Any]
     num_envs: int = 1
+    idle_turns: int = 0
     tuned_steps: int | None = None
     held_out: HeldOut | None = None
     batch_size: int | None = None
@@ -111,6 +113,7 @@ def online(call: SimpleNamespace, closing: contextlib.ExitStack) -> Setup:
             "loop": {name: getattr(loop, name) for name in SCHEDULE},
         },
         num_envs=loop.num_envs,
+        idle_turns=learner.turns(loop, max(loop.warmup, getattr(config, "batch_size", 0))),
         tuned_steps=preset.steps if preset else None,
     )
 

@@ -18,7 +18,7 @@ class Signals:
     def __init__(self) -> None:
         self.heard = 0
         self._handlers: dict[int, Any] = {}
-        self._is_open = False
+        self._is_open = self._is_held = False
 
     def __enter__(self) -> Self:
         is_main = threading.current_thread() is threading.main_thread()
@@ -42,6 +42,10 @@ class Signals:
         finally:
             self._is_open = False
 
+    def hold(self) -> None:
+        """From now on nothing gets through, so that an impatient second Ctrl-C spoils no save."""
+        self._is_held = True
+
     def pass_on(self, run: Any) -> None:
         """Does what the signal would have done, except that a notebook or a prompt goes on."""
         handler = self._handlers.get(self.heard)
@@ -59,7 +63,7 @@ class Signals:
     def _hear(self, number: int, _: Any) -> None:
         is_urgent = self._is_open or (self.heard and number == signal.SIGINT)
         self.heard, self._is_open = self.heard or number, False
-        if is_urgent:
+        if is_urgent and not self._is_held:
             raise KeyboardInterrupt
 
 

@@ -34,7 +34,7 @@ class TestResume:
         assert run.resume(steps=200) is run
         run.resume(out=tmp_path / "a").resume(steps=300).resume(steps=400, out=tmp_path / "b")
         assert (jaxrl.load(tmp_path / "a").steps, run.out) == (300, tmp_path / "b")
-        loaded = jaxrl.load(tmp_path / "b").resume(steps=500, eval_every=100, progress=False)
+        loaded = jaxrl.load(tmp_path / "b").resume(steps=500, progress=False)
         assert_identical(loaded.state, whole.state)
         np.testing.assert_equal(timeless(jaxrl.load(run.out).history), timeless(whole.history))
 
@@ -49,11 +49,12 @@ class TestResume:
         assert_identical(run.resume(steps=300).state, train(seeds=2, steps=300).state)
 
     def test_a_loaded_run_on_data_needs_its_data(self, tmp_path):
-        train(env=None, data=DATA, steps=5, out=tmp_path)
+        options = {"env": None, "data": DATA, "held_out": 0.3}
+        train(steps=5, out=tmp_path, **options)
         with pytest.raises(TypeError, match="data is needed again"):
             jaxrl.load(tmp_path).resume(steps=9)
         run = jaxrl.load(tmp_path).resume(steps=9, data=DATA, progress=False)
-        assert_identical(run.state, train(env=None, data=DATA, steps=9).state)
+        assert_identical(run.state, train(steps=9, **options).state)
 
 
 class TestStartingFromAState:

@@ -184,6 +184,16 @@ class TestDamage:
         with pytest.raises(ValueError, match=r"history\.jsonl, line 5"):
             jaxrl.load(sample)
 
+    def test_lost_rows_and_changed_notes_are_noticed(self, tmp_path):
+        train(out=tmp_path)
+        history, notes = tmp_path / "history.jsonl", tmp_path / "checkpoints/200/notes.json"
+        history.write_text(history.read_text().splitlines()[0] + "\n\0\0\0")
+        with pytest.warns(RuntimeWarning, match="has 1 of the 2 rows of history"):
+            jaxrl.load(tmp_path)
+        notes.write_text(notes.read_text().replace("rows", "rowz"))
+        with pytest.raises(ValueError, match=r"damaged: notes\.json"):
+            jaxrl.load(tmp_path).policy()
+
     def test_files_that_an_editor_saved_again_read_the_same(self, sample):
         for name in ("run.json", "history.jsonl"):
             text = (sample / name).read_text()

@@ -69,7 +69,7 @@ def test_kills_in_mid_save_lose_nothing_and_leave_no_lock(start, tmp_path):
         keys = [(row["step"], row["seed"]) for row in run.history]
         assert keys == [(50 * (i // 2 + 1), i % 2) for i in range(len(keys))]
     assert_resumes_exactly(tmp_path)
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["8000"]
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["3000"]
 
 
 def test_at_a_prompt_ctrl_c_returns_a_run_that_resumes(start):

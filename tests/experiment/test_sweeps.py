@@ -70,7 +70,7 @@ def test_sweeps_work_by_episodes_and_on_data():
         ({"loggers": [print]}, "each of loggers must have"),
         (
             {"config": TINY.replace(buffer_size=2**30), "seeds": 1000},
-            r"needs 55,834,57\d,\d+,\d+ bytes .* config.buffer_size",  # 13 words a row.
+            r"needs 111,669,15\d,\d+,\d+ bytes .* config.buffer_size",  # 2 × 13 words a row.
         ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -155,11 +155,11 @@ class TestKeepBest:
         assert_identical(resumed.best.state, whole.best.state)
 
 
-def made_up(scores, env="A"):
+def made_up(scores, env="A", first=0):
     """A run whose seeds end on these scores, after half of them. NaN has diverged."""
     settings = {"algorithm": {"name": "x"}, "env": {"name": env}, "budget": "step", "sweep": {}}
-    run = Run(settings | {"seeds": list(range(len(scores)))}, None)
-    for step, (seed, score) in itertools.product((5, 10), enumerate(scores)):
+    run = Run(settings | {"seeds": list(range(first, first + len(scores)))}, None)
+    for step, (seed, score) in itertools.product((5, 10), enumerate(scores, first)):
         row = {"step": step, "seed": seed, "diverged": int(np.isnan(score))}
         run.history.append(row | {"evaluation/return_mean": score * step / 10})
     return run
@@ -169,7 +169,7 @@ class TestCompare:
     def test_it_agrees_with_scipy(self, tmp_path):
         a, b = np.random.default_rng(0).normal([[0], [50]], [[1], [10]], (2, 10))
         found = jaxrl.compare(
-            {"ours": [made_up(a[:4]), made_up(a[4:]), made_up(b, "B")]},
+            {"ours": [made_up(a[:4]), made_up(a[4:], first=4), made_up(b, "B")]},
             normalize={"A": (0, 1), "B": (0, 10)},
             resamples=20_000,
         )
@@ -199,6 +199,7 @@ class TestCompare:
         ("runs", "options", "message"),
         [
             ([made_up([1])], {}, "runs must map labels"),
+            ({"a": [made_up([1]), made_up([1, 2])]}, {}, "has seed 0 twice"),
             ({"a": "runs/a"}, {}, r"runs\['a'\] must be a Run"),
             ({"a": made_up([1]), "b": made_up([1], "B")}, {}, r"runs\['a'\] has no run in B"),
             ({"a": [made_up([1]), made_up([1], "B")]}, {}, r"normalize\['A'\] must be"),

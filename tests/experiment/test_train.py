@@ -259,6 +259,12 @@ class TestResuming:
         assert 0 < jaxrl.load(tmp_path).steps < 100
         np.testing.assert_equal(timeless(train(out=tmp_path).history), timeless(train().history))
 
+    def test_the_first_call_after_a_quick_warmup_is_short(self, monkeypatch):
+        advance, lengths = seeding.advance, []
+        monkeypatch.setattr(seeding, "advance", lambda *x: lengths.append(x[2]) or advance(*x))
+        train_spy(steps=6000, eval_every=6000, warmup=5000)
+        assert lengths[np.cumsum(lengths).tolist().index(5000) + 1] == 8
+
     def test_other_settings_are_refused_with_the_differences(self, tmp_path):
         train(out=tmp_path)
         before = (tmp_path / "history.jsonl").read_text()

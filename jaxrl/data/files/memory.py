@@ -7,8 +7,8 @@ from typing import Any
 
 from jaxrl.data.summaries import size
 
-# A container's limit, in the two versions of Linux's control groups. psutil reports the host's.
-_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# Where each version of Linux's control groups keeps a limit. psutil reports the host's memory.
+_LIMITS = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}
 # Reading holds a file's arrays, and for a while the Episodes made of them too.
 _COPIES = 2
 
@@ -18,10 +18,23 @@ def available() -> int:
     import psutil
 
     free = [psutil.virtual_memory().available]
-    for limit in map(pathlib.Path, _LIMITS):
+    for limit in _limit_files():
         if limit.is_file() and (text := limit.read_text().strip()).isdecimal():
             free.append(int(text) - psutil.Process().memory_info().rss)
     return int(min(free))
+
+
+def _limit_files() -> list[pathlib.Path]:
+    """A container's, and those of the groups that a scheduler has put this process in."""
+    own = pathlib.Path("/proc/self/cgroup")
+    lines = own.read_text().splitlines() if own.is_file() else []
+    paths = [pathlib.Path(line.split(":", 2)[-1].lstrip("/")) for line in lines if _counts(line)]
+    groups = {pathlib.Path(), *paths, *(parent for path in paths for parent in path.parents)}
+    return [root / group / name for root, name in _LIMITS.items() for group in groups]
+
+
+def _counts(line: str) -> bool:
+    return "::" in line or ":memory:" in line
 
 
 def bytes_of(shape: tuple[int, ...], dtype: Any) -> int:
