@@ -20,7 +20,7 @@ DATASETS = ("with expert episodes", "random alone")
 _ORIGINAL = {"weighting": "absolute", "max_weight": 100, "normalize_observations": False}
 _PAPER = {"inverse_temperature": 0.06, "actor_learning_rate": 1e-4, "terminals": False}
 _RELEASED = {"inverse_temperature": 3, "actor_learning_rate": 3e-4, "value_temperature": 5}
-# Each one's algorithm, updates, and changes to the defaults.
+# Each one's algorithm, updates, and changes to the defaults. Changed ones get the first seed alone.
 METHODS: dict[str, tuple[Any, int, dict[str, Any]]] = {
     "BC on all the data": (bc, 20_000, {}),
     "BC on the demonstrations": (bc, 20_000, {}),
@@ -44,7 +44,7 @@ def _learn(name: str, offline: Episodes, shown: Episodes, seed: int) -> jaxrl.Po
     return run.policy()
 
 
-def measure(policies: pathlib.Path, job: tuple[str, int]) -> dict[Any, float]:
+def measure(policies: pathlib.Path, first_seed: int, job: tuple[str, int]) -> dict[Any, float]:
     """Mean returns, by method and dataset. A seed has its own data, training and evaluation."""
     env, seed = job
     parts = offline_data.for_imitation(policies, env, seed)
@@ -60,6 +60,8 @@ def measure(policies: pathlib.Path, job: tuple[str, int]) -> dict[Any, float]:
     }
     mixed = jaxrl.data.mix(random, expert=parts["good"])
     for name, (_, _, changes) in METHODS.items():
+        if changes and seed != first_seed:
+            continue
         if changes == {"terminals": False} and not random.terminated.any():
             continue
         for dataset, offline in zip(DATASETS, (mixed, random), strict=True):
@@ -71,10 +73,11 @@ def measure(policies: pathlib.Path, job: tuple[str, int]) -> dict[Any, float]:
 
 def print_table(env: str, results: list[dict[Any, float]]) -> None:
     def cell(key: tuple[str, str]) -> str:
-        if key not in results[0]:
+        if not (own := [r for r in results if key in r]):
             return "not run"
-        scores = [100 * (r[key] - r["random"]) / (r["expert"] - r["random"]) for r in results]
-        return f"{np.mean(scores):.1f} ({'; '.join(str(round(score)) for score in scores)})"
+        scores = [100 * (r[key] - r["random"]) / (r["expert"] - r["random"]) for r in own]
+        each = "; ".join(str(round(score)) for score in scores)
+        return f"{np.mean(scores):.1f}" + f" ({each})" * (len(own) > 1)
 
     low, high = (np.mean([r[name] for r in results]) for name in ("random", "expert"))
     rows = [
@@ -102,7 +105,7 @@ def main(
         cores: How many seeds train at once, each on a core of its own.
     """
     jobs = [(env, seed + i) for env in envs for i in range(seeds)]
-    done = workers.each(functools.partial(measure, policies), jobs, cores)
+    done = workers.each(functools.partial(measure, policies, seed), jobs, cores)
     print(report.machine(), end="\n\n")
     for env in envs:
         print_table(env, [result for job, result in zip(jobs, done, strict=True) if job[0] == env])

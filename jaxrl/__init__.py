@@ -1,6 +1,6 @@
 """Reinforcement learning as pure JAX functions."""
 
-from jaxrl import algorithms, data, envs, loggers, loops, networks, ope, types
+from jaxrl import algorithms, data, envs, loggers, loops, networks, ope, testing, types
 from jaxrl._version import __version__
 from jaxrl.experiment import Comparison, Run, compare, export, load, record, train
 from jaxrl.loops import Actor, async_run_episode, collect, evaluate, run_episode
@@ -36,6 +36,7 @@ __all__ = [
     "record",
     "run_episode",
     "static",
+    "testing",
     "train",
     "types",
 ]

@@ -8,7 +8,18 @@ import numpy as np
 import optax
 
 import jaxrl
-from jaxrl.algorithms import bc, decision_transformer, dilo, dqn, logged_dqn, recoil, sac
+from jaxrl.algorithms import (
+    bc,
+    decision_transformer,
+    dilo,
+    dqn,
+    iql,
+    logged_dqn,
+    ppo,
+    recoil,
+    sac,
+    td3,
+)
 from jaxrl.networks import from_state_dict
 
 # Optax's counterparts of PyTorch's optimisers, at PyTorch's defaults.
@@ -26,6 +37,9 @@ EXACT_BETAS = 7 / 8, 31 / 32
 TINY = dqn.Config(hidden=(8,), batch_size=4, buffer_size=50, target_period=7, epsilon_steps=100)
 TINY_LOGGED = logged_dqn.Config(hidden=(8,), batch_size=4)
 TINY_SAC = sac.Config(hidden=(8,), batch_size=4, buffer_size=50)
+TINY_TD3 = td3.Config(hidden=(8,), batch_size=4, buffer_size=50)
+TINY_IQL = iql.Config(hidden=(8,), batch_size=4, buffer_size=50)
+TINY_PPO = ppo.Config(hidden=(8,), rollout_steps=4, epochs=2, minibatches=2)
 TINY_DT = decision_transformer.Config(
     width=8, layers=1, context=3, batch_size=4, learning_rate=1e-3, warmup_updates=2
 )

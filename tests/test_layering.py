@@ -16,7 +16,7 @@ LAYERS = [
     *("_version", "extras", "figures", "settings", "draws", "trees", "sharding"),
     *("spaces", "types"),
     *("networks", "envs", "data", "algorithms", "loops", "ope"),
-    *("alerts", "loggers", "experiment"),
+    *("alerts", "loggers", "experiment", "testing"),
     *("__init__", "cli", "__main__"),
 ]
 HOST_MODULES = {"os", "pathlib", "shutil", "sys", "time", "tqdm", "warnings", "logging"}

@@ -2,7 +2,18 @@
 
 from typing import Any
 
-from jaxrl.algorithms import bc, decision_transformer, dilo, dqn, logged_dqn, recoil, sac
+from jaxrl.algorithms import (
+    bc,
+    decision_transformer,
+    dilo,
+    dqn,
+    iql,
+    logged_dqn,
+    ppo,
+    recoil,
+    sac,
+    td3,
+)
 from jaxrl.algorithms.tuning import Tuned, tuned
 
 __all__ = [
@@ -11,9 +22,12 @@ __all__ = [
     "decision_transformer",
     "dilo",
     "dqn",
+    "iql",
     "logged_dqn",
+    "ppo",
     "recoil",
     "sac",
+    "td3",
     "tuned",
 ]
 
@@ -23,7 +37,10 @@ BUILT_IN: dict[str, Any] = {
     "decision_transformer": decision_transformer,
     "dilo": dilo,
     "dqn": dqn,
+    "iql": iql,
     "logged_dqn": logged_dqn,
+    "ppo": ppo,
     "recoil": recoil,
     "sac": sac,
+    "td3": td3,
 }

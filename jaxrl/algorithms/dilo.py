@@ -28,7 +28,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import imitation, schedules, supervised
+from jaxrl.algorithms import actors, imitation, schedules, supervised
 from jaxrl.algorithms.batches import future, mean_loss
 from jaxrl.algorithms.imitation import Batch, descend
 from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
@@ -248,7 +248,7 @@ def actor_loss(
     space, seen = state.spec.action, inputs(state, offline.observation)
     outputs = _actor(state.config, state.spec, params)(seen, dropout_key)
     if isinstance(space, Discrete):
-        return mean_loss(offline, weights * imitation.cross_entropy(state.spec, outputs, offline))
+        return mean_loss(offline, weights * actors.cross_entropy(state.spec, outputs, offline))
     errors = jnp.tanh(outputs) - supervised.encode_action(space, offline.action)
     return mean_loss(offline, weights * jnp.square(errors).sum(axis=-1))
 
@@ -296,7 +296,7 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the policy. With `explore`, it samples discrete actions."""
     actor = _actor(state.config, state.spec, state.params["actor"])
-    return imitation.Imitator(actor, None, state.normalizer, state.spec, explore)
+    return actors.ActorPolicy(actor, None, state.normalizer, state.spec, explore)
 
 
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
@@ -337,14 +337,14 @@ def _twins(
 
 def _baseline(config: Config, spec: Spec, params: PyTree) -> Function:
     spaces = input_spaces(spec)
-    return imitation.network("baseline", params, config.baseline, MLP(config.hidden, 1), spaces)
+    return actors.network("baseline", params, config.baseline, MLP(config.hidden, 1), spaces)
 
 
 def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
     default = MLP(config.hidden, supervised.action_size(spec.action))
-    return imitation.network("actor", params, config.actor, default, input_spaces(spec))
+    return actors.network("actor", params, config.actor, default, input_spaces(spec))
 
 
 def _value(config: Config, spec: Spec, params: PyTree) -> Function:
     spaces = (input_spaces(spec),) * 2
-    return imitation.network("value", params, config.value, MLP(config.hidden, 1), spaces)
+    return actors.network("value", params, config.value, MLP(config.hidden, 1), spaces)

@@ -1,4 +1,4 @@
-"""What DILO and ReCOIL share: two datasets, their networks' inputs, and weighted cloning."""
+"""What DILO and ReCOIL share: two datasets, twin values, and weighted cloning."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -6,20 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
-from flax import linen as nn
-from flax import struct
 
-from jaxrl.algorithms import off_policy, schedules, steps, supervised
+from jaxrl.algorithms import off_policy, schedules, steps
 from jaxrl.algorithms.batches import check_rows, check_shape
-from jaxrl.algorithms.normalizer import Normalizer, inputs
+from jaxrl.algorithms.normalizer import Normalizer
 from jaxrl.data import Episodes, PairedSampler
 from jaxrl.data.mixing import aligned, as_read
-from jaxrl.networks.cnn import with_encoder
-from jaxrl.networks.distributions import ClippedNormal, allowed
 from jaxrl.networks.function import Function
 from jaxrl.settings import check_choice, check_number, check_size
-from jaxrl.types import Box, Distribution, Metrics, Policy, PyTree, Spec, TimeStep, Transition
+from jaxrl.types import Metrics, PyTree, Spec, Transition
 
 Batch = Mapping[str, Transition]
 
@@ -94,15 +89,6 @@ def by_mark(offline: Transition, values: jax.Array) -> tuple[jax.Array, jax.Arra
     return values.mean(where=marks), values.mean(where=~marks)
 
 
-def network(
-    name: str, params: PyTree, own: nn.Module | None, default: Any, spaces: PyTree
-) -> Function:
-    """The user's network of that name, or the default, as a function of inputs in `spaces`."""
-    demand = f"{name} must give {default.outputs} per row"
-    module = own or with_encoder(default, spaces)
-    return Function.of(params, module, spaces, False, default.outputs, demand)
-
-
 def side_by_side(twins: list[Function], inputs: PyTree, dropout_key: Any) -> jax.Array:
     """Each network's one value per row, along a new first axis."""
     keys = [None if dropout_key is None else jax.random.fold_in(dropout_key, i) for i in range(2)]
@@ -152,14 +138,6 @@ def weight_findings(config: Any, metrics: Mapping[str, Any]) -> list[str]:
     return []
 
 
-def cross_entropy(spec: Spec, logits: jax.Array, batch: Transition) -> jax.Array:
-    """−log π(a|s) for discrete actions. One that was taken against its mask counts as legal."""
-    taken = supervised.encode_action(spec.action, batch.action)
-    legal = None if batch.mask is None else allowed(batch.mask) | (taken > 0)
-    logits = supervised.predicted_action(spec.action, logits, legal)
-    return jnp.asarray(optax.softmax_cross_entropy(logits, taken))
-
-
 def descend(state: Any, name: str, loss: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     """Steps one entry of the parameters down a loss, and returns what the loss did."""
     return steps.descend(state, name, _rate(state, name), loss, *args)
@@ -175,26 +153,3 @@ def _rate(state: Any, name: str) -> Any:
     if name != "actor":
         return config.learning_rate
     return schedules.decayed(config.actor_learning_rate, config, state.updates, schedules.cosine)
-
-
-class Imitator(Policy):
-    """Takes the actor's best action; or with `explore` samples, unless it has no spread.
-
-    Attributes:
-        actor: A function from inputs to logits, or to continuous actions before a tanh.
-        log_std: The spread of continuous actions around that, on the scale of [−1, 1].
-    """
-
-    actor: Function
-    log_std: jax.Array | None
-    normalizer: Normalizer
-    spec: Spec = struct.field(pytree_node=False)
-    explore: bool = struct.field(pytree_node=False)
-
-    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
-        outputs, space = self.actor(inputs(self, timestep.observation)), self.spec.action
-        if self.explore and isinstance(space, Box) and self.log_std is not None:
-            mean, log_std = (x.reshape(space.shape) for x in (jnp.tanh(outputs), self.log_std))
-            return ClippedNormal(mean, log_std, space)
-        temperature = supervised.temperature_of(self.explore, 1.0)
-        return supervised.distribution(space, outputs, timestep.mask, temperature)

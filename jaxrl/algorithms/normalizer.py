@@ -13,7 +13,7 @@ from jaxrl.data import Episodes, columns
 from jaxrl.data.episodes import check_episodes
 from jaxrl.networks import CNN, calling
 from jaxrl.networks.feature_types import FeatureTypes
-from jaxrl.types import Box, Discrete, Features, PyTree, Spec
+from jaxrl.types import Box, Discrete, Features, PyTree, Spec, Transition
 
 
 class Normalizer(struct.PyTreeNode):
@@ -54,6 +54,24 @@ class Normalizer(struct.PyTreeNode):
             stds.append(jnp.array(np.where(std > 0, std + 1e-6, 1), jnp.float32))
         mean, std = (jax.tree.unflatten(jax.tree.structure(column), x) for x in (means, stds))
         return cls(mean, std, feature_typing.fit(spec, data))
+
+    def toward(self, spec: Spec, batch: Transition, share: jax.Array) -> Self:
+        """The statistics of a mix of all rows so far with a batch, which makes up this share.
+
+        An entry that has not varied keeps a `std` of 0.01, so that its first change is no shock.
+        """
+
+        def mixed(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> tuple[Any, Any]:
+            if not _is_scaled(space):
+                return mean, std
+            x = x.reshape(-1, *space.shape).astype(jnp.float32)
+            gap = x.mean(axis=0) - mean
+            variance = (1 - share) * (std**2 + share * gap**2) + share * x.var(axis=0)
+            return mean + share * gap, jnp.maximum(jnp.sqrt(variance), 0.01)
+
+        pairs = jax.tree.map(mixed, spec.observation, batch.observation, self.mean, self.std)
+        mean, std = jax.tree.transpose(jax.tree.structure(self.mean), None, pairs)
+        return self.replace(mean=mean, std=std)
 
     def __call__(self, spec: Spec, observation: PyTree) -> tuple[PyTree, tuple[int, ...]]:
         """Returns inputs with one batch axis, and the leading axes that were merged into it."""

@@ -6,7 +6,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import optax
-from flax import linen as nn
 
 from jaxrl.data import (
     DecisionSampler,
@@ -17,7 +16,7 @@ from jaxrl.data import (
     ReplayBuffer,
     decisions,
 )
-from jaxrl.networks.mlp import check_hidden
+from jaxrl.networks.mlp import check_networks
 from jaxrl.settings import check_choice, check_number, check_size
 from jaxrl.types import Buffer, Sampler
 
@@ -29,12 +28,7 @@ def check_learning(config: Any, networks: tuple[str, ...]) -> None:
     check_number("learning_rate", config.learning_rate, 0)
     check_number("discount", config.discount, 0, 1)
     check_number("target_rate", config.target_rate, high=1, above=0)
-    if not callable(config.optimizer):
-        raise TypeError("optimizer must be a function of the learning rate, like optax.adam")
-    for name in networks:
-        if not isinstance(network := getattr(config, name), nn.Module | None):
-            raise TypeError(f"{name} must be a flax.linen.Module instance, got {network!r}")
-    check_hidden(config.hidden)
+    check_networks(config, networks)
 
 
 def check_replay(config: Any) -> None:

@@ -27,7 +27,7 @@ from flax import linen as nn
 from flax import struct
 from jax.scipy.stats import norm
 
-from jaxrl.algorithms import imitation, schedules, supervised
+from jaxrl.algorithms import actors, imitation, schedules, supervised
 from jaxrl.algorithms.batches import mean_loss
 from jaxrl.algorithms.imitation import Batch, descend
 from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
@@ -228,7 +228,7 @@ def actor_loss(
     space, seen = state.spec.action, inputs(state, offline.observation)
     outputs = _actor(state.config, state.spec, params["network"])(seen, dropout_key)
     if isinstance(space, Discrete):
-        return mean_loss(offline, weights * imitation.cross_entropy(state.spec, outputs, offline))
+        return mean_loss(offline, weights * actors.cross_entropy(state.spec, outputs, offline))
     action, std = supervised.encode_action(space, offline.action), jnp.exp(_log_std(params))
     log_prob = norm.logpdf(action, jnp.tanh(outputs), std[None]).sum(axis=-1)
     return -mean_loss(offline, weights * log_prob)
@@ -305,7 +305,7 @@ def policy(state: State, *, explore: bool = False) -> Policy:
     params = state.params["actor"]
     actor = _actor(state.config, state.spec, params["network"])
     log_std = _log_std(params) if "log_std" in params else None
-    return imitation.Imitator(actor, log_std, state.normalizer, state.spec, explore)
+    return actors.ActorPolicy(actor, log_std, state.normalizer, state.spec, explore)
 
 
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
@@ -347,15 +347,15 @@ def _twins(
 def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
     width = supervised.action_size(spec.action)
     default = OrthogonalMLP(config.hidden, width, dropout=config.actor_dropout)
-    return imitation.network("actor", params, config.actor, default, input_spaces(spec))
+    return actors.network("actor", params, config.actor, default, input_spaces(spec))
 
 
 def _critic(config: Config, spec: Spec, params: PyTree) -> Function:
     spaces = input_spaces(spec), Box(-1, 1, (supervised.action_size(spec.action),))
     default = OrthogonalMLP(config.hidden, 1)
-    return imitation.network("critic", params, config.critic, default, spaces)
+    return actors.network("critic", params, config.critic, default, spaces)
 
 
 def _value(config: Config, spec: Spec, params: PyTree) -> Function:
     default = OrthogonalMLP(config.hidden, 1, layer_norm=config.value_layer_norm)
-    return imitation.network("value", params, config.value, default, input_spaces(spec))
+    return actors.network("value", params, config.value, default, input_spaces(spec))

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.algorithms import dqn, sac
+from jaxrl.algorithms import dqn, ppo, sac, td3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,8 @@ def tuned(algorithm: Any, env: str) -> Tuned | None:
     """Returns the tuned settings for an algorithm on the env with this id, if there are any."""
     if not isinstance(env, str):
         raise TypeError(f"env must be an id such as 'CartPole-v1', got {env!r}")
-    table = _DQN if algorithm is dqn else _SAC if algorithm is sac else {}
+    tables = [(dqn, _DQN), (ppo, _PPO), (sac, _SAC), (td3, _TD3)]
+    table = next((table for own, table in tables if own is algorithm), {})
     if env not in table:
         return None
     steps, loop, config = table[env]
@@ -119,13 +120,13 @@ _DQN: _Table = {
     ),
 }
 
-_SMALL_SAC = {"hidden": (64, 64), "batch_size": 128, "buffer_size": 100_000}
+_SMALL = {"hidden": (64, 64), "batch_size": 128, "buffer_size": 100_000}
 
 _SAC: _Table = {
     "Pendulum-v1": (
         20_000,
         {"warmup": 500},
-        _SMALL_SAC | {"learning_rate": 2e-3, "discount": 0.98},
+        _SMALL | {"learning_rate": 2e-3, "discount": 0.98},
     ),
     # Random actions reach the goal about once in 500,000 steps, and priorities make the most of it.
     "MountainCarContinuous-v0": (
@@ -143,5 +144,27 @@ _SAC: _Table = {
             "n_step": 10,
         },
     ),
-    "InvertedPendulum-v5": (50_000, {"warmup": 1000}, _SMALL_SAC | {"learning_rate": 1e-3}),
+    "InvertedPendulum-v5": (50_000, {"warmup": 1000}, _SMALL | {"learning_rate": 1e-3}),
+}
+
+_TD3: _Table = {
+    "Pendulum-v1": (
+        20_000,
+        {"warmup": 500},
+        _SMALL | {"learning_rate": 2e-3, "discount": 0.98, "target_rate": 0.02},
+    ),
+}
+
+
+def _ppo(steps: int, num_envs: int, **config: Any) -> tuple[int, dict[str, int], dict[str, Any]]:
+    """A rate that decays over the budget."""
+    decay = {"decay_updates": steps // (num_envs * config["rollout_steps"]), "decay_to": 0.02}
+    return steps, {"num_envs": num_envs}, config | decay
+
+
+_PPO: _Table = {
+    "CartPole-v1": _ppo(100_000, 16, rollout_steps=64, learning_rate=1e-3),
+    "Acrobot-v1": _ppo(500_000, 16, rollout_steps=128, learning_rate=1e-3, epochs=4),
+    "Pendulum-v1": _ppo(500_000, 16, rollout_steps=128, learning_rate=1e-3, discount=0.95),
+    "InvertedPendulum-v5": _ppo(100_000, 8, rollout_steps=128, learning_rate=1e-3),
 }

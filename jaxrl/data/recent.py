@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxrl.data.packing import Layout
 from jaxrl.data.replay import ReplayState
-from jaxrl.settings import Settings, check_size, static
+from jaxrl.settings import Settings, check_choice, check_size, static
 from jaxrl.types import PyTree
 
 
@@ -14,12 +14,18 @@ class RecentBuffer(Settings):
 
     `init` and each `add` take one step of every env. A batch has `steps` times as many rows.
     Each slot of its state holds one such step.
+
+    Attributes:
+        steps: The steps of each env in a batch.
+        overlap: Whether there is a batch after every step, or only once all its steps are new.
     """
 
     steps: int = static(default=1)
+    overlap: bool = static(default=True)
 
     def validate(self) -> None:
         check_size("steps", self.steps)
+        check_choice("overlap", self.overlap, (True, False))
 
     def init(self, rows: PyTree) -> ReplayState:
         """Allocates empty storage for as many envs as there are rows. They are not stored."""
@@ -48,8 +54,8 @@ class RecentBuffer(Settings):
         )
 
     def ready(self, state: ReplayState) -> jax.Array:
-        """Whether the buffer holds `steps` steps."""
-        return state.size == self.steps
+        """Whether the buffer holds `steps` steps, and without `overlap` has just gone round."""
+        return (state.size == self.steps) & (self.overlap | (state.head == 0))
 
     def draw(self, state: ReplayState, key: jax.Array) -> jax.Array:
         """The places of all steps, oldest first. Nothing is random."""
@@ -68,4 +74,4 @@ class RecentBuffer(Settings):
 
     def interrupt(self, state: ReplayState) -> ReplayState:
         """Forgets the steps held, so that no batch spans a reset that its flags do not show."""
-        return state.replace(size=jnp.zeros_like(state.size))
+        return state.replace(size=jnp.zeros_like(state.size), head=jnp.zeros_like(state.head))

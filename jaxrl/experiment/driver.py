@@ -41,8 +41,8 @@ class Plan:
     """How long a run trains, and what happens along the way.
 
     `total`, `eval_every` and `checkpoint_every` count in `unit`, which is a key of the history.
-    A turn of the loop is `num_envs` steps, and the first `idle_turns` make no updates. With a budget
-    of epochs, `epoch` is the updates in one.
+    A turn of the loop is `num_envs` steps, and the first `idle_turns` make no updates. With a
+    budget of epochs, `epoch` is the updates in one.
     """
 
     unit: Literal["step", "episodes"]

@@ -109,7 +109,8 @@ class ClippedNormal(struct.PyTreeNode):
     """Independent normal draws on the scale where a Box's bounds are ±1, clipped to those bounds.
 
     Attributes:
-        mean: The means on that scale, in the space's shape.
+        mean: The means on that scale. The last axes are the space's, and any before them are
+            independent draws.
         log_std: The logarithms of the standard deviations, likewise.
         space: The actions' space, with finite bounds.
     """
@@ -125,10 +126,12 @@ class ClippedNormal(struct.PyTreeNode):
     def log_prob(self, action: jax.Array) -> jax.Array:
         """In the env's units. An entry at a bound has the probability of all that lies past it."""
         z = (to_unit(self.space, action) - self.mean) / jnp.exp(self.log_std)
-        inside = norm.logpdf(z) - self.log_std - np.log(_centre_and_radius(self.space, ())[1])
-        low, high = action <= self.space.low, action >= self.space.high
-        entries = jnp.select([low & high, low, high], [0.0, norm.logcdf(z), norm.logsf(z)], inside)
-        return entries.sum()
+        radius = _centre_and_radius(self.space, z.shape)[1]
+        low, high = (np.reshape(bound, radius.shape) for bound in (self.space.low, self.space.high))
+        inside = norm.logpdf(z) - self.log_std - np.log(radius)
+        beyond = jnp.where(low < high, norm.logcdf(jnp.where(action <= low, z, -z)), 0)
+        entries = jnp.where((action <= low) | (action >= high), beyond, inside)
+        return entries.sum(axis=tuple(range(-len(self.space.shape), 0)))
 
 
 class Certain(struct.PyTreeNode):

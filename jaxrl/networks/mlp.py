@@ -47,29 +47,33 @@ class MLP(nn.Module):
 
 
 class OrthogonalMLP(nn.Module):
-    """A ReLU MLP whose weights start orthogonal with gain √2, and whose biases start at 0.
+    """An MLP whose weights start orthogonal with gain √2, and whose biases start at 0.
 
     Attributes:
         hidden: The widths of the hidden layers.
         outputs: The width of the last layer.
-        layer_norm: Whether each ReLU has a layer normalisation before it.
-        dropout: The rate after each ReLU, in updates.
+        layer_norm: Whether each activation has a layer normalisation before it.
+        dropout: The rate after each activation, in updates.
+        activation: Applied after each hidden layer.
+        last_gain: The last layer's gain.
     """
 
     hidden: tuple[int, ...]
     outputs: int
     layer_norm: bool = False
     dropout: float = 0.0
+    activation: Callable[[jax.Array], jax.Array] = nn.relu
+    last_gain: float = math.sqrt(2)
 
     @nn.compact
     def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
         x = jnp.concatenate([flatten(leaf) for leaf in jax.tree.leaves(inputs)], axis=1)
-        orthogonal = nn.initializers.orthogonal(math.sqrt(2))
         for i, width in enumerate((*self.hidden, self.outputs)):
             if i > 0:
                 x = nn.LayerNorm(name=f"norm{i - 1}")(x) if self.layer_norm else x
-                x = nn.Dropout(self.dropout, deterministic=not train)(nn.relu(x))
-            x = nn.Dense(width, name=str(2 * i), kernel_init=orthogonal)(x)
+                x = nn.Dropout(self.dropout, deterministic=not train)(self.activation(x))
+            gain = math.sqrt(2) if i < len(self.hidden) else self.last_gain
+            x = nn.Dense(width, name=str(2 * i), kernel_init=nn.initializers.orthogonal(gain))(x)
         return x
 
 
@@ -79,6 +83,16 @@ def check_hidden(hidden: Any) -> None:
         raise TypeError(f"hidden must be a tuple of widths, got {hidden!r}")
     for width in hidden:
         check_size("each width in hidden", width)
+
+
+def check_networks(config: Any, names: tuple[str, ...]) -> None:
+    """Checks a config's `optimizer`, its `hidden`, and the networks of these names."""
+    if not callable(config.optimizer):
+        raise TypeError("optimizer must be a function of the learning rate, like optax.adam")
+    for name in names:
+        if not isinstance(network := getattr(config, name), nn.Module | None):
+            raise TypeError(f"{name} must be a flax.linen.Module instance, got {network!r}")
+    check_hidden(config.hidden)
 
 
 def as_floats(x: jax.Array) -> jax.Array:

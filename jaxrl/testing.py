@@ -1,0 +1,250 @@
+"""The checks that every algorithm must pass, for your own too. They need no test framework."""
+
+import dataclasses
+import functools
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.data import Episodes
+from jaxrl.envs.registry import resolve
+from jaxrl.experiment import export, train
+from jaxrl.loops import Offline, Online, learner, rollout
+from jaxrl.loops.offline import Data, prepared
+from jaxrl.settings import as_arrays, check_choice, is_key
+from jaxrl.trees import take
+from jaxrl.types import PyTree
+
+__all__ = ["CHECKS", "check_algorithm"]
+
+# An online algorithm must have made an update after this many turns.
+_MOST_TURNS = 10_000
+
+
+def check_algorithm(
+    algorithm: Any,
+    *,
+    env: Any,
+    config: Any = None,
+    data: Data | None = None,
+    checks: Sequence[str] | None = None,
+) -> None:
+    """Checks that an algorithm keeps the contract. It does not check that it learns.
+
+    Args:
+        algorithm: A module or object, as `jaxrl.train` takes.
+        env: A functional env, or the id of a built-in one.
+        config: By default `algorithm.Config()`. A small one is quicker, and rounds less.
+        data: Episodes in that env's spaces, or a dict of them, to check it offline instead.
+        checks: Some of `CHECKS`; by default all.
+
+    Raises:
+        AssertionError: At the first check that fails, with its name and what it demands.
+    """
+    if isinstance(checks, str):
+        raise TypeError(f"checks must be a list of names, got {checks!r}")
+    for name in checks or ():
+        check_choice("each of checks", name, CHECKS)
+    learner.check_functions(algorithm, "online" if data is None else "offline")
+    case = _Case(algorithm, algorithm.Config() if config is None else config, resolve(env), data)
+    for name in CHECKS if checks is None else checks:
+        try:
+            with jax.default_matmul_precision("highest"):  # GPUs default to TF32.
+                _CHECKS[name](case)
+        except Exception as error:
+            demand = " ".join(str(_CHECKS[name].__doc__).split())
+            raise AssertionError(f"the check {name!r} failed. {demand}\n{error}") from error
+
+
+@dataclasses.dataclass
+class _Case:
+    """An algorithm, with what it learns from."""
+
+    algorithm: Any
+    config: Any
+    env: Any
+    data: Data | None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.data, Episodes):
+            self.data = self.data.with_spec(self.env.spec)
+        self.config = as_arrays(self.config)
+
+    @property
+    def other_config(self) -> Any:
+        """One with every float a little smaller, as in a sweep."""
+        return jax.tree.map(
+            lambda x: np.float32(0.9 * x) if x.dtype.kind == "f" else x, self.config
+        )
+
+    def loop(self, **schedule: int) -> Any:
+        if self.data is None:
+            return Online(self.algorithm, self.env, num_envs=2, **schedule)
+        return Offline(self.algorithm, self.data, self.config, stream=False)
+
+    def state(self, seed: Any = 0, config: Any = None) -> Any:
+        state = self.algorithm.init(jax.random.key(seed), self.env.spec, config or self.config)
+        return jax.device_put(
+            as_arrays(state) if self.data is None else prepared(self.loop(), state)
+        )
+
+    def carry(self, loop: Any, seed: Any = 0, config: Any = None) -> Any:
+        options = {} if self.data is None else {"prepare": False}
+        return loop.init(jax.random.key(seed), self.state(seed, config), **options)
+
+    @functools.cached_property
+    def first_update(self) -> tuple[int, PyTree]:
+        """The steps up to the first update, and a batch like the one that it gets."""
+        key = jax.random.key(2)
+        if self.data is not None:
+            sampler = self.loop()._feed.sampler
+            return 1, sampler.gather(sampler.draw(key, 0))
+        loop, buffer = self.loop(), self.algorithm.buffer(self.config, self.env.spec)
+        carry = self.carry(loop)
+        while not carry.updates:
+            assert carry.clock < _MOST_TURNS, f"no update came in {_MOST_TURNS} turns"
+            carry, _ = loop.run(carry, 2)
+        return 2 * int(carry.clock), buffer.gather(carry.buffer, buffer.draw(carry.buffer, key))
+
+
+def _init(case: _Case) -> None:
+    """`init` must give the same state for the same key, with the config that it was given."""
+    _assert_identical(case.state(3), case.state(3))
+    _assert_identical(case.state(config=case.other_config).config, case.other_config)
+
+
+def _update(case: _Case) -> None:
+    """`update` must be pure, change the state but not its shapes and dtypes, and give scalars."""
+    state, batch = case.state(), case.first_update[1]
+    before = _on_host((state, batch))
+    new, metrics = case.algorithm.update(state, batch)
+    _assert_identical((state, batch), before)
+    _assert_identical(case.algorithm.update(state, batch), (new, metrics))
+    chex.assert_trees_all_equal_structs(new, state)
+    for (path, a), b in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(new), strict=True):
+        was, now = jax.typeof(a), jax.typeof(b)
+        assert was == now, f"state{jax.tree_util.keystr(path)} went from {was!r} to {now!r}"
+    pairs = zip(*(jax.tree.leaves(_on_host(x)) for x in (state, new)), strict=True)
+    assert not all(np.array_equal(*pair) for pair in pairs), "the state did not change"
+    learner.scalar_names(metrics)
+    _assert_close(jax.jit(case.algorithm.update)(state, batch), (new, metrics))
+
+
+def _compiles_once(case: _Case) -> None:
+    """Other seeds and numbers must need no new program, and the loop nothing from the host."""
+    loop, traces = jax.device_put(case.loop()), []
+
+    @jax.jit
+    def run(loop: Any, carry: Any) -> Any:
+        traces.append(None)
+        return loop.run(carry, 4)[0]
+
+    first = run.trace(loop, case.carry(loop))
+    run.trace(loop, case.carry(case.loop(), 1, case.other_config))
+    assert len(traces) == 1, "a static part of the state compares by identity, and not by value"
+    assert "callback" not in first.lower().as_text(), "it calls back to the host"
+
+
+def _sweep(case: _Case) -> None:
+    """Under `vmap` over seeds and the config's numbers, each member must learn as it does alone."""
+    loop, steps = case.loop(), case.first_update[0] + 4
+    carries = [case.carry(loop, 3), case.carry(loop, 4, case.other_config)]
+    both = jax.tree.map(lambda *x: jnp.stack(x), *carries)
+    swept, metrics = jax.vmap(lambda carry: loop.run(carry, steps))(both)
+    for i, carry in enumerate(carries):
+        alone, its_metrics = loop.run(carry, steps)
+        _assert_close(take((swept.state, metrics), i), (alone.state, its_metrics))
+
+
+def _keys(case: _Case) -> None:
+    """No random key may be used twice."""
+    loop = case.loop(num_updates=2)
+    carry = case.carry(loop)
+    with jax.debug_key_reuse(True):
+        jax.make_jaxpr(lambda: loop.run(carry, 5))()
+
+
+def _accelerators(case: _Case) -> None:
+    """The loop must lower for GPUs and TPUs."""
+    loop = case.loop()
+    leaves, structure = jax.tree.flatten(case.carry(loop))
+
+    def run(leaves: list[jax.Array], steps: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(loop.run(jax.tree.unflatten(structure, leaves), steps))
+
+    jax.export.export(jax.jit(run), platforms=["cuda", "tpu"])(leaves, 100)
+
+
+def _policy(case: _Case) -> None:
+    """The policy must act in the spec, report its own log-probability, and export."""
+    state, spec, key = case.state(), case.env.spec, jax.random.key(0)
+    policy, shown = case.algorithm.policy(state, explore=True), case.env.reset(key)[1]
+    shown = as_arrays(shown)
+    _, action, log_prob = jax.jit(type(policy).act)(policy, policy.initial_memory(), key, shown)
+    chex.assert_shape(action, (*spec.agent_shape, *spec.action.shape))
+    try:
+        distribution = policy.distribution(policy.initial_memory(), shown)
+        _assert_close(log_prob, distribution.log_prob(action))
+    except NotImplementedError:
+        pass
+
+    greedy = case.algorithm.policy(state, explore=False)
+    rows, exported = rollout(case.env, greedy, key, length=2, num_envs=3), export(greedy, env=spec)
+    others = {}
+    if len(exported.out_avals) == 3:
+        memory = np.zeros((3, exported.out_avals[2].shape[1]), np.uint32)
+        others = {"memory": memory, "reward": np.zeros(3, np.float32)}
+    # Only a certain action can be compared, and only within its episode.
+    for step in (take(rows, 0), take(rows, 1)) if np.all(rows.log_prob == 0) else ():
+        others |= {"mask": step.mask} if spec.masked else {}
+        action, _, *memories = exported.call(step.observation, 0, **others)
+        _assert_close(action, step.action)
+        going = ~(step.terminated | step.truncated)
+        for memory in memories:
+            others |= {"memory": memory * going[:, None], "reward": step.reward * going}
+
+
+def _resume(case: _Case) -> None:
+    """A run that is saved and resumed must equal an uninterrupted one bit for bit."""
+    every = case.first_update[0] + 2
+    options: dict[str, Any] = {"config": case.config, "eval_every": every, "eval_episodes": 0}
+    options |= {"env": case.env, "num_envs": 2} if case.data is None else {"data": case.data}
+    run = functools.partial(train, case.algorithm, progress=False, **options)
+    with tempfile.TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"):
+        whole = run(steps=3 * every)
+        run(steps=every, out=out)
+        resumed = run(steps=3 * every, out=out)
+    assert not whole.failed, "its parameters are not finite"
+    _assert_identical(resumed.state, whole.state)
+    for rows in zip(resumed.history, whole.history, strict=True):
+        np.testing.assert_equal(*({k: r[k] for k in r if not k.startswith("time/")} for r in rows))
+
+
+def _on_host(tree: PyTree) -> PyTree:
+    def copy(leaf: Any) -> Any:
+        holds_keys = isinstance(leaf, jax.Array) and is_key(leaf)
+        return np.array(jax.random.key_data(leaf) if holds_keys else leaf)
+
+    return jax.tree.map(copy, tree)
+
+
+def _assert_identical(a: PyTree, b: PyTree) -> None:
+    chex.assert_trees_all_equal(_on_host(a), _on_host(b), strict=True)
+
+
+def _assert_close(a: PyTree, b: PyTree) -> None:
+    """Equal but for the order of float32 sums."""
+    chex.assert_trees_all_close(_on_host(a), _on_host(b), rtol=1e-5, atol=1e-6)
+
+
+_CHECKS: dict[str, Callable[[_Case], None]] = {
+    check.__name__[1:]: check
+    for check in (_init, _update, _compiles_once, _sweep, _keys, _accelerators, _policy, _resume)
+}
+CHECKS = tuple(_CHECKS)

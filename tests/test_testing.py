@@ -1,0 +1,77 @@
+"""Each check of the contract fails for an algorithm with the fault that it is about."""
+
+import itertools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import struct
+
+from jaxrl.testing import CHECKS, check_algorithm
+from tests.probes import Spy, spy
+
+COUNT = itertools.count()
+
+
+class Unequal(Spy.State):
+    helper: object = struct.field(pytree_node=False, default=None)
+
+
+class Boastful(Spy.Constant):
+    def distribution(self, memory, timestep):
+        return types.SimpleNamespace(log_prob=lambda action: -1.0)
+
+
+def after(change):
+    """An update that does the spy's, and then changes the state."""
+    return {"update": lambda state, batch: (change(spy.update(state, batch)[0]), {})}
+
+
+def twice(state):
+    key = jax.random.fold_in(jax.random.key(0), state.updates)
+    return state.replace(
+        action=jax.random.randint(key, (), 0, 2) + jax.random.randint(key, (), 0, 2)
+    )
+
+
+def on_host(state):
+    return state.replace(updates=jax.pure_callback(np.negative, jax.typeof(state.updates), 1))
+
+
+@jax.custom_batching.custom_vmap
+def leaky(x):
+    return x
+
+
+leaky.def_vmap(lambda size, mapped, x: (x[::-1], True))
+FAULTS = [
+    ("init", {"init": lambda *x: spy.init(*x).replace(updates=next(COUNT))}),
+    ("update", after(lambda state: state.replace(action=state.action + next(COUNT)))),
+    ("update", {"update": lambda state, batch: (state, {})}),
+    ("update", {"update": lambda state, batch: (spy.update(state, batch)[0], {"a": jnp.ones(2)})}),
+    ("compiles_once", {"init": lambda *x: Unequal(**vars(spy.init(*x)), helper=object())}),
+    ("compiles_once", after(on_host)),
+    ("sweep", after(lambda s: s.replace(config=s.config.replace(scale=leaky(s.config.scale) / 2)))),
+    ("keys", after(twice)),
+    ("accelerators", after(on_host)),
+    ("policy", {"policy": lambda state, explore: Boastful(state.action)}),
+    ("resume", after(lambda s: s.replace(action=jax.pure_callback(tick, jax.typeof(s.action), 1)))),
+]
+
+
+def tick(_):
+    return np.int32(next(COUNT))
+
+
+def test_an_algorithm_that_is_not_made_of_our_classes_passes():
+    check_algorithm(spy, env="CartPole-v1")
+    assert {check for check, _ in FAULTS} == set(CHECKS)
+
+
+@pytest.mark.parametrize(("check", "faults"), FAULTS, ids=[check for check, _ in FAULTS])
+def test_a_fault_is_found(check, faults):
+    names = {name: getattr(spy, name) for name in ("Config", "init", "update", "policy", "buffer")}
+    with pytest.raises(AssertionError, match=f"the check '{check}' failed"):
+        check_algorithm(types.SimpleNamespace(**names | faults), env="CartPole-v1", checks=[check])
