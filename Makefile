@@ -34,8 +34,11 @@ lint: $(VENV)/.with-dev
 	$(VENV)/bin/mypy
 
 bench-speed: $(VENV)/.with-bench $(PEERS)/.ready
+	$(MAKE) VENV=.venv-gymnax .venv-gymnax/.with-gymnax
 	$(VENV)/bin/python -m bench.dqn_speed --peers $(PEERS)/bin/python
 	$(VENV)/bin/python -m bench.sac_speed --peers $(PEERS)/bin/python
+	$(PEERS)/bin/python -m bench.baseline_parity
+	$(VENV)/bin/python -m bench.baseline_speed --peers $(PEERS)/bin/python
 	$(VENV)/bin/python -m bench.transformer_speed
 	$(VENV)/bin/python -m bench.imitation_speed
 	$(VENV)/bin/python -m bench.load_speed
@@ -44,8 +47,10 @@ bench-speed: $(VENV)/.with-bench $(PEERS)/.ready
 
 bench-learning: $(VENV)/.with-bench
 	$(VENV)/bin/python -m bench.learning
+	$(VENV)/bin/python -m bench.learning --suite baselines
 	$(VENV)/bin/python -m bench.acrobot_recipe
 	$(VENV)/bin/python -m bench.offline_learning $(if $(POLICIES),--policies $(POLICIES))
+	$(VENV)/bin/python -m bench.offline_baselines $(if $(POLICIES),--policies $(POLICIES))
 	$(if $(POLICIES),$(VENV)/bin/python -m bench.imitation_learning --policies $(POLICIES))
 	$(VENV)/bin/python -m bench.ope_accuracy
 	$(VENV)/bin/python -m bench.kills
@@ -59,4 +64,5 @@ $(VENV)/.with-%: pyproject.toml
 $(PEERS)/.ready: bench/peers.txt
 	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --requirement bench/peers.txt
+	$(PEERS)/bin/pip install --quiet --no-deps d3rlpy==2.8.1
 	touch $@

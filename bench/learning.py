@@ -1,10 +1,9 @@
 """Each algorithm with its tuned settings: the final greedy policy's return, and the curves."""
 
-import copy
 import dataclasses
 import functools
 import pathlib
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
 import jax
@@ -33,6 +32,17 @@ TASKS = {
     "Pendulum-v1": ("sac", 5),
     "CartPole-v1": ("dqn", 10),
     "jaxrl/Offloading-v0": ("dqn", 10),
+}
+Task = tuple[str, str, int]
+SUITES: dict[str, list[Task]] = {
+    "learning": [(id, *own) for id, own in TASKS.items()],
+    "baselines": [
+        ("InvertedPendulum-v5", "ppo", 3),
+        ("Pendulum-v1", "ppo", 5),
+        ("Pendulum-v1", "td3", 5),
+        ("Acrobot-v1", "ppo", 5),
+        ("CartPole-v1", "ppo", 5),
+    ],
 }
 CATCH = {
     "config": dqn.Config(
@@ -78,13 +88,12 @@ class Result:
     remark: str = ""
 
 
-def measure(first_seed: int, id: str) -> Result:
-    algorithm, verdicts = BUILT_IN[TASKS[id][0]], []
+def measure(first_seed: int, task: Task) -> Result:
+    id, name, seeds = task
+    algorithm, verdicts = BUILT_IN[name], []
     env = {"Catch": Catch, "Taxi-v4": functools.partial(Referee, id, verdicts)}.get(id, id)
     settings = CATCH if id == "Catch" else {}
-    run = jaxrl.train(
-        algorithm, env=env, seed=first_seed, seeds=TASKS[id][1], progress=False, **settings
-    )
+    run = jaxrl.train(algorithm, env=env, seed=first_seed, seeds=seeds, progress=False, **settings)
 
     def score(env: Any, policy: Any, seed: int) -> np.ndarray:
         key = jax.random.key(seed)
@@ -95,7 +104,7 @@ def measure(first_seed: int, id: str) -> Result:
     def score_all(env: Any) -> np.ndarray:
         return np.array([score(env, run.policy(seed), seed) for seed in run.seeds])
 
-    curves, spec = copy.copy(run), run.state.spec
+    curves, spec = run.select(), run.state.spec
     curves.algorithm = curves.env = curves._state = None  # The main process only plots it.
     result = Result(curves, score_all(env), score(env, RandomPolicy(spec), 0).mean())
     if verdicts:
@@ -118,23 +127,23 @@ def each(scores: Any) -> str:
     return ", ".join(f"{score:.{digits}f}" for score in scores)
 
 
-def print_tables(results: dict[str, Result]) -> None:
+def print_tables(results: dict[Task, Result]) -> None:
     report.table(
         ["env", "algorithm", "steps", "random", "interquartile mean", "each seed"],
         [
             [
                 id,
-                TASKS[id][0].upper(),
+                name.upper(),
                 f"{r.run.steps:,}",
                 f"{r.random:.1f}",
                 f"{interquartile_mean(r.returns.mean(axis=1)):.2f}",
                 each(r.returns.mean(axis=1)),
             ]
-            for id, r in results.items()
+            for (id, name, _), r in results.items()
         ],
     )
     rows = []
-    for id, r in results.items():
+    for (id, _, _), r in results.items():
         if r.remark:
             print(f"{id}: {r.remark}\n")
         if r.in_gymnasium is not None:
@@ -147,33 +156,36 @@ def print_tables(results: dict[str, Result]) -> None:
 
 
 def main(
-    envs: tuple[str, ...] = tuple(TASKS),
+    suite: Literal["learning", "baselines"] = "learning",
+    envs: tuple[str, ...] = (),
     seed: int = 0,
     cores: int = 2,
-    figure: pathlib.Path = pathlib.Path("docs/figures/learning.png"),
+    figures: pathlib.Path = pathlib.Path("docs/figures"),
 ) -> None:
     """Trains on each env, and scores every seed on 100 fresh episodes.
 
     Args:
-        envs: The envs' ids.
+        suite: DQN and SAC, or PPO and TD3.
+        envs: The envs' ids; by default all of the suite's.
         seed: The first seed. Tune on seeds from 100 upwards, and report those from 0.
         cores: How many envs are trained on at once, each on a core of its own.
-        figure: Where the curves go.
+        figures: The folder for the curves, which are named after the suite.
     """
-    done = workers.each(functools.partial(measure, seed), envs, cores)
-    results = dict(zip(envs, done, strict=True))
-    results = dict(sorted(results.items(), key=lambda item: (TASKS[item[0]][0], item[0].lower())))
+    tasks = [task for task in SUITES[suite] if not envs or task[0] in envs]
+    done = workers.each(functools.partial(measure, seed), tasks, cores)
+    results = dict(zip(tasks, done, strict=True))
+    results = dict(sorted(results.items(), key=lambda item: (item[0][1], item[0][0].lower())))
     print(report.machine(), end="\n\n")
     print_tables(results)
 
-    columns = min(len(envs), 3)
-    rows = -(-len(envs) // columns)
+    columns = min(len(tasks), 3)
+    rows = -(-len(tasks) // columns)
     canvas = plt.figure(figsize=(4.4 * columns, 3 * rows), layout="constrained")
-    for i, (id, result) in enumerate(results.items(), 1):
+    for i, ((id, name, _), result) in enumerate(results.items(), 1):
         axes = result.run.plot(ax=canvas.add_subplot(rows, columns, i))
-        axes.set_title(f"{TASKS[id][0].upper()} on {id}")
-    figure.parent.mkdir(parents=True, exist_ok=True)
-    canvas.savefig(figure, dpi=80)
+        axes.set_title(f"{name.upper()} on {id}")
+    figures.mkdir(parents=True, exist_ok=True)
+    canvas.savefig(figures / f"{suite}.png", dpi=80)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     plt.close("all")
 
 
+def test_a_whole_algorithm_takes_under_100_lines():
+    assert len(examples("writing.md")[0].splitlines()) < 100
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text(page)):
