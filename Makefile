@@ -7,7 +7,7 @@ POLICIES ?=
 # A folder with ReAgent's CartPole and Pendulum logs, likewise.
 LOGS ?=
 
-.PHONY: demo test test-without-torch test-gymnax lint bench-speed bench-learning
+.PHONY: demo test test-slow test-without-torch test-gymnax lint bench-speed bench-learning
 
 # Several seeds, because about one DQN run in eight ends on a poor policy.
 demo: $(VENV)/.with-plot
@@ -15,11 +15,14 @@ demo: $(VENV)/.with-plot
 		--out runs/demo --plot runs/demo/curve.png
 
 test: $(VENV)/.with-dev
-	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow"
+
+test-slow: $(VENV)/.with-dev
+	$(VENV)/bin/pytest -n auto --maxprocesses 4 -m slow
 
 # Tests that need PyTorch skip where it is absent.
 test-without-torch: $(VENV)/.with-test
-	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile -k "not test_examples_run"
 
 # gymnax holds gymnasium and JAX back, so it gets an environment of its own.
 test-gymnax: VENV = .venv-gymnax

@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+import jax
 import numpy as np
 import tyro
 
@@ -25,6 +26,8 @@ SCENARIOS = {
 def measure(episodes: int, seed: int) -> dict[str, dict[str, ope.Estimate]]:
     """One dataset's estimates, by scenario and estimator."""
     found = {}
+    if seed % 50 in range(2):  # Each new size of log compiles a little, and XLA has a limit.
+        jax.clear_caches()
     for scenario, logger in SCENARIOS.items():
         data = tabular.logs(logger, episodes, seed)
         if scenario.endswith("overlap"):

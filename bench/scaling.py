@@ -1,7 +1,6 @@
 """What `train` gains from several cores and a compile cache, and what a long run costs."""
 
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -57,7 +56,7 @@ def compile_cache(rounds: int) -> None:
 
 
 def _checkpoint_cost(job: tuple[int, int]) -> list[str]:
-    """Trains until two checkpoints have come at their default interval."""
+    """Trains until a checkpoint has come at its default interval."""
     (seeds, buffer_size), spent, save = job, [], Saver.save
 
     def timed(*arguments: object) -> bool:
@@ -68,11 +67,11 @@ def _checkpoint_cost(job: tuple[int, int]) -> list[str]:
 
     options = {"config": jaxrl_config(buffer_size=buffer_size), "seeds": seeds, **_QUIET}
     with tempfile.TemporaryDirectory() as out, mock.patch.object(Saver, "save", timed):
-        stop = [lambda run: len(spent) >= 2]
+        stop = [lambda run: bool(spent)]
         run = jaxrl.train(dqn, steps=10**9, eval_every=2000, out=out, callbacks=stop, **options)
         size = sum(file.stat().st_size for file in run.out.glob("checkpoints/*/*"))
-    share = sum(spent[:2]) / sum(row["time/training"] for row in run.history[::seeds])
-    figures = f"{size / 1e6:,.0f}", f"{statistics.mean(spent[:2]):.2f}", f"{100 * share:.2f}"
+    share = spent[0] / sum(row["time/training"] for row in run.history[::seeds])
+    figures = f"{size / 1e6:,.0f}", f"{spent[0]:.2f}", f"{100 * share:.2f}"
     return [f"{seeds} × {buffer_size:,} rows", *figures]
 
 
@@ -105,7 +104,7 @@ def main(
         compile_cache(rounds)
     if "checkpoints" in parts:
         rows = workers.each(_checkpoint_cost, [(1, 100_000), (16, 1_000_000)], 1)
-        report.table(["seeds and replay", "MB", "seconds each", "% of training"], rows)
+        report.table(["seeds and replay", "MB", "seconds", "% of training"], rows)
     if "memory" in parts:
         rows = [workers.each(_peak_memory, [steps], 1)[0] for steps in (100_000, 1_000_000)]
         report.table(["steps", "rows of history", "peak memory, MB"], rows)

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import types
-import warnings
 
 import jax
 import numpy as np
@@ -55,8 +54,7 @@ def test_it_sweeps_evaluates_plots_and_starts_from_a_run(tmp_path, monkeypatch, 
     sizes = "--config.hidden 8 --config.batch-size 4 --config.buffer-size 50"
     flags = "--seeds 2 --sweep learning-rate=0.01,1e30 --sweep discount=0.99 --out a"
     flags += " --keep-best evaluation/return_mean"
-    with warnings.catch_warnings(action="always"):
-        main(f"{tiny} {sizes} {flags} --tensorboard board".split())
+    main(f"{tiny} {sizes} {flags} --tensorboard board".split())
     printed = capsys.readouterr().out
     assert (
         "Seed 1 with learning_rate=1e+30, discount=0.99: failed, as it had diverged by step 30"
@@ -87,7 +85,10 @@ def test_it_sweeps_evaluates_plots_and_starts_from_a_run(tmp_path, monkeypatch, 
 def test_evaluate_makes_only_a_registered_env_from_a_file(tmp_path, capsys):
     sample = pathlib.Path(__file__).parent / "samples" / "run-v1-gymnasium"
     run = shutil.copytree(sample, tmp_path / "a")
-    main(["evaluate", str(run), "--episodes", "1"])
+    with pytest.raises(SystemExit):
+        main(["evaluate", str(run)])
+    assert "max_episode_steps was 10, and is now 200" in capsys.readouterr().err
+    main(["evaluate", str(run), "--env", "Pendulum-v1", "--episodes", "1"])
     assert "Seed 0: return" in capsys.readouterr().out
     manifest = json.loads((run / "run.json").read_text())
     manifest["settings"]["env"]["name"] = "this:Env-v0"  # Gymnasium would import `this`.

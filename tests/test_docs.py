@@ -31,6 +31,7 @@ def examples(page):
     return [code or shlex.split(command) for code, command in found]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -69,6 +69,8 @@ def load(path: pathlib.Path, **options: Any) -> jaxrl.data.Episodes:
 def plain_warnings() -> Iterator[None]:
     """Prints the block's warnings without the lines of source that raised them."""
     with warnings.catch_warnings():
+        for kind in (UserWarning, RuntimeWarning):
+            warnings.simplefilter("default", kind)
         warnings.showwarning = lambda message, *_, **__: print(
             f"jaxrl: warning: {message}", file=sys.stderr
         )

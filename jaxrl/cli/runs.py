@@ -69,7 +69,10 @@ def evaluate(argv: list[str]) -> None:
     if (env := flags.env or stored_env(run)) is None:
         raise ValueError(f"--env is needed, since {flags.run} names no env that is registered")
     if flags.env is None:
-        jaxrl.load(flags.run, env=env)  # Refuses it if the run's env had other settings.
+        try:
+            jaxrl.load(flags.run, env=env)
+        except ValueError as error:
+            raise ValueError(f"{error}\nTo play in it anyway, name it with --env") from None
     options: Any = {} if flags.target_return is None else {"target_return": flags.target_return}
     check_target_returns(run.algorithm.policy, list(options.values()))
 

@@ -73,8 +73,18 @@ class OrthogonalMLP(nn.Module):
                 x = nn.LayerNorm(name=f"norm{i - 1}")(x) if self.layer_norm else x
                 x = nn.Dropout(self.dropout, deterministic=not train)(self.activation(x))
             gain = math.sqrt(2) if i < len(self.hidden) else self.last_gain
-            x = nn.Dense(width, name=str(2 * i), kernel_init=nn.initializers.orthogonal(gain))(x)
+            x = nn.Dense(width, name=str(2 * i), kernel_init=_orthogonal(gain))(x)
         return x
+
+
+def _orthogonal(gain: float) -> Callable[..., jax.Array]:
+    """Under `vmap` it factorises one matrix at a time: batched QRs can deadlock a small CPU."""
+
+    def initial(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        draw = nn.initializers.orthogonal(gain)
+        return jax.custom_batching.sequential_vmap(lambda key: draw(key, shape, dtype))(key)
+
+    return initial
 
 
 def check_hidden(hidden: Any) -> None:

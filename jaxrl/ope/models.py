@@ -88,7 +88,15 @@ class Fold:
             aside = rank > np.quantile(rank, 1 - _CHECKED_SHARE)
             checked = np.random.default_rng(0).permutation(rows[aside] if aside.any() else rows)
             rows, checked = rows[~aside], np.resize(checked, _CHECKED_ROWS)
-        pool = np.resize(rows, len(self._rank)), len(rows)
+        # Logs of about one size get one shape, and so share a compiled program.
+        count = len(self._rank)
+        size = count + -count % 2 ** max(count.bit_length() - 3, 0)
+
+        def padded(x: Any) -> Any:
+            return np.resize(np.asarray(x), (size, *x.shape[1:])) if len(x) == count else x
+
+        arrays = jax.tree.map(padded, arrays)
+        pool = np.resize(rows, size), len(rows)
         return _descend(loss, arrays, params, pool, checked, rounds, self.key)
 
 
@@ -110,7 +118,7 @@ def propensities(folds: Folds, updates: int | None) -> Floats:
 
     def fitted(fold: Fold) -> Callable[[Any], Any]:
         counts = np.bincount(np.asarray(arrays.action)[fold.rows], minlength=arrays.width) + 0.5
-        own = arrays.replace(labels=(np.log(counts, dtype=np.float32), mask))
+        own = arrays.replace(labels=(np.log(counts, dtype=np.float32)[None], mask))
         predict = _supervised(fold, _cross_entropy, own, updates)
         return lambda rows: _log_probs(own, predict(rows), rows)
 
@@ -166,7 +174,7 @@ def _cross_entropy(params: PyTree, _: PyTree, arrays: _Labelled, rows: jax.Array
 @jax.jit
 def _log_probs(arrays: _Labelled, outputs: jax.Array, rows: jax.Array) -> jax.Array:
     prior, mask = arrays.labels
-    logits = outputs + prior[None]
+    logits = outputs + prior
     return pick(jax.nn.log_softmax(logits, where=gather(mask, rows)), arrays.action[rows])
 
 

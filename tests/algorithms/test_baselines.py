@@ -44,6 +44,16 @@ def test_ppo_bootstraps_through_a_time_limit_and_not_through_an_ending():
         assert state.updates == 4000 / (2 * config.rollout_steps)
 
 
+def test_many_seeds_start_from_their_own_orthogonal_weights():
+    keys, spec = jax.random.split(jax.random.key(0), 16), vector_spec(3, 2)
+    states = jax.vmap(lambda key: ppo.init(key, spec, ppo.Config()))(keys)
+    kernel = states.params["value"]["2"]["kernel"][5]
+    np.testing.assert_allclose(kernel @ kernel.T, 2 * np.eye(64), atol=1e-5)
+    np.testing.assert_allclose(
+        kernel, ppo.init(keys[5], spec, ppo.Config()).params["value"]["2"]["kernel"], atol=1e-6
+    )
+
+
 def test_ppo_learns_between_any_bounds():
     config = TINY_PPO.replace(learning_rate=0.01, decay_updates=300, rollout_steps=32)
     run = jaxrl.train(ppo, env=Aim(), config=config, steps=9600, **QUIET)

@@ -151,7 +151,7 @@ def test_checkpoints_keep_dtypes_keys_and_empty_arrays(tmp_path):
     assert_identical(restored, tree)
     assert restored["keys"][1].dtype == tree["keys"][1].dtype
     for template, message in [
-        (tree | {"half": jnp.ones(1)}, r"part.half as bfloat16\[1\], but these settings make it"),
+        (tree | {"half": jnp.ones(1)}, r"part.half as .V2\[1\], but these settings make it"),
         (tree | {"more": jnp.ones(1)}, "has no part.more"),
         (tree | {"half": None}, "has part.half, which is not expected"),
     ]:

@@ -11,7 +11,7 @@ import pytest
 from flax import struct
 
 import jaxrl
-from jaxrl.algorithms import bc, decision_transformer, dqn
+from jaxrl.algorithms import bc, decision_transformer, dqn, ppo
 from jaxrl.experiment.seeds import evaluation_key
 from tests.datasets import counter, random_episodes
 from tests.helpers import TINY_BC, TINY_DT, assert_close, assert_identical, member, timeless
@@ -40,7 +40,7 @@ def test_with_no_env_it_logs_the_loss_and_reloads_without_the_data(tmp_path):
     loaded = jaxrl.load(tmp_path)
     assert_identical(loaded.state, run.state)
     axes = loaded.plot()
-    assert (axes.get_xlabel(), axes.get_ylabel()) == ("updates", "training/train_loss_mean")
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("updates", "training loss")
     plt.close(axes.figure)
 
 
@@ -165,7 +165,7 @@ def test_the_sample_of_version_1_opens_and_continues(tmp_path):
     [
         ({"data": None}, "env is needed, or data"),
         ({"data": None, "env": PENDULUM}, "it learns from data, so train needs `data`"),
-        ({"algorithm": dqn}, "it learns in an env, and takes no `data`"),
+        ({"algorithm": ppo}, "it learns in an env, and takes no `data`"),
         ({"data": "hopper.hdf5"}, r"jaxrl\.data\.load"),
         ({"steps": None}, "steps is needed"),
         ({"num_envs": 2}, "num_envs is for training in an env"),

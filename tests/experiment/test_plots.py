@@ -11,7 +11,7 @@ import jaxrl
 @pytest.fixture
 def run():
     names = {"algorithm": {"name": "dqn"}, "env": {"name": "Somewhere"}}
-    run = jaxrl.Run(names | {"seeds": [0, 1, 2, 3], "budget": "step"}, None)
+    run = jaxrl.Run(names | {"seeds": [0, 1, 2, 3], "sweep": {}, "budget": "step"}, None)
     run.history = [
         {"step": step, "seed": seed, "evaluation/return_mean": step * value, "loss": loss}
         for step, loss in [(1, math.nan), (2, 7.0)]

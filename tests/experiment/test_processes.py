@@ -13,6 +13,8 @@ from tests import processes
 from tests.helpers import assert_close, assert_identical, timeless, train
 from tests.processes import LONG, finish
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cache(tmp_path_factory):
