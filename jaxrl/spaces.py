@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -185,7 +186,7 @@ def label_of(value: Any) -> str:
     """A category or an action as text. A whole number reads the same as an integer or a float."""
     if isinstance(value, numbers.Real | np.bool_) and float(value).is_integer():
         return str(int(cast(Any, value)))
-    return str(value).strip()
+    return unicodedata.normalize("NFC", str(value).strip())
 
 
 def labels_of(space: Discrete) -> tuple[str, ...]:

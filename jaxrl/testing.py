@@ -17,9 +17,11 @@ from jaxrl.envs.registry import resolve
 from jaxrl.experiment import export, train
 from jaxrl.loops import Offline, Online, learner, rollout
 from jaxrl.loops.offline import Data, prepared
+from jaxrl.networks.distributions import pick
 from jaxrl.settings import as_arrays, check_choice, is_key
+from jaxrl.spaces import check_within
 from jaxrl.trees import take
-from jaxrl.types import PyTree
+from jaxrl.types import Box, PyTree
 
 __all__ = ["CHECKS", "check_algorithm"]
 
@@ -163,7 +165,7 @@ def _sweep(case: _Case) -> None:
 
 
 def _keys(case: _Case) -> None:
-    """No random key may be used twice."""
+    """No random key may be used twice within an update or a step."""
     loop = case.loop(num_updates=2)
     carry = case.carry(loop)
     with jax.debug_key_reuse(True):
@@ -185,7 +187,7 @@ def _policy(case: _Case) -> None:
     """The policy must act in the spec, report its own log-probability, and export."""
     state, spec, key = case.state(), case.env.spec, jax.random.key(0)
     policy, shown = case.algorithm.policy(state, explore=True), case.env.reset(key)[1]
-    shown = as_arrays(shown)
+    shown, keys = as_arrays(shown), jax.random.split(key, 64)
     _, action, log_prob = jax.jit(type(policy).act)(policy, policy.initial_memory(), key, shown)
     chex.assert_shape(action, (*spec.agent_shape, *spec.action.shape))
     try:
@@ -195,6 +197,16 @@ def _policy(case: _Case) -> None:
         pass
 
     greedy = case.algorithm.policy(state, explore=False)
+    for own in (policy, greedy):
+        act = jax.jit(jax.vmap(type(own).act, (None, None, 0, None)))
+        actions = np.asarray(act(own, own.initial_memory(), keys, shown)[1])
+        check_within("its action", spec.action, actions)
+        if isinstance(space := spec.action, Box):
+            inside = (actions >= space.low) & (actions <= space.high)
+            assert inside.all(), f"its action {actions[~inside][0]} is outside {space}"
+        if spec.masked:
+            legal = jax.vmap(pick, (None, 0))(shown.mask, actions - spec.action.start)
+            assert legal.all(), "it takes an action that the mask rules out"
     rows, exported = rollout(case.env, greedy, key, length=2, num_envs=3), export(greedy, env=spec)
     others = {}
     if len(exported.out_avals) == 3:

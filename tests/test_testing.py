@@ -56,7 +56,8 @@ FAULTS = [
     ("sweep", after(lambda s: s.replace(config=s.config.replace(scale=leaky(s.config.scale) / 2)))),
     ("keys", after(twice)),
     ("accelerators", after(on_host)),
-    ("policy", {"policy": lambda state, explore: Boastful(state.action)}),
+    ("policy", {"policy": lambda state, explore: Boastful(0 * state.action)}),
+    ("policy", {"policy": spy.policy}),  # It explores with the action 99.
     ("resume", after(lambda s: s.replace(action=jax.pure_callback(tick, jax.typeof(s.action), 1)))),
 ]
 
@@ -65,13 +66,18 @@ def tick(_):
     return np.int32(next(COUNT))
 
 
+def changed(**faults):
+    names = {name: getattr(spy, name) for name in ("Config", "init", "update", "buffer")}
+    names["policy"] = lambda state, explore: spy.policy(state)
+    return types.SimpleNamespace(**names | faults)
+
+
 def test_an_algorithm_that_is_not_made_of_our_classes_passes():
-    check_algorithm(spy, env="CartPole-v1")
+    check_algorithm(changed(), env="CartPole-v1")
     assert {check for check, _ in FAULTS} == set(CHECKS)
 
 
 @pytest.mark.parametrize(("check", "faults"), FAULTS, ids=[check for check, _ in FAULTS])
 def test_a_fault_is_found(check, faults):
-    names = {name: getattr(spy, name) for name in ("Config", "init", "update", "policy", "buffer")}
     with pytest.raises(AssertionError, match=f"the check '{check}' failed"):
-        check_algorithm(types.SimpleNamespace(**names | faults), env="CartPole-v1", checks=[check])
+        check_algorithm(changed(**faults), env="CartPole-v1", checks=[check])

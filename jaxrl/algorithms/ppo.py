@@ -117,7 +117,7 @@ class State(struct.PyTreeNode):
     Attributes:
         params: The `actor`, the `value` network, and for continuous actions `log_std`.
         normalizer: The observations' statistics, over all batches so far.
-        reward_scale: What rewards are divided by. Values are in that unit.
+        reward_square: The mean square of the discounted sums of rewards, over all batches so far.
         updates: Updates made. It stops at 2³¹ − 1.
         key: The source of the next update's minibatches and dropout.
     """
@@ -126,10 +126,15 @@ class State(struct.PyTreeNode):
     params: dict[str, PyTree]
     optimizer_state: optax.OptState
     normalizer: Normalizer
-    reward_scale: jax.Array
+    reward_square: jax.Array
     updates: jax.Array
     key: jax.Array
     spec: Spec = struct.field(pytree_node=False)
+
+    @property
+    def reward_scale(self) -> jax.Array:
+        """What rewards are divided by. Values are in that unit."""
+        return jnp.sqrt(jnp.where(self.reward_square > 0, self.reward_square, 1))
 
 
 class Rows(NamedTuple):
@@ -170,7 +175,7 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
         params=params,
         optimizer_state=as_arrays(config.optimizer(config.learning_rate).init(params)),
         normalizer=Normalizer.neutral(spec),
-        reward_scale=jnp.float32(1),
+        reward_square=jnp.float32(0),
         updates=jnp.int32(0),
         key=key,
         spec=spec,
@@ -244,7 +249,8 @@ def update(
     check_shape("orders", orders, (config.epochs, count))
 
     if config.normalize_rewards:
-        state = state.replace(reward_scale=_reward_scale(state, batch, share))
+        square = (1 - share) * state.reward_square + share * _reward_square(config, batch)
+        state = state.replace(reward_square=square)
     advantage, value = advantages(state, batch)
     if config.normalize_observations:  # Only now, since V was learned with the old statistics.
         state = state.replace(normalizer=state.normalizer.toward(state.spec, batch, share))
@@ -317,13 +323,10 @@ def _sums(config: Config, x: jax.Array, decay: jax.Array, *, reverse: bool) -> j
     return jax.lax.scan(add, jnp.zeros_like(steps[0]), pairs, reverse=reverse)[1].reshape(x.shape)
 
 
-def _reward_scale(state: State, batch: Transition, share: jax.Array) -> jax.Array:
-    """The root mean square of the discounted sums of past rewards, each within its own batch."""
-    envs = len(batch.reward) // state.config.rollout_steps
-    before = jnp.roll(_carried(state.config, batch), envs)
-    sums = _sums(state.config, batch.reward.astype(jnp.float32), before, reverse=False)
-    squares = (1 - share) * state.reward_scale**2 + share * jnp.mean(sums**2)
-    return jnp.where(squares > 0, jnp.sqrt(squares), state.reward_scale)
+def _reward_square(config: Config, batch: Transition) -> jax.Array:
+    """The mean square of the discounted sums of each episode's rewards so far in the batch."""
+    before = jnp.roll(_carried(config, batch), len(batch.reward) // config.rollout_steps)
+    return jnp.mean(_sums(config, batch.reward.astype(jnp.float32), before, reverse=False) ** 2)
 
 
 def _actor(config: Config, spec: Spec, params: PyTree) -> Function:

@@ -24,7 +24,7 @@ from jaxrl.algorithms import actors, off_policy, schedules, steps
 from jaxrl.algorithms.batches import check_transitions, mean_loss, per_row, td_target
 from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
 from jaxrl.algorithms.supervised import action_size, encode_action
-from jaxrl.data import Episodes, decisions
+from jaxrl.data import Decision, Episodes, decisions
 from jaxrl.networks import MLP
 from jaxrl.networks.distributions import check_bounded
 from jaxrl.networks.function import Function
@@ -68,8 +68,8 @@ class Config(Settings, kw_only=True):
         exploration_noise: The standard deviation of the exploring policy's noise.
         target_noise: σ, that of the noise on a′.
         target_noise_clip: c, the most that this noise can be.
-        cloning_weight: w, which is 1/α of TD3+BC. By default it is 0.4 for a state that started
-            on data, and otherwise 0.
+        cloning_weight: w, which is 1/α of TD3+BC. By default it is 0.4 for the batches of
+            `sampler`, which come from data, and 0 for any others.
         normalize_observations: Whether observations are standardised by the data that it starts on.
         optimizer: A function from a learning rate to an optax optimiser.
         hidden: The widths of each default network's hidden layers.
@@ -125,7 +125,6 @@ class State(struct.PyTreeNode):
         target_params: Their targets.
         optimizer_state: An optimiser's state for each entry of `params`.
         normalizer: What `prepare` learned of the observations.
-        default_cloning_weight: 0, until `prepare`.
         updates: Updates made. It stops at 2³¹ − 1.
         until_actor: The updates that are left until the actor's next step.
         key: The source of the next update's noise and dropout.
@@ -136,7 +135,6 @@ class State(struct.PyTreeNode):
     target_params: dict[str, PyTree]
     optimizer_state: dict[str, optax.OptState]
     normalizer: Normalizer
-    default_cloning_weight: jax.Array
     updates: jax.Array
     until_actor: jax.Array
     key: jax.Array
@@ -168,7 +166,6 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
         target_params=jax.tree.map(jnp.copy, params),
         optimizer_state={name: as_arrays(optimizer.init(part)) for name, part in params.items()},
         normalizer=Normalizer.neutral(spec),
-        default_cloning_weight=jnp.float32(0),
         updates=jnp.int32(0),
         until_actor=jnp.int32(1),
         key=key,
@@ -211,7 +208,8 @@ def actor_loss(
     action = _act(state, params, batch.observation, dropout_key)
     q = _q(state, state.params["q1"], batch.observation, action)
     weight = state.config.cloning_weight
-    weight = state.default_cloning_weight if weight is None else weight
+    if weight is None:
+        weight = 0.4 if isinstance(batch, Decision) else 0.0
     size = jnp.where(weight > 0, jax.lax.stop_gradient(jnp.abs(q).mean()) + 1e-8, 1)
     distance = jnp.square(action - encode_action(state.spec.action, batch.action)).mean(axis=-1)
     return mean_loss(batch, weight * distance - q / size)
@@ -287,10 +285,10 @@ def sampler(config: Config, data: Episodes) -> Sampler:
 
 
 def prepare(state: State, data: Episodes) -> State:
-    """Takes the observations' statistics, and turns cloning on unless the config says otherwise."""
-    if state.config.normalize_observations:
-        state = state.replace(normalizer=Normalizer.fit(state.spec, data))
-    return state.replace(default_cloning_weight=jnp.float32(0.4))
+    """Takes the observations' statistics, if the config asks for them."""
+    if not state.config.normalize_observations:
+        return state
+    return state.replace(normalizer=Normalizer.fit(state.spec, data))
 
 
 def _act(state: State, params: PyTree, observation: PyTree, dropout_key: Any = None) -> jax.Array:

@@ -141,6 +141,11 @@ def buffer_of(loop: Learner, state: Any) -> Buffer:
 def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
     """The first carry."""
     buffer = buffer_of(loop, state)
+    if not getattr(buffer, "overlap", True) and loop.update_every != 1:
+        raise ValueError(
+            "update_every must be 1, since this algorithm updates once for each whole rollout; "
+            f"got {loop.update_every}"
+        )
     stored = buffer.init(loop._rows(state))
 
     def one_update(state: Any, stored: PyTree, key: jax.Array) -> tuple[Any, Metrics]:

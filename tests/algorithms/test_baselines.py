@@ -63,9 +63,10 @@ def test_ppo_learns_between_any_bounds():
 def test_ppos_statistics_are_those_of_all_its_batches():
     spec, seen, sums = vector_spec(3, 2), [], []
     state = ppo.init(jax.random.key(0), spec, TINY_PPO.replace(discount=0.5))
-    for seed in range(3):
+    for seed in range(3):  # The first has no reward.
         batch = random_batch(spec, 12, seed).replace(log_prob=np.full(12, -0.7, np.float32))
         batch = batch.replace(observation=batch.observation * (seed + 1) + 10 * seed)
+        batch = batch.replace(reward=batch.reward * seed / 1000)
         state, _ = jax.jit(ppo.update)(state, batch)
         seen.extend(batch.observation)
         totals = [0, 0, 0]
@@ -89,22 +90,30 @@ def test_ppo_in_a_vector_env_learns_from_whole_fresh_rollouts_also_after_resumin
     run = train(3 * 42)
     assert run.state.updates.tolist() == [10]
     assert np.nanmax([row["training/approx_kl"] for row in run.history]) < 1e-6
+    with pytest.raises(ValueError, match="update_every must be 1"):
+        jaxrl.train(ppo, env="CartPole-v1", steps=9, update_every=4)
     assert train(3 * 45).state.updates.tolist() == [10]  # The unfinished rollout was given up.
 
 
-def test_td3_clones_on_data_and_stops_when_told():
+def test_td3_clones_on_data_and_not_in_the_env():
     env = Aim()
-    data = jaxrl.collect(env, RandomPolicy(env.spec), episodes=512)
+    data = jaxrl.collect(env, lambda _: np.float32([2]), episodes=128)
     config = td3.Config(hidden=(32,), batch_size=128, learning_rate=0.003, buffer_size=2000)
     options = {"env": env, "steps": 1000, **QUIET}
     cloned = jaxrl.train(td3, data=data, config=config, **options)
-    assert cloned.state.default_cloning_weight == pytest.approx(0.4)
-    weighty = config.replace(cloning_weight=1000)
-    assert aimed(jaxrl.train(td3, data=data, config=weighty, **options)) == pytest.approx(
-        5, abs=0.4
+    state = member(cloned.state, 0)
+    batch = td3.sampler(config, data).sample(jax.random.key(0), 0)
+    q = td3.critic_loss(
+        state.params["q1"],
+        state,
+        batch.replace(action=0 * batch.action + aimed(cloned)),
+        batch.reward,
+    )[1]
+    expected = 0.4 * ((aimed(cloned) - 2) / 5) ** 2 - np.sign(q[0])
+    assert td3.actor_loss(state.params["actor"], state, batch) == pytest.approx(expected, abs=1e-4)
+    run = jaxrl.train(
+        td3, state=cloned.state, prefill=data, warmup=500, **options | {"steps": 1800}
     )
-    free = config.replace(cloning_weight=0)
-    run = jaxrl.train(td3, state=cloned.state, prefill=data, config=free, **options)
     assert aimed(run) == pytest.approx(7, abs=0.3)
 
 

@@ -77,6 +77,7 @@ def european(text):
         european(CLEAN),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace("ü", "u\u0308"),
         CLEAN.replace("mdp_id,sequence_number,age", "MDP ID, Sequence Number ,AGE"),
         CLEAN.replace("true", "TRUE").replace("10,,", "10,NA,"),
         CLEAN.replace("\n", "\n\n,,,,,,,\n"),
@@ -87,7 +88,7 @@ def european(text):
         lzma.compress(CLEAN.encode()),
         pa.compress(CLEAN.encode(), "zstd", asbytes=True),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_table_as_people_save_it(read, saved):
     assert_same(read(saved), read(CLEAN))

@@ -70,12 +70,12 @@ def test_td3_over_50_updates(alpha, period):
     config = td3.Config(actor_period=period, **options, **SHARED)
     agent, state = baselines.TD3(networks, ADAM, config, alpha), loaded(td3, config, networks)
     state = state.replace(target_params=state.params)
-    state = state.replace(default_cloning_weight=np.float32(1 / alpha if alpha else 0))
     rng = np.random.default_rng(0)
     for i in range(50):
         batch, noise = draw(rng, 24), rng.standard_normal((24, 2), np.float32)
         agent.update(**tensors(batch), noise=torch.tensor(noise))
-        state, metrics = jax.jit(td3.update)(state, transitions(batch), noise=noise)
+        rows = jaxrl.data.Decision(**vars(transitions(batch))) if alpha else transitions(batch)
+        state, metrics = jax.jit(td3.update)(state, rows, noise=noise)
         assert np.isnan(metrics["actor_loss"]) == bool(i % period)
         assert_agree(state, metrics, agent)
 
