@@ -56,22 +56,27 @@ def compile_cache(rounds: int) -> None:
 
 
 def _checkpoint_cost(job: tuple[int, int]) -> list[str]:
-    """Trains until a checkpoint has come at its default interval."""
-    (seeds, buffer_size), spent, save = job, [], Saver.save
+    """Trains until two checkpoints have come at the default interval, and reports the second."""
+    (seeds, buffer_size), marks, save = job, [], Saver.save
 
     def timed(*arguments: object) -> bool:
-        began = time.perf_counter()
+        marks.append(time.perf_counter())
         saved = save(*arguments)
-        spent.append(time.perf_counter() - began)
+        marks.append(time.perf_counter())
         return saved
 
     options = {"config": jaxrl_config(buffer_size=buffer_size), "seeds": seeds, **_QUIET}
     with tempfile.TemporaryDirectory() as out, mock.patch.object(Saver, "save", timed):
-        stop = [lambda run: bool(spent)]
+        stop = [lambda run: len(marks) >= 4]
         run = jaxrl.train(dqn, steps=10**9, eval_every=2000, out=out, callbacks=stop, **options)
         size = sum(file.stat().st_size for file in run.out.glob("checkpoints/*/*"))
-    share = spent[0] / sum(row["time/training"] for row in run.history[::seeds])
-    figures = f"{size / 1e6:,.0f}", f"{spent[0]:.2f}", f"{100 * share:.2f}"
+    interval, spent = marks[2] - marks[1], marks[3] - marks[2]
+    figures = (
+        f"{size / 1e6:,.0f}",
+        f"{spent:.2f}",
+        f"{interval:.0f}",
+        f"{100 * spent / interval:.2f}",
+    )
     return [f"{seeds} × {buffer_size:,} rows", *figures]
 
 
@@ -103,8 +108,8 @@ def main(
     if "cache" in parts:
         compile_cache(rounds)
     if "checkpoints" in parts:
-        rows = workers.each(_checkpoint_cost, [(1, 100_000), (16, 1_000_000)], 1)
-        report.table(["seeds and replay", "MB", "seconds", "% of training"], rows)
+        rows = workers.each(_checkpoint_cost, [(1, 100_000), (16, 1_000_000)], cores)
+        report.table(["seeds and replay", "MB", "seconds", "interval", "% added"], rows)
     if "memory" in parts:
         rows = [workers.each(_peak_memory, [steps], 1)[0] for steps in (100_000, 1_000_000)]
         report.table(["steps", "rows of history", "peak memory, MB"], rows)

@@ -14,7 +14,8 @@ from jaxrl.experiment.best import Best
 from jaxrl.experiment.folder import Folder, Row
 from jaxrl.experiment.hosts import Hosts
 
-_CHECKPOINT_SECONDS = 60
+# By default a checkpoint comes each minute, unless that would take over this share of the time.
+_CHECKPOINT_SECONDS, _MOST_SHARE = 60, 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Saver:
         self.folder, self.every, self._hosts, self._alert = folder, every, hosts, Alerts()
         self._steps = ((folder and folder.latest_checkpoint()) or (0,))[0]
         self._rows: int | None = None
+        self._cost = 0.0
 
     def mark(self, position: int) -> None:
         """Starts the interval to the next checkpoint."""
@@ -99,7 +101,8 @@ class Saver:
             return False
         if self.every:
             return position // self.every > self._position // self.every
-        return self._hosts.any(time.perf_counter() - self._time >= _CHECKPOINT_SECONDS)
+        interval = max(_CHECKPOINT_SECONDS, self._cost / _MOST_SHARE)
+        return self._hosts.any(time.perf_counter() - self._time >= interval)
 
     def write_history(self, history: Sequence[Row]) -> bool:
         """Makes the file hold these rows, and returns whether it does."""
@@ -123,8 +126,9 @@ class Saver:
         # A checkpoint must never be ahead of the history, or its rows would be lost.
         if self._hosts.any(not self.write_history(history)):
             return False
+        began = time.perf_counter()
         if steps > self._steps and not self._hosts.any(not self._write(self.folder, progress())):
-            self._steps = steps
+            self._steps, self._cost = steps, time.perf_counter() - began
         return steps <= self._steps
 
     def _write(self, folder: Folder, now: Progress) -> bool:
