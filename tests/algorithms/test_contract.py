@@ -107,6 +107,9 @@ CASES = {
 }
 
 
+QUICK = ("dqn", "bc")
+
+
 @pytest.fixture(params=CASES.values(), ids=CASES)
 def case(request):
     return request.param
@@ -116,7 +119,11 @@ def test_every_built_in_algorithm_has_a_case():
     assert {case.algorithm for case in CASES.values()} == set(BUILT_IN.values())
 
 
-def test_the_contract(case):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES]
+)
+def test_the_contract(name):
+    case = CASES[name]
     jaxrl.testing.check_algorithm(case.algorithm, env=case.env, config=case.config, data=case.data)
 
 
