@@ -32,7 +32,7 @@ def main(
         python = pythons.get(workload.partition("_")[0], peers)
         return Entry(f"bench.baseline_workloads:{workload}", arguments, python)
 
-    def threaded(name: str, workload: str, **arguments: object) -> dict[str, Entry]:
+    def threaded(name: str, workload: str, /, **arguments: object) -> dict[str, Entry]:
         counts = {"1 thread": 1, "2 threads": 2}
         return {f"{name}, {k}": entry(workload, threads=n, **arguments) for k, n in counts.items()}
 
@@ -40,9 +40,10 @@ def main(
     if "ppo" in parts:
         sizes = {"envs": 8, "length": 128}
         entries = {
-            "jaxrl": entry("jaxrl_ppo", rollouts=30, **sizes),
+            "jaxrl": entry("jaxrl_ppo", rollouts=30, how="loop", **sizes),
+            "jaxrl, through `train`": entry("jaxrl_ppo", rollouts=30, how="train", **sizes),
             "rejax": entry("rejax_ppo", rollouts=30, **sizes),
-            "jaxrl, in gymnasium's envs": entry("jaxrl_ppo", rollouts=8, hosted=True, **sizes),
+            "jaxrl, in gymnasium's envs": entry("jaxrl_ppo", rollouts=8, how="hosted", **sizes),
             **threaded("Stable-Baselines3", "sb3_ppo", **sizes),
         }
         report.compare("PPO", race(entries, rounds))

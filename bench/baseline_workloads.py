@@ -13,9 +13,10 @@ from bench.race import Workload
 EPOCHS, MINIBATCHES = 10, 8
 
 
-def jaxrl_ppo(envs: int, length: int, rollouts: int, hosted: bool = False) -> Workload:
-    """Whole calls of `train` with no evaluation."""
+def jaxrl_ppo(envs: int, length: int, rollouts: int, how: str) -> Workload:
+    """The bare loop, as rejax is timed; or whole calls of `train`, in either kind of env."""
     import gymnasium
+    import jax
 
     import jaxrl
     from jaxrl.algorithms import ppo
@@ -23,7 +24,11 @@ def jaxrl_ppo(envs: int, length: int, rollouts: int, hosted: bool = False) -> Wo
     sizes = {"rollout_steps": length, "epochs": EPOCHS, "minibatches": MINIBATCHES}
     config = ppo.Config(normalize_observations=False, normalize_rewards=False, **sizes)
     steps = envs * length * rollouts
-    env = gymnasium.make_vec("CartPole-v1", envs, "sync") if hosted else "CartPole-v1"
+    if how == "loop":
+        loop = jaxrl.loops.Online(ppo, "CartPole-v1", num_envs=envs)
+        carry = loop.init(jax.random.key(0), ppo.init(jax.random.key(1), loop.env.spec, config))
+        return lambda: jax.block_until_ready(loop.run(carry, steps)), steps
+    env = gymnasium.make_vec("CartPole-v1", envs, "sync") if how == "hosted" else "CartPole-v1"
     options = {"steps": steps, "eval_every": steps, "eval_episodes": 0, "progress": False}
     return lambda: jaxrl.train(ppo, env=env, config=config, num_envs=envs, **options), steps
 

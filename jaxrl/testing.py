@@ -140,7 +140,8 @@ def _update(case: _Case) -> None:
 
 def _compiles_once(case: _Case) -> None:
     """Other seeds and numbers must need no new program, and the loop nothing from the host."""
-    loop, traces = jax.device_put(case.loop()), []
+    loop = jax.device_put(case.loop())
+    traces: list[None] = []
 
     @jax.jit
     def run(loop: Any, carry: Any) -> Any:
@@ -235,7 +236,8 @@ def _resume(case: _Case) -> None:
     assert not whole.failed, "its parameters are not finite"
     _assert_identical(resumed.state, whole.state)
     for rows in zip(resumed.history, whole.history, strict=True):
-        np.testing.assert_equal(*({k: r[k] for k in r if not k.startswith("time/")} for r in rows))
+        ours, expected = ({k: row[k] for k in row if not k.startswith("time/")} for row in rows)
+        np.testing.assert_equal(ours, expected)
 
 
 def _on_host(tree: PyTree) -> PyTree:

@@ -59,7 +59,8 @@ def shaped(space: Box, flat: jax.Array) -> jax.Array:
 
 def normal(space: Box, mean: jax.Array, log_std: jax.Array) -> ClippedNormal:
     """The distribution around a network's outputs, given one spread for all rows."""
-    return ClippedNormal(*(shaped(space, x) for x in jnp.broadcast_arrays(mean, log_std)), space)
+    mean, log_std = jnp.broadcast_arrays(mean, log_std)
+    return ClippedNormal(shaped(space, mean), shaped(space, log_std), space)
 
 
 def cross_entropy(spec: Spec, logits: jax.Array, batch: Transition) -> jax.Array:

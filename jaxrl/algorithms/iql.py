@@ -230,7 +230,8 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     metrics, values, target = {}, [], td_target(batch, config.discount, next_value)
     for name, own_key in zip(_CRITICS, critic_keys, strict=True):
         state, (loss, q) = steps.descend(state, name, rate, critic_loss, batch, target, own_key)
-        metrics[f"{name}_loss"], values = loss, [*values, q]
+        metrics[f"{name}_loss"] = loss
+        values.append(q)
 
     q = _least_q(state, state.target_params, batch.observation, batch.action)
     state, loss = steps.descend(state, "value", rate, value_loss, batch, q, value_key)

@@ -239,7 +239,8 @@ def update(
     metrics, values, target = {}, [], critic_target(state, batch, noise)
     for name, own_key in zip(_CRITICS, critic_keys, strict=True):
         state, (loss, q) = steps.descend(state, name, rate, critic_loss, batch, target, own_key)
-        metrics[f"{name}_loss"], values = loss, [*values, q]
+        metrics[f"{name}_loss"] = loss
+        values.append(q)
 
     def step_actor() -> tuple[Any, ...]:
         after, loss = steps.descend(state, "actor", rate, actor_loss, batch, actor_key)
