@@ -17,7 +17,7 @@ from jaxrl.experiment.members import settings_text
 from jaxrl.experiment.run import Run
 from jaxrl.extras import need
 from jaxrl.ope.estimate import check_resampling
-from jaxrl.ope.report import number_text
+from jaxrl.ope.report import aligned, number_text
 from jaxrl.settings import check_number
 
 if TYPE_CHECKING:
@@ -84,11 +84,7 @@ class Comparison(Mapping[str, Score]):
             )
             counts = (f"{count:,}" for count in (own.seeds, own.failed, own.steps))
             rows.append((label, number_text(own.value), ends, *counts))  # type: ignore[arg-type]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-            for label, *cells in rows
-        ]
+        lines = aligned(rows)
         if any(own.failed for own in self.values()):
             lines += ["", "A failed seed counts as the worst score that any seed had in its env."]
         return "\n".join(lines)

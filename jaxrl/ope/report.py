@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxrl import figures
@@ -51,11 +51,7 @@ class Report(Mapping[str, Estimate]):
             rows += [(f"  {_label(name)}", *_cells(own)) for name, own in part.items()]
             logged = next(iter(part.values())).logged
             rows.append(("  the logging policy", number_text(logged), "", "", ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-            for name, *cells in rows[1:]
-        ]
+        lines = aligned(rows[1:])
         notes = [f"* {_MODEL_ONLY.capitalize()}."] * any(map(_is_model_only, self))
         notes += [
             textwrap.fill(f"Warning: {x}.", 96, subsequent_indent="  ") for x in self.warnings
@@ -131,6 +127,15 @@ def _cells(own: Estimate) -> tuple[str, ...]:
     interval = "–" if math.isnan(own.low) else f"{number_text(own.low)} to {number_text(own.high)}"
     size = "–" if math.isnan(own.effective_size) else f"{own.effective_size:,.1f}"
     return number_text(own.value), interval, number_text(own.ratio, 3), size
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table, with its first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for name, *cells in rows
+    ]
 
 
 def number_text(value: float, digits: int = 4) -> str:
