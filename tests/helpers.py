@@ -116,3 +116,16 @@ def train(**options):
 
 def timeless(history):
     return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in history]
+
+
+def assert_dropout_only_in_updates(network, **acting):
+    """For a Q-network from 5 inputs to 3 actions, which these keywords put in acting mode."""
+    spec = vector_spec(5, 3)
+    state = dqn.init(jax.random.key(0), spec, TINY.replace(network=network, learning_rate=0))
+    batch = random_batch(spec, 4)
+    later, first = dqn.update(state, batch)
+    _, second = dqn.update(later, batch)
+    without, _ = dqn.loss(state.params, state, batch)
+    assert len({float(first["loss"]), float(second["loss"]), float(without)}) == 3
+    expected = network.apply({"params": state.params}, batch.observation, **acting)
+    assert_close(dqn.q_values(later, batch.observation), expected)

@@ -6,7 +6,6 @@ import numpy as np
 import optax
 import pytest
 from flax import linen as nn
-from flax import nnx
 
 import jaxrl
 from jaxrl import Box, Discrete, Spec, TimeStep, Transition
@@ -16,6 +15,7 @@ from tests import probes
 from tests.helpers import (
     TINY,
     assert_close,
+    assert_dropout_only_in_updates,
     assert_identical,
     random_batch,
     start_loop,
@@ -270,19 +270,6 @@ class AlwaysDropping(nn.Module):
         return Dropping()(x, deterministic=False)
 
 
-class NnxDropping(nnx.Module):
-    def __init__(self, rngs):
-        self.linear, self.dropout = nnx.Linear(5, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
-
-    def __call__(self, x, train):
-        return self.linear(self.dropout(x, deterministic=not train))
-
-
-class NnxAlwaysDropping(NnxDropping):
-    def __call__(self, x):
-        return super().__call__(x, train=True)
-
-
 class Normalising(nn.Module):
     @nn.compact
     def __call__(self, x, train):
@@ -290,42 +277,20 @@ class Normalising(nn.Module):
 
 
 class TestNetworks:
-    @pytest.mark.parametrize(
-        ("network", "acting"),
-        [
-            (Dropping(), {"deterministic": True}),
-            (nnx.bridge.to_linen(NnxDropping), {"train": False}),
-        ],
-        ids=["linen", "nnx"],
-    )
-    def test_dropout_is_on_in_updates_with_fresh_noise_and_off_when_acting(self, network, acting):
-        state = dqn.init(KEY, SPEC, TINY.replace(network=network, learning_rate=0))
-        batch = random_batch(SPEC, 4)
-        later, first = dqn.update(state, batch)
-        _, second = dqn.update(later, batch)
-        without, _ = dqn.loss(state.params, state, batch)
-        assert len({float(first["loss"]), float(second["loss"]), float(without)}) == 3
-        expected = network.apply({"params": state.params}, batch.observation, **acting)
-        assert_close(dqn.q_values(later, batch.observation), expected)
+    def test_dropout_is_on_in_updates_with_fresh_noise_and_off_when_acting(self):
+        assert_dropout_only_in_updates(Dropping(), deterministic=True)
 
     @pytest.mark.parametrize(
         ("network", "message"),
         [
             (Normalising(), "Normalising uses BatchNorm"),
             (AlwaysDropping(), "AlwaysDropping draws random numbers when acting"),
-            (nnx.bridge.to_linen(NnxAlwaysDropping), "draws random numbers when acting"),
             (nn.Dense(4), r"one value per row and action, of shape \(1, 3\), but gives \(1, 4\)"),
         ],
     )
     def test_a_network_that_cannot_work_is_refused(self, network, message):
         with pytest.raises(ValueError, match=message):
             dqn.init(KEY, SPEC, TINY.replace(network=network))
-
-    def test_an_nnx_module_comes_in_through_the_bridge(self):
-        network = nnx.bridge.to_linen(nnx.Linear, 5, 3)
-        state, batch = dqn.init(KEY, SPEC, TINY.replace(network=network)), random_batch(SPEC, 4)
-        later, first = jax.jit(dqn.update)(state, batch)
-        assert jax.jit(dqn.update)(later, batch)[1]["loss"] < first["loss"]
 
     def test_the_order_of_dict_keys_does_not_matter(self):
         spaces = {"a": Box(-1, 1, (2,)), "b": Box(-1, 1, (2,))}
