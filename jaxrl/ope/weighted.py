@@ -63,8 +63,9 @@ def partial_returns(log: Log, bootstrap: Bootstrap, js: NDArray[np.int64]) -> tu
     # Weights are measured against the largest at their step, since they may span any range.
     ended, ended_unit = np.zeros(len(returns)), np.finfo(np.float64).min
     for episodes, steps in _blocks(log.lengths, js):
-        rows = line.starts[episodes, None] + steps
-        logs, own_errors = log._log_weight[rows], errors[rows]
+        rows, last = line.starts[episodes, None] + steps, line.ends[episodes, None]
+        rows, is_real = np.minimum(rows, last), rows <= last
+        logs, own_errors = log._log_weight[rows], errors[rows] * is_real
         unit = np.maximum(logs.max(axis=0), ended_unit)
         weights = np.exp(logs - unit)
         totals = bootstrap.sums(weights, episodes) + np.outer(ended, np.exp(ended_unit - unit))
@@ -78,7 +79,7 @@ def partial_returns(log: Log, bootstrap: Bootstrap, js: NDArray[np.int64]) -> tu
         place = np.searchsorted(js, steps[-1])
         returns[:, place] += gains.sum(axis=1)
         terms[episodes, place] += (shares * own_errors).sum(axis=1)
-        if (ends := log.lengths[episodes] == steps[-1] + 1).any():
+        if (ends := log.lengths[episodes] <= steps[-1] + 1).any():
             old_unit, ended_unit = ended_unit, max(ended_unit, logs[ends, -1].max())
             ended *= np.exp(old_unit - ended_unit)
             ended += bootstrap.sums(np.exp(logs[ends, -1] - ended_unit), episodes[ends])
@@ -107,13 +108,16 @@ def blend(returns: Floats, root: Floats, low: float, high: float) -> float:
 def _blocks(
     lengths: NDArray[np.int64], js: NDArray[np.int64]
 ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
-    """Runs of steps within which no episode or horizon ends, and the episodes that have them.
+    """Runs of steps within which no horizon ends, and the episodes that reach them.
 
-    So no row is padded, and a long episode costs only its own rows.
+    A run stops before a quarter of its episodes have ended. So there are few runs and little
+    padding, however many lengths there are, and a long episode costs only its own rows.
     """
     order = np.argsort(lengths, kind="stable")
-    edges = np.unique(np.concatenate([lengths, js + 1, np.arange(0, lengths.max(), _BLOCK_STEPS)]))
-    for start, stop, gone in zip(
-        edges, edges[1:], np.searchsorted(lengths[order], edges[1:]), strict=False
-    ):
+    ordered, start = lengths[order], 0
+    while start < ordered[-1]:
+        gone = np.searchsorted(ordered, start, side="right")
+        horizon = js[np.searchsorted(js, start)] + 1
+        stop = min(ordered[gone + (len(order) - gone) // 4], horizon, start + _BLOCK_STEPS)
         yield order[gone:], np.arange(start, stop)
+        start = stop
