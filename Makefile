@@ -1,13 +1,13 @@
 # Each target sets up the environment that it needs. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 VENV ?= .venv
-PEERS ?= .venv-peers
-# A folder with the public Hopper and Pendulum policies: see docs/contributing.md.
-POLICIES ?=
-# A folder with ReAgent's CartPole and Pendulum logs, likewise.
-LOGS ?=
+# Further flags of `python -m bench`, such as --report FILE or --data FOLDER.
+FLAGS ?=
+# The benchmarks use an NVIDIA GPU if there is one. For another accelerator, name JAX's extra.
+ACCELERATOR ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),cuda13)
 
-.PHONY: demo test test-slow test-without-torch test-gymnax lint bench-speed bench-learning
+.PHONY: demo test test-slow test-without-torch test-gymnax test-floors lint docs notebooks
+.PHONY: bench bench-learning
 
 # Several seeds, because about one DQN run in eight ends on a poor policy.
 demo: $(VENV)/.with-plot
@@ -22,7 +22,7 @@ test-slow: $(VENV)/.with-dev
 
 # Tests that need PyTorch skip where it is absent.
 test-without-torch: $(VENV)/.with-test
-	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile -k "not test_examples_run"
+	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile -k "not test_examples_run and not test_a_notebook_runs"
 
 # gymnax holds gymnasium and JAX back, so it gets an environment of its own.
 test-gymnax: VENV = .venv-gymnax
@@ -31,41 +31,43 @@ test-gymnax:
 	$(VENV)/bin/python -c "import gymnax"
 	$(VENV)/bin/pytest tests/envs/test_gymnax.py tests/envs/test_hosted.py tests/test_docs.py -k "not test_docs or envs.md"
 
+# Every dependency at the lowest version that pyproject.toml allows.
+test-floors:
+	$(PYTHON) -m venv .venv-floors
+	$(PYTHON) -m tools.floors > .venv-floors/floors.txt
+	.venv-floors/bin/pip install --quiet --constraint .venv-floors/floors.txt --editable ".[test]"
+	.venv-floors/bin/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow"
+
 lint: $(VENV)/.with-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-bench-speed: $(VENV)/.with-bench $(PEERS)/.ready
+docs: $(VENV)/.with-dev
+	$(VENV)/bin/python -m tools.surface
+	$(VENV)/bin/python -m tools.api_reference
+
+notebooks: $(VENV)/.with-dev
+	$(VENV)/bin/python -m tools.notebooks
+
+bench: $(VENV)/.with-bench .venv-peers/.ready
 	$(MAKE) VENV=.venv-gymnax .venv-gymnax/.with-gymnax
-	$(VENV)/bin/python -m bench.dqn_speed --peers $(PEERS)/bin/python
-	$(VENV)/bin/python -m bench.sac_speed --peers $(PEERS)/bin/python
-	$(PEERS)/bin/python -m bench.baseline_parity
-	$(VENV)/bin/python -m bench.baseline_speed --peers $(PEERS)/bin/python
-	$(VENV)/bin/python -m bench.transformer_speed
-	$(VENV)/bin/python -m bench.imitation_speed
-	$(VENV)/bin/python -m bench.load_speed
-	$(VENV)/bin/python -m bench.ope_speed
-	$(VENV)/bin/python -m bench.scaling --peers $(PEERS)/bin/python
+	$(foreach venv,$(VENV) .venv-peers .venv-gymnax,$(call accelerate,$(venv)))
+	$(VENV)/bin/python -m bench speed $(FLAGS)
 
 bench-learning: $(VENV)/.with-bench
-	$(VENV)/bin/python -m bench.learning
-	$(VENV)/bin/python -m bench.learning --suite baselines
-	$(VENV)/bin/python -m bench.acrobot_recipe
-	$(VENV)/bin/python -m bench.offline_learning $(if $(POLICIES),--policies $(POLICIES))
-	$(VENV)/bin/python -m bench.offline_baselines $(if $(POLICIES),--policies $(POLICIES))
-	$(if $(POLICIES),$(VENV)/bin/python -m bench.imitation_learning --policies $(POLICIES))
-	$(VENV)/bin/python -m bench.ope_accuracy
-	$(VENV)/bin/python -m bench.kills
-	$(if $(LOGS),$(VENV)/bin/python -m bench.logged_learning --logs $(LOGS))
+	$(VENV)/bin/python -m bench learning $(FLAGS)
+
+# Adds the accelerator's plugin to an environment, for the JAX that it has.
+accelerate = $(if $(ACCELERATOR),$(1)/bin/pip install --quiet "jax[$(ACCELERATOR)]" || exit;)
 
 $(VENV)/.with-%: pyproject.toml
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --editable ".[$*]"
 	touch $@
 
-$(PEERS)/.ready: bench/peers.txt
-	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install --quiet --requirement bench/peers.txt
-	$(PEERS)/bin/pip install --quiet --no-deps d3rlpy==2.8.1
+.venv-peers/.ready: bench/peers.txt
+	test -x .venv-peers/bin/pip || $(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement bench/peers.txt
+	.venv-peers/bin/pip install --quiet --no-deps d3rlpy==2.8.1
 	touch $@

@@ -10,7 +10,7 @@ import numpy as np
 import tyro
 
 import jaxrl
-from bench import report
+from bench import machine, report
 from jaxrl.algorithms import dqn
 
 EPISODES, WINDOW = 250, 50
@@ -59,18 +59,18 @@ def windows(curves: np.ndarray, width: int) -> np.ndarray:
 
 def main(
     seeds: int = 4,
-    workers: int = 2,
+    cores: int = machine.CORES,
     figure: pathlib.Path = pathlib.Path("docs/figures/acrobot_recipe.png"),
 ) -> None:
     """Prints means over seeds with their standard errors, and plots both frameworks' curves.
 
     Args:
         seeds: How many seeds each framework trains. Their random streams are unrelated.
-        workers: How many processes train at once.
+        cores: How many processes train at once.
         figure: Where the curves go.
     """
     context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
+    with concurrent.futures.ProcessPoolExecutor(cores, context) as pool:
         curves = {
             name: np.array(list(pool.map(train, range(seeds))))
             for name, train in [("jaxrl", in_jaxrl), ("PyTorch", in_pytorch)]

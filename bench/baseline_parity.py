@@ -23,7 +23,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import jaxrl
 from bench import report
 from jaxrl.algorithms import iql, ppo, td3
-from jaxrl.envs.opening import spec_of
+from jaxrl.envs import spec_of
 from jaxrl.networks import from_state_dict
 from jaxrl.trees import stack
 
@@ -187,5 +187,4 @@ if __name__ == "__main__":
     cartpole = functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=20)
     rows = [check_ppo("discrete", cartpole), check_ppo("continuous", unit_pendulum)]
     rows += [check_td3(), check_iql()]
-    print(report.machine(), end="\n\n")
     report.table(["one update", "the largest change of a weight", "the largest difference"], rows)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bench import machine
 from bench.race import Workload
 
 EPOCHS, MINIBATCHES = 10, 8
@@ -83,11 +84,12 @@ def jaxrl_offline(name: str, steps: int) -> Workload:
 def d3rlpy_offline(name: str, threads: int, steps: int) -> Workload:
     """What `fit` does for each update, without its logging."""
     import d3rlpy
-    import torch
 
-    torch.set_num_threads(threads)
+    device = "cuda:0" if machine.torch_device(threads).type == "cuda" else "cpu:0"
     data = d3rlpy.dataset.MDPDataset(*_columns())
-    model = {"iql": d3rlpy.algos.IQLConfig, "td3": d3rlpy.algos.TD3PlusBCConfig}[name]().create()
+    model = {"iql": d3rlpy.algos.IQLConfig, "td3": d3rlpy.algos.TD3PlusBCConfig}[name]().create(
+        device
+    )
     model.build_with_dataset(data)
     return lambda: [model.update(data.sample_transition_batch(256)) for _ in range(steps)], steps
 
@@ -97,12 +99,13 @@ def jaxrl_rollouts(envs: int, length: int) -> Workload:
     import jax
 
     import jaxrl
-    from jaxrl.loops.policies import RandomPolicy
 
     env, key = jaxrl.envs.make("CartPole-v1"), jax.random.key(0)
 
     def advance() -> None:
-        rows = jaxrl.loops.rollout(env, RandomPolicy(env.spec), key, length=length, num_envs=envs)
+        rows = jaxrl.loops.rollout(
+            env, jaxrl.random_policy(env.spec), length=length, key=key, num_envs=envs
+        )
         jax.block_until_ready(rows)
 
     return advance, envs * length

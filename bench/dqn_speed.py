@@ -14,42 +14,41 @@ import tyro
 import jaxrl
 from bench import report
 from bench.dqn_workloads import jaxrl_config
-from bench.race import Entry, race
+from bench.race import Entry, race, threaded
 from bench.report import compare
 from jaxrl.algorithms import dqn
 
 Part = Literal["peers", "host", "capacity", "train", "compile"]
 
 
-def entry(workload: str, python: str = sys.executable, **arguments: object) -> Entry:
-    return Entry(f"bench.dqn_workloads:{workload}", arguments, python)
+def entry(workload: str, **arguments: object) -> Entry:
+    environment = "" if workload.startswith("jaxrl") else "peers"
+    return Entry(f"bench.dqn_workloads:{workload}", arguments, environment)
 
 
-def against_peers(peers: str, rounds: int) -> None:
+def against_peers(rounds: int) -> None:
     for width, batch_size, steps in [(64, 64, 10_000), (256, 128, 1_500)]:
         sizes = {"width": width, "batch_size": batch_size, "buffer_size": 100_000}
         small_buffer = sizes | {"buffer_size": 1000}
         entries = {
             "jaxrl": entry("jaxrl_loop", steps=steps, **sizes),
-            "rejax, 1k buffer": entry("rejax", peers, steps=steps, **small_buffer),
-            "rejax": entry("rejax", peers, steps=1000, **sizes),
-            "Stable-Baselines3, 1 thread": entry("sb3", peers, steps=400, threads=1, **sizes),
-            "Stable-Baselines3, 2 threads": entry("sb3", peers, steps=400, threads=2, **sizes),
-            "sbx": entry("sbx", peers, steps=400, **sizes),
+            "rejax, 1k buffer": entry("rejax", steps=steps, **small_buffer),
+            "rejax": entry("rejax", steps=1000, **sizes),
+            **threaded("Stable-Baselines3", entry("sb3", steps=400, **sizes)),
+            "sbx": entry("sbx", steps=400, **sizes),
         }
-        compare(f"{width}-{width}, batch {batch_size}", race(entries, rounds))
+        compare(f"DQN, {width}-{width}, batch {batch_size}", race(entries, rounds))
 
 
-def on_the_host(peers: str, rounds: int) -> None:
+def on_the_host(rounds: int) -> None:
     sizes = {"width": 64, "batch_size": 64, "buffer_size": 100_000}
     entries = {
         "jaxrl": entry("jaxrl_host", steps=10_000, **sizes),
         "jaxrl, synchronous dispatch": entry("jaxrl_host", steps=10_000, inline=True, **sizes),
-        "Stable-Baselines3, 1 thread": entry("sb3", peers, steps=1000, threads=1, **sizes),
-        "Stable-Baselines3, 2 threads": entry("sb3", peers, steps=1000, threads=2, **sizes),
-        "sbx": entry("sbx", peers, steps=500, **sizes),
+        **threaded("Stable-Baselines3", entry("sb3", steps=1000, **sizes)),
+        "sbx": entry("sbx", steps=500, **sizes),
     }
-    compare("gymnasium's CartPole-v1", race(entries, rounds))
+    compare("DQN in gymnasium's CartPole-v1", race(entries, rounds))
 
 
 def against_capacity(rounds: int) -> None:
@@ -116,22 +115,19 @@ def compile_time() -> None:
 
 
 def main(
-    peers: str = ".venv-peers/bin/python",
-    rounds: int = 7,
+    rounds: int = 5,
     parts: tuple[Part, ...] = ("peers", "host", "capacity", "train", "compile"),
 ) -> None:
     """Prints medians over the rounds, with the quartiles. Run nothing else meanwhile.
 
     Args:
-        peers: The Python of an environment that has bench/peers.txt installed.
         rounds: How many turns each contestant gets.
         parts: The comparisons to make.
     """
-    print(report.machine(), end="\n\n")
     if "peers" in parts:
-        against_peers(peers, rounds)
+        against_peers(rounds)
     if "host" in parts:
-        on_the_host(peers, rounds)
+        on_the_host(rounds)
     if "capacity" in parts:
         against_capacity(rounds)
     if "train" in parts:

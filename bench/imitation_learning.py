@@ -2,6 +2,7 @@
 
 import functools
 import pathlib
+import sys
 from typing import Any
 
 import jax
@@ -9,10 +10,9 @@ import numpy as np
 import tyro
 
 import jaxrl
-from bench import offline_data, report, workers
+from bench import machine, offline_data, report, workers
 from jaxrl.algorithms import bc, dilo, recoil
 from jaxrl.data import Episodes
-from jaxrl.loops.policies import RandomPolicy
 
 # The episodes that each final policy plays.
 EPISODES = {"Hopper-v5": 10, "Pendulum-v1": 200}
@@ -55,7 +55,7 @@ def measure(policies: pathlib.Path, first_seed: int, job: tuple[str, int]) -> di
         return float(np.mean(jaxrl.evaluate(env, policy, episodes=EPISODES[env], key=key).returns))
 
     scores: dict[Any, float] = {
-        "random": score(RandomPolicy(random.spec)),
+        "random": score(jaxrl.random_policy(random.spec)),
         "expert": score(offline_data.expert_policy(policies, env)),
     }
     mixed = jaxrl.data.mix(random, expert=parts["good"])
@@ -67,7 +67,7 @@ def measure(policies: pathlib.Path, first_seed: int, job: tuple[str, int]) -> di
         for dataset, offline in zip(DATASETS, (mixed, random), strict=True):
             if offline is mixed or "weighting" not in changes:
                 scores[name, dataset] = score(_learn(name, offline, shown, seed))
-                print(env, seed, name, dataset, round(scores[name, dataset]), flush=True)
+                print(env, seed, name, dataset, round(scores[name, dataset]), file=sys.stderr)
     return scores
 
 
@@ -93,7 +93,7 @@ def main(
     envs: tuple[str, ...] = tuple(EPISODES),
     seed: int = 0,
     seeds: int = 3,
-    cores: int = 2,
+    cores: int = machine.CORES,
 ) -> None:
     """Collects data, trains on it, and scores the final policies on fresh episodes.
 
@@ -106,7 +106,6 @@ def main(
     """
     jobs = [(env, seed + i) for env in envs for i in range(seeds)]
     done = workers.each(functools.partial(measure, policies, seed), jobs, cores)
-    print(report.machine(), end="\n\n")
     for env in envs:
         print_table(env, [result for job, result in zip(jobs, done, strict=True) if job[0] == env])
 

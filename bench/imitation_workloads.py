@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bench import machine
 from bench.race import Workload
 
 OBSERVATION, ACTION, LENGTH = 11, 3, 1000
@@ -32,7 +33,7 @@ def jaxrl_loop(name: str, width: int, batch_size: int, steps: int) -> Workload:
             final_observation=seen[:, -1],
             action=done.reshape(-1, ACTION),
             lengths=[LENGTH] * len(seen),
-            spec=spec,
+            env=spec,
         ).with_endings("truncated")
 
     spec = jaxrl.Spec(jaxrl.Box(-np.inf, np.inf, (OBSERVATION,)), jaxrl.Box(-1, 1, (ACTION,)))
@@ -56,7 +57,7 @@ def pytorch(name: str, width: int, batch_size: int, steps: int, threads: int) ->
 
     from tests.reference.imitation import DILO, ReCOIL
 
-    torch.set_num_threads(threads)
+    torch.set_default_device(machine.torch_device(threads))
     settings = {"obs_dim": OBSERVATION, "act_dim": ACTION, "hidden": [width, width]}
     settings |= {"discount": 0.99, "target_rate": 0.005, "schedule_steps": 1_000_000}
     settings |= {"value_learning_rate": 3e-4, "policy_learning_rate": 3e-4}
@@ -64,7 +65,7 @@ def pytorch(name: str, width: int, batch_size: int, steps: int, threads: int) ->
     learner = {"dilo": DILO, "recoil": ReCOIL}[name](settings)
 
     def table(part: str) -> dict[str, torch.Tensor]:
-        seen, done = map(torch.from_numpy, _episodes(part))
+        seen, done = map(torch.as_tensor, _episodes(part))
         columns = {"observations": seen[:, :-2]}
         if part == "offline" or name == "recoil":
             columns["actions"] = done[:, :-1]

@@ -69,7 +69,6 @@ def main(kills: int = 100, seed: int = 0) -> None:
         run, expected = jaxrl.load(out), jaxrl.load(whole)
         assert_identical((run.state, run.best.state), (expected.state, expected.best.state))
         np.testing.assert_equal(timeless(run.history), timeless(expected.history))
-    print(report.machine(), end="\n\n")
     header = ["kills", "in mid-save", "with rows to make again", "steps, equal bit for bit"]
     report.table(header, [[kills, mid_save, ahead, f"{total:,}"]])
 

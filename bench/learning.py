@@ -12,12 +12,11 @@ import numpy as np
 import tyro
 
 import jaxrl
-from bench import report, workers
+from bench import machine, report, workers
 from bench.catch import Catch
 from jaxrl.algorithms import BUILT_IN, dqn, tuned
 from jaxrl.envs.registry import is_built_in
 from jaxrl.experiment.statistics import interquartile_mean
-from jaxrl.loops.policies import RandomPolicy
 
 EPISODES = 100
 # Each env's algorithm and number of seeds. The slowest come first.
@@ -106,7 +105,7 @@ def measure(first_seed: int, task: Task) -> Result:
 
     curves, spec = run.select(), run.state.spec
     curves.algorithm = curves.env = curves._state = None  # The main process only plots it.
-    result = Result(curves, score_all(env), score(env, RandomPolicy(spec), 0).mean())
+    result = Result(curves, score_all(env), score(env, jaxrl.random_policy(spec), 0).mean())
     if verdicts:
         result.remark = f"{verdicts.count(False)} of {len(verdicts):,} actions were illegal."
     if id.startswith("jaxrl/"):
@@ -115,7 +114,7 @@ def measure(first_seed: int, task: Task) -> Result:
         untrained = [score(env, dqn.policy(state), 0).mean() for state in states]
         result.remark = (
             f"a server each gives {fixed:.1f}; untrained networks give "
-            f"{interquartile_mean(untrained):.1f} ({each(untrained)})."
+            f"{interquartile_mean(untrained):.1f}."
         )
     elif is_built_in(id):
         result.in_gymnasium = score_all(functools.partial(gymnasium.make, id))
@@ -159,7 +158,7 @@ def main(
     suite: Literal["learning", "baselines"] = "learning",
     envs: tuple[str, ...] = (),
     seed: int = 0,
-    cores: int = 2,
+    cores: int = machine.CORES,
     figures: pathlib.Path = pathlib.Path("docs/figures"),
 ) -> None:
     """Trains on each env, and scores every seed on 100 fresh episodes.
@@ -175,7 +174,6 @@ def main(
     done = workers.each(functools.partial(measure, seed), tasks, cores)
     results = dict(zip(tasks, done, strict=True))
     results = dict(sorted(results.items(), key=lambda item: (item[0][1], item[0][0].lower())))
-    print(report.machine(), end="\n\n")
     print_tables(results)
 
     columns = min(len(tasks), 3)

@@ -75,14 +75,13 @@ def read(path: pathlib.Path) -> tuple[float, float, int]:
     return time.perf_counter() - began, os.times().user - user, memory("VmHWM") - before
 
 
-def main(steps: int = 1_000_000, rounds: int = 5) -> None:
+def main(steps: int = 1_000_000, rounds: int = 3) -> None:
     """Prints medians. Each load is in a new process, from a file that the system has cached.
 
     Args:
         steps: The steps of the smaller file. The larger has ten times as many.
         rounds: How many times each is loaded.
     """
-    print(report.machine(), end="\n\n")
     context, rows = multiprocessing.get_context("spawn"), []
     with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for layout in LAYOUTS:

@@ -10,7 +10,7 @@ import numpy as np
 import tyro
 
 import jaxrl
-from bench import report, workers
+from bench import machine, report, workers
 from jaxrl.algorithms import bc, logged_dqn, sac
 from jaxrl.ope.catalogue import ESTIMATORS, PER_EPISODE
 
@@ -68,7 +68,7 @@ def measure(logs: pathlib.Path, epochs: int, job: tuple[str, int]) -> dict[str, 
 
 
 def main(
-    logs: pathlib.Path, seed: int = 0, seeds: int = 5, epochs: int = 500, cores: int = 2
+    logs: pathlib.Path, seed: int = 0, seeds: int = 5, epochs: int = 500, cores: int = machine.CORES
 ) -> None:
     """Trains on 70% of the episodes, and estimates the policy's value from the rest.
 
@@ -79,7 +79,6 @@ def main(
         epochs: The length of each training.
         cores: How many seeds train at once.
     """
-    print(report.machine(), end="\n\n")
     numbers = range(seed, seed + seeds)
     for id in METHODS:
         jobs = [(id, number) for number in numbers]

@@ -2,13 +2,14 @@
 
 import functools
 import pathlib
+import sys
 
 import jax
 import numpy as np
 import tyro
 
 import jaxrl
-from bench import offline_data, report, workers
+from bench import machine, offline_data, report, workers
 from jaxrl.algorithms import bc, iql, td3
 from jaxrl.experiment.statistics import interquartile_mean
 
@@ -38,7 +39,7 @@ def measure(policies: pathlib.Path | None, job: tuple[str, int]) -> dict[str, fl
             env, policy, episodes=TASKS[env][1], key=jax.random.key(1000 + seed)
         )
         scores[name] = float(np.mean(played.returns))
-    print(env, seed, {name: round(score) for name, score in scores.items()}, flush=True)
+    print(env, seed, {name: round(score) for name, score in scores.items()}, file=sys.stderr)
     return scores
 
 
@@ -46,7 +47,7 @@ def main(
     policies: pathlib.Path | None = None,
     envs: tuple[str, ...] = tuple(TASKS),
     seed: int = 0,
-    cores: int = 2,
+    cores: int = machine.CORES,
 ) -> None:
     """Collects data, trains on it, and scores the final policies on fresh episodes.
 
@@ -59,7 +60,6 @@ def main(
     envs = tuple(env for env in envs if policies or env != "Hopper-v5")
     jobs = [(env, seed + i) for env in envs for i in range(TASKS[env][0])]
     done = workers.each(functools.partial(measure, policies), jobs, cores)
-    print(report.machine(), end="\n\n")
     for env in envs:
         results = [result for job, result in zip(jobs, done, strict=True) if job[0] == env]
         columns = {name: [result[name] for result in results] for name in results[0]}

@@ -11,7 +11,6 @@ import numpy as np
 import jaxrl
 from jaxrl.algorithms import dqn, sac
 from jaxrl.data import Episodes
-from jaxrl.loops.policies import RandomPolicy
 
 # The learner, its env steps, and the steps that each of its snapshots contributes.
 _LEARNERS = {"CartPole-v1": (dqn, 20_000, 5000), "Pendulum-v1": (sac, 6000, 5000)}
@@ -84,7 +83,7 @@ def for_imitation(policies: pathlib.Path, env: str, seed: int) -> dict[str, Epis
     steps, good, shown = _IMITATION[env]
     keys, expert = jax.random.split(jax.random.key(seed), 3), expert_policy(policies, env)
     demonstrations = jaxrl.collect(env, expert, episodes=shown, key=keys[2])
-    random = RandomPolicy(demonstrations.spec)
+    random = jaxrl.random_policy(demonstrations.spec)
     return {
         "random": jaxrl.collect(env, random, steps=steps, num_envs=10, key=keys[0]),
         "good": jaxrl.collect(env, expert, episodes=good, num_envs=10, key=keys[1]),

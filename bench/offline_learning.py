@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import pathlib
+import sys
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 import tyro
 
 import jaxrl
-from bench import offline_data, report, workers
+from bench import machine, offline_data, report, workers
 from jaxrl.algorithms import bc
 from jaxrl.algorithms import decision_transformer as dt
 
@@ -66,7 +67,11 @@ def measure(policies: pathlib.Path | None, job: tuple[str, int]) -> Result:
     scores = {target: score(run.policy(target_return=target)) for target in targets}
     scores |= {name: score(train(bc, c, CLONE_UPDATES).policy()) for name, c in CLONES.items()}
     print(
-        env, seed, round(data.returns.mean()), {k: round(v) for k, v in scores.items()}, flush=True
+        env,
+        seed,
+        round(data.returns.mean()),
+        {k: round(v) for k, v in scores.items()},
+        file=sys.stderr,
     )
     return Result(data.returns, data.steps, scores)
 
@@ -103,7 +108,7 @@ def main(
     envs: tuple[str, ...] = tuple(TASKS),
     seed: int = 0,
     seeds: int = 3,
-    cores: int = 2,
+    cores: int = machine.CORES,
     figure: pathlib.Path = pathlib.Path("docs/figures/target_returns.png"),
 ) -> None:
     """Collects data, trains on it, and scores the final policies on fresh episodes.
@@ -119,7 +124,6 @@ def main(
     envs = tuple(env for env in envs if policies or env != "Hopper-v5")
     jobs = [(env, seed + i) for env in envs for i in range(seeds)]
     done = workers.each(functools.partial(measure, policies), jobs, cores)
-    print(report.machine(), end="\n\n")
     canvas = plt.figure(figsize=(4.2 * len(envs), 3.8), layout="constrained")
     for place, env in enumerate(sorted(envs, key=lambda env: env == "Hopper-v5"), 1):
         results = [result for job, result in zip(jobs, done, strict=True) if job[0] == env]

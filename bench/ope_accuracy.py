@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import tyro
 
-from bench import report, workers
+from bench import machine, report, workers
 from jaxrl import ope
 from jaxrl.ope.catalogue import ESTIMATORS, PER_ROW
 from tests import tabular
@@ -46,7 +46,7 @@ def measure(episodes: int, seed: int) -> dict[str, dict[str, ope.Estimate]]:
     return found
 
 
-def main(datasets: int = 200, episodes: int = 300, cores: int = 2) -> None:
+def main(datasets: int = 200, episodes: int = 300, cores: int = machine.CORES) -> None:
     """Prints bias and root mean squared error, as shares of the true value, and coverage.
 
     Args:
@@ -55,7 +55,6 @@ def main(datasets: int = 200, episodes: int = 300, cores: int = 2) -> None:
         cores: How many are scored at once.
     """
     results = workers.each(functools.partial(measure, episodes), range(datasets), cores)
-    print(report.machine(), end="\n\n")
 
     def cell(name: str, scenario: str) -> str:
         truth = tabular.value(POLICY)

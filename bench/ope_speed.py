@@ -92,7 +92,6 @@ def main(rows: int = 1_000_000, rounds: int = 3) -> None:
             times.append(time.perf_counter() - began)
         return f"{np.median(times):.2f}"
 
-    print(report.machine(), end="\n\n")
     sizes, table = (rows // 10, rows), []
     for layout in ("csv", "decimal-comma.csv", "json", "json.gz", "parquet"):
         table.append([f"load {layout}"])

@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from bench import machine
+
 Workload = tuple[Callable[[], Any], int]
 
 
@@ -22,20 +24,38 @@ Workload = tuple[Callable[[], Any], int]
 class Entry:
     workload: str  # As "module:function".
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
-    python: str = sys.executable
+    environment: str = ""  # A key of `machine.PYTHONS`.
 
 
-def race(entries: dict[str, Entry], rounds: int) -> dict[str, list[float]]:
-    """Returns each entry's microseconds per step in each round, after one round to compile."""
+class Times(list[float]):
+    """Microseconds per step in each round but the first, whose seconds include all compiling."""
+
+    first_round: float
+
+
+def threaded(name: str, entry: Entry) -> dict[str, Entry]:
+    """A PyTorch workload on one thread, and on all cores."""
+    return {
+        f"{name}, {count} thread{'s' * (count > 1)}": dataclasses.replace(
+            entry, arguments=entry.arguments | {"threads": count}
+        )
+        for count in sorted({1, machine.CORES})
+    }
+
+
+def race(entries: dict[str, Entry], rounds: int) -> dict[str, Times]:
+    """Returns each entry's times."""
     with contextlib.ExitStack() as stack:
-        workers = {}
+        workers, times = {}, {name: Times() for name in entries}
         for name, entry in entries.items():
-            command = [entry.python, "-m", __name__, entry.workload, json.dumps(entry.arguments)]
+            python = machine.PYTHONS[entry.environment]
+            command = [python, "-m", __name__, entry.workload, json.dumps(entry.arguments)]
             workers[name] = stack.enter_context(
                 subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             )
+            began = time.perf_counter()
             _turn(name, workers[name])
-        times: dict[str, list[float]] = {name: [] for name in entries}
+            times[name].first_round = time.perf_counter() - began
         for _ in range(rounds):
             for name, worker in workers.items():
                 times[name].append(_turn(name, worker))
@@ -70,6 +90,8 @@ def _serve(workload: str, arguments: str) -> None:
     for _ in sys.stdin:
         start = time.perf_counter()
         advance()
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+            torch.cuda.synchronize()
         print((time.perf_counter() - start) / steps * 1e6, file=answers, flush=True)
 
 

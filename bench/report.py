@@ -1,32 +1,17 @@
-"""Printing results."""
+"""Results as Markdown. What a script prints goes into the report."""
 
-import importlib.metadata
-import os
-import pathlib
-import platform
-import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 
-def machine() -> str:
-    import jax
-
-    cpuinfo = pathlib.Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return (
-        f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores, "
-        f"device {jax.devices()[0].device_kind}, Python {platform.python_version()}, "
-        f"JAX {importlib.metadata.version('jax')}"
-    )
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines) + "\n"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Prints a Markdown table."""
-    for cells in [header, ["---"] * len(header), *rows]:
-        print("|", " | ".join(map(str, cells)), "|")
-    print(flush=True)
+    print(markdown(header, rows), flush=True)
 
 
 def spread(values: Sequence[float], digits: int = 0) -> str:
@@ -36,8 +21,13 @@ def spread(values: Sequence[float], digits: int = 0) -> str:
 
 def compare(title: str, times: dict[str, list[float]]) -> None:
     """Ratios are to the first entry, round by round, so that slow spells of the machine cancel."""
-    first = next(iter(times))
-    table(
-        [title, "µs per step", f"time ÷ {first}"],
-        [[name, spread(t), spread(np.divide(t, times[first]), 2)] for name, t in times.items()],
-    )
+    first, ours = next(iter(times.items()))
+    unit, scale = ("ns", 1000) if np.median(ours) < 5 else ("µs", 1)
+    header = [title, f"{unit} per step", f"time ÷ {first}"]
+    rows = [
+        [k, spread(np.multiply(t, scale)), spread(np.divide(t, ours), 2)] for k, t in times.items()
+    ]
+    if hasattr(ours, "first_round"):
+        header.append("first round, s")
+        rows = [[*row, f"{times[row[0]].first_round:.0f}"] for row in rows]
+    table(header, rows)

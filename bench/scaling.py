@@ -11,7 +11,7 @@ from unittest import mock
 import tyro
 
 import jaxrl
-from bench import report, workers
+from bench import machine, report, workers
 from bench.dqn_speed import entry
 from bench.dqn_workloads import jaxrl_config
 from bench.race import race
@@ -22,17 +22,17 @@ Part = Literal["seeds", "cache", "checkpoints", "memory"]
 _QUIET = {"env": "CartPole-v1", "progress": False}
 
 
-def many_seeds(peers: str, rounds: int, cores: int, seeds: int = 16) -> None:
+def many_seeds(rounds: int, cores: int, seeds: int = 16) -> None:
     sizes = {"width": 64, "batch_size": 64, "buffer_size": 100_000, "seeds": seeds}
     ours, small = {"steps": 4000, **sizes}, sizes | {"buffer_size": 1000}
     entries = {
-        "a device for each core": entry("jaxrl_seeds", devices=cores, **ours),
-        "one device": entry("jaxrl_seeds", **ours),
-        "one after another": entry("jaxrl_seeds", one_by_one=True, **ours),
-        "rejax under vmap, 1k buffer": entry("rejax", peers, steps=1000, **small),
-        "rejax under vmap": entry("rejax", peers, steps=100, **sizes),
+        "jaxrl": entry("jaxrl_seeds", devices=cores, **ours),
+        "jaxrl on one device": entry("jaxrl_seeds", **ours),
+        "jaxrl, one after another": entry("jaxrl_seeds", one_by_one=True, **ours),
+        "rejax under vmap, 1k buffer": entry("rejax", steps=1000, **small),
+        "rejax under vmap": entry("rejax", steps=100, **sizes),
     }
-    report.compare(f"{seeds} seeds, per seed", race(entries, rounds))
+    report.compare(f"{seeds} seeds of DQN, per seed", race(entries, rounds))
 
 
 def compile_cache(rounds: int) -> None:
@@ -89,22 +89,19 @@ def _peak_memory(steps: int) -> list[str]:
 
 
 def main(
-    peers: str = ".venv-peers/bin/python",
-    rounds: int = 5,
-    cores: int = 2,
+    rounds: int = 3,
+    cores: int = machine.CORES,
     parts: tuple[Part, ...] = ("seeds", "cache", "checkpoints", "memory"),
 ) -> None:
     """Prints medians over the rounds, with the quartiles. Run nothing else meanwhile.
 
     Args:
-        peers: The Python of an environment that has bench/peers.txt installed.
         rounds: How many turns each contestant gets.
         cores: How many cores the seeds are spread over.
         parts: The measurements to make.
     """
-    print(report.machine(), end="\n\n")
     if "seeds" in parts:
-        many_seeds(peers, rounds, cores)
+        many_seeds(rounds, cores)
     if "cache" in parts:
         compile_cache(rounds)
     if "checkpoints" in parts:

@@ -1,12 +1,10 @@
 """Decision Transformer's updates and evaluation, against the PyTorch reference."""
 
-import os
-
 import numpy as np
 import tyro
 
 from bench import report
-from bench.race import Entry, race
+from bench.race import Entry, race, threaded
 
 _SIDE = 2048
 
@@ -24,7 +22,7 @@ def update_flops(*, pruned: bool) -> float:
     return 3 * 2 * rows * (2 * block(tokens) + block(tokens // 3 if pruned else tokens))
 
 
-def main(rounds: int = 9, evaluation_rounds: int = 5) -> None:
+def main(rounds: int = 5, evaluation_rounds: int = 3) -> None:
     """Prints medians over the rounds, with the quartiles. Run nothing else meanwhile.
 
     Args:
@@ -38,18 +36,14 @@ def main(rounds: int = 9, evaluation_rounds: int = 5) -> None:
     def contestants(task: str, **arguments: object) -> dict[str, Entry]:
         entries = {"jaxrl": entry(f"jaxrl_{task}", **arguments)}
         for name, compiled in (("PyTorch", False), ("torch.compile", True)):
-            for threads in sorted({1, os.cpu_count() or 1}):
-                entries[f"{name}, {threads} thread{'s' * (threads > 1)}"] = entry(
-                    f"torch_{task}", threads=threads, compiled=compiled, **arguments
-                )
+            entries |= threaded(name, entry(f"torch_{task}", compiled=compiled, **arguments))
         return entries
 
-    print(report.machine(), end="\n\n")
     if rounds:
         peaks = {x: entry("products", library=x, size=_SIDE, steps=5) for x in ("jax", "torch")}
         times = race(contestants("updates", steps=10) | peaks, rounds)
         peak = 2 * _SIDE**3 / np.min([times.pop(name) for name in peaks], axis=0)
-        report.compare("updates", times)
+        report.compare("Decision Transformer's updates", times)
         print(f"Products of {_SIDE}² matrices: {report.spread(peak / 1e3)} GFLOP/s\n")
         work = {name: update_flops(pruned=name == "jaxrl") for name in times}
         report.table(
@@ -61,9 +55,9 @@ def main(rounds: int = 9, evaluation_rounds: int = 5) -> None:
         )
     for env in ("Pendulum-v1", "Hopper-v5") if evaluation_rounds else ():
         # PyTorch plays one episode after another, so its cost per step is the same for any number.
-        entries = contestants("evaluation", env=env, episodes=20)
+        entries = contestants("evaluation", env=env, episodes=5)
         entries["jaxrl"].arguments["episodes"] = 100
-        report.compare(f"evaluation in {env}", race(entries, evaluation_rounds))
+        report.compare(f"Decision Transformer acting in {env}", race(entries, evaluation_rounds))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bench import machine
 from bench.race import Workload
 
 EPISODE_STEPS = 200
@@ -51,7 +52,7 @@ def _torch(env: str, threads: int) -> tuple[Any, Any, Any]:
 
     from tests.reference import decision_transformer as reference
 
-    torch.set_num_threads(threads)
+    torch.set_default_device(machine.torch_device(threads))
     settings = reference.Settings(*_SIZES[env])
     model = reference.DecisionTransformer(settings)
     return reference, model, reference.Dataset(_episodes(env), settings)
@@ -120,7 +121,7 @@ def products(library: str, size: int, steps: int) -> Workload:
     if library == "torch":
         import torch
 
-        tensor = torch.from_numpy(matrix)
+        tensor = torch.as_tensor(matrix, device=machine.torch_device(machine.CORES))
         return lambda: [(tensor @ tensor).shape for _ in range(steps)], steps
     import jax
 

@@ -1,20 +1,36 @@
 """Reinforcement learning as pure JAX functions."""
 
-from jaxrl import algorithms, data, envs, loggers, loops, networks, ope, testing, types
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jaxrl._version import __version__
-from jaxrl.experiment import Comparison, Run, compare, export, load, record, train
-from jaxrl.loops import Actor, async_run_episode, collect, evaluate, run_episode
-from jaxrl.settings import Settings, static
-from jaxrl.types import Box, Discrete, Features, Policy, Spec, TimeStep, Transition
+
+if TYPE_CHECKING:
+    from jaxrl import algorithms, data, envs, loggers, loops, networks, ope, testing, types
+    from jaxrl.experiment.comparison import Comparison, Score, compare
+    from jaxrl.experiment.exporting import export
+    from jaxrl.experiment.loading import load
+    from jaxrl.experiment.recording import record
+    from jaxrl.experiment.run import Run
+    from jaxrl.experiment.training import train
+    from jaxrl.loops.actor import Actor
+    from jaxrl.loops.collecting import collect
+    from jaxrl.loops.episodes import async_run_episode, run_episode
+    from jaxrl.loops.evaluation import Evaluation, evaluate
+    from jaxrl.loops.policies import random_policy
+    from jaxrl.settings import Settings, static
+    from jaxrl.types import Box, Discrete, Features, Policy, Spec, TimeStep, Transition
 
 __all__ = [
     "Actor",
     "Box",
     "Comparison",
     "Discrete",
+    "Evaluation",
     "Features",
     "Policy",
     "Run",
+    "Score",
     "Settings",
     "Spec",
     "TimeStep",
@@ -33,6 +49,7 @@ __all__ = [
     "loops",
     "networks",
     "ope",
+    "random_policy",
     "record",
     "run_episode",
     "static",
@@ -40,3 +57,39 @@ __all__ = [
     "train",
     "types",
 ]
+
+# A name is imported at its first use, so that `jaxrl --help` does not wait for JAX.
+_HOMES = {
+    "experiment.comparison": ("Comparison", "Score", "compare"),
+    "experiment.exporting": ("export",),
+    "experiment.loading": ("load",),
+    "experiment.recording": ("record",),
+    "experiment.run": ("Run",),
+    "experiment.training": ("train",),
+    "loops.actor": ("Actor",),
+    "loops.collecting": ("collect",),
+    "loops.episodes": ("async_run_episode", "run_episode"),
+    "loops.evaluation": ("Evaluation", "evaluate"),
+    "loops.policies": ("random_policy",),
+    "settings": ("Settings", "static"),
+    "types": ("Box", "Discrete", "Features", "Policy", "Spec", "TimeStep", "Transition"),
+}
+
+
+def _find(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxrl' has no attribute {name!r}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(
+                name, getattr(importlib.import_module(f"jaxrl.{home}"), name)
+            )
+    return importlib.import_module(f"jaxrl.{name}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+if not TYPE_CHECKING:  # A type checker that saw it would accept any name.
+    __getattr__ = _find

@@ -2,7 +2,7 @@
 
 On a CPU each `jax.random` call is a loop of its own, and three of them cost a twentieth of a small
 DQN step. These functions hash a counter with the key instead, which fuses into the arithmetic
-around it. Keys are still made and split by `jax.random`, and must not be used twice.
+around it. A key must still not be used twice.
 """
 
 import math
@@ -16,18 +16,27 @@ import numpy as np
 SPREAD = np.uint32(0x9E3779B9)
 
 
-def bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Uniform uint32 values."""
+def bits(key: jax.Array, shape: tuple[int, ...], part: Any = 0) -> jax.Array:
+    """Uniform uint32 values. Each `part` is another stretch of the key's sequence of 2³²."""
     words = jax.random.key_data(key)
     if words.ndim != 1:
         raise ValueError(f"key must be one key, got an array of shape {words.shape[:-1]}")
     if isinstance(key, jax.core.Tracer):
         # Never computed: it tells JAX's key-reuse checker that `key` is spent.
         jax.random.bits(key)
-    x = jnp.arange(1, math.prod(shape) + 1, dtype=jnp.uint32).reshape(shape) * SPREAD
+    size = math.prod(shape)
+    x = (jnp.arange(1, size + 1, dtype=jnp.uint32) + jnp.uint32(part) * size).reshape(
+        shape
+    ) * SPREAD
     for word in words:
         x = scramble(x ^ word)
     return x
+
+
+def keys(key: jax.Array, step: Any, count: int) -> jax.Array:
+    """The keys of one step, in place of `split(fold_in(key, step), count)`."""
+    words = bits(jax.random.clone(key), (count, *jax.random.key_data(key).shape), step)
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
 
 
 def scramble(x: jax.Array) -> jax.Array:

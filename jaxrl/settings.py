@@ -39,7 +39,7 @@ class Settings:
     """
 
     def __init_subclass__(cls, *, kw_only: bool = False) -> None:
-        dataclasses.dataclass(frozen=True, kw_only=kw_only)(cls)
+        dataclasses.dataclass(frozen=True, repr=False, kw_only=kw_only)(cls)
         cls.__init__ = suggesting(cls.__init__, cls.__name__)  # type: ignore[method-assign]
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         leaves = [f.name for f in fields if not is_static(f)]
@@ -73,6 +73,40 @@ class Settings:
     def replace(self, **changes: Any) -> Self:
         """Returns a checked copy with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    def __repr__(self) -> str:
+        name, fields = _texts(self)
+        return f"{name}({', '.join(fields)})"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """In a notebook, a line for each field, unless all fit on one."""
+        name, fields = _texts(self)
+        lines = f"{name}(\n" + "".join(f"    {field},\n" for field in fields) + ")"
+        printer.text(lines if len(repr(self)) > printer.max_width else repr(self))
+
+
+def _texts(settings: Any) -> tuple[str, list[str]]:
+    """A class's name, with its algorithm's if it is a Config, and its fields as they are typed."""
+    name, module = type(settings).__name__, type(settings).__module__.rpartition(".")[2]
+    fields = [
+        f"{f.name}={value_text(getattr(settings, f.name))}"
+        for f in dataclasses.fields(settings)
+        if f.repr
+    ]
+    return f"{module}.{name}" if name == "Config" and module != "__main__" else name, fields
+
+
+def value_text(value: Any) -> str:
+    """A setting as it is typed: a function by its name, and an array as its numbers."""
+    if isinstance(value, functools.partial):
+        keywords = (f"{name}={value_text(own)}" for name, own in value.keywords.items())
+        return f"partial({', '.join([*map(value_text, (value.func, *value.args)), *keywords])})"
+    if callable(value) and hasattr(value, "__name__"):
+        return value.__name__
+    is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
+    if is_array and not isinstance(value, jax.core.Tracer) and not is_key(value):
+        return np.array2string(np.asarray(value), separator=", ", formatter={"float_kind": str})
+    return repr(value)
 
 
 class _Partial(functools.partial[Any]):

@@ -14,7 +14,8 @@ import numpy as np
 
 from jaxrl.data import Episodes
 from jaxrl.envs.registry import resolve
-from jaxrl.experiment import export, train
+from jaxrl.experiment.exporting import export
+from jaxrl.experiment.training import train
 from jaxrl.loops import Offline, Online, learner, rollout
 from jaxrl.loops.offline import Data, prepared
 from jaxrl.networks.distributions import pick
@@ -208,7 +209,10 @@ def _policy(case: _Case) -> None:
         if spec.masked:
             legal = jax.vmap(pick, (None, 0))(shown.mask, actions - spec.action.start)
             assert legal.all(), "it takes an action that the mask rules out"
-    rows, exported = rollout(case.env, greedy, key, length=2, num_envs=3), export(greedy, env=spec)
+    rows, exported = (
+        rollout(case.env, greedy, length=2, key=key, num_envs=3),
+        export(greedy, env=spec),
+    )
     others = {}
     if len(exported.out_avals) == 3:
         memory = np.zeros((3, exported.out_avals[2].shape[1]), np.uint32)

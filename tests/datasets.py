@@ -56,7 +56,7 @@ def random_episodes(spec, lengths, seed=0):
         reward=rng.normal(1, 2, steps),
         terminated=terminated,
         lengths=lengths,
-        spec=spec,
+        env=spec,
         **masks,
     )
 

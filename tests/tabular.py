@@ -63,7 +63,7 @@ def logs(logger, episodes, seed):
         log_prob=np.log(logger[state, action]),
         extras=step,
         lengths=alive.sum(axis=1),
-        spec=SPEC,
+        env=SPEC,
     ).with_endings("terminated")
 
 

@@ -18,6 +18,7 @@ from tests.datasets import counter, random_episodes
 from tests.helpers import TINY_DILO, assert_identical
 
 
+@pytest.mark.slow
 def test_the_command_is_train_and_nothing_more(tmp_path):
     flags = "--env CartPole-v1 --steps 1200 --seed 3 --out run --plot run/curve.png"
     command = [sys.executable, "-m", "jaxrl", "train", "dqn", *flags.split()]
@@ -34,6 +35,13 @@ def test_the_command_is_train_and_nothing_more(tmp_path):
     assert (tmp_path / "run" / "curve.png").stat().st_size > 0
 
 
+def test_help_does_not_wait_for_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "jaxrl", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "{train,evaluate,plot,inspect,ope}" in done.stdout
+    assert not {"jax", "numpy", "tyro"} & set(done.stderr.split())
+
+
 def test_flags_change_the_tuned_settings_one_by_one(monkeypatch, capsys):
     calls = []
     run = types.SimpleNamespace(latest=[], members=[], failed=[], out=None)
@@ -48,6 +56,7 @@ def test_flags_change_the_tuned_settings_one_by_one(monkeypatch, capsys):
     assert "tuned settings" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_it_sweeps_evaluates_plots_and_starts_from_a_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     tiny = "train dqn --env CartPole-v1 --steps 60 --warmup 0 --eval-every 30 --no-progress"
@@ -99,13 +108,14 @@ def test_evaluate_makes_only_a_registered_env_from_a_file(tmp_path, capsys):
     assert "this" not in sys.modules
 
 
+@pytest.mark.slow
 def test_it_inspects_a_file_and_trains_on_it(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     spec = jaxrl.envs.make("Pendulum-v1").spec
     data = random_episodes(jaxrl.Spec(spec.observation, jaxrl.Box(-3, 3, (1,))), [9, 4, 7])
     data.save("data.npz")
     main(["inspect", "data.npz"])
-    assert capsys.readouterr().out == data.summary() + "\n"
+    assert capsys.readouterr().out == str(data) + "\n"
     main(["inspect", "data.npz", "--env", "Pendulum-v1"])
     assert "% of the action values lie outside" in capsys.readouterr().out
 

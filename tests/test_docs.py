@@ -11,11 +11,20 @@ import types
 import matplotlib.pyplot as plt
 import pytest
 
+from bench.page import with_summary
+from bench.__main__ import SUITES
+from bench.report import markdown
 from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN
+from tools import api_reference
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+LINKING = [
+    *PAGES.values(),
+    *sorted(ROOT.glob("docs/api/*.md")),
+    *sorted(ROOT.glob("notebooks/*.ipynb")),
+]
 
 
 def text(page):
@@ -52,14 +61,44 @@ def test_a_whole_algorithm_takes_under_100_lines():
     assert len(examples("writing.md")[0].splitlines()) < 100
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", LINKING, ids=lambda path: str(path.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text(page)):
-        target = PAGES[page].parent / file if file else PAGES[page]
+    for file, anchor in re.findall(
+        r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")
+    ):
+        target = page.parent / file if file else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", text(target.name), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    committed = {path.name: path.read_text("utf-8") for path in api_reference.FOLDER.iterdir()}
+    assert committed == api_reference.pages(), "run `make docs`"
+
+
+def test_each_benchmark_has_its_place_in_the_report_and_the_summary_is_up_to_date():
+    report = text("benchmarks.md")
+    marks = re.findall(r"<!-- figures: (.*) -->", report)
+    assert sorted(marks) == sorted(["summary", *SUITES["speed"], *SUITES["learning"]])
+    assert with_summary(report) == report
+
+
+def test_the_summary_has_each_race_s_fastest_rival_and_the_losses_first():
+    def race(title, *ratios):
+        rows = [
+            (name, "1", f"{x} (0–9)")
+            for name, x in zip(["jaxrl", "jaxrl, tuned", "a", "b"], ratios, strict=True)
+        ]
+        return markdown([title, "µs per step", "time ÷ jaxrl"], rows) + "\n"
+
+    report = "<!-- figures: summary -->\nold\n<!-- end -->\n\n"
+    report += race("won", 1, 0.1, "1,200", 3.5) + race("lost", 1, 2, 0.8, 4)
+    assert with_summary(report).splitlines()[3:5] == [
+        "| lost | a | **0.8 (0–9)** |",
+        "| won | b | 3.5 (0–9) |",
+    ]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

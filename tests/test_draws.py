@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from jaxrl import draws
+from jaxrl.data import orders
 
 KEYS = {
     "consecutive seeds": jax.vmap(jax.random.key)(np.arange(20_000)),
@@ -40,3 +41,25 @@ def test_a_raw_key_gives_what_its_typed_form_gives():
     np.testing.assert_array_equal(
         draws.bits(jax.random.PRNGKey(3), (5,)), draws.bits(jax.random.key(3), (5,))
     )
+
+
+def test_a_step_s_keys_are_all_different_and_give_independent_draws():
+    def of_env(key):
+        return jax.vmap(lambda step: draws.keys(key, step, 3))(np.arange(100))
+
+    keys = jax.vmap(of_env)(KEYS["split keys"][:200])
+    assert len(np.unique(jax.random.key_data(keys).reshape(-1, 2), axis=0)) == keys.size
+    values = np.asarray(jax.vmap(lambda key: draws.uniform(key, ()))(keys.ravel()))
+    values = values.reshape(keys.shape)
+    for axis in range(3):
+        x, y = (np.take(values, range(i, values.shape[axis] // 2 * 2, 2), axis) for i in (0, 1))
+        counts = np.histogram2d(x.ravel(), y.ravel(), bins=10, range=[[0, 1], [0, 1]])[0]
+        assert 50 < ((counts - counts.mean()) ** 2 / counts.mean()).sum() < 160
+
+
+@pytest.mark.parametrize("size", [1, 10, 100])
+def test_shuffles_are_permutations_that_put_any_row_anywhere(size):
+    found = np.asarray(orders.shuffles(jax.random.key(0), 200 * size, size))
+    assert (np.sort(found, axis=1) == np.arange(size)).all()
+    counts = np.array([np.bincount(place, minlength=size) for place in found.T])
+    assert np.abs(counts - 200).max() < 5 * np.sqrt(200)

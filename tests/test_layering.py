@@ -52,7 +52,7 @@ def test_a_file_imports_only_what_its_layer_may(name):
 
 def test_importing_touches_no_device_and_no_optional_package():
     program = (
-        "import sys, jax, jaxrl\n"
+        "import sys, jax\nfrom jaxrl import *\n"
         "heavy = {'torch', 'gymnax', 'pygame', 'PIL', 'matplotlib'}\n"
         "heavy |= {'gymnasium', 'h5py', 'minari', 'pyarrow', 'wandb'}\n"
         "print(sorted(heavy & sys.modules.keys()))\n"

@@ -19,6 +19,14 @@ def test_a_config_is_frozen_and_replace_checks_again():
         dqn.Config().replace(discount=2)
 
 
+def test_a_config_reads_as_it_is_typed_also_when_it_holds_arrays():
+    config = dqn.Config(discount=0.9, optimizer=functools.partial(optax.adam, eps=1e-5))
+    for shown in (config, jax.tree.map(jnp.asarray, config)):
+        assert repr(shown).startswith("dqn.Config(learning_rate=0.001, decay_updates=None, ")
+        assert "discount=0.9, " in repr(shown)
+        assert "optimizer=partial(adam, eps=1e-05), hidden=(64, 64), " in repr(shown)
+
+
 def test_checks_do_not_get_in_the_way_of_jax():
     assert jax.tree.map(lambda x: -x, dqn.Config()).discount == -0.99
     assert jax.tree.map(lambda _: None, dqn.Config()).discount is None

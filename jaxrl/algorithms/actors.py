@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from flax import linen as nn
 from flax import struct
+from jax.scipy.stats import norm
 
 from jaxrl.algorithms import supervised
 from jaxrl.algorithms.normalizer import Normalizer, inputs
@@ -14,6 +15,8 @@ from jaxrl.networks.cnn import with_encoder
 from jaxrl.networks.distributions import Certain, ClippedNormal, allowed, from_unit
 from jaxrl.networks.function import Function
 from jaxrl.types import Box, Distribution, Policy, PyTree, Spec, TimeStep, Transition
+
+_LOG_STD_RANGE = -5.0, 2.0
 
 
 class ActorPolicy(Policy):
@@ -61,6 +64,29 @@ def normal(space: Box, mean: jax.Array, log_std: jax.Array) -> ClippedNormal:
     """The distribution around a network's outputs, given one spread for all rows."""
     mean, log_std = jnp.broadcast_arrays(mean, log_std)
     return ClippedNormal(shaped(space, mean), shaped(space, log_std), space)
+
+
+def with_spread(spec: Spec, weights: PyTree) -> PyTree:
+    """The first parameters of an actor: its `network`'s, and for continuous actions `log_std`."""
+    if not isinstance(spec.action, Box):
+        return {"network": weights}
+    return {
+        "network": weights,
+        "log_std": jnp.zeros(supervised.action_size(spec.action), jnp.float32),
+    }
+
+
+def log_std(params: PyTree) -> jax.Array | None:
+    """That of `with_spread`'s parameters, within its range."""
+    return jnp.clip(params["log_std"], *_LOG_STD_RANGE) if "log_std" in params else None
+
+
+def cloning_losses(spec: Spec, params: PyTree, outputs: jax.Array, batch: Transition) -> jax.Array:
+    """−log π(a|s) for each row, given `with_spread`'s parameters and their network's outputs."""
+    if (spread := log_std(params)) is None:
+        return cross_entropy(spec, outputs, batch)
+    action = supervised.encode_action(spec.action, batch.action)
+    return -norm.logpdf(action, jnp.tanh(outputs), jnp.exp(spread)[None]).sum(axis=-1)
 
 
 def cross_entropy(spec: Spec, logits: jax.Array, batch: Transition) -> jax.Array:

@@ -161,7 +161,7 @@ def update(state: State, batch: Window) -> tuple[State, Metrics]:
     """Makes one gradient step.
 
     Metrics: `loss`; `action_error`, the mean squared error or the share of wrong actions;
-    `gradient_norm`, before any clipping; and `learning_rate`. All are from before the step.
+    `grad_norm`, before any clipping; and `learning_rate`. All are from before the step.
     """
     dropout_key = jax.random.fold_in(state.key, state.updates)
     grads, metrics = jax.grad(loss, has_aux=True)(state.params, state, batch, dropout_key)

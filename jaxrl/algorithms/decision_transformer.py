@@ -224,7 +224,7 @@ def update(state: State, batch: Window) -> tuple[State, Metrics]:
     """Makes one gradient step.
 
     Metrics: `loss`; `action_error`, the mean squared error or the share of wrong actions;
-    `state_error` and `return_error` for those heads; `gradient_norm`, before clipping; and
+    `state_error` and `return_error` for those heads; `grad_norm`, before clipping; and
     `learning_rate`. All are from before the step.
     """
     batch = _checked(state, batch)

@@ -20,7 +20,7 @@ The baseline b is fitted to V by least squares, so the second term compares acti
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ from flax import struct
 from jaxrl.algorithms import actors, imitation, schedules, supervised
 from jaxrl.algorithms.batches import future, mean_loss
 from jaxrl.algorithms.imitation import Batch, descend
-from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
+from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs, prepared
 from jaxrl.data import Episodes, TripleSampler
 from jaxrl.networks import MLP
 from jaxrl.networks.function import Function
@@ -175,8 +175,7 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def prepare(state: State, data: Mapping[str, Episodes]) -> State:
     """Takes the offline observations' statistics, if `normalize_observations`."""
-    prepared: State = imitation.prepared(state, imitation.checked_data("dilo", data, DATASETS))
-    return prepared
+    return cast(State, prepared(state, imitation.checked_data("dilo", data, DATASETS)["offline"]))
 
 
 def sampler(config: Config, data: Mapping[str, Episodes]) -> Sampler:
@@ -256,7 +255,7 @@ def actor_loss(
 def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     """Steps the values, any baseline and the actor in turn, and then moves the targets.
 
-    Metrics: see the manual's page. `loss` is `v_loss`.
+    Metrics: see the manual's page. `loss` is the values'.
     """
     batch = imitation.checked_batch(state.spec, batch, offline=(*_TRIPLE, "action"), expert=_TRIPLE)
     config, offline = state.config, batch["offline"]
@@ -281,8 +280,9 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
         updates=schedules.count(state.updates, 1),
         key=key,
     )
-    metrics = {"policy_loss": policy_loss, **imitation.weight_metrics(config, weights)}
-    metrics["loss"] = metrics["v_loss"] = (l_f + l_b) / 2 + l_0
+    metrics = imitation.weight_metrics(config, weights)
+    metrics["actor_loss"] = metrics["policy_loss"] = policy_loss
+    metrics["loss"] = metrics["value_loss"] = metrics["v_loss"] = (l_f + l_b) / 2 + l_0
     metrics["expert_v_val"], metrics["replay_v_val"] = (
         before["expert"].mean(),
         before["offline"].mean(),

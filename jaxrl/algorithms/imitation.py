@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from jaxrl.algorithms import off_policy, schedules, steps
 from jaxrl.algorithms.batches import check_rows, check_shape
-from jaxrl.algorithms.normalizer import Normalizer
 from jaxrl.data import Episodes, PairedSampler
 from jaxrl.data.mixing import aligned, as_read
 from jaxrl.networks.function import Function
@@ -56,13 +55,6 @@ def paired(data: Mapping[str, Episodes], **samplers: Callable[[Episodes], Any]) 
         except ValueError as error:
             raise ValueError(re.sub("^data", f"data[{part!r}]", str(error))) from None
     return PairedSampler(**made)
-
-
-def prepared(state: Any, data: Mapping[str, Episodes]) -> Any:
-    """The state with the offline observations' statistics, if its config asks for them."""
-    if not state.config.normalize_observations:
-        return state
-    return state.replace(normalizer=Normalizer.fit(state.spec, data["offline"]))
 
 
 def _shown(parts: Any) -> str:

@@ -12,18 +12,17 @@ No step asks for the value of an action that the data lacks. Continuous actions 
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
 from flax import struct
-from jax.scipy.stats import norm
 
 from jaxrl.algorithms import actors, off_policy, schedules, steps
 from jaxrl.algorithms.batches import check_transitions, mean_loss, td_target
-from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
+from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs, prepared
 from jaxrl.algorithms.supervised import action_size, check_spaces, encode_action
 from jaxrl.data import Episodes, decisions
 from jaxrl.networks import MLP
@@ -47,7 +46,6 @@ __all__ = [
 ]
 
 _CRITICS = ("q1", "q2")
-_LOG_STD_RANGE = -5.0, 2.0
 
 
 class Config(Settings, kw_only=True):
@@ -149,11 +147,9 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     key, actor_key, value_key, *critic_keys = jax.random.split(key, 5)
     params = {
-        "actor": {"network": _actor(config, spec, None).init(actor_key)},
+        "actor": actors.with_spread(spec, _actor(config, spec, None).init(actor_key)),
         "value": _value(config, spec, None).init(value_key),
     }
-    if isinstance(spec.action, Box):
-        params["actor"]["log_std"] = jnp.zeros(action_size(spec.action), jnp.float32)
     for name, critic_key in zip(_CRITICS, critic_keys, strict=True):
         params[name] = _critic(config, spec, None).init(critic_key)
     optimizer = config.optimizer(config.learning_rate)
@@ -208,11 +204,7 @@ def actor_loss(
     """Returns the loss of the actor's `params`, given each row's weight."""
     actor = _actor(state.config, state.spec, params["network"])
     outputs = actor(inputs(state, batch.observation), dropout_key)
-    if "log_std" not in params:
-        return mean_loss(batch, weights * actors.cross_entropy(state.spec, outputs, batch))
-    action, std = encode_action(state.spec.action, batch.action), jnp.exp(_log_std(params))
-    log_prob = norm.logpdf(action, jnp.tanh(outputs), std[None]).sum(axis=1)
-    return -mean_loss(batch, weights * log_prob)
+    return mean_loss(batch, weights * actors.cloning_losses(state.spec, params, outputs, batch))
 
 
 def update(state: State, batch: Transition) -> tuple[State, Metrics]:
@@ -261,8 +253,7 @@ def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the policy that takes the likeliest action, or with `explore` one that samples."""
     params = state.params["actor"]
     actor = _actor(state.config, state.spec, params["network"])
-    log_std = _log_std(params) if "log_std" in params else None
-    return actors.ActorPolicy(actor, log_std, state.normalizer, state.spec, explore)
+    return actors.ActorPolicy(actor, actors.log_std(params), state.normalizer, state.spec, explore)
 
 
 def buffer(config: Config, spec: Spec) -> Buffer:
@@ -277,13 +268,7 @@ def sampler(config: Config, data: Episodes) -> Sampler:
 
 def prepare(state: State, data: Episodes) -> State:
     """Takes the observations' statistics, if the config asks for them."""
-    if not state.config.normalize_observations:
-        return state
-    return state.replace(normalizer=Normalizer.fit(state.spec, data))
-
-
-def _log_std(params: PyTree) -> jax.Array:
-    return jnp.clip(params["log_std"], *_LOG_STD_RANGE)
+    return cast(State, prepared(state, data))
 
 
 def _v(state: State, params: PyTree, observation: PyTree, dropout_key: Any = None) -> jax.Array:

@@ -11,7 +11,8 @@ from flax import struct
 from jaxrl.algorithms import feature_typing
 from jaxrl.data import Episodes, columns
 from jaxrl.data.episodes import check_episodes
-from jaxrl.networks import CNN, calling
+from jaxrl.networks import calling
+from jaxrl.networks.cnn import has_image
 from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.types import Box, Discrete, Features, PyTree, Spec, Transition
 
@@ -85,6 +86,13 @@ class Normalizer(struct.PyTreeNode):
         return jax.tree.map(scaled, spec.observation, inputs, self.mean, self.std), leading
 
 
+def prepared(state: Any, data: Episodes) -> Any:
+    """The state with the observations' statistics, if its config asks for them."""
+    if not state.config.normalize_observations:
+        return state
+    return state.replace(normalizer=Normalizer.fit(state.spec, data))
+
+
 def inputs(state: Any, observation: PyTree) -> PyTree:
     """Raw observations as networks take them, given anything with a `normalizer` and a `spec`."""
     encoded, leading = state.normalizer(state.spec, observation)
@@ -102,4 +110,4 @@ def input_spaces(spec: Spec) -> PyTree:
 def _is_scaled(space: Box | Discrete) -> bool:
     if isinstance(space, Discrete | Features):
         return False
-    return space.dtype != np.uint8 and not CNN().takes(space.shape)
+    return space.dtype != np.uint8 and not has_image(space)

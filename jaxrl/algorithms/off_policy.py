@@ -16,9 +16,11 @@ from jaxrl.data import (
     ReplayBuffer,
     decisions,
 )
+from jaxrl.networks.distributions import check_bounded
 from jaxrl.networks.mlp import check_networks
 from jaxrl.settings import check_choice, check_number, check_size
-from jaxrl.types import Buffer, Sampler
+from jaxrl.spaces import check_spec
+from jaxrl.types import Box, Buffer, Sampler, Spec
 
 _LOSSES = {"huber": optax.huber_loss, "mse": optax.squared_error}
 
@@ -42,6 +44,15 @@ def check_replay(config: Any) -> None:
     for name in ("priority_exponent", "priority_correction"):
         check_number(name, getattr(config, name), 0, 1)
     check_number("priority_updates", config.priority_updates, 1, integer=True)
+
+
+def float_actions(name: str, spec: Spec) -> Box:
+    """The actions' space, after checking that it suits an algorithm for bounded floats."""
+    check_spec(spec)
+    if not isinstance(spec.action, Box) or spec.action.dtype.kind != "f":
+        raise ValueError(f"{name} needs a Box of float actions, but spec.action is {spec.action}")
+    check_bounded(f"{name}'s actions", spec.action)
+    return spec.action
 
 
 def check_loss(loss: Any) -> None:

@@ -27,6 +27,7 @@ from jaxrl.algorithms.batches import check_shape, check_transitions, td_target
 from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
 from jaxrl.algorithms.supervised import action_size, predicted_action
 from jaxrl.data import RecentBuffer
+from jaxrl.data.orders import shuffles
 from jaxrl.networks.distributions import check_bounded, pick
 from jaxrl.networks.function import Function
 from jaxrl.networks.mlp import OrthogonalMLP, check_networks
@@ -244,8 +245,7 @@ def update(
     count, share = len(batch.reward), 1 / (state.updates + 1.0)
     key, order_key, dropout_key = jax.random.split(state.key, 3)
     if orders is None:
-        shuffle = jax.vmap(lambda key: jax.random.permutation(key, count))
-        orders = shuffle(jax.random.split(order_key, config.epochs))
+        orders = shuffles(order_key, config.epochs, count)
     check_shape("orders", orders, (config.epochs, count))
 
     if config.normalize_rewards:

@@ -17,7 +17,7 @@ With A = Q̄(s, a) − V(s), the score is
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,18 +25,17 @@ import numpy as np
 import optax
 from flax import linen as nn
 from flax import struct
-from jax.scipy.stats import norm
 
 from jaxrl.algorithms import actors, imitation, schedules, supervised
 from jaxrl.algorithms.batches import mean_loss
 from jaxrl.algorithms.imitation import Batch, descend
-from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
+from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs, prepared
 from jaxrl.data import Episodes, TransitionSampler
 from jaxrl.data.samplers import ActionSampler
 from jaxrl.networks.function import Function
 from jaxrl.networks.mlp import OrthogonalMLP
 from jaxrl.settings import Settings, as_arrays, check_choice, check_number, check_scalars, static
-from jaxrl.types import Box, Discrete, Metrics, Policy, PyTree, Sampler, Spec, Transition
+from jaxrl.types import Box, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
     "DATASETS",
@@ -61,7 +60,6 @@ _TWINS = ("q1", "q2")
 # In effect each of the expert's steps earns this, and each other step loses it.
 _REWARD = 2.0
 _MAX_EXPONENT = 7.0
-_LOG_STD_RANGE = -5.0, 2.0
 
 
 class Config(Settings, kw_only=True):
@@ -164,9 +162,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     key, actor_key, value_key, *keys = jax.random.split(key, 5)
     twins = {n: _critic(config, spec, None).init(k) for n, k in zip(_TWINS, keys, strict=True)}
-    actor = {"network": _actor(config, spec, None).init(actor_key)}
-    if isinstance(spec.action, Box):
-        actor["log_std"] = jnp.zeros(supervised.action_size(spec.action), jnp.float32)
+    actor = actors.with_spread(spec, _actor(config, spec, None).init(actor_key))
     params = {"value": _value(config, spec, None).init(value_key), "critic": twins, "actor": actor}
     optimizer = config.optimizer(config.learning_rate)
     return State(
@@ -183,8 +179,7 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def prepare(state: State, data: Mapping[str, Episodes]) -> State:
     """Takes the offline observations' statistics, if `normalize_observations`."""
-    prepared: State = imitation.prepared(state, imitation.checked_data("recoil", data, DATASETS))
-    return prepared
+    return cast(State, prepared(state, imitation.checked_data("recoil", data, DATASETS)["offline"]))
 
 
 def sampler(config: Config, data: Mapping[str, Episodes]) -> Sampler:
@@ -225,13 +220,9 @@ def actor_loss(
     dropout_key: jax.Array | None = None,
 ) -> jax.Array:
     """Returns the loss of the actor's `params`: −log π(a|s), times each row's weight."""
-    space, seen = state.spec.action, inputs(state, offline.observation)
-    outputs = _actor(state.config, state.spec, params["network"])(seen, dropout_key)
-    if isinstance(space, Discrete):
-        return mean_loss(offline, weights * actors.cross_entropy(state.spec, outputs, offline))
-    action, std = supervised.encode_action(space, offline.action), jnp.exp(_log_std(params))
-    log_prob = norm.logpdf(action, jnp.tanh(outputs), std[None]).sum(axis=-1)
-    return -mean_loss(offline, weights * log_prob)
+    actor = _actor(state.config, state.spec, params["network"])
+    outputs = actor(inputs(state, offline.observation), dropout_key)
+    return mean_loss(offline, weights * actors.cloning_losses(state.spec, params, outputs, offline))
 
 
 def critic_target(state: State, offline: Transition) -> jax.Array:
@@ -304,8 +295,7 @@ def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the policy that takes the mean action, or with `explore` the one that samples."""
     params = state.params["actor"]
     actor = _actor(state.config, state.spec, params["network"])
-    log_std = _log_std(params) if "log_std" in params else None
-    return actors.ActorPolicy(actor, log_std, state.normalizer, state.spec, explore)
+    return actors.ActorPolicy(actor, actors.log_std(params), state.normalizer, state.spec, explore)
 
 
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
@@ -325,10 +315,6 @@ def _expert_value(config: Config) -> Any:
 
 def _joined(parts: Mapping[str, jax.Array]) -> jax.Array:
     return jnp.concatenate([parts[part] for part in imitation.PARTS], axis=-1)
-
-
-def _log_std(params: PyTree) -> jax.Array:
-    return jnp.clip(params["log_std"], *_LOG_STD_RANGE)
 
 
 def _v(state: State, params: PyTree, observation: PyTree, dropout_key: Any = None) -> jax.Array:

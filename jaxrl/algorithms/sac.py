@@ -29,7 +29,7 @@ from jaxrl.algorithms.exploration import SquashedPolicy
 from jaxrl.data import Episodes, decisions
 from jaxrl.networks import MLP, SquashedNormal
 from jaxrl.networks.cnn import with_encoder
-from jaxrl.networks.distributions import check_bounded, to_unit
+from jaxrl.networks.distributions import to_unit
 from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.networks.function import Function
 from jaxrl.settings import (
@@ -41,7 +41,6 @@ from jaxrl.settings import (
     check_size,
     static,
 )
-from jaxrl.spaces import check_spec
 from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
@@ -382,8 +381,4 @@ def _function(
 
 
 def _actions(spec: Spec) -> Box:
-    check_spec(spec)
-    if not isinstance(spec.action, Box) or spec.action.dtype.kind != "f":
-        raise ValueError(f"sac needs a Box of float actions, but spec.action is {spec.action}")
-    check_bounded("sac's actions", spec.action)
-    return spec.action
+    return off_policy.float_actions("sac", spec)

@@ -16,7 +16,8 @@ from jaxrl.algorithms.exploration import best
 from jaxrl.algorithms.normalizer import Normalizer
 from jaxrl.data import Window, columns
 from jaxrl.data.steps import where
-from jaxrl.networks import CNN, Categorical, Encoder, calling
+from jaxrl.networks import Categorical, Encoder, calling
+from jaxrl.networks.cnn import has_image
 from jaxrl.networks.distributions import Certain, allowed, check_bounded, from_unit, to_unit
 from jaxrl.networks.mlp import flatten
 from jaxrl.settings import check_choice, check_number, check_size
@@ -101,8 +102,7 @@ def cleaned(space: Box | Discrete, batch: Window) -> Window:
 
 
 def _encoder(spec: Spec, config: Any) -> nn.Module | None:
-    has_image = any(CNN().takes(space.shape) for space in jax.tree.leaves(spec.observation))
-    return config.encoder or (Encoder() if has_image else None)
+    return config.encoder or (Encoder() if has_image(spec.observation) else None)
 
 
 def action_size(space: Box | Discrete) -> int:
@@ -167,7 +167,7 @@ def step(state: Any, grads: PyTree) -> tuple[Any, dict[str, jax.Array]]:
     decayed = optax.tree.scale(1 - rate * config.weight_decay, state.params)
     params = optax.apply_updates(decayed, steps)
     state = state.replace(params=params, optimizer_state=optimizer_state, updates=updates)
-    return state, {"gradient_norm": norm, "learning_rate": rate}
+    return state, {"grad_norm": norm, "learning_rate": rate}
 
 
 def summed_in_parts(function: Callable[[PyTree], PyTree], batch: PyTree, parts: int) -> PyTree:

@@ -12,7 +12,7 @@ Inside an update, actions and their noise are measured on [−1, 1], whatever th
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +22,10 @@ from flax import struct
 
 from jaxrl.algorithms import actors, off_policy, schedules, steps
 from jaxrl.algorithms.batches import check_transitions, mean_loss, per_row, td_target
-from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
+from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs, prepared
 from jaxrl.algorithms.supervised import action_size, encode_action
 from jaxrl.data import Decision, Episodes, decisions
 from jaxrl.networks import MLP
-from jaxrl.networks.distributions import check_bounded
 from jaxrl.networks.function import Function
 from jaxrl.settings import (
     Settings,
@@ -36,7 +35,6 @@ from jaxrl.settings import (
     check_scalars,
     static,
 )
-from jaxrl.spaces import check_spec
 from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
@@ -145,10 +143,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
     if not isinstance(config, Config):
         raise TypeError(f"config must be a td3.Config, got {config!r}")
-    check_spec(spec)
-    if not isinstance(spec.action, Box) or spec.action.dtype.kind != "f":
-        raise ValueError(f"td3 needs a Box of float actions, but spec.action is {spec.action}")
-    check_bounded("td3's actions", spec.action)
+    off_policy.float_actions("td3", spec)
     check_scalars("config", config)
     return _init(key, spec, as_arrays(config))
 
@@ -287,9 +282,7 @@ def sampler(config: Config, data: Episodes) -> Sampler:
 
 def prepare(state: State, data: Episodes) -> State:
     """Takes the observations' statistics, if the config asks for them."""
-    if not state.config.normalize_observations:
-        return state
-    return state.replace(normalizer=Normalizer.fit(state.spec, data))
+    return cast(State, prepared(state, data))
 
 
 def _act(state: State, params: PyTree, observation: PyTree, dropout_key: Any = None) -> jax.Array:

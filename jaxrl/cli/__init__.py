@@ -1,21 +1,19 @@
 """The `jaxrl` command: training, evaluation, plots and data files from a shell."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
 import jaxrl
-from jaxrl.algorithms import BUILT_IN
-from jaxrl.cli import estimating, reading, runs, training
-from jaxrl.envs.faults import raised_by_env
 
-__all__ = ["main"]
-
-_PLAIN_COMMANDS = {
-    "evaluate": (runs.evaluate, "play the policies of a saved run"),
-    "plot": (runs.plot, "draw the learning curves of saved runs, and compare them"),
-    "inspect": (reading.inspect, "print what a data file holds"),
-    "ope": (estimating.ope, "estimate what a policy would earn, from logged data"),
+# Each command's module, which is imported only if it is run, and its purpose.
+_COMMANDS = {
+    "train": ("training", "train an algorithm in an env or on data"),
+    "evaluate": ("runs", "play the policies of a saved run"),
+    "plot": ("runs", "draw the learning curves of saved runs, and compare them"),
+    "inspect": ("reading", "print what a data file holds"),
+    "ope": ("estimating", "estimate what a policy would earn, from logged data"),
 }
 
 
@@ -25,20 +23,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="jaxrl", description=jaxrl.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"jaxrl {jaxrl.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    train = commands.add_parser(
-        "train",
-        help="train an algorithm in an env or on data",
-        epilog="For the options, run: jaxrl train dqn --help",
-    )
-    train.add_argument("algorithm", choices=sorted(BUILT_IN))
-    for name, (_, purpose) in _PLAIN_COMMANDS.items():
+    for name, (_, purpose) in _COMMANDS.items():
         commands.add_parser(name, help=purpose)
+    name = parser.parse_args(argv[:1]).command
     try:
-        if argv and argv[0] in _PLAIN_COMMANDS:
-            _PLAIN_COMMANDS[argv[0]][0](argv[1:])
-        else:
-            training.train(parser.parse_args(argv[:2]).algorithm, argv[2:])
+        getattr(importlib.import_module(f"jaxrl.cli.{_COMMANDS[name][0]}"), name)(argv[1:])
     except (ValueError, TypeError, OSError, ImportError) as error:
+        from jaxrl.envs.faults import raised_by_env
+
         if raised_by_env(error):
             raise
         parser.exit(2, f"jaxrl: error: {error}\n")

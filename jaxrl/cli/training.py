@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import math
 import pathlib
 import sys
@@ -15,11 +16,9 @@ import jaxrl
 from jaxrl import figures
 from jaxrl.algorithms import BUILT_IN, tuned
 from jaxrl.cli import machine, reading
+from jaxrl.experiment import summaries
 from jaxrl.experiment.descriptions import rebuild_config
 from jaxrl.experiment.folder import Folder
-from jaxrl.experiment.members import name_of
-from jaxrl.experiment.rows import target_keys
-from jaxrl.ope.catalogue import ESTIMATORS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,16 +86,34 @@ class _OnData(reading.Reading):
 
     Attributes:
         data: A data file, or a Minari dataset's folder.
-        epochs: Total passes over the data, in place of --steps. The intervals then count epochs.
-        held_out: A share of the episodes, or another file, to score after each iteration.
         stream: Keep the data on the host, even if it would fit the device.
-        target_returns: The returns to ask of the policy in each evaluation.
     """
 
     data: pathlib.Path | None = None
+    stream: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _OnOneDataset:
+    """The flags of an algorithm that learns from one dataset.
+
+    Attributes:
+        epochs: Total passes over the data, in place of --steps. The intervals then count epochs.
+        held_out: A share of the episodes, or another file, to score after each iteration.
+    """
+
     epochs: int | None = None
     held_out: float | pathlib.Path | None = None
-    stream: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Conditioned:
+    """The flag of an algorithm whose policy aims for a return.
+
+    Attributes:
+        target_returns: The returns to ask of the policy in each evaluation.
+    """
+
     target_returns: tuple[float, ...] = ()
 
 
@@ -112,8 +129,16 @@ class _Imitating:
     expert: pathlib.Path | None = None
 
 
-def train(name: str, argv: list[str]) -> None:
-    """Runs the command for one of the built-in algorithms."""
+def train(argv: list[str]) -> None:
+    """Runs the command."""
+    parser = argparse.ArgumentParser(
+        prog="jaxrl train", epilog="For the options, run: jaxrl train dqn --help"
+    )
+    parser.add_argument("algorithm", choices=sorted(BUILT_IN))
+    _train(parser.parse_args(argv[:1]).algorithm, argv[1:])
+
+
+def _train(name: str, argv: list[str]) -> None:
     # The env comes first, because it decides the defaults of the other options.
     early = argparse.ArgumentParser(prog="jaxrl", add_help=False, allow_abbrev=False)
     for flag in ("--env", "--episodes", "--data", "--state"):
@@ -134,6 +159,10 @@ def train(name: str, argv: list[str]) -> None:
         defaults["env" if _InEnv in bases else "data"] = tyro.MISSING
     if expert := getattr(algorithm, "DATASETS", {}).get("expert"):
         bases, defaults["expert"] = (_Imitating, *bases), tyro.MISSING
+    elif _OnData in bases:
+        bases = _OnOneDataset, *bases
+    if "target_return" in inspect.signature(algorithm.policy).parameters:
+        bases = _Conditioned, *bases
     command: Any = dataclasses.make_dataclass(
         "Train", [("config", flags)], bases=bases, frozen=True, kw_only=True
     )
@@ -221,25 +250,8 @@ def _config_flags(config: Any) -> type:
 
 
 def _report(run: jaxrl.Run) -> None:
-    key, failures = "evaluation/return_mean", {}
-    for label in run.failed:
-        step = label.pop("step")
-        failures[name_of(label)] = step
-    for label, row in zip(run.members, run.latest, strict=False):
-        name, steps = name_of(label), f"after {row['step']:,} steps"
-        if name in failures:
-            print(f"{name.capitalize()}: failed, as it had diverged by step {failures[name]:,}")
-        elif key in row:
-            print(f"{name.capitalize()}: greedy return {row[key]:.1f} {steps}")
-            for target, own in target_keys(list(row)).items():
-                print(f"  with a target of {target}: {row[own]:.1f}")
-        else:
-            loss = row.get("training/train_loss_mean", math.nan)
-            print(f"{name.capitalize()}: loss {loss:.4g} {steps}")
-        for own in [own for own in ESTIMATORS if f"evaluation/{own}" in row]:
-            value, low, high = (row[f"evaluation/{own}{end}"] for end in ("", "_low", "_high"))
-            print(f"  held out: {own} {value:.4g} ({low:.4g} to {high:.4g})")
-    if len(run.members) > max(len(failures), 1) and key in run.latest[0]:
+    print(*summaries.members(run), sep="\n")
+    if len(run.members) > max(len(run.failed), 1) and "evaluation/return_mean" in run.latest[0]:
         print(jaxrl.compare(run))
     if run.out is not None:
         print(f"Run: {run.out}")

@@ -34,7 +34,8 @@ class Episodes:
     """Whole episodes, as flat read-only NumPy arrays with a row for each step.
 
     Make them with `from_arrays`, `from_trajectories`, `jaxrl.collect` or `jaxrl.data.load`. No
-    method changes them: each returns new Episodes. `len` counts episodes, and indexing selects.
+    method changes them: each returns new Episodes. `len` counts episodes, indexing selects,
+    and `print` gives a summary.
 
     Attributes:
         spec: The spaces: an env's, if it was given, and otherwise those that the data suggests.
@@ -69,7 +70,7 @@ class Episodes:
         terminated: ArrayLike | None = None,
         truncated: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
-        spec: Any = None,
+        env: Any = None,
         out_of_bounds: OutOfBounds | None = None,
         **others: PyTree,
     ) -> "Episodes":
@@ -85,7 +86,7 @@ class Episodes:
             truncated: Where one was cut short. So is any that ends with neither flag.
             lengths: Each episode's steps. Without it, episodes end at the flags, and at the last
                 row. Without `terminated`, how they ended is `undecided`.
-            spec: An env or its spec, as for `with_spec`.
+            env: An env or a Spec, as for `with_spec`.
             out_of_bounds: Likewise.
             **others: Further fields of a Transition, such as `mask`, `log_prob` and `extras`.
         """
@@ -100,15 +101,15 @@ class Episodes:
             truncated=truncated,
             **others,
         )
-        if spec is None and out_of_bounds is not None:
-            raise ValueError("out_of_bounds needs spec")
-        spec = None if spec is None else spec_of(spec)
+        if env is None and out_of_bounds is not None:
+            raise ValueError("out_of_bounds needs env")
+        spec = None if env is None else spec_of(env)
         data = build(rows, lengths, final_observation, spec=spec, copy=True)
         return data if spec is None else data.with_spec(spec, out_of_bounds=out_of_bounds)
 
     @staticmethod
-    def from_trajectories(trajectories: Iterable[Trajectory], *, spec: Any = None) -> "Episodes":
-        """Takes what `jaxrl.run_episode` returns, one for each episode."""
+    def from_trajectories(trajectories: Iterable[Trajectory], *, env: Any = None) -> "Episodes":
+        """Takes what `jaxrl.run_episode` returns, one for each episode, and any env or Spec."""
         parts = []
         for i, trajectory in enumerate(trajectories):
             if not isinstance(trajectory, Trajectory):
@@ -120,7 +121,7 @@ class Episodes:
             parts.append(trajectory.transitions)
         _check_alike("trajectories", parts)
         lengths = [columns.count(part) for part in parts]
-        return build(columns.join(parts), lengths, spec=None if spec is None else spec_of(spec))
+        return build(columns.join(parts), lengths, spec=None if env is None else spec_of(env))
 
     @staticmethod
     def concatenate(parts: Iterable["Episodes"]) -> "Episodes":
@@ -162,10 +163,12 @@ class Episodes:
         """The number of rows."""
         return len(self._steps.link)
 
-    @property
+    @functools.cached_property
     def starts(self) -> NDArray[np.int64]:
         """Each episode's first row."""
-        return np.cumsum(self.lengths) - self.lengths
+        starts = np.cumsum(self.lengths) - self.lengths
+        starts.flags.writeable = False
+        return starts
 
     @property
     def observation(self) -> PyTree:
@@ -191,6 +194,21 @@ class Episodes:
     def truncated(self) -> Any:
         """True at the last step of every other episode, and where both happened at once."""
         return self._steps.rows.truncated
+
+    @property
+    def mask(self) -> Any:
+        """The actions that were legal at each step, or None."""
+        return self._steps.rows.mask
+
+    @property
+    def log_prob(self) -> Any:
+        """The acting policy's log-probability of each action, or None."""
+        return self._steps.rows.log_prob
+
+    @property
+    def extras(self) -> PyTree:
+        """Any further arrays, such as a table's `metrics`."""
+        return self._steps.rows.extras
 
     @property
     def has_next(self) -> Any:
@@ -306,16 +324,16 @@ class Episodes:
         decided = self._with_rows(terminated=terminated, truncated=truncated)
         return decided._replace(undecided=np.zeros(len(self), bool))
 
-    def with_spec(self, spec: Any, *, out_of_bounds: OutOfBounds | None = None) -> "Episodes":
+    def with_spec(self, env: Any, *, out_of_bounds: OutOfBounds | None = None) -> "Episodes":
         """Takes an env's spaces in place of those that the data has. A table's are matched by name.
 
         Args:
-            spec: A Spec, or an env in any form that `train` takes.
+            env: An env in any form that `train` takes, or a Spec.
             out_of_bounds: "clip" or "keep" actions beyond the bounds. Without it they are an error,
                 unless they were kept for these bounds before.
         """
         check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
-        spec = recoding.adopted(self.spec, spec_of(spec))
+        spec = recoding.adopted(self.spec, spec_of(env))
         kept = out_of_bounds == "keep" or (self._kept and spec.action == self.spec.action)
         data = self._moved(spec)._replace(_inferred=False, _kept=kept)
         if out_of_bounds == "clip" and isinstance(spec.action, Box) and data.action is not None:
@@ -323,10 +341,6 @@ class Episodes:
         if not kept and (fact := assembly.beyond_bounds(data.action, spec.action)):
             raise ValueError(f"{fact}. {summaries.CLIP_OR_KEEP}")
         return data
-
-    def summary(self) -> str:
-        """A few lines on what the data holds, and on what it cannot tell."""
-        return summaries.describe(self)
 
     def save(self, path: "Place", *, format: Literal["jaxrl", "minari"] = "jaxrl") -> None:
         """Writes the data so that it appears whole, or not at all. `jaxrl.data.load` reads it.
@@ -350,7 +364,7 @@ class Episodes:
         return map(self.select, range(len(self)))
 
     def __repr__(self) -> str:
-        return self.summary()
+        return summaries.describe(self)
 
     @property
     def _ends(self) -> NDArray[np.int64]:

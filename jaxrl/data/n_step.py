@@ -15,25 +15,25 @@ class NStepState(ReplayState):
 
 
 class NStepBuffer(ReplayBuffer):
-    """Stores one-step transitions, and gives windows of up to `steps` of them as single rows.
+    """Stores one-step transitions, and gives windows of up to `n_step` of them as single rows.
 
     A window of k steps has the reward r₀ + γ·r₁ + … + γᵏ⁻¹·rₖ₋₁, the `discount` γᵏ, and its last
-    step's next observation, next mask and flags. It is shorter than `steps` where the episode
+    step's next observation, next mask and flags. It is shorter than `n_step` where the episode
     ends, or where the later steps have not been stored yet.
 
     `init` and each `add` take one step of every env, with the envs in the same order.
 
     Attributes:
-        steps: The most steps in a window.
+        n_step: The most steps in a window.
         discount: γ, for rows that have no discount of their own.
     """
 
-    steps: int = static()
+    n_step: int = static()
     discount: float
 
     def validate(self) -> None:
         super().validate()
-        check_size("steps", self.steps, high=self.capacity)
+        check_size("n_step", self.n_step, high=self.capacity)
         check_number("discount", self.discount, 0, 1)
 
     def init(self, rows: Transition) -> NStepState:
@@ -44,9 +44,9 @@ class NStepBuffer(ReplayBuffer):
             if getattr(rows, name) is None:
                 raise ValueError(f"rows.{name} is missing, and n-step windows need it")
         state, num_envs = super().init(rows), len(rows.reward)
-        if num_envs * self.steps > self.capacity:
+        if num_envs * self.n_step > self.capacity:
             raise ValueError(
-                f"a buffer of {self.capacity} rows cannot hold {self.steps} steps of each of "
+                f"a buffer of {self.capacity} rows cannot hold {self.n_step} steps of each of "
                 f"{num_envs} envs"
             )
         return NStepState(state.storage, state.head, state.size, state.layout, num_envs)
@@ -63,7 +63,7 @@ class NStepBuffer(ReplayBuffer):
 
     def gather(self, state: NStepState, indices: jax.Array) -> Transition:  # type: ignore[override]
         """Returns the windows that start in these slots."""
-        offsets = jnp.arange(self.steps, dtype=jnp.int32)[None] * state.num_envs
+        offsets = jnp.arange(self.n_step, dtype=jnp.int32)[None] * state.num_envs
         slots = (indices[:, None] + offsets) % self.capacity
         rows = super().gather(state, slots.ravel())
         ended = jnp.logical_or(rows.terminated, rows.truncated).reshape(slots.shape)

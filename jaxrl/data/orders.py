@@ -1,4 +1,4 @@
-"""The order in which a sampler draws its rows: a function of a key and the update's number."""
+"""The order in which rows are drawn: a function of a key and the update's number."""
 
 from typing import Any
 
@@ -25,6 +25,12 @@ def by_epochs(key: jax.Array, step: Any, batch_size: int, size: int) -> jax.Arra
     more, places = jnp.divmod(place + jnp.arange(batch_size, dtype=jnp.uint32), np.uint32(size))
     words = draws.bits(jax.random.fold_in(key, 0), (_ROUNDS, 1))
     return _permute(draws.scramble(words ^ ((epoch + more) * draws.SPREAD)[None]), places, size)
+
+
+def shuffles(key: jax.Array, count: int, size: int) -> jax.Array:
+    """`count` permutations of `range(size)`. JAX's own would sort, which is slow on a CPU."""
+    places = jnp.broadcast_to(jnp.arange(size, dtype=jnp.uint32), (count, size))
+    return _permute(draws.bits(key, (_ROUNDS, count, 1)), places, size)
 
 
 def _divided_product(x: jax.Array, factor: int, size: int) -> tuple[jax.Array, jax.Array]:

@@ -258,7 +258,7 @@ class WindowSampler(_Sampler):
             reward=data.reward,
             return_to_go=None if data.reward is None else data.returns_to_go().astype(np.float32),
             timestep=timestep,
-            mask=data._steps.rows.mask,
+            mask=data.mask,
         )
         only_observations = Transition(
             observation=data.observation, next_observation=None, terminated=None

@@ -18,7 +18,7 @@ CLIP_OR_KEEP = (
 
 
 def describe(data: "Episodes") -> str:
-    """See `Episodes.summary`."""
+    """A few lines on what the data holds, and on what it cannot tell."""
     rows, spec = data._steps.rows, data.spec
     terminated, undecided = int(data.terminated.sum()), int(data.undecided.sum())
     endings = {
@@ -97,7 +97,7 @@ def _gaps(data: "Episodes") -> list[str]:
         )
     if data._kept and (fact := assembly.beyond_bounds(data.action, data.spec.action)):
         found.append(fact)
-    mask, space = data._steps.rows.mask, data.spec.action
+    mask, space = data.mask, data.spec.action
     if mask is not None and data.action is not None and isinstance(space, Discrete):
         legal = np.take_along_axis(mask, data.action[..., None] - space.start, axis=-1)
         if (row := columns.first(wrong := ~legal & mask.any(axis=-1, keepdims=True))) is not None:

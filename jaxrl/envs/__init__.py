@@ -6,6 +6,7 @@ from jaxrl.envs.checking import check_env
 from jaxrl.envs.gymnax_adapter import from_gymnax
 from jaxrl.envs.mountain_car import MountainCar, MountainCarContinuous
 from jaxrl.envs.offloading import Offloading
+from jaxrl.envs.opening import spec_of
 from jaxrl.envs.pendulum import Pendulum
 from jaxrl.envs.registry import make
 from jaxrl.envs.time_limit import TimeLimit
@@ -21,4 +22,5 @@ __all__ = [
     "check_env",
     "from_gymnax",
     "make",
+    "spec_of",
 ]

@@ -68,7 +68,7 @@ def open_envs(source: Any, num_envs: int | None = None) -> HostEnvs:
 
 
 def spec_of(env: Any) -> Spec:
-    """The spec of an env of either kind. A gymnasium env is reset, to learn of any masks."""
+    """The Spec of an env in any form that `train` takes. A gymnasium env is reset once."""
     if isinstance(env, Spec):
         return env
     if not is_hosted(env):

@@ -21,7 +21,7 @@ from jaxrl.ope.report import aligned, number_text
 from jaxrl.settings import check_number
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes
 
 # The most points in a curve.
 _MOMENTS = 200
@@ -94,11 +94,14 @@ class Comparison(Mapping[str, Score]):
         rows = [{"label": label} | dataclasses.asdict(own) for label, own in self.items()]
         return need("pandas", "DataFrames", "tables").DataFrame(rows).set_index("label")
 
-    def plot(self, *, path: str | os.PathLike[str] | None = None) -> "Figure":
+    def plot(self, *, path: str | os.PathLike[str] | None = None) -> "tuple[Axes, ...]":
         """Draws the learning curves, and beside them the last scores, each with its interval.
 
         Args:
             path: Where to save the figure, in the format that its suffix names.
+
+        Returns:
+            The axes of each panel.
         """
         names = [f"{k} ({v.failed} failed)" if v.failed else k for k, v in self.items()]
         size = 7.4 + 0.075 * max(map(len, names)), max(3.4, 1 + 0.28 * len(self))
@@ -124,7 +127,7 @@ class Comparison(Mapping[str, Score]):
         finals.grid(axis="x", alpha=0.25)
         if path is not None:
             figures.save(figure, path, close=True)
-        return figure
+        return curves, finals
 
 
 class _Curve(NamedTuple):

@@ -1,17 +1,18 @@
 """Drives a compiled loop from the host, one iteration after another."""
 
+import contextlib
 import copy
 import dataclasses
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from tqdm import tqdm
 
 from jaxrl.alerts import Alerts
 from jaxrl.experiment import members, rows
+from jaxrl.experiment.bar import Bar
 from jaxrl.experiment.folder import Row
 from jaxrl.experiment.groups import Group, Groups
 from jaxrl.experiment.held_out import HeldOut
@@ -20,20 +21,16 @@ from jaxrl.experiment.progress import Progress, Saver
 from jaxrl.experiment.run import Run
 from jaxrl.experiment.scoring import Scorer
 from jaxrl.experiment.signals import Signals
-from jaxrl.experiment.statistics import interquartile_mean
 from jaxrl.loops.learner import check_turns
 from jaxrl.ope import SupportWarning
 from jaxrl.trees import take
 
 # How long the groups should train between looks at the bar, the clock and the signals.
 _CALL_SECONDS, _FIRST_TURNS = 0.25, 8
-# The bar shows the first of these that a row has.
-_SHOWN = {
-    "evaluation/return_mean": "return {:.1f}",
-    "training/episode_return_mean": "return {:.1f}",
-    "evaluation/held_out_loss": "held-out loss {:.4g}",
-    "training/train_loss_mean": "loss {:.4g}",
-}
+_NO_UPDATES = (
+    "the run ended before its first update, which waits for the warm-up and for a whole batch or "
+    "rollout; train for longer"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +77,6 @@ class Driver:
         self._hosts, self._signals, self._began = hosts, signals, began
         self._alert, self._labels = Alerts(), run.members
         self._doubts: list[str] = []
-        self._bar_unit = (plan.epoch and plan.batch_size) or 1
         self._setup_seconds: float | None = None
         self._call_turns = _FIRST_TURNS
 
@@ -98,14 +94,7 @@ class Driver:
         """Trains to the plan's end. Whatever stops it earlier, the progress is kept."""
         self._run._progress = None
         try:
-            with tqdm(
-                desc=self._run._title,
-                total=self._bar_unit * max(self._reachable(self._plan.total), self._position),
-                initial=self._bar_unit * self._position,
-                unit=" examples" if self._plan.epoch else self._plan.unit.removesuffix("s"),
-                unit_scale=self._plan.unit == "step",
-                disable=not (self._plan.progress and self._hosts.is_writer),
-            ) as self._bar:
+            with self._open_bar() as self._bar:
                 while (goal := self._next_row()) and self._iterate(goal):
                     pass
         except KeyboardInterrupt:
@@ -117,8 +106,19 @@ class Driver:
         self._close()
         self._signals.heard = self._hosts.most(self._signals.heard)
         self._run.interrupted = bool(self._signals.heard)
+        if not self._run.interrupted and self._run.latest and not self._run.latest[0]["updates"]:
+            self._alert("idle", _NO_UPDATES)
         for doubt in self._doubts:
             self._alert(doubt, f"in the last estimates on held_out, {doubt}", SupportWarning)
+
+    def _open_bar(self) -> Bar:
+        plan, shown = self._plan, self._plan.progress and self._hosts.is_writer
+        unit = " examples" if plan.epoch else plan.unit.removesuffix("s")
+        total, scale = (
+            max(self._reachable(plan.total), self._position),
+            plan.epoch and plan.batch_size,
+        )
+        return Bar(self._run._title, self._position, total, unit, scale or 1, shown)
 
     def _at(self, group: Group) -> int:
         return group.turn * self._plan.num_envs if self._plan.unit == "step" else group.finished
@@ -162,7 +162,7 @@ class Driver:
             self._publish()
             self._groups.figures()
             compile_seconds = self._setup_seconds = time.perf_counter() - self._began
-            self._bar.unpause()
+            self._bar.restart_clock()
 
         first_steps, training_seconds = sum(self._steps), self._train(goal)
         while self._position < goal:
@@ -177,7 +177,7 @@ class Driver:
         if ends_iteration or self._run._best:
             self._publish()
         began = time.perf_counter()
-        with self._signals.interruptible(not self._hosts.joined):
+        with self._hooked(bool(plan.evaluators)):
             returns = self._evaluate(new) if ends_iteration else {}
         now = time.perf_counter()
         for row in new:
@@ -188,16 +188,24 @@ class Driver:
             row["time/steps_per_second"] = trained / training_seconds if trained else np.nan
             if plan.batch_size:
                 row["time/examples_per_second"] = plan.batch_size * row["time/steps_per_second"]
-        self._log(new, returns, ends_iteration)
-        self._warn_of_training(new, figures)
+        with self._bar.aside():
+            self._log(new, returns, ends_iteration)
+            self._warn_of_training(new, figures)
         self._save_if_due()
         if not ends_iteration:
             return True
 
-        self._show(new)
-        with self._signals.interruptible(not self._hosts.joined):
+        self._bar.show(new)
+        with self._hooked(bool(plan.callbacks)):
             answers = [callback(self._snapshot()) for callback in plan.callbacks]
         return not self._hosts.any(any(map(_is_true, answers)))
+
+    @contextlib.contextmanager
+    def _hooked(self, prints: bool) -> Iterator[None]:
+        """A block that a signal may cut short, and in which a user's hook may print."""
+        aside = self._bar.aside() if prints else contextlib.nullcontext()
+        with aside, self._signals.interruptible(not self._hosts.joined):
+            yield
 
     def _train(self, goal: int) -> float:
         """Takes each group some way towards `goal`, and returns the seconds that this took."""
@@ -228,7 +236,7 @@ class Driver:
             self._call_turns = self._hosts.most(max(1, min(suited, 8 * self._call_turns)))
         if self._plan.idle_turns in self._groups.turns:  # Their speed says nothing of the rest's.
             self._call_turns = _FIRST_TURNS
-        self._bar.update(self._bar_unit * self._position - self._bar.n)
+        self._bar.move_to(self._position)
         return seconds
 
     def _publish(self) -> None:
@@ -265,7 +273,8 @@ class Driver:
                 returns[i] = scores.returns[0]
                 if np.any((scores.lengths == scorer.max_steps) & ~scores.terminated):
                     cut = f"evaluation cut an episode at eval_max_steps = {scorer.max_steps}"
-                    self._alert("cut", cut)
+                    with self._bar.aside():
+                        self._alert("cut", cut)
         self._doubts.clear()
         for i in np.flatnonzero(is_sound).tolist():
             if self._plan.held_out:
@@ -296,13 +305,6 @@ class Driver:
             values |= {"evaluation/returns": returns[i]} if i in returns else {}
             member = members.settings_text(label, ",") if len(new) > 1 else ""
             run._writer.log(values, row["step"], member)
-
-    def _show(self, new: list[Row]) -> None:
-        sound = [row for row in new if not row["diverged"]]
-        key = next(filter(new[0].__contains__, _SHOWN), None) if sound else None
-        notes = [_SHOWN[key].format(interquartile_mean([row[key] for row in sound]))] if key else []
-        notes += [f"{len(new) - len(sound)} failed"] * (len(sound) < len(new))
-        self._bar.set_postfix_str(", ".join(notes))
 
     def _warn_of_training(self, new: list[Row], figures: Mapping[str, Any]) -> None:
         diagnose = getattr(self._run.algorithm, "diagnose", None)

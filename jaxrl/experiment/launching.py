@@ -22,7 +22,7 @@ from jaxrl.experiment.run import Run
 from jaxrl.experiment.scoring import Scorer
 from jaxrl.experiment.signals import Signals
 from jaxrl.loggers import Writer
-from jaxrl.loops import Evaluation
+from jaxrl.loops.evaluation import Evaluation
 from jaxrl.loops.learner import check_turns
 from jaxrl.settings import INT32_MAX
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl.experiment import seeds
 from jaxrl.experiment.folder import Row
-from jaxrl.loops import Evaluation
+from jaxrl.loops.evaluation import Evaluation
 
 Evaluator = Callable[[Any, jax.Array], Any]
 

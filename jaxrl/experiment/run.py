@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl.experiment import plots
+from jaxrl.experiment import plots, summaries
 from jaxrl.experiment.best import Best
 from jaxrl.experiment.folder import Row
-from jaxrl.experiment.members import Members, name_of
+from jaxrl.experiment.members import Members
 from jaxrl.experiment.progress import Progress
 from jaxrl.extras import need
 from jaxrl.loggers import Writer
@@ -21,6 +21,8 @@ from jaxrl.types import Policy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_MOST_SHOWN = 8
 
 
 class Run:
@@ -180,12 +182,19 @@ class Run:
     def __repr__(self) -> str:
         parts = [self._title, f"seeds={self.seeds}"]
         parts += [f"sweep={self.sweep}"] * bool(self.sweep) + [f"steps={self.steps}"]
-        parts += [] if self.out is None else [f"out={str(self.out)!r}"]
+        if self.out is not None:
+            is_below = self.out.is_relative_to(here := pathlib.Path.cwd())
+            parts.append(f"out={str(self.out.relative_to(here) if is_below else self.out)!r}")
         parts += ["interrupted"] * self.interrupted
-        for label in self.failed:
-            step = label.pop("step")
-            parts.append(f"{name_of(label)} failed by step {step}")
+        parts += [f"{name} failed by step {at}" for name, at in summaries.failures(self).items()]
         return f"Run({', '.join(parts)})"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """In a notebook, each member's latest score follows."""
+        texts = summaries.members(self)
+        if len(texts) > _MOST_SHOWN:
+            texts[_MOST_SHOWN:] = [f"… and {len(texts) - _MOST_SHOWN} more: see jaxrl.compare(run)"]
+        printer.text("\n".join([repr(self), *texts]))
 
     def _by_point(self) -> list[tuple[dict[str, float], "Run"]]:
         """The seeds of each combination of values, by the values that tell it apart."""

@@ -13,7 +13,8 @@ from jaxrl.envs.hosted import HostEnvs
 from jaxrl.envs.registry import resolve
 from jaxrl.experiment import seeds
 from jaxrl.experiment.devices import Layout
-from jaxrl.loops import Evaluation, host_rollouts
+from jaxrl.loops import host_rollouts
+from jaxrl.loops.evaluation import Evaluation
 from jaxrl.settings import as_arrays, check_number
 from jaxrl.trees import stack, take
 from jaxrl.types import Policy, Spec

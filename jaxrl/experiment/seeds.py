@@ -14,7 +14,8 @@ from jax.sharding import Mesh
 
 from jaxrl.experiment import inheritance
 from jaxrl.experiment.devices import each
-from jaxrl.loops import Evaluation, evaluate, learner, offline, online, prefill
+from jaxrl.loops import learner, offline, online, prefill
+from jaxrl.loops.evaluation import Evaluation, evaluate
 from jaxrl.trees import take
 from jaxrl.types import Policy, PyTree, Spec, Transition
 

@@ -53,7 +53,7 @@ class Signals:
             handler(self.heard, None)
         elif self.heard != signal.SIGINT:
             raise SystemExit(128 + self.heard)
-        elif _is_interactive():
+        elif hasattr(sys, "ps1") or ipython():
             print(f"Interrupted at step {run.steps:,}; run.resume() goes on.", file=sys.stderr)
         else:
             interrupt: Any = KeyboardInterrupt()
@@ -67,7 +67,6 @@ class Signals:
             raise KeyboardInterrupt
 
 
-def _is_interactive() -> bool:
-    return hasattr(sys, "ps1") or bool(
-        (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
-    )
+def ipython() -> Any:
+    """The IPython shell that this runs in, or None."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxrl.loops.policies import as_policy
+from jaxrl.settings import key_or_default
 from jaxrl.types import Policy, PyTree, TimeStep
 
 
@@ -17,11 +18,17 @@ class Actor:
     act = jaxrl.Actor(run.policy())
     action = act(observation)
     ```
+
+    Args:
+        policy: A Policy, or a JAX function from an observation to an action.
+        key: The source of all randomness; by default `jax.random.key(0)`.
     """
 
-    def __init__(self, policy: Policy | Callable[[PyTree], Any], *, seed: int = 0) -> None:
+    def __init__(
+        self, policy: Policy | Callable[[PyTree], Any], *, key: jax.Array | None = None
+    ) -> None:
         self._policy = as_policy(policy)
-        self._key = jax.random.key(seed)
+        self._key = key_or_default(key)
         self.reset()
 
     def reset(self) -> None:

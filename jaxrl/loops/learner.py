@@ -39,7 +39,7 @@ class Carry(struct.PyTreeNode):
     episode_tally: Tally
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Functions:
     """An algorithm's functions. Unlike its module, they differ after a reload, and so retrace."""
 
@@ -53,6 +53,9 @@ class Functions:
         check_functions(algorithm, "online")
         observe = getattr(algorithm, "observe", None)
         return cls(algorithm.update, algorithm.policy, algorithm.buffer, observe)
+
+    def __repr__(self) -> str:
+        return getattr(self.update, "__module__", "").rpartition(".")[2] or repr(self.update)
 
 
 class Learner(Settings):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxrl.envs.opening import spec_of
 from jaxrl.networks import Categorical
 from jaxrl.networks.distributions import check_bounded
 from jaxrl.types import Box, Discrete, Policy, PyTree, Spec, TimeStep
@@ -23,6 +24,15 @@ def as_policy(policy: Policy | Callable[[PyTree], Any]) -> Policy:
             f"observation to an action; got {type(policy).__name__}"
         )
     return Policy.from_function(policy)
+
+
+def random_policy(env: Any) -> Policy:
+    """Returns the policy that draws uniformly from the legal actions, or from between the bounds.
+
+    Args:
+        env: An env in any form that `train` takes, or a Spec.
+    """
+    return RandomPolicy(spec_of(env))
 
 
 class _Uniform(struct.PyTreeNode):

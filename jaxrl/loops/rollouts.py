@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl import draws
 from jaxrl.envs import checked, opening
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import host_rollouts
 from jaxrl.loops.policies import as_policy
-from jaxrl.settings import as_arrays, check_key, check_size
+from jaxrl.settings import as_arrays, check_size, key_or_default
 from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition, link
 
 
@@ -76,9 +77,9 @@ def autoreset(episode: Episode, fresh: Episode) -> Episode:
 def rollout(
     env: Any,
     policy: Policy | Callable[[PyTree], Any],
-    key: jax.Array,
     *,
     length: int,
+    key: jax.Array | None = None,
     num_envs: int | None = None,
 ) -> Transition:
     """Runs a policy from fresh resets, for `length` steps in each of `num_envs` envs.
@@ -89,15 +90,15 @@ def rollout(
         env: A functional env, in which case this is pure; or a gymnasium env, vector env or
             factory; or an id.
         policy: A Policy, or a function from an observation to an action.
-        key: The source of all randomness.
         length: The steps of each env.
+        key: The source of all randomness; by default `jax.random.key(0)`.
         num_envs: How many envs step together: by default one, or as many as a vector env has.
 
     Returns:
         Transitions with leading axes (length, num_envs), as NumPy arrays for gymnasium envs.
     """
     check_size("length", length)
-    check_key(key)
+    key = key_or_default(key)
     if num_envs is not None:
         check_size("num_envs", num_envs)
     if opening.is_hosted(env):
@@ -108,14 +109,14 @@ def rollout(
 
 @functools.partial(jax.jit, static_argnames=("length", "num_envs"))
 def _rollout(env: Env, policy: Policy, key: jax.Array, length: int, num_envs: int) -> Transition:
-    def advance(episode: Episode, key: jax.Array) -> tuple[Episode, Transition]:
-        policy_key, env_key, reset_key = jax.random.split(key, 3)
-        episode, transition = step(env, policy, episode, policy_key, env_key)
-        return autoreset(episode, start(env, policy, reset_key)), transition
-
     def one_env(key: jax.Array) -> Transition:
-        start_key, key = jax.random.split(key)
-        first = start(env, policy, start_key)
-        return jax.lax.scan(advance, first, jax.random.split(key, length))[1]
+        start_key, steps_key = jax.random.split(key)
+
+        def advance(episode: Episode, t: jax.Array) -> tuple[Episode, Transition]:
+            policy_key, env_key, reset_key = draws.keys(steps_key, t, 3)
+            episode, transition = step(env, policy, episode, policy_key, env_key)
+            return autoreset(episode, start(env, policy, reset_key)), transition
+
+        return jax.lax.scan(advance, start(env, policy, start_key), jnp.arange(length))[1]
 
     return jax.vmap(one_env, out_axes=1)(jax.random.split(key, num_envs))

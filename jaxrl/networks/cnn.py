@@ -38,25 +38,25 @@ class CNN(nn.Module):
         super().__post_init__()
 
     @property
-    def least_side(self) -> int:
+    def _least_side(self) -> int:
         """The side of the smallest image that it can take."""
         side = 1
         for _, kernel, stride in reversed(self.layers):
             side = (side - 1) * stride + kernel
         return side
 
-    def takes(self, shape: tuple[int, ...]) -> bool:
+    def _takes(self, shape: tuple[int, ...]) -> bool:
         """Whether an array of this shape, with no batch axis, is an image that is large enough."""
-        return len(shape) >= 2 and max(_sides(shape))[0] >= self.least_side
+        return len(shape) >= 2 and max(_sides(shape))[0] >= self._least_side
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
         if not hasattr(images, "shape"):
             raise TypeError("CNN takes one array; for a dict or tuple, use jaxrl.networks.Encoder")
-        if not self.takes(images.shape[1:]):
+        if not self._takes(images.shape[1:]):
             raise ValueError(
-                f"CNN with layers {self.layers} needs images of at least {self.least_side} × "
-                f"{self.least_side}, but each input has shape {images.shape[1:]}"
+                f"CNN with layers {self.layers} needs images of at least {self._least_side} × "
+                f"{self._least_side}, but each input has shape {images.shape[1:]}"
             )
         sides = _sides(images.shape[1:])
         height = 1 + sides.index(max(sides))
@@ -86,7 +86,7 @@ class Encoder(nn.Module):
     @nn.compact
     def __call__(self, inputs: PyTree) -> jax.Array:
         features = [
-            self.cnn.copy(name=f"image_{i}")(x) if self.cnn.takes(x.shape[1:]) else flatten(x)
+            self.cnn.copy(name=f"image_{i}")(x) if self.cnn._takes(x.shape[1:]) else flatten(x)
             for i, x in enumerate(jax.tree.leaves(inputs))
         ]
         return jnp.concatenate(features, axis=1)
@@ -94,8 +94,12 @@ class Encoder(nn.Module):
 
 def with_encoder(head: nn.Module, spaces: PyTree) -> nn.Module:
     """Puts an Encoder before a network, if the observation has an image that it can take."""
-    has_image = any(CNN().takes(space.shape) for space in jax.tree.leaves(spaces))
-    return nn.Sequential((Encoder(), head)) if has_image else head
+    return nn.Sequential((Encoder(), head)) if has_image(spaces) else head
+
+
+def has_image(spaces: PyTree) -> bool:
+    """Whether the default CNN can take any of these spaces."""
+    return any(CNN()._takes(space.shape) for space in jax.tree.leaves(spaces))
 
 
 def _convolve(x: jax.Array, kernel: jax.Array, strides: Any, *args: Any, **kwargs: Any) -> Any:

@@ -110,7 +110,7 @@ def fitted_q_evaluation(
 
 def logged_propensities(data: Episodes) -> Floats | None:
     """The probability of each discrete action, if every row has one."""
-    log_prob = data._steps.rows.log_prob
+    log_prob = data.log_prob
     if log_prob is None or np.isnan(log_prob).any() or not isinstance(data.spec.action, Discrete):
         return None
     return np.exp(np.where(np.abs(log_prob) < 1e-6, 0, log_prob), dtype=np.float64)

@@ -114,7 +114,7 @@ def rewards(folds: Folds, reward: Floats, updates: int | None) -> Floats:
 
 def propensities(folds: Folds, updates: int | None) -> Floats:
     """The probability of each row's action, under a classifier of the logged actions."""
-    arrays, mask = _Labelled.of(folds, None), folds.data._steps.rows.mask
+    arrays, mask = _Labelled.of(folds, None), folds.data.mask
 
     def fitted(fold: Fold) -> Callable[[Any], Any]:
         counts = np.bincount(np.asarray(arrays.action)[fold.rows], minlength=arrays.width) + 0.5

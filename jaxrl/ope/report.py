@@ -13,7 +13,7 @@ from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.ope.estimate import Estimate
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes
 
 _COLUMNS = ("value", "low", "high", "std_error", "logged", "ratio", "effective_size")
 _MODEL_ONLY = "the interval leaves out the model's error"
@@ -67,11 +67,14 @@ class Report(Mapping[str, Estimate]):
         ]
         return need("pandas", "DataFrames", "tables").DataFrame(rows).set_index("estimator")
 
-    def plot(self, *, path: str | os.PathLike[str] | None = None) -> "Figure":
+    def plot(self, *, path: str | os.PathLike[str] | None = None) -> "tuple[Axes, ...]":
         """Draws each estimate with its interval, beside what the logging policy earned.
 
         Args:
             path: Where to save the figure, in the format that its suffix names.
+
+        Returns:
+            The axes of each panel.
         """
         parts = self._by_unit()
         figure, panels = figures.pyplot().subplots(
@@ -104,7 +107,7 @@ class Report(Mapping[str, Estimate]):
         )
         if path is not None:
             figures.save(figure, path, close=True)
-        return figure
+        return tuple(panels[:, 0])
 
     def _by_unit(self) -> dict[str, dict[str, Estimate]]:
         parts: dict[str, dict[str, Estimate]] = {}

@@ -65,7 +65,7 @@ def lost_features(data: Episodes, fitted: Episodes) -> list[str]:
 
 def choices(policy: Any, data: Episodes, key: jax.Array) -> NDArray[Any]:
     """Probabilities, of shape (rows, actions); or continuous actions, (rows, draws, entries)."""
-    space, mask = data.spec.action, data._steps.rows.mask
+    space, mask = data.spec.action, data.mask
     if isinstance(policy, str):
         if policy != "uniform":
             raise ValueError(f"policy must be 'uniform' if it is a word, got {policy!r}")
@@ -109,7 +109,7 @@ def _from_policy(policy: Policy, data: Episodes, key: jax.Array) -> NDArray[Any]
     reward = np.roll(data.reward, 1)
     reward[data.starts] = 0
     never = np.zeros(data.steps, bool)
-    shown = TimeStep(data.observation, reward, never, never, data._steps.rows.mask)
+    shown = TimeStep(data.observation, reward, never, never, data.mask)
     ask = functools.partial(_ask, data.spec, policy, key)
     return np.asarray(in_pieces(ask, (np.arange(data.steps), shown)))
 

@@ -184,6 +184,7 @@ class Dial(jaxrl.Settings):
         return state + 1, TimeStep(state + 1, action[0], state == 2)
 
 
+@pytest.mark.slow
 def test_it_earns_what_it_is_asked_to_where_cloning_earns_the_mean():
     data = jaxrl.collect(Dial(), RandomPolicy(Dial.spec), episodes=2000, num_envs=2000)
     options = {"data": data, "env": Dial(), "steps": 600, "eval_every": 600, "progress": False}

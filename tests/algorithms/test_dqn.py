@@ -228,7 +228,7 @@ class TestExploration:
         env = TimeLimit(probes.Counter(Discrete(3, 5)), 40)
         settings = {"epsilon_hold": 4, "epsilon_start": 0.3}
         policy = dqn.policy(constant_state([0, 9, 1], [0] * 3, env.spec, **settings), explore=True)
-        rows = jaxrl.loops.rollout(env, policy, KEY, length=400)
+        rows = jaxrl.loops.rollout(env, policy, length=400, key=KEY)
         expected, left, last = [], 0, None
         for step, action in enumerate(rows.action.ravel().tolist()):
             if left and step % 40:

@@ -40,7 +40,7 @@ def walks(moves, actions, space):
         final_observation=places[:, -1:],
         action=actions.reshape(-1, *space.shape),
         lengths=[moves.shape[1]] * len(moves),
-        spec=jaxrl.Spec(jaxrl.Box(-np.inf, np.inf, (1,)), space),
+        env=jaxrl.Spec(jaxrl.Box(-np.inf, np.inf, (1,)), space),
     ).with_endings("truncated")
 
 

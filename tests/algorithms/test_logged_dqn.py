@@ -90,6 +90,7 @@ def test_it_learns_the_known_values(settings, q, served, choice):
     assert policy.spec.action.names[jaxrl.Actor(policy)(room)] == choice
 
 
+@pytest.mark.slow
 def test_the_unit_of_the_rewards_changes_nothing_else():
     reward, found = two_steps().reward, []
     for unit in (1, 1024, 1 / 1024):
@@ -101,6 +102,7 @@ def test_the_unit_of_the_rewards_changes_nothing_else():
     np.testing.assert_allclose(found[1:], [found[0]] * 2, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_estimates_tell_when_the_policy_is_not_shown_what_it_learned_from():
     policy = train(data=two_steps(size=np.arange(80.0)), epochs=1).policy()
     other = two_steps(place=["DOOR", "room"] * 40, propensity=0.5)

@@ -35,7 +35,7 @@ def filled(buffer, *steps):
 class TestNStep:
     @pytest.mark.parametrize("flag", ["terminated", "truncated"])
     def test_a_window_stops_at_an_episodes_end_and_is_discounted_by_its_own_length(self, flag):
-        buffer = NStepBuffer(10, 1, steps=3, discount=0.5)
+        buffer = NStepBuffer(10, 1, n_step=3, discount=0.5)
         steps = [
             rows_of([i], reward, **{flag: i == 1}) for i, reward in enumerate([1, 1, 100, 100])
         ]

@@ -36,7 +36,7 @@ def test_a_next_observation_that_is_not_the_following_row_is_kept():
     following[7] = 99
     data = counter(next_observation=following)
     assert_identical(data[[3, 0]].transitions.next_observation, following[[6, 7, 8, 9, 0, 1, 2]])
-    assert "first at row 7" in data.summary()
+    assert "first at row 7" in str(data)
 
 
 @pytest.mark.parametrize("discount", [1.0, 0.9, 0.0])
@@ -96,10 +96,10 @@ def test_a_discrete_space_keeps_its_start(start):
     action = start + np.arange(10) % 3
     assert counter(action=action).spec.action == Discrete(3, start)
     assert_identical(
-        counter(action=action, spec=Spec(ANY_PAIR, Discrete(4, start))).action, np.int32(action)
+        counter(action=action, env=Spec(ANY_PAIR, Discrete(4, start))).action, np.int32(action)
     )
     with pytest.raises(ValueError, match=r"action is -?\d at row \d, which is outside Discrete"):
-        counter(action=action, spec=Spec(ANY_PAIR, Discrete(3)))
+        counter(action=action, env=Spec(ANY_PAIR, Discrete(3)))
 
 
 def test_actions_beyond_an_envs_bounds_are_for_the_user_to_decide():
@@ -110,7 +110,7 @@ def test_actions_beyond_an_envs_bounds_are_for_the_user_to_decide():
     assert data.with_spec(spec, out_of_bounds="clip").action.max() == 25
     kept = data.with_spec(spec, out_of_bounds="keep").with_spec(spec)
     assert (kept.action.max(), kept.spec) == (33, spec)
-    assert "40% of the action" in kept.summary()
+    assert "40% of the action" in str(kept)
 
 
 def test_collected_actions_beyond_the_bounds_are_not_kept_unasked(tmp_path):
@@ -126,7 +126,7 @@ def test_collected_actions_beyond_the_bounds_are_not_kept_unasked(tmp_path):
 
 def test_actions_against_their_mask_are_kept_and_counted():
     data = counter(action=np.arange(10) // 8, mask=[[True, False]] * 10)
-    assert "the mask forbids 2 actions, first at row 8" in data.summary()
+    assert "the mask forbids 2 actions, first at row 8" in str(data)
 
 
 def test_data_without_log_probabilities_joins_data_with_them():
@@ -137,7 +137,7 @@ def test_data_without_log_probabilities_joins_data_with_them():
 def test_endings_are_undecided_without_flags():
     data = counter(terminated=None, truncated=None, lengths=LENGTHS)
     assert data.undecided.all()
-    assert "cannot tell a time limit" in data.summary()
+    assert "cannot tell a time limit" in str(data)
     assert np.flatnonzero(data.with_endings(4).terminated).tolist() == [2, 3, 5]
     assert np.flatnonzero(data.with_endings(4).truncated).tolist() == [9]
     assert data.with_endings("terminated").terminated.sum() == 4
@@ -195,7 +195,7 @@ def with_value(name, row, value):
         ({"next_observation": np.zeros((10, 3))}, "next_observation has rows of float32.3."),
         ({"final_observation": np.zeros((4, 2))}, "not both"),
         ({"rewards": np.zeros(10)}, "rewards is not a field"),
-        ({"spec": vector_spec(3, 40)}, r"observation has rows of shape \(2,\)"),
+        ({"env": vector_spec(3, 40)}, r"observation has rows of shape \(2,\)"),
     ],
 )
 def test_bad_arrays_are_refused_by_name(changes, message):

@@ -137,8 +137,8 @@ def test_d4rl_keeps_an_unfinished_tail_and_names_what_it_skips(tmp_path):
     layouts.hdf5(tmp_path / "a.hdf5", d4rl_counter() | {"infos/qpos": np.zeros(10)})
     data = load(tmp_path / "a.hdf5")
     assert_same(data, counter())
-    assert "the last episode is unfinished, and is kept" in data.summary()
-    assert "not read: infos" in data.summary()
+    assert "the last episode is unfinished, and is kept" in str(data)
+    assert "not read: infos" in str(data)
 
 
 def test_unmarked_time_limits_are_found_from_next_observations_or_from_the_limit(tmp_path):
@@ -176,7 +176,7 @@ def test_fields_with_several_names_and_spare_axes(tmp_path):
     layouts.npz(tmp_path / "a", arrays | {"actions": arrays["actions"][:, None]})
     data = load(tmp_path / "a", env=counter().spec)
     assert_same(data, counter(next_observation=None))
-    assert "not read: states" in data.summary()
+    assert "not read: states" in str(data)
 
 
 def test_a_pickled_episode_with_one_flag_no_rewards_and_dates(tmp_path):

@@ -53,7 +53,7 @@ def test_a_cut_step_with_no_known_successor_is_never_drawn():
     sampler = TransitionSampler(data, 8, replacement=False)
     assert sampler.size == 8
     assert sorted(sampler.sample(KEY).reward) == [1, 2, 3, 4, 5, 7, 8, 9]
-    assert "missing for 2 episodes" in data.summary()
+    assert "missing for 2 episodes" in str(data)
 
 
 def test_transitions_need_to_know_how_episodes_ended():

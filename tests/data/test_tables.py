@@ -131,7 +131,7 @@ def test_a_mapping_and_a_bandit_log(read):
     assert data.spec.action == jaxrl.Discrete(4, start=3)
     assert data.spec.observation.names == ("zip", "x_1", "x_2")
     assert (data.action.tolist(), data.terminated.tolist()) == ([5, 3], [True, True])
-    assert "not read: when" in data.summary()
+    assert "not read: when" in str(data)
     data = read(text, columns={"action": ["x_*"], "features": "spend", "reward": "click"})
     assert (data.action.tolist(), data.observation.tolist()) == ([[1, 2], [3, 4]], [[3], [0]])
 

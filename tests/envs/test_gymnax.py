@@ -28,7 +28,7 @@ def test_it_passes_the_check(gymnax, id):
 
 def test_rows_are_gymnaxs_with_the_true_last_observation(gymnax):
     env = from_gymnax("CartPole-v1", max_steps_in_episode=4)
-    rows = jaxrl.loops.rollout(env, lambda _: 1, KEY, length=8)
+    rows = jaxrl.loops.rollout(env, lambda _: 1, length=8, key=KEY)
     assert rows.truncated.ravel().tolist() == [False, False, False, True] * 2
     assert not rows.terminated.any()
     step = jax.vmap(lambda state: jaxrl.envs.CartPole().step(KEY, state, 1)[0])

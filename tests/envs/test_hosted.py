@@ -34,7 +34,7 @@ class TestRows:
     @pytest.mark.parametrize(("kind", "mode"), VECTOR_KINDS)
     def test_every_autoreset_mode_gives_the_same_true_rows(self, kind, mode):
         env = counters(kind, mode, masked=True)
-        rows = rollout(env, lambda shown: int(shown["place"][1] + 1) % 3, KEY, length=13)
+        rows = rollout(env, lambda shown: int(shown["place"][1] + 1) % 3, length=13, key=KEY)
         env.close()
         episode, step = np.divmod(np.arange(13)[:, None], [[2, 3]])
 
@@ -56,7 +56,7 @@ class TestRows:
 
     def test_single_envs_keep_the_last_observation_though_they_reuse_its_array(self):
         lengths = iter([2, 3])
-        rows = rollout(lambda: Counter(next(lengths)), lambda _: 0, KEY, length=7, num_envs=2)
+        rows = rollout(lambda: Counter(next(lengths)), lambda _: 0, length=7, key=KEY, num_envs=2)
         place = np.stack(np.divmod(np.arange(7)[:, None], [[2, 3]]), axis=-1)
         np.testing.assert_array_equal(rows.observation, place)
         np.testing.assert_array_equal(rows.next_observation, place + np.array([0, 1]))
@@ -64,7 +64,7 @@ class TestRows:
     def test_gymnasiums_native_vector_env_gives_only_real_steps(self):
         env = gymnasium.make_vec("CartPole-v1", 5)
         assert type(env).__name__ == "CartPoleVectorEnv"
-        rows = rollout(env, lambda _: 1, KEY, length=60)
+        rows = rollout(env, lambda _: 1, length=60, key=KEY)
         assert (rows.reward == 1).all()
         assert rows.terminated.sum() > 25
         moved = rows.observation[..., 0] + 0.02 * rows.observation[..., 1]
@@ -76,14 +76,14 @@ class TestRows:
     @pytest.mark.parametrize(("kind", "mode"), [k for k in VECTOR_KINDS if k[0] != "async"])
     def test_memory_and_the_last_reward_start_afresh_each_episode(self, kind, mode):
         env = counters(kind, mode, action_space=spaces.Box(0, 9, (1,)))
-        rows = rollout(env, probes.StepCounting(), KEY, length=7)
+        rows = rollout(env, probes.StepCounting(), length=7, key=KEY)
         step = np.arange(7)[:, None] % np.array([[2, 3]])
         np.testing.assert_allclose(rows.action[..., 0], 1.01 * step, rtol=1e-6)
 
     def test_the_key_seeds_the_envs_and_the_policy(self):
         policy = RandomPolicy(spec_of("Taxi-v4"))
         first, again, other = (
-            rollout("Taxi-v4", policy, jax.random.key(seed), length=20, num_envs=2)
+            rollout("Taxi-v4", policy, length=20, key=jax.random.key(seed), num_envs=2)
             for seed in (1, 1, 2)
         )
         np.testing.assert_equal(vars(first), vars(again))
@@ -150,7 +150,7 @@ class TestSpaces:
     def test_an_action_at_a_bound_is_within_the_envs_float64_bounds(self):
         env = Counter(action_space=spaces.Box(-0.1, 0.3, (2,), np.float64))
         space = spec_of(env).action
-        rollout(env, lambda _: [space.low[0], space.high[1]], KEY, length=1)
+        rollout(env, lambda _: [space.low[0], space.high[1]], length=1, key=KEY)
         assert env.action_space.contains(env.actions[0])
         np.testing.assert_allclose(env.actions[0], [-0.1, 0.3], rtol=1e-6)
 
@@ -228,11 +228,11 @@ SHARED = Counter()
 )
 def test_an_env_that_cannot_be_used_says_why(env, num_envs, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        rollout(env, lambda _: 0, KEY, length=2, num_envs=num_envs)
+        rollout(env, lambda _: 0, length=2, key=KEY, num_envs=num_envs)
 
 
 def test_a_mask_may_be_missing_once_the_episode_is_over():
-    rows = rollout(LostMask(1, terminates=True, masked=True), lambda _: 1, KEY, length=2)
+    rows = rollout(LostMask(1, terminates=True, masked=True), lambda _: 1, length=2, key=KEY)
     assert rows.mask.any(axis=-1).all()
     assert not rows.next_mask.any()
 
@@ -278,12 +278,12 @@ def test_an_observation_that_would_be_misread_is_refused(space, value, message):
 def test_integers_too_wide_for_32_bits_are_read_as_floats():
     env = with_spaces(spaces.Box(0, 2**40, (1,), np.int64))
     env.show = lambda: np.array([2**33])
-    assert rollout(env, lambda _: 0, KEY, length=1).observation == 2**33
+    assert rollout(env, lambda _: 0, length=1, key=KEY).observation == 2**33
 
 
 def test_an_actor_stands_for_its_policy_and_so_sees_the_mask():
     env = Counter(masked=True)
-    rows = rollout(env, jaxrl.Actor(RandomPolicy(spec_of(env))), KEY, length=30)
+    rows = rollout(env, jaxrl.Actor(RandomPolicy(spec_of(env))), length=30, key=KEY)
     assert np.take_along_axis(rows.mask, rows.action[..., None], -1).all()
 
 
@@ -293,6 +293,6 @@ def test_when_a_worker_raises_all_workers_end():
         pytest.raises(ZeroDivisionError, match="the simulator broke"),
         pytest.warns(UserWarning, match="ERROR"),
     ):
-        rollout(env, lambda _: 0, KEY, length=9)
+        rollout(env, lambda _: 0, length=9, key=KEY)
     assert env.closed
     assert not any(process.is_alive() for process in env.processes)

@@ -60,7 +60,7 @@ def test_an_env_that_breaks_its_spec_is_refused_by_field(result, message, limite
 
     env = TimeLimit(Broken(), 5) if limited else Broken()
     with pytest.raises((ValueError, TypeError), match=message):
-        jaxrl.loops.rollout(env, lambda _: 0, jax.random.key(0), length=2)
+        jaxrl.loops.rollout(env, lambda _: 0, length=2, key=jax.random.key(0))
 
 
 def test_what_is_not_a_functional_env_is_refused():

@@ -66,7 +66,8 @@ class TestStartingFromAState:
         assert_identical(member(frozen.state.params, 1), member(offline.state.params, 0))
         assert frozen.state.updates.tolist() == [13, 13]  # Replay was ready from the first step.
         assert len(np.unique(jax.random.key_data(frozen.state.key), axis=0)) == 2
-        bare = train(config=None, **options | {"state": member(offline.state, 0)})
+        with pytest.warns(RuntimeWarning, match="the run ended before its first update"):
+            bare = train(config=None, **options | {"state": member(offline.state, 0)})
         assert (bare.config, bare.state.updates.tolist()) == (TINY, [10])
 
     def test_it_keeps_the_statistics_that_it_learned_with(self):

@@ -247,6 +247,7 @@ def test_a_vector_env_with_other_arguments_cannot_resume_a_run(kind):
     assert first["name"] == "CartPole-v1"
 
 
+@pytest.mark.filterwarnings("ignore:the run ended before")
 def test_no_n_step_window_crosses_the_reset_of_a_resumed_run(tmp_path, last_buffer):
     config = TINY.replace(n_step=3, discount=0.5, replay="prioritized")
     for steps in (2, 6):
@@ -277,6 +278,7 @@ class TestEvalEnv:
         assert [warning.filename for warning in got] == [__file__]
 
 
+@pytest.mark.slow
 def test_it_trains_in_64_bit_mode():
     with jax.enable_x64(True):
         run = train(env=Nested, config=TINY.replace(n_step=2, replay="prioritized"), steps=20)

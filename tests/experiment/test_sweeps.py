@@ -182,7 +182,7 @@ class TestCompare:
         assert own.value == pytest.approx(pooled(a, b / 10, axis=0))
         assert (own.low, own.high) == pytest.approx(expected.confidence_interval, abs=0.02)
         assert found.to_pandas().loc["ours", ["seeds", "steps"]].tolist() == [20, 10]
-        curve = found.plot(path=tmp_path / "a.pdf").axes[0].lines[0]
+        curve = found.plot(path=tmp_path / "a.pdf")[0].lines[0]
         np.testing.assert_allclose(curve.get_xydata(), [[5, own.value / 2], [10, own.value]])
 
     def test_a_failed_seed_counts_as_the_worst_and_one_seed_has_no_interval(self):

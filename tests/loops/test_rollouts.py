@@ -20,7 +20,7 @@ def balance(observation):
 
 class TestRollout:
     def test_autoreset_keeps_the_true_last_observation(self):
-        rows = rollout(COUNTER, probes.StepCounting(), KEY, length=7, num_envs=4)
+        rows = rollout(COUNTER, probes.StepCounting(), length=7, key=KEY, num_envs=4)
         episode, step = np.moveaxis(rows.observation, -1, 0)
         assert (np.array([[0, 1, 2, 0, 1, 2, 0]]) == step.T).all()
         np.testing.assert_array_equal(rows.next_observation, np.stack([episode, step + 1], -1))
@@ -29,7 +29,7 @@ class TestRollout:
         assert len(np.unique(episode)) == 3 * 4
 
     def test_memory_and_the_last_reward_start_afresh_each_episode(self):
-        rows = rollout(COUNTER, probes.StepCounting(), KEY, length=5)
+        rows = rollout(COUNTER, probes.StepCounting(), length=5, key=KEY)
         np.testing.assert_allclose(rows.action.ravel(), [0, 1.01, 2.02, 0, 1.01])
 
     def test_masks_and_extras_line_up_with_their_step(self):
@@ -37,7 +37,7 @@ class TestRollout:
             def act(self, memory, key, timestep):
                 return memory, timestep.mask.argmax(axis=-1), jnp.zeros(2)
 
-        rows = rollout(probes.Team(), FirstLegal(), KEY, length=9, num_envs=4)
+        rows = rollout(probes.Team(), FirstLegal(), length=9, key=KEY, num_envs=4)
         assert rows.mask.shape == (9, 4, 2, 3)
         assert rows.extras["legal"].all()
         np.testing.assert_array_equal(rows.action, rows.mask.argmax(axis=-1))
@@ -45,10 +45,10 @@ class TestRollout:
 
     def test_a_function_becomes_a_policy(self):
         coin = jaxrl.Policy.from_function(lambda key, _: jax.random.bernoulli(key), stochastic=True)
-        rows = rollout("CartPole-v1", coin, KEY, length=500, num_envs=4)
+        rows = rollout("CartPole-v1", coin, length=500, key=KEY, num_envs=4)
         assert abs(rows.action.mean() - 0.5) < 0.05
         assert np.isnan(rows.log_prob).all()
-        assert (rollout("CartPole-v1", balance, KEY, length=3).log_prob == 0).all()
+        assert (rollout("CartPole-v1", balance, length=3, key=KEY).log_prob == 0).all()
 
     @pytest.mark.parametrize(
         ("env", "policy", "message"),
@@ -60,7 +60,7 @@ class TestRollout:
     )
     def test_a_bad_policy_is_refused(self, env, policy, message):
         with pytest.raises((ValueError, TypeError), match=message):
-            rollout(env, policy, KEY, length=2)
+            rollout(env, policy, length=2, key=KEY)
 
 
 class TestEvaluate:
@@ -108,7 +108,7 @@ class TestActor:
 
     def test_each_call_has_a_fresh_key_from_the_seed(self):
         noise = jaxrl.Policy.from_function(lambda key, _: jax.random.normal(key), stochastic=True)
-        first, again, other = (jaxrl.Actor(noise, seed=seed) for seed in (0, 0, 1))
+        first, again, other = (jaxrl.Actor(noise, key=jax.random.key(n)) for n in (0, 0, 1))
         draws = [first(0.0), first(0.0), other(0.0)]
         assert len(set(draws)) == 3
         assert again(0.0) == draws[0]

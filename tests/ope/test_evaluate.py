@@ -54,7 +54,7 @@ def test_the_table_the_frame_and_the_plot_show_the_same(report, tmp_path):
     assert line.split() == ["magic", *figures.split(), f"{own.effective_size:.1f}"]
     assert list(frame.index) == list(ESTIMATORS)
     assert frame.loc["magic", "high"] == own.high
-    figure = report.plot(path=tmp_path / "new" / "estimates.png")
+    figure = report.plot(path=tmp_path / "new" / "estimates.png")[0].figure
     assert [own.low, own.high] in [list(line.get_xdata()) for line in figure.axes[1].lines]
     assert (tmp_path / "new" / "estimates.png").exists()
     assert not plt.fignum_exists(figure.number)

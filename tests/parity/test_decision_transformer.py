@@ -48,7 +48,7 @@ def golden_start(name, weights="init"):
         action=arrays["actions"],
         reward=arrays["rewards"],
         lengths=arrays["lengths"],
-        spec=spec_of(golden.config),
+        env=spec_of(golden.config),
     )
     state = start(FILES[name], golden.config, data, golden.group(weights))
     sampler = FILES[name].sampler(state.config, data)
@@ -183,7 +183,7 @@ def test_training_and_acting_match_pytorch(algorithm, options, reference):
             | {"rewards": rng.normal(1, 1, n)}
         )
     columns = {key[:-1]: np.concatenate([e[key] for e in episodes]) for key in episodes[0]}
-    data = Episodes.from_arrays(**columns, lengths=lengths, spec=spec_of(c))
+    data = Episodes.from_arrays(**columns, lengths=lengths, env=spec_of(c))
     for episode in episodes if delayed else ():
         episode["rewards"] = np.append(0 * episode["rewards"][1:], episode["rewards"].sum())
 

@@ -249,7 +249,7 @@ class Agent:
         predicted = self.model.last_prediction(self.window)
         self.window["actions"][0, -1] = action = predicted.argmax() if s.discrete else predicted
         self.time += 1
-        return action.numpy()
+        return action.cpu().numpy()
 
     def earn(self, reward):
         if not self.delayed:

@@ -1,0 +1,96 @@
+"""Runs benchmarks, and writes each one's tables into its place in the report."""
+
+import os
+import pathlib
+import subprocess
+import sys
+from typing import Literal, NamedTuple
+
+import tyro
+
+from bench import machine, page
+
+
+class Section(NamedTuple):
+    """A script with its flags, and the other libraries whose versions its figures depend on."""
+
+    command: str
+    libraries: str = ""
+
+
+_SB3 = "peers:stable-baselines3 peers:torch"
+SUITES = {
+    "speed": {
+        "dqn": Section("dqn_speed --parts peers", f"{_SB3} peers:sbx-rl peers:rejax"),
+        "buffer": Section("dqn_speed --parts capacity"),
+        "train": Section("dqn_speed --parts train compile"),
+        "host": Section("dqn_speed --parts host", f"{_SB3} peers:sbx-rl gymnasium"),
+        "sac": Section("sac_speed", f"{_SB3} peers:sbx-rl peers:rejax gymnasium"),
+        "ppo": Section("baseline_speed --parts ppo", f"{_SB3} peers:rejax"),
+        "offline": Section("baseline_speed --parts offline", "peers:d3rlpy peers:torch"),
+        "rollouts": Section("baseline_speed --parts rollouts", "gymnax:gymnax gymnasium"),
+        "transformer": Section("transformer_speed", "torch"),
+        "imitation": Section("imitation_speed", "torch"),
+        "seeds": Section("scaling --parts seeds cache", "peers:rejax"),
+        "loading": Section("load_speed", "numpy h5py minari"),
+        "tables": Section("ope_speed", "numpy pyarrow"),
+        "parity": Section("baseline_parity", f"{_SB3} peers:d3rlpy"),
+    },
+    "learning": {
+        "online": Section("learning", "gymnasium"),
+        "baselines": Section("learning --suite baselines", "gymnasium"),
+        "recipe": Section("acrobot_recipe", "torch"),
+        "conditioned": Section("offline_learning --policies DATA/policies", "gymnasium"),
+        "offline-baselines": Section("offline_baselines --policies DATA/policies", "gymnasium"),
+        "demonstrations": Section("imitation_learning --policies DATA/policies", "gymnasium"),
+        "estimates": Section("ope_accuracy"),
+        "logs": Section("logged_learning --logs DATA/logs"),
+        "long-runs": Section("scaling --parts checkpoints memory"),
+        "kills": Section("kills"),
+    },
+}
+
+
+def main(
+    suite: Literal["speed", "learning"],
+    /,
+    only: tuple[str, ...] = (),
+    data: pathlib.Path | None = None,
+    report: pathlib.Path = page.REPORT,
+) -> None:
+    """Run nothing else meanwhile. A section that fails or is left out keeps its old figures.
+
+    Args:
+        suite: The comparisons of speed, or the runs that take hours.
+        only: The names of some of its sections; by default all.
+        data: The folder of public policies and logs. Without it, what needs them is left out.
+        report: Where the report goes. A new file starts as a copy of the manual's.
+    """
+    sections, failed = SUITES[suite], []
+    if unknown := [name for name in only if name not in sections]:
+        sys.exit(f"{suite} has no section {unknown[0]}; it has {', '.join(sections)}")
+    text = (report if report.exists() else page.REPORT).read_text(encoding="utf-8")
+    # Contestants are processes that share one GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    for name in only or sections:
+        command, libraries = sections[name]
+        if "DATA" in command and data is None:
+            print(f"Leaving out {name}, which needs --data", file=sys.stderr)
+            continue
+        print(f"Measuring {name}", file=sys.stderr)
+        python = machine.PYTHONS["peers"] if name == "parity" else sys.executable
+        arguments = [word.replace("DATA", str(data)) for word in f"bench.{command}".split()]
+        done = subprocess.run([python, "-m", *arguments], stdout=subprocess.PIPE, encoding="utf-8")
+        if done.returncode:
+            failed.append(name)
+            continue
+        print(done.stdout, flush=True)
+        source = f"`python -m bench {suite} --only {name}`: {machine.describe(libraries.split())}"
+        text = page.with_section(text, name, f"{done.stdout.strip()}\n\n<sub>{source}</sub>")
+        report.write_text(text := page.with_summary(text), encoding="utf-8")
+    if failed:
+        sys.exit(f"These failed, and their tracebacks are above: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,1 @@
+"""What maintainers run. docs/contributing.md has the commands."""

@@ -1,0 +1,96 @@
+"""`python -m tools.samples` saves a tiny run of each algorithm, in tests/samples/<version>/.
+
+Beside each go some observations, and what its policy did in them before it was saved.
+"""
+
+import json
+import pathlib
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import jaxrl
+from jaxrl.algorithms import BUILT_IN
+
+SAMPLES = pathlib.Path(__file__).parents[1] / "tests" / "samples"
+_SMALL = {"hidden": (4,), "batch_size": 8, "learning_rate": 0.01}
+_REPLAY = _SMALL | {"buffer_size": 32}
+# Each algorithm's settings, its env, its data's files, and further arguments of `train`.
+_RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
+    "bc": (_SMALL | {"context": 2}, "Pendulum-v1", "pendulum", {}),
+    "decision_transformer": (
+        {"width": 4, "layers": 1, "context": 3, "max_episode_steps": 20, "batch_size": 4},
+        "Pendulum-v1",
+        "pendulum",
+        {"target_returns": [-50]},
+    ),
+    "dilo": (_SMALL, "Pendulum-v1", {"offline": "pendulum", "expert": "demonstration"}, {}),
+    "dqn": (
+        _REPLAY | {"hidden": (), "learning_rate": 1e-3, "replay": "prioritized", "n_step": 2},
+        "CartPole-v1",
+        None,
+        {"sweep": {"discount": [0.9, 0.99]}, "keep_best": "evaluation/return_mean"},
+    ),
+    "iql": (_REPLAY, "Pendulum-v1", "pendulum", {}),
+    "logged_dqn": (_SMALL | {"bcq_threshold": 0.1}, None, "offers", {"held_out": 0.25}),
+    "ppo": (
+        {"hidden": (4,), "rollout_steps": 4, "epochs": 2},
+        "Pendulum-v1",
+        None,
+        {"num_envs": 2},
+    ),
+    "recoil": (_SMALL, "Pendulum-v1", {"offline": "pendulum", "expert": "demonstration"}, {}),
+    "sac": (_REPLAY, "Pendulum-v1", None, {}),
+    "td3": (_REPLAY, "Pendulum-v1", None, {"warmup": 8}),
+}
+
+
+def actions(policy: jaxrl.Policy, observations: Any) -> list[Any]:
+    """What a policy does in one episode of these observations, with a reward of −1 for each."""
+    act = jaxrl.Actor(policy)
+    return [act(np.float32(observation), -1.0).tolist() for observation in observations]
+
+
+def data_of(folder: pathlib.Path, names: Any) -> Any:
+    """The `data` of a sample, given its file's name or a dict of names."""
+    if isinstance(names, dict):
+        return {part: data_of(folder, name) for part, name in names.items()}
+    return names and jaxrl.data.load(folder / f"{names}.npz")
+
+
+def _datasets(rng: np.random.Generator) -> dict[str, jaxrl.data.Episodes]:
+    env = "Pendulum-v1"
+    played = jaxrl.collect(env, jaxrl.random_policy(env), episodes=4, max_steps=12)
+    table = pd.DataFrame({"age": rng.uniform(20, 80, 48), "city": rng.choice(["Oslo", "Rome"], 48)})
+    table = table.assign(action=rng.choice(["call", "mail"], 48), propensity=0.5)
+    table = table.assign(reward=(table.age > 50) == (table.action == "call"))
+    return {"pendulum": played[:3], "demonstration": played[3], "offers": jaxrl.data.load(table)}
+
+
+def main() -> None:
+    folder, rng = SAMPLES / jaxrl.__version__, np.random.default_rng(0)
+    folder.mkdir()  # A release's samples are never made again.
+    datasets, runs = _datasets(rng), {}
+    for name, data in datasets.items():
+        data.save(folder / f"{name}.npz")
+    for name, algorithm in BUILT_IN.items():
+        settings, env, files, options = _RUNS[name]
+        options |= {"env": env, "data": data_of(folder, files), "out": folder / name}
+        options |= {"steps": 40, "eval_every": 20, "eval_episodes": 1, "progress": False}
+        run = jaxrl.train(algorithm, config=algorithm.Config(**settings), **options)
+        shape = run.state.spec.observation.shape
+        seen = rng.normal(0, 2, (12, *shape)) if env else datasets[files].observation[:12]
+        seen = np.float64(seen).round(2).tolist()
+        runs[name] = {"data": files, "observations": seen, "actions": actions(run.policy(), seen)}
+        assert len(np.unique(runs[name]["actions"])) > 1, f"{name}'s actions would show nothing"
+        (folder / name / ".lock").unlink(missing_ok=True)
+    columns = {
+        name: {"actions": data.action.tolist(), "returns": data.returns.tolist()}
+        for name, data in datasets.items()
+    }
+    (folder / "expected.json").write_text(json.dumps({"runs": runs, "datasets": columns}) + "\n")
+
+
+if __name__ == "__main__":
+    main()

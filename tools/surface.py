@@ -1,0 +1,168 @@
+"""The public surface: every name, signature and flag that a release keeps for good.
+
+`python -m tools.surface` writes it to tests/surface.txt, where a test holds it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import inspect
+import pathlib
+import typing
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import tyro
+
+import jaxrl
+from jaxrl import cli
+from jaxrl.algorithms import BUILT_IN
+from jaxrl.loops import learner, offline
+from jaxrl.settings import value_text
+
+SNAPSHOT = pathlib.Path(__file__).parents[1] / "tests" / "surface.txt"
+MODULES = (
+    "jaxrl",
+    "jaxrl.algorithms",
+    *(f"jaxrl.algorithms.{name}" for name in BUILT_IN),
+    *(
+        f"jaxrl.{name}"
+        for name in ["data", "envs", "loggers", "loops", "networks", "ope", "testing", "types"]
+    ),
+)
+# Users get these from functions, so their constructors are not public.
+_RETURNED = ("Comparison", "Episodes", "Estimate", "Evaluation", "Report", "Run", "Score")
+_RETURNED += ("Features", "State", "Tuned")
+# What JAX and Flax put on a class, or call.
+_PLUMBING = ("name", "parent", "tree_flatten", "tree_unflatten", "scope")
+_CARRIES = {"Online": learner.Carry, "Offline": offline.Carry}
+
+
+def exports(module: str) -> Iterator[tuple[str, Any]]:
+    """A module's public names and their objects, without its submodules."""
+    home = importlib.import_module(module)
+    for name in home.__all__:
+        if not inspect.ismodule(value := getattr(home, name)):
+            yield name, value
+
+
+def members(cls: type) -> Iterator[tuple[str, Any]]:
+    """The public methods and properties that jaxrl gives a class."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("jaxrl")]
+    for name in dict.fromkeys(name for base in ours for name in vars(base)):
+        member = inspect.getattr_static(cls, name)
+        is_public = name == "__call__" or not (name.startswith("_") or name in _PLUMBING)
+        is_property = isinstance(member, property | functools.cached_property)
+        if name in ("replace", "validate") and cls.__name__ not in ("Settings", "Log"):
+            continue  # They come with every frozen pytree, or with `Settings`.
+        if is_public and name not in fields(cls) and (is_property or inspect.isroutine(member)):
+            yield name, member if is_property else getattr(cls, name)
+
+
+def fields(cls: type) -> list[str]:
+    """A class's public data: its fields, and the attributes that its docstring lists."""
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls)]
+    else:
+        names = list(getattr(cls, "_fields", _documented(cls)))
+    return [name for name in names if not name.startswith("_") and name not in _PLUMBING]
+
+
+def parameters(value: Any) -> list[str] | None:
+    """How something is called, without annotations; or None if users do not call it."""
+    if isinstance(value, type):
+        is_abstract = (
+            issubclass(value, Warning) or typing.Protocol in value.__bases__ or value is Any
+        )
+        if is_abstract or value.__name__ in (*_RETURNED, "Policy", "Settings"):
+            return None
+    elif not (inspect.isroutine(value) and callable(value)):
+        return None
+    texts, starred = [], False
+    function = value.__init__ if isinstance(value, type) and "__new__" not in vars(value) else value
+    for own in inspect.signature(function).parameters.values():
+        if own.name in ("self", *_PLUMBING):
+            continue
+        texts += ["*"] * (own.kind is own.KEYWORD_ONLY and not starred)
+        starred |= own.kind in (own.KEYWORD_ONLY, own.VAR_POSITIONAL)
+        stars = {own.VAR_POSITIONAL: "*", own.VAR_KEYWORD: "**"}.get(own.kind, "")
+        texts.append(stars + own.name + _default(own.default))
+    return texts
+
+
+def flags(*command: str) -> list[str]:
+    """A command's arguments with their defaults, as it hands them to its parser."""
+    stopped = mock.patch.object(tyro, "cli", side_effect=SystemExit)
+    with stopped as parse, contextlib.suppress(SystemExit):
+        cli.main(command)
+    return sorted(_flags(parse.call_args.args[0], "--"))
+
+
+def lines() -> Iterator[str]:
+    """The snapshot. A long signature has a line for each argument, so that a diff shows which."""
+    for module in MODULES:
+        for name, value in exports(module):
+            if module == "jaxrl.types" and name in jaxrl.__all__:
+                yield f"{module}.{name} is jaxrl.{name}"
+                continue
+            yield from _called(f"{module}.{name}", value)
+            if isinstance(value, type) and value.__module__.startswith("jaxrl"):
+                yield from (f"{module}.{name}.{field}" for field in _uncalled(value))
+                for member, own in members(value):
+                    yield from _called(f"{module}.{name}.{member}", own)
+    for name, carry in _CARRIES.items():
+        yield from (f"the carry of jaxrl.loops.{name}: {field}" for field in _documented(carry))
+    commands = [("train", name) for name in BUILT_IN]
+    for command in [*commands, *((name,) for name in cli._COMMANDS if name != "train")]:
+        yield from (f"jaxrl {' '.join(command)} {flag}" for flag in flags(*command))
+
+
+def _called(name: str, value: Any) -> Iterator[str]:
+    if (texts := parameters(value)) is None:
+        yield name
+    elif len(line := f"{name}({', '.join(texts)})") <= 100:
+        yield line
+    else:
+        yield from (f"{name}(", *(f"    {text}," for text in texts), ")")
+
+
+def _uncalled(cls: type) -> list[str]:
+    """The fields that a class's signature does not already show."""
+    shown = [text.partition("=")[0] for text in parameters(cls) or ()]
+    return [name for name in fields(cls) if name not in shown]
+
+
+def _documented(cls: type) -> list[str]:
+    section = (inspect.getdoc(cls) or "").partition("Attributes:\n")[2].partition("\n\n")[0]
+    return [line.split(":")[0].strip() for line in section.splitlines() if line[4] != " "]
+
+
+def _default(value: Any) -> str:
+    if value is inspect.Parameter.empty or value is dataclasses.MISSING:
+        return ""
+    is_module = hasattr(value, "scope")
+    return "=" + (f"{type(value).__name__}()" if is_module else value_text(value))
+
+
+def _flags(cls: type, prefix: str) -> Iterator[str]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    for field in dataclasses.fields(cls):
+        hint, name = hints[field.name], field.name.replace("_", "-")
+        marks = getattr(hint, "__metadata__", ())
+        if dataclasses.is_dataclass(hint):
+            yield from _flags(hint, f"{prefix}{name}.")
+        elif tyro.conf.Positional in marks:
+            yield name.upper()
+        elif tyro.conf.Suppress not in marks:
+            default = field.default
+            yield (
+                prefix
+                + name
+                + _default(str(default) if isinstance(default, pathlib.Path) else default)
+            )
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("\n".join(lines()) + "\n", encoding="utf-8")
