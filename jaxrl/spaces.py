@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from jaxrl.settings import INT32_MAX, check_size
+from jaxrl.settings import INT32_MAX, check_size, value_text
 
 
 class Box:
@@ -62,8 +62,7 @@ class Box:
 
     def __repr__(self) -> str:
         low, high = (
-            str(b.flat[0]) if np.unique(b).size == 1 else np.array2string(b, separator=", ")
-            for b in (self.low, self.high)
+            value_text(b.flat[0] if np.unique(b).size == 1 else b) for b in (self.low, self.high)
         )
         return f"Box({low}, {high}, {self.shape}, {self.dtype})"
 

@@ -11,8 +11,8 @@ import types
 import matplotlib.pyplot as plt
 import pytest
 
-from bench.page import with_summary
 from bench.__main__ import SUITES
+from bench.page import with_summary
 from bench.report import markdown
 from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN
