@@ -34,7 +34,7 @@ class Bar:
             unit=unit,
             unit_scale=unit != "episode",
             disable=not shown,
-            file=_Cell() if self._in_cell else None,  # type: ignore[arg-type]
+            file=_Cell() if self._in_cell else None,
         )
 
     def move_to(self, position: int) -> None:
