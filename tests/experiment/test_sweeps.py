@@ -6,6 +6,7 @@ import types
 import gymnasium
 import numpy as np
 import pytest
+import scipy
 from scipy import stats
 
 import jaxrl
@@ -177,7 +178,8 @@ class TestCompare:
         def pooled(*tasks, axis):
             return stats.trim_mean(np.concatenate(tasks, axis), 0.25, axis)
 
-        expected = stats.bootstrap((a, b / 10), pooled, method="percentile", rng=0)
+        seed = {"random_state" if scipy.__version__.startswith("1.14") else "rng": 0}
+        expected = stats.bootstrap((a, b / 10), pooled, method="percentile", **seed)
         own = found["ours"]
         assert own.value == pytest.approx(pooled(a, b / 10, axis=0))
         assert (own.low, own.high) == pytest.approx(expected.confidence_interval, abs=0.02)
