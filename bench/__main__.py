@@ -78,6 +78,7 @@ def main(
             print(f"Leaving out {name}, which needs --data", file=sys.stderr)
             continue
         print(f"Measuring {name}", file=sys.stderr)
+        source = f"`python -m bench {suite} --only {name}`: {machine.describe(libraries.split())}"
         python = machine.PYTHONS["peers"] if name == "parity" else sys.executable
         arguments = [word.replace("DATA", str(data)) for word in f"bench.{command}".split()]
         done = subprocess.run([python, "-m", *arguments], stdout=subprocess.PIPE, encoding="utf-8")
@@ -85,7 +86,6 @@ def main(
             failed.append(name)
             continue
         print(done.stdout, flush=True)
-        source = f"`python -m bench {suite} --only {name}`: {machine.describe(libraries.split())}"
         text = page.with_section(text, name, f"{done.stdout.strip()}\n\n<sub>{source}</sub>")
         report.write_text(text := page.with_summary(text), encoding="utf-8")
     if failed:

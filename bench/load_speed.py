@@ -5,15 +5,15 @@ import multiprocessing
 import os
 import pathlib
 import pickle
-import re
 import tempfile
 import time
 from typing import Any
 
 import numpy as np
+import psutil
 import tyro
 
-from bench import report
+from bench import machine, report
 
 LAYOUTS = ("D4RL HDF5", "pickle", "stable-baselines .npz", "imitation .npz", "Minari", "jaxrl")
 _LENGTH = 1000
@@ -63,16 +63,12 @@ def write(layout: str, steps: int, path: pathlib.Path) -> int:
 
 
 def read(path: pathlib.Path) -> tuple[float, float, int]:
-    """Seconds in all, seconds outside the kernel, and the rise in peak memory (on Linux)."""
-    import jaxrl
+    """Seconds in all, seconds outside the kernel, and the rise in peak memory."""
+    from jaxrl.data import load
 
-    def memory(name: str) -> int:
-        status = pathlib.Path("/proc/self/status").read_text()
-        return 1024 * int(re.findall(rf"{name}:\s*(\d+)", status)[0])
-
-    before, began, user = memory("VmRSS"), time.perf_counter(), os.times().user
-    jaxrl.data.load(path, endings=_LENGTH)
-    return time.perf_counter() - began, os.times().user - user, memory("VmHWM") - before
+    before, began, user = psutil.Process().memory_info().rss, time.perf_counter(), os.times().user
+    load(path, endings=_LENGTH)
+    return time.perf_counter() - began, os.times().user - user, machine.peak_memory() - before
 
 
 def main(steps: int = 1_000_000, rounds: int = 3) -> None:

@@ -4,6 +4,7 @@ import os
 import pathlib
 import platform
 import re
+import resource
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,13 @@ def describe(libraries: Sequence[str]) -> str:
         versions.append(f"{name} {version}")
     processor = f"{CORES} cores of {model[1] if model else platform.processor()}"
     return f"{processor}, {'no accelerator' if device == 'cpu' else device}; {', '.join(versions)}"
+
+
+def peak_memory() -> int:
+    """This process's, in bytes."""
+    if (status := pathlib.Path("/proc/self/status")).exists():  # Linux's rusage has the parent's.
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def torch_device(threads: int) -> Any:

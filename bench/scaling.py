@@ -1,6 +1,5 @@
 """What `train` gains from several cores and a compile cache, and what a long run costs."""
 
-import resource
 import subprocess
 import sys
 import tempfile
@@ -84,8 +83,7 @@ def _peak_memory(steps: int) -> list[str]:
     with tempfile.TemporaryDirectory() as out:
         intervals = {"eval_every": 2500, "checkpoint_every": 10_000}
         run = jaxrl.train(dqn, config=jaxrl_config(), steps=steps, out=out, **intervals, **_QUIET)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return [f"{steps:,}", str(len(run.history)), f"{peak / 1000:,.0f}"]
+    return [f"{steps:,}", str(len(run.history)), f"{machine.peak_memory() / 1e6:,.0f}"]
 
 
 def main(

@@ -190,7 +190,11 @@ def check_number(
         return
     is_array = isinstance(value, numbers.Number | np.ndarray | jax.Array)
     if not is_array or np.asarray(value).dtype.kind not in ("iu" if integer else "iuf"):
-        raise TypeError(f"{name} must be {'an integer' if integer else 'a number'}, got {value!r}")
+        is_schedule = callable(value) and name.endswith("learning_rate")
+        hint = "; a schedule goes inside optimizer, or see decay_updates" * is_schedule
+        raise TypeError(
+            f"{name} must be {'an integer' if integer else 'a number'}, got {value!r}{hint}"
+        )
     array = np.asarray(value)
     high = min(high, INT32_MAX) if integer else high
     if not np.isfinite(array).all():

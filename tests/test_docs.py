@@ -82,6 +82,7 @@ def test_each_benchmark_has_its_place_in_the_report_and_the_summary_is_up_to_dat
     report = text("benchmarks.md")
     marks = re.findall(r"<!-- figures: (.*) -->", report)
     assert sorted(marks) == sorted(["summary", *SUITES["speed"], *SUITES["learning"]])
+    assert "-->\n<!-- end -->" not in report
     assert with_summary(report) == report
 
 

@@ -55,7 +55,7 @@ def test_a_notebook_runs(path):
 @pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="it sends the signal that Jupyter's stop button does")
 def test_in_a_kernel_a_bar_stays_one_and_an_interrupted_run_goes_on():
-    _, stopped, shown, config, resumed = run_cells(
+    _, stopped, shown, config, played, resumed = run_cells(
         "import os, signal, jaxrl\n"
         "from jaxrl.algorithms import dqn\n"
         "def chatty(run):\n"
@@ -65,6 +65,7 @@ def test_in_a_kernel_a_bar_stays_one_and_an_interrupted_run_goes_on():
         "                  eval_every=100, callbacks=[chatty])",
         "run",
         "run.config",
+        "jaxrl.evaluate('CartPole-v1', lambda _: 0, episodes=3, max_steps=5)",
         "assert run.resume().steps == 500",
     )
     assert [bar[:3] for bar in bars(stopped)] == ["60%"]
@@ -75,4 +76,7 @@ def test_in_a_kernel_a_bar_stays_one_and_an_interrupted_run_goes_on():
     )
     assert text_of(*config.outputs).startswith("dqn.Config(\n    learning_rate=0.001,\n")
     assert "    optimizer=adam,\n" in text_of(*config.outputs)
+    assert text_of(*played.outputs) == (
+        "Evaluation of 3 episodes: return 5.0 ± 0.0, length 5.0, 0 terminated"
+    )
     assert [bar[:4] for bar in bars(resumed)] == ["100%"]

@@ -51,6 +51,7 @@ def test_a_saved_run_goes_on(folder, name, expected, tmp_path):
     with warnings.catch_warnings(action="ignore"):  # Of what so small a run cannot learn.
         run.resume(steps=60, progress=False, **data)
     np.testing.assert_equal(run.history[: len(before)], before)
+    assert before[-1].keys() <= run.latest[-1].keys()  # Every metric has kept its name.
     assert (run.steps, run.failed) == (60, [])
     assert (run.state.updates > updates).all()
 

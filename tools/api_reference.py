@@ -20,8 +20,10 @@ def pages() -> dict[str, str]:
     rows = [f"| [`{name}`]({name}.md) | {_summary(name)} |" for name in surface.MODULES]
     index = [
         "# API reference",
-        "These are all the public names. Anything else in the package may change. Configs, "
-        "states and batches are frozen, and `replace(field=value)` gives a changed copy.",
+        "These are all the public names. Later versions keep them, with the choices, metrics, keys "
+        "of the history and saved formats that the manual gives. Anything else in the package may "
+        f"change, as may a state's bookkeeping: `{'`, `'.join(surface.BOOKKEEPING)}`.",
+        "Configs, states and batches are frozen, and `replace(field=value)` gives a changed copy.",
         "\n".join(["| module | holds |", "| --- | --- |", *rows]),
     ]
     parts = {"README.md": index} | {f"{name}.md": list(_page(name)) for name in surface.MODULES}
@@ -50,6 +52,8 @@ def _page(module: str) -> Iterator[str]:
 
 def _members(owner: str, cls: type) -> Iterator[str]:
     for name, member in surface.members(cls):
+        if name.startswith("__") and name != "__call__":
+            continue
         text = _doc(getattr(member, "func", member))
         yield f"### `{owner}.{name}`"
         yield from (_signature(name, member), "" if name == "__call__" and "Call" in text else text)

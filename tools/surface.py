@@ -9,6 +9,7 @@ import functools
 import importlib
 import inspect
 import pathlib
+import re
 import typing
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +20,11 @@ import tyro
 import jaxrl
 from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN
+from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl.data.files.tables.roles import ROLES
+from jaxrl.envs import registry
 from jaxrl.loops import learner, offline
+from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.settings import value_text
 
 SNAPSHOT = pathlib.Path(__file__).parents[1] / "tests" / "surface.txt"
@@ -37,6 +42,16 @@ _RETURNED = ("Comparison", "Episodes", "Estimate", "Evaluation", "Report", "Run"
 _RETURNED += ("Features", "State", "Tuned")
 # What JAX and Flax put on a class, or call.
 _PLUMBING = ("name", "parent", "tree_flatten", "tree_unflatten", "scope")
+# A state's bookkeeping, which a later version may keep in another way.
+BOOKKEEPING = (
+    "default_conservatism",
+    "features",
+    "reward_square",
+    "units",
+    "until_actor",
+    "until_target",
+)
+_OPERATORS = ("__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__")
 _CARRIES = {"Online": learner.Carry, "Offline": offline.Carry}
 
 
@@ -53,7 +68,7 @@ def members(cls: type) -> Iterator[tuple[str, Any]]:
     ours = [base for base in cls.__mro__ if base.__module__.startswith("jaxrl")]
     for name in dict.fromkeys(name for base in ours for name in vars(base)):
         member = inspect.getattr_static(cls, name)
-        is_public = name == "__call__" or not (name.startswith("_") or name in _PLUMBING)
+        is_public = name in _OPERATORS or not (name.startswith("_") or name in _PLUMBING)
         is_property = isinstance(member, property | functools.cached_property)
         if name in ("replace", "validate") and cls.__name__ not in ("Settings", "Log"):
             continue  # They come with every frozen pytree, or with `Settings`.
@@ -67,11 +82,15 @@ def fields(cls: type) -> list[str]:
         names = [field.name for field in dataclasses.fields(cls)]
     else:
         names = list(getattr(cls, "_fields", _documented(cls)))
-    return [name for name in names if not name.startswith("_") and name not in _PLUMBING]
+    hidden = [*_PLUMBING, *BOOKKEEPING * (cls.__name__ == "State")]
+    names += [
+        name for name in ("spec", "render_fps") if _is_constant(cls, name) and name not in names
+    ]
+    return [name for name in names if not name.startswith("_") and name not in hidden]
 
 
 def parameters(value: Any) -> list[str] | None:
-    """How something is called, without annotations; or None if users do not call it."""
+    """How something is called, with the words that it accepts; or None if users do not call it."""
     if isinstance(value, type):
         is_abstract = (
             issubclass(value, Warning) or typing.Protocol in value.__bases__ or value is Any
@@ -83,12 +102,12 @@ def parameters(value: Any) -> list[str] | None:
     texts, starred = [], False
     function = value.__init__ if isinstance(value, type) and "__new__" not in vars(value) else value
     for own in inspect.signature(function).parameters.values():
-        if own.name in ("self", *_PLUMBING):
+        if own.name == "self" or (own.name in _PLUMBING and hasattr(value, "scope")):
             continue
         texts += ["*"] * (own.kind is own.KEYWORD_ONLY and not starred)
         starred |= own.kind in (own.KEYWORD_ONLY, own.VAR_POSITIONAL)
         stars = {own.VAR_POSITIONAL: "*", own.VAR_KEYWORD: "**"}.get(own.kind, "")
-        texts.append(stars + own.name + _default(own.default))
+        texts.append(stars + own.name + _choices(own.annotation) + _default(own.default))
     return texts
 
 
@@ -114,13 +133,25 @@ def lines() -> Iterator[str]:
                     yield from _called(f"{module}.{name}.{member}", own)
     for name, carry in _CARRIES.items():
         yield from (f"the carry of jaxrl.loops.{name}: {field}" for field in _documented(carry))
+    yield from (
+        f"a state's normalizer: {field}" for field in ("mean", "std") if field in fields(Normalizer)
+    )
+    yield from (f"the env id {id}" for id in registry.BUILT_IN)
+    yield from (f"the estimator {name}" for name in ESTIMATORS)
+    yield from (
+        f"the column role {role}: {', '.join(names)}".rstrip(": ") for role, names in ROLES.items()
+    )
     commands = [("train", name) for name in BUILT_IN]
     for command in [*commands, *((name,) for name in cli._COMMANDS if name != "train")]:
         yield from (f"jaxrl {' '.join(command)} {flag}" for flag in flags(*command))
 
 
 def _called(name: str, value: Any) -> Iterator[str]:
-    if (texts := parameters(value)) is None:
+    if type(value) in (tuple, dict):
+        yield from (
+            f"{name} has {own!r}" for own in (value.items() if type(value) is dict else value)
+        )
+    elif (texts := parameters(value)) is None:
         yield name
     elif len(line := f"{name}({', '.join(texts)})") <= 100:
         yield line
@@ -130,7 +161,7 @@ def _called(name: str, value: Any) -> Iterator[str]:
 
 def _uncalled(cls: type) -> list[str]:
     """The fields that a class's signature does not already show."""
-    shown = [text.partition("=")[0] for text in parameters(cls) or ()]
+    shown = [re.split("[:=]", text)[0] for text in parameters(cls) or ()]
     return [name for name in fields(cls) if name not in shown]
 
 
@@ -139,9 +170,27 @@ def _documented(cls: type) -> list[str]:
     return [line.split(":")[0].strip() for line in section.splitlines() if line[4] != " "]
 
 
+def _is_constant(cls: type, name: str) -> bool:
+    return not isinstance(getattr(cls, name, property()), property)
+
+
+def _choices(annotation: Any) -> str:
+    is_union = typing.get_origin(annotation) is typing.Union
+    texts = [
+        "|".join(map(repr, typing.get_args(own)))
+        if typing.get_origin(own) is typing.Literal
+        else "…"
+        for own in (typing.get_args(annotation) if is_union else [annotation])
+        if own is not type(None)
+    ]
+    return f": {'|'.join(texts)}" if set(texts) - {"…"} else ""
+
+
 def _default(value: Any) -> str:
-    if value is inspect.Parameter.empty or value is dataclasses.MISSING:
+    if value is inspect.Parameter.empty:
         return ""
+    if value is dataclasses.MISSING:
+        return "=MISSING"
     is_module = hasattr(value, "scope")
     return "=" + (f"{type(value).__name__}()" if is_module else value_text(value))
 
@@ -156,7 +205,9 @@ def _flags(cls: type, prefix: str) -> Iterator[str]:
         elif tyro.conf.Positional in marks:
             yield name.upper()
         elif tyro.conf.Suppress not in marks:
-            default = field.default
+            default = (
+                inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
+            )
             yield (
                 prefix
                 + name

@@ -65,19 +65,28 @@ class _InEnv:
 
     Attributes:
         episodes: Total episodes per seed, in place of --steps. The intervals then count episodes.
-        prefill: A data file whose episodes go into the replay buffer first.
         num_envs: How many envs step together.
         warmup: Env steps of random actions before the first update.
-        update_every: Steps of the envs from one round of updates to the next.
         num_updates: The updates in a round.
     """
 
     episodes: int | None = None
-    prefill: pathlib.Path | None = None
     num_envs: int | None = None
     warmup: int | None = None
-    update_every: int | None = None
     num_updates: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Replaying:
+    """The flags of an algorithm that does not wait for whole rollouts.
+
+    Attributes:
+        prefill: A data file whose episodes go into the replay buffer first.
+        update_every: Steps of the envs from one round of updates to the next.
+    """
+
+    prefill: pathlib.Path | None = None
+    update_every: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -161,6 +170,8 @@ def _train(name: str, argv: list[str]) -> None:
         bases, defaults["expert"] = (_Imitating, *bases), tyro.MISSING
     elif _OnData in bases:
         bases = _OnOneDataset, *bases
+    if _InEnv in bases and hasattr(config, "buffer_size"):
+        bases = _Replaying, *bases
     if "target_return" in inspect.signature(algorithm.policy).parameters:
         bases = _Conditioned, *bases
     command: Any = dataclasses.make_dataclass(

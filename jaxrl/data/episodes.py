@@ -91,7 +91,10 @@ class Episodes:
             **others: Further fields of a Transition, such as `mask`, `log_prob` and `extras`.
         """
         if unknown := sorted(others.keys() - _FIELDS):
-            raise TypeError(f"{unknown[0]} is not a field of a Transition: {', '.join(_FIELDS)}")
+            hint = "; a Spec goes in as env" * ("spec" in unknown)
+            raise TypeError(
+                f"{unknown[0]} is not a field of a Transition: {', '.join(_FIELDS)}{hint}"
+            )
         rows = Transition(
             observation=observation,
             action=action,

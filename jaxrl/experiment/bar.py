@@ -54,7 +54,7 @@ class Bar:
 
     def aside(self) -> contextlib.AbstractContextManager[Any]:
         """A block that may print. In a terminal, the bar moves below that."""
-        if self._bar.disable or self._in_cell:
+        if self._bar.disable or self._in_cell or not sys.stderr.isatty():
             return contextlib.nullcontext()
         return tqdm.external_write_mode(sys.stderr, nolock=True)
 

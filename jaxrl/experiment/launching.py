@@ -69,6 +69,8 @@ def launch(call: SimpleNamespace, earlier: Run | None) -> Run:
         with Signals() as signals:
             driver = Driver(run, groups, plan, saver, hosts, signals, began)
             driver.open(start)
+            if hosts.is_writer and start:
+                _note_surplus(start, plan, len(setup.members))
             del start  # It holds a copy of the buffers.
             driver.drive()
     if run.interrupted:
@@ -153,7 +155,8 @@ def _claim(
 ) -> None:
     closing.enter_context(folder.locked())
     if folder.holds_run():
-        loading.check_same(f"{folder.path} holds a run", folder.read_settings(), settings, config)
+        what = f"choose another out, since {folder.path} holds a run"
+        loading.check_same(what, folder.read_settings(), settings, config)
     else:
         folder.create(settings)
 
@@ -199,6 +202,11 @@ def _options(call: SimpleNamespace, plan: Plan) -> dict[str, Any]:
         options["steps"] = plan.total
     is_share = isinstance(call.held_out, int | float | np.floating)
     return options | {"held_out": float(call.held_out) if is_share else None}
+
+
+def _note_surplus(start: Progress, plan: Plan, members: int) -> None:
+    if plan.unit == "step" and (steps := start.steps // members) >= plan.total + plan.num_envs:
+        print(f"This run is past that budget: it has {steps:,} steps.", file=sys.stderr)
 
 
 def _announce(call: SimpleNamespace, setup: setups.Setup, run: Run) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import os
 import pathlib
 from collections.abc import Mapping
@@ -131,6 +132,9 @@ class Run:
             seed: One of `seeds`: a value, not a position.
             **options: Passed to the algorithm's `policy`, such as `explore=True`.
         """
+        for name in options.keys() & self.sweep.keys():
+            if name not in inspect.signature(self.algorithm.policy).parameters:
+                raise TypeError(f"{name} is swept; choose with run.select({name}=...).policy()")
         place = self._members.narrowed({} if seed is None else {"seed": seed})[1][0]
         state = take(self.state, place)
         return self.algorithm.policy(state, **options)

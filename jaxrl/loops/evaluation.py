@@ -30,6 +30,14 @@ class Evaluation(struct.PyTreeNode):
     lengths: jax.Array | np.ndarray
     terminated: jax.Array | np.ndarray
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """In a notebook, a summary in place of the arrays."""
+        returns, ended = np.asarray(self.returns), np.count_nonzero(self.terminated)
+        printer.text(
+            f"Evaluation of {returns.size:,} episodes: return {returns.mean():.1f} ± "
+            f"{returns.std():.1f}, length {np.mean(self.lengths):.1f}, {ended:,} terminated"
+        )
+
 
 def evaluate(
     env: Any,

@@ -55,7 +55,8 @@ class Functions:
         return cls(algorithm.update, algorithm.policy, algorithm.buffer, observe)
 
     def __repr__(self) -> str:
-        return getattr(self.update, "__module__", "").rpartition(".")[2] or repr(self.update)
+        module = getattr(self.update, "__module__", "__main__").rpartition(".")[2]
+        return "<your own>" if module == "__main__" else module
 
 
 class Learner(Settings):

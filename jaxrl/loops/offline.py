@@ -46,6 +46,7 @@ class Offline:
 
     Each batch depends only on the key given to `init` and on the update's number, so a run gives
     the same bits however it is split into calls, and the same batches whether it streams or not.
+    A carry has the algorithm's `state`, and a `clock` of the updates made.
 
     The loop is a pytree whose leaves are the data. Under `jit`, pass it as an argument, as in
     `jax.jit(Offline.run)(loop, carry, steps)`, or the data becomes a constant of the program.

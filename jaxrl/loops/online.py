@@ -21,7 +21,8 @@ class Online(Learner):
     Each turn steps every env with the exploring policy, stores the transitions, makes the updates
     that are due (none while the buffer is not ready), and then calls the algorithm's `observe`.
     Every draw depends only on the key given to `init` and on the turn's number, so a run gives
-    the same bits however it is split into calls.
+    the same bits however it is split into calls. A carry has the algorithm's `state`, the
+    `buffer`'s state, and a `clock` of the steps that each env has taken.
 
     Attributes:
         algorithm: A module or object that follows `jaxrl.types.OnlineAlgorithm`.
