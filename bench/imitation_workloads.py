@@ -57,7 +57,7 @@ def pytorch(name: str, width: int, batch_size: int, steps: int, threads: int) ->
 
     from tests.reference.imitation import DILO, ReCOIL
 
-    torch.set_default_device(machine.torch_device(threads))
+    machine.use_torch(threads)
     settings = {"obs_dim": OBSERVATION, "act_dim": ACTION, "hidden": [width, width]}
     settings |= {"discount": 0.99, "target_rate": 0.005, "schedule_steps": 1_000_000}
     settings |= {"value_learning_rate": 3e-4, "policy_learning_rate": 3e-4}

@@ -44,6 +44,14 @@ def torch_device(threads: int) -> Any:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def use_torch(threads: int) -> None:
+    """Also has PyTorch make all tensors on any GPU. That slows each call, so not on a CPU."""
+    import torch
+
+    if (device := torch_device(threads)).type != "cpu":
+        torch.set_default_device(device)
+
+
 def _ask(where: str, program: str) -> str:
     """In a process of its own, so that this one holds no GPU."""
     return subprocess.check_output([PYTHONS[where], "-c", program], text=True).strip()

@@ -48,11 +48,10 @@ def _jaxrl(env: str) -> tuple[Any, Any]:
 
 
 def _torch(env: str, threads: int) -> tuple[Any, Any, Any]:
-    import torch
 
     from tests.reference import decision_transformer as reference
 
-    torch.set_default_device(machine.torch_device(threads))
+    machine.use_torch(threads)
     settings = reference.Settings(*_SIZES[env])
     model = reference.DecisionTransformer(settings)
     return reference, model, reference.Dataset(_episodes(env), settings)
