@@ -142,7 +142,7 @@ def print_tables(results: dict[Task, Result]) -> None:
         ],
     )
     rows = []
-    for (id, _, _), r in results.items():
+    for (id, name, _), r in results.items():
         if r.remark:
             print(f"{id}: {r.remark}\n")
         if r.in_gymnasium is not None:
@@ -150,7 +150,7 @@ def print_tables(results: dict[Task, Result]) -> None:
             both = r.returns, r.in_gymnasium
             error = np.sqrt(sum(x.var(axis=1, ddof=1).mean() / x.size for x in both))
             difference = f"{r.in_gymnasium.mean() - r.returns.mean():+.2f} ± {error:.2f}"
-            rows.append([id, *(f"{x.mean():.2f}" for x in both), difference])
+            rows.append([f"{id}, {name.upper()}", *(f"{x.mean():.2f}" for x in both), difference])
     report.table(["env", "built in", "gymnasium's", "difference ± standard error"], rows)
 
 

@@ -76,21 +76,24 @@ def online(call: SimpleNamespace, closing: contextlib.ExitStack) -> Setup:
     hosts: list[HostEnvs] = []
     loop: Learner
     id: str | None
+    is_tunable, copies = call.config is None and call.state is None, call.num_envs
+    if copies is None and is_tunable and isinstance(env, str) and (preset := tuned(algorithm, env)):
+        copies = preset.loop.get("num_envs")
     if opening.is_hosted(env):
-        hosts.append(closing.enter_context(opening.open_envs(env, call.num_envs)))
+        hosts.append(closing.enter_context(opening.open_envs(env, copies)))
         loop, id = HostOnline(algorithm, Hosted(hosts[0].spec)), hosts[0].origin[0]
         schedule["num_envs"] = hosts[0].num_envs
     else:
         loop = Online(algorithm, env)
         env, id = loop.env, identify(loop.env)
 
-    preset = tuned(algorithm, id) if call.config is None and call.state is None and id else None
+    preset = tuned(algorithm, id) if is_tunable and id else None
     if preset:
         schedule = {**preset.loop, **schedule}
     config, members = _members(call, preset.config if preset else call.config)
     loop = loop.replace(env=as_arrays(loop.env), **schedule)
     while hosts and len(hosts) < len(members):
-        hosts.append(closing.enter_context(opening.open_envs(env, call.num_envs)))
+        hosts.append(closing.enter_context(opening.open_envs(env, copies)))
         why = f"the sweep has {len(members)} members" if members.sweep else f"seeds is {call.seeds}"
         opening.check_apart([member for envs in hosts for member in envs.members], why)
 

@@ -17,7 +17,7 @@ from jaxrl import cli
 from jaxrl.algorithms import dqn, sac
 from jaxrl.envs import TimeLimit
 from jaxrl.envs.opening import open_envs
-from jaxrl.experiment import descriptions, driver
+from jaxrl.experiment import descriptions, driver, setups
 from jaxrl.loops import host_online
 from tests import probes
 from tests.gym_probes import VECTOR_KINDS, Counter, Nested, counters, vector
@@ -254,6 +254,13 @@ def test_no_n_step_window_crosses_the_reset_of_a_resumed_run(tmp_path, last_buff
         run = train(env=Counter(9), config=config, steps=steps, eval_episodes=0, out=tmp_path)
     windows = dqn.buffer(config, run.state.spec).gather(last_buffer(), np.arange(3))
     assert windows.reward.tolist() == [1 + 2 / 2, 2, 1 + 2 / 2 + 3 / 4]
+
+
+def test_an_id_gets_the_tuned_number_of_envs(monkeypatch):
+    preset = jaxrl.algorithms.Tuned(TINY, steps=12, loop={"num_envs": 3})
+    monkeypatch.setattr(setups, "tuned", lambda algorithm, id: preset)
+    run = jaxrl.train(dqn, env="Taxi-v4", eval_episodes=0, eval_every=12, progress=False)
+    assert run.latest[0]["updates"] == 3  # Four turns, the first of which gives no whole batch.
 
 
 class TestEvalEnv:
