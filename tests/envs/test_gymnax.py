@@ -60,5 +60,5 @@ def test_an_env_that_was_not_adapted_is_refused(gymnax):
 
 def test_an_old_gymnax_is_refused():
     old = types.SimpleNamespace(default_params=(), action_space=lambda params: np.zeros(2))
-    with pytest.raises(ValueError, match=r"install 'gymnax>=1\.0\.1'"):
+    with pytest.raises(ValueError, match=r"install 'gymnax>=1\.1'"):
         from_gymnax(old)
