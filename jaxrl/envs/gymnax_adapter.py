@@ -59,8 +59,8 @@ def from_gymnax(env: Any, params: PyTree = None, **changes: Any) -> Gymnax:
     params = dataclasses.replace(params, **changes) if changes else params
     if not hasattr(env, "is_truncated"):
         raise ValueError(
-            "env is from a gymnax older than 1.1, which cannot tell a time limit from a "
-            "termination and drops an episode's last observation; install 'gymnax>=1.1'"
+            "env is from an old gymnax, which cannot tell a time limit from a termination "
+            "and drops an episode's last observation; install 'gymnax>=1.1'"
         )
     action = _space("action_space", env.action_space(params))
     if not isinstance(action, Box | Discrete):
