@@ -64,7 +64,7 @@ def measure(logs: pathlib.Path, epochs: int, job: tuple[str, int]) -> dict[str, 
             column[f"`{name}`"] = f"{own.value:.0f} ({own.low:.0f} to {own.high:.0f})"
     column["the held-out episodes' own mean"] = f"{held_out.returns.mean():.0f}"
     column["warnings"] = str(len(found.warnings))
-    return {name: text.replace("-", "−") for name, text in column.items()}
+    return column
 
 
 def main(

@@ -63,8 +63,8 @@ def main(datasets: int = 200, episodes: int = 300, cores: int = machine.CORES) -
         own = [result[scenario][name] for result in results]
         errors = np.array([estimate.value / truth - 1 for estimate in own])
         covered = np.mean([estimate.low <= truth <= estimate.high for estimate in own])
-        figures = f"{100 * errors.mean():+.1f}; {100 * np.sqrt(np.mean(errors**2)):.1f}; "
-        return figures.replace("-", "−") + f"{100 * covered:.1f}"
+        bias, error = errors.mean(), np.sqrt(np.mean(errors**2))
+        return f"{100 * bias:+.1f}; {100 * error:.1f}; {100 * covered:.1f}"
 
     rows = [[f"`{name}`", *(cell(name, scenario) for scenario in SCENARIOS)] for name in ESTIMATORS]
     warned = [

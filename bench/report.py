@@ -1,5 +1,6 @@
 """Results as Markdown. What a script prints goes into the report."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -7,7 +8,8 @@ import numpy as np
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines) + "\n"
+    text = "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines) + "\n"
+    return re.sub(r"(?<=[ (])-(?=\d)", "−", text)  # A minus sign is as wide as a plus.
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
