@@ -66,8 +66,8 @@ $(VENV)/.with-%: pyproject.toml
 	$(VENV)/bin/pip install --quiet --editable ".[$*]"
 	touch $@
 
-.venv-peers/.ready: bench/peers.txt
+.venv-peers/.ready: bench/speed/peers.txt
 	test -x .venv-peers/bin/pip || $(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet --requirement bench/peers.txt
+	.venv-peers/bin/pip install --quiet --requirement bench/speed/peers.txt
 	.venv-peers/bin/pip install --quiet --no-deps d3rlpy==2.8.1
 	touch $@

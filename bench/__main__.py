@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import tyro
 
-from bench import machine, page
+from bench.harness import machine, page
 
 
 class Section(NamedTuple):
@@ -21,32 +21,34 @@ class Section(NamedTuple):
 _SB3 = "peers:stable-baselines3 peers:torch"
 SUITES = {
     "speed": {
-        "dqn": Section("dqn_speed --parts peers", f"{_SB3} peers:sbx-rl peers:rejax"),
-        "buffer": Section("dqn_speed --parts capacity"),
-        "train": Section("dqn_speed --parts train compile"),
-        "host": Section("dqn_speed --parts host", f"{_SB3} peers:sbx-rl gymnasium"),
-        "sac": Section("sac_speed", f"{_SB3} peers:sbx-rl peers:rejax gymnasium"),
-        "ppo": Section("baseline_speed --parts ppo", f"{_SB3} peers:rejax"),
-        "offline": Section("baseline_speed --parts offline", "peers:d3rlpy peers:torch"),
-        "rollouts": Section("baseline_speed --parts rollouts", "gymnax:gymnax gymnasium"),
-        "transformer": Section("transformer_speed", "torch"),
-        "imitation": Section("imitation_speed", "torch"),
-        "seeds": Section("scaling --parts seeds cache", "peers:rejax"),
-        "loading": Section("load_speed", "numpy h5py minari"),
-        "tables": Section("ope_speed", "numpy pyarrow"),
-        "parity": Section("baseline_parity", f"{_SB3} peers:d3rlpy"),
+        "dqn": Section("speed.dqn --parts peers", f"{_SB3} peers:sbx-rl peers:rejax"),
+        "buffer": Section("speed.dqn --parts capacity"),
+        "train": Section("speed.dqn --parts train compile"),
+        "host": Section("speed.dqn --parts host", f"{_SB3} peers:sbx-rl gymnasium"),
+        "sac": Section("speed.sac", f"{_SB3} peers:sbx-rl peers:rejax gymnasium"),
+        "ppo": Section("speed.baselines --parts ppo", f"{_SB3} peers:rejax"),
+        "offline": Section("speed.baselines --parts offline", "peers:d3rlpy peers:torch"),
+        "rollouts": Section("speed.baselines --parts rollouts", "gymnax:gymnax gymnasium"),
+        "transformer": Section("speed.transformer", "torch"),
+        "imitation": Section("speed.imitation", "torch"),
+        "seeds": Section("speed.scaling --parts seeds cache", "peers:rejax"),
+        "loading": Section("speed.loading", "numpy h5py minari"),
+        "tables": Section("speed.tables", "numpy pyarrow"),
+        "parity": Section("speed.parity", f"{_SB3} peers:d3rlpy"),
     },
     "learning": {
-        "online": Section("learning", "gymnasium"),
-        "baselines": Section("learning --suite baselines", "gymnasium"),
-        "recipe": Section("acrobot_recipe", "torch"),
-        "conditioned": Section("offline_learning --policies DATA/policies", "gymnasium"),
-        "offline-baselines": Section("offline_baselines --policies DATA/policies", "gymnasium"),
-        "demonstrations": Section("imitation_learning --policies DATA/policies", "gymnasium"),
-        "estimates": Section("ope_accuracy"),
-        "logs": Section("logged_learning --logs DATA/logs"),
-        "long-runs": Section("scaling --parts checkpoints memory"),
-        "kills": Section("kills"),
+        "online": Section("learning.online", "gymnasium"),
+        "baselines": Section("learning.online --suite baselines", "gymnasium"),
+        "recipe": Section("learning.acrobot_recipe", "torch"),
+        "conditioned": Section("learning.conditioned --policies DATA/policies", "gymnasium"),
+        "offline-baselines": Section(
+            "learning.offline_baselines --policies DATA/policies", "gymnasium"
+        ),
+        "demonstrations": Section("learning.imitation --policies DATA/policies", "gymnasium"),
+        "estimates": Section("learning.estimates"),
+        "logs": Section("learning.logs --logs DATA/logs"),
+        "long-runs": Section("speed.scaling --parts checkpoints memory"),
+        "kills": Section("learning.kills"),
     },
 }
 

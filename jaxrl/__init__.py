@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from jaxrl.experiment.training import train
     from jaxrl.loops.actor import Actor
     from jaxrl.loops.collecting import collect
-    from jaxrl.loops.episodes import async_run_episode, run_episode
     from jaxrl.loops.evaluation import Evaluation, evaluate
+    from jaxrl.loops.host.episodes import async_run_episode, run_episode
     from jaxrl.loops.policies import random_policy
     from jaxrl.settings import Settings, static
     from jaxrl.types import Box, Discrete, Features, Policy, Spec, TimeStep, Transition
@@ -68,7 +68,7 @@ _HOMES = {
     "experiment.training": ("train",),
     "loops.actor": ("Actor",),
     "loops.collecting": ("collect",),
-    "loops.episodes": ("async_run_episode", "run_episode"),
+    "loops.host.episodes": ("async_run_episode", "run_episode"),
     "loops.evaluation": ("Evaluation", "evaluate"),
     "loops.policies": ("random_policy",),
     "settings": ("Settings", "static"),

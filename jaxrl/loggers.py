@@ -11,9 +11,9 @@ from typing import Any, Protocol, Self, runtime_checkable
 import jax
 import numpy as np
 
-from jaxrl.alerts import Alerts
-from jaxrl.extras import need
-from jaxrl.settings import check_size
+from jaxrl._helpers.alerts import Alerts
+from jaxrl._helpers.checks import check_size
+from jaxrl._helpers.extras import need
 
 __all__ = ["Logger", "TensorBoard", "WandB", "Writer"]
 

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from jaxrl.settings import INT32_MAX, check_size, value_text
+from jaxrl._helpers.checks import INT32_MAX, check_size
+from jaxrl.settings import value_text
 
 
 class Box:

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._helpers.checks import check_choice, is_key
+from jaxrl._helpers.trees import take
 from jaxrl.data import Episodes
 from jaxrl.envs.registry import resolve
 from jaxrl.experiment.exporting import export
@@ -19,9 +21,8 @@ from jaxrl.experiment.training import train
 from jaxrl.loops import Offline, Online, learner, rollout
 from jaxrl.loops.offline import Data, prepared
 from jaxrl.networks.distributions import pick
-from jaxrl.settings import as_arrays, check_choice, is_key
+from jaxrl.settings import as_arrays
 from jaxrl.spaces import check_within
-from jaxrl.trees import take
 from jaxrl.types import Box, PyTree
 
 __all__ = ["CHECKS", "check_algorithm"]

@@ -1,3 +1,4 @@
+import gc
 import os
 import pathlib
 
@@ -13,6 +14,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _EMITT
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs default to TF32.
 jax.devices()  # Fixes the CPU at one device, whatever a test asks of the command.
+gc.set_threshold(100_000)  # Tracing makes many objects; by default a sixth of it goes on collecting.
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -15,7 +15,7 @@ import optax
 
 import jaxrl
 from jaxrl.algorithms import decision_transformer
-from jaxrl.experiment import progress, seeds
+from jaxrl.experiment.engine import compiled, saving
 from tests.datasets import random_episodes
 from tests.helpers import TINY, TINY_DT, assert_close, assert_identical, timeless, train
 
@@ -58,20 +58,20 @@ def long_run(out, checkpoint_every):
 
 def at_a_prompt():
     """Ctrl-C arrives while the compiled loop runs, and again in the save. There is no `out`."""
-    sys.ps1, advance, save = ">>> ", seeds.advance, progress.Saver.save
+    sys.ps1, advance, save = ">>> ", compiled.advance, saving.Saver.save
 
     def hurried(*arguments):
-        progress.Saver.save = save
+        saving.Saver.save = save
         os.kill(os.getpid(), signal.SIGINT)
         return save(*arguments)
 
     def interrupted(loop, carry, length, *others):
         if length:
-            seeds.advance = advance
+            compiled.advance = advance
             os.kill(os.getpid(), signal.SIGINT)
         return advance(loop, carry, length, *others)
 
-    seeds.advance, progress.Saver.save = interrupted, hurried
+    compiled.advance, saving.Saver.save = interrupted, hurried
     run = train(**LONG)
     assert run.interrupted and 0 < run.steps < 50  # noqa: PT018
     jaxrl.Actor(run.policy())(np.zeros(4))
@@ -98,15 +98,15 @@ def full_disk(out):
 
 
 def four_devices(out):
-    one, held, advance = jax.devices()[:1], [], seeds.advance
+    one, held, advance = jax.devices()[:1], [], compiled.advance
 
     def spied(*arguments):
         held.append((arguments[-1], advance.lower(*arguments).compile().as_text()))
-        seeds.advance = advance
+        compiled.advance = advance
         return advance(*arguments)
 
     def layout_of(**options):
-        seeds.advance = spied
+        compiled.advance = spied
         run, (mesh, program) = train(**options), held.pop()
         return run, tuple(mesh.shape.values()), "all-reduce" in program
 
@@ -140,7 +140,7 @@ def host(index, port, out):
     """One of two processes, with two devices each."""
     address, index = f"127.0.0.1:{port}", int(index)
     jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
-    progress._CHECKPOINT_SECONDS = index * 1e9  # Their clocks disagree.
+    saving._CHECKPOINT_SECONDS = index * 1e9  # Their clocks disagree.
     logged = []
     logger = type("Logger", (), {"log": lambda *x: logged.append(x[2]), "close": lambda _: None})()
     stop = [lambda run: index == 1 and run.steps == 100]

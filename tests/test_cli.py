@@ -1,11 +1,9 @@
 import json
 import os
-import pathlib
 import re
 import shutil
 import subprocess
 import sys
-import types
 
 import jax
 import numpy as np
@@ -16,6 +14,7 @@ from jaxrl.algorithms import dilo, dqn, tuned
 from jaxrl.cli import main
 from tests.datasets import counter, random_episodes
 from tests.helpers import TINY_DILO, assert_identical
+from tools.samples import SAMPLES
 
 
 @pytest.mark.slow
@@ -44,7 +43,7 @@ def test_help_does_not_wait_for_jax():
 
 def test_flags_change_the_tuned_settings_one_by_one(monkeypatch, capsys):
     calls = []
-    run = types.SimpleNamespace(latest=[], members=[], failed=[], out=None)
+    run = jaxrl.load(SAMPLES / "0.1.0" / "dqn")
     monkeypatch.setattr(jaxrl, "train", lambda _, **options: calls.append(options) or run)
     flags = "--config.hidden 8 4 --config.loss huber --config.no-double --config.decay-updates None"
     main(["train", "dqn", "--env=MountainCar-v0", "--num-envs", "2", *flags.split()])
@@ -92,8 +91,7 @@ def test_it_sweeps_evaluates_plots_and_starts_from_a_run(tmp_path, monkeypatch, 
 
 
 def test_evaluate_makes_only_a_registered_env_from_a_file(tmp_path, capsys):
-    sample = pathlib.Path(__file__).parent / "samples" / "run-v1-gymnasium"
-    run = shutil.copytree(sample, tmp_path / "a")
+    run = shutil.copytree(SAMPLES / "run-v1-gymnasium", tmp_path / "a")
     with pytest.raises(SystemExit):
         main(["evaluate", str(run)])
     assert "max_episode_steps was 10, and is now 200" in capsys.readouterr().err

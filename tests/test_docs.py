@@ -12,8 +12,8 @@ import matplotlib.pyplot as plt
 import pytest
 
 from bench.__main__ import SUITES
-from bench.page import with_summary
-from bench.report import markdown
+from bench.harness.page import with_summary
+from bench.harness.report import markdown
 from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN
 from tools import api_reference

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl import draws
-from jaxrl.data import orders
+from jaxrl._helpers import draws
+from jaxrl.data.sampling import orders
 
 KEYS = {
     "consecutive seeds": jax.vmap(jax.random.key)(np.arange(20_000)),

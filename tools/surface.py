@@ -20,7 +20,7 @@ import tyro
 import jaxrl
 from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN
-from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl.algorithms.parts.normalizing import Normalizer
 from jaxrl.data.files.tables.roles import ROLES
 from jaxrl.envs import registry
 from jaxrl.loops import learner, offline

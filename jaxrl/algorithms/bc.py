@@ -14,15 +14,16 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl import draws
-from jaxrl.algorithms import supervised
-from jaxrl.algorithms.batches import check_windows
-from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl._helpers import draws
+from jaxrl._helpers.checks import check_scalars
+from jaxrl.algorithms.parts import supervised
+from jaxrl.algorithms.parts.batches import check_windows
+from jaxrl.algorithms.parts.normalizing import Normalizer
 from jaxrl.data import Episodes, Window, WindowSampler
 from jaxrl.data.episodes import check_episodes
 from jaxrl.networks.dropout import Dropout, drop
 from jaxrl.networks.mlp import check_hidden, torch_init
-from jaxrl.settings import Settings, as_arrays, check_scalars, static
+from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.types import Distribution, Metrics, Policy, PyTree, Sampler, Spec, TimeStep
 
 __all__ = ["Config", "State", "init", "loss", "policy", "prepare", "sampler", "update"]

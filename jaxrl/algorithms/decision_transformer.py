@@ -19,24 +19,17 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl import draws
-from jaxrl.algorithms import supervised
-from jaxrl.algorithms.batches import check_windows
-from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl._helpers import draws
+from jaxrl._helpers.checks import check_choice, check_number, check_scalars, check_size
+from jaxrl.algorithms.parts import supervised
+from jaxrl.algorithms.parts.batches import check_windows
+from jaxrl.algorithms.parts.normalizing import Normalizer
 from jaxrl.data import Episodes, Window, WindowSampler
 from jaxrl.data.episodes import check_episodes
 from jaxrl.networks import from_state_dict
 from jaxrl.networks.decision import DecisionNetwork, Prediction
 from jaxrl.networks.dropout import Dropout
-from jaxrl.settings import (
-    Settings,
-    as_arrays,
-    check_choice,
-    check_number,
-    check_scalars,
-    check_size,
-    static,
-)
+from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.types import Discrete, Distribution, Metrics, Policy, PyTree, Sampler, Spec, TimeStep
 
 __all__ = [

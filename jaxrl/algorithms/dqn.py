@@ -16,29 +16,23 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import feature_typing, off_policy, schedules
-from jaxrl.algorithms.batches import check_transitions, mean_loss, per_row, td_target
-from jaxrl.algorithms.exploration import (
+from jaxrl._helpers.checks import check_choice, check_number, check_scalars, check_size
+from jaxrl.algorithms.parts import feature_typing, off_policy, schedules
+from jaxrl.algorithms.parts.batches import check_transitions, mean_loss, per_row, td_target
+from jaxrl.algorithms.parts.policies import (
     EpsilonGreedy,
     HoldingEpsilonGreedy,
     TeamEpsilonGreedy,
     best,
 )
-from jaxrl.data import Episodes, decisions
+from jaxrl.data import Episodes
+from jaxrl.data.sampling import decisions
 from jaxrl.networks import MLP, Dueling
 from jaxrl.networks.cnn import with_encoder
 from jaxrl.networks.distributions import pick
 from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.networks.function import Function
-from jaxrl.settings import (
-    Settings,
-    as_arrays,
-    check_choice,
-    check_number,
-    check_scalars,
-    check_size,
-    static,
-)
+from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.spaces import check_spec
 from jaxrl.types import Buffer, Discrete, Metrics, Policy, PyTree, Sampler, Spec, Transition
 

@@ -20,14 +20,16 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import actors, off_policy, schedules, steps
-from jaxrl.algorithms.batches import check_transitions, mean_loss, td_target
-from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs, prepared
-from jaxrl.algorithms.supervised import action_size, check_spaces, encode_action
-from jaxrl.data import Episodes, decisions
+from jaxrl._helpers.checks import check_choice, check_number, check_scalars
+from jaxrl.algorithms.parts import actors, off_policy, optimizing, schedules
+from jaxrl.algorithms.parts.batches import check_transitions, mean_loss, td_target
+from jaxrl.algorithms.parts.normalizing import Normalizer, input_spaces, inputs, prepared
+from jaxrl.algorithms.parts.supervised import action_size, check_spaces, encode_action
+from jaxrl.data import Episodes
+from jaxrl.data.sampling import decisions
 from jaxrl.networks import MLP
 from jaxrl.networks.function import Function
-from jaxrl.settings import Settings, as_arrays, check_choice, check_number, check_scalars, static
+from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
@@ -221,18 +223,20 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     next_value = _v(state, state.params["value"], batch.next_observation)
     metrics, values, target = {}, [], td_target(batch, config.discount, next_value)
     for name, own_key in zip(_CRITICS, critic_keys, strict=True):
-        state, (loss, q) = steps.descend(state, name, rate, critic_loss, batch, target, own_key)
+        state, (loss, q) = optimizing.descend(
+            state, name, rate, critic_loss, batch, target, own_key
+        )
         metrics[f"{name}_loss"] = loss
         values.append(q)
 
     q = _least_q(state, state.target_params, batch.observation, batch.action)
-    state, loss = steps.descend(state, "value", rate, value_loss, batch, q, value_key)
+    state, loss = optimizing.descend(state, "value", rate, value_loss, batch, q, value_key)
     metrics["value_loss"] = loss
 
     advantage = q - _v(state, state.params["value"], batch.observation)
     weights = jnp.minimum(jnp.exp(config.inverse_temperature * advantage), config.max_weight)
     rate = schedules.decayed(config.actor_learning_rate, config, state.updates, schedules.cosine)
-    state, loss = steps.descend(state, "actor", rate, actor_loss, batch, weights, actor_key)
+    state, loss = optimizing.descend(state, "actor", rate, actor_loss, batch, weights, actor_key)
 
     critics = {name: state.params[name] for name in _CRITICS}
     state = state.replace(

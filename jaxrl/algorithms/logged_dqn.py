@@ -25,24 +25,18 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import off_policy, schedules, steps
-from jaxrl.algorithms.batches import check_rows, check_shape, future, mean_loss, td_target
-from jaxrl.algorithms.exploration import best, softened
-from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
-from jaxrl.data import DecisionSampler, Episodes, decisions
+from jaxrl._helpers.checks import check_choice, check_number, check_scalars, check_size
+from jaxrl.algorithms.parts import off_policy, optimizing, schedules
+from jaxrl.algorithms.parts.batches import check_rows, check_shape, future, mean_loss, td_target
+from jaxrl.algorithms.parts.normalizing import Normalizer, input_spaces, inputs
+from jaxrl.algorithms.parts.policies import best, softened
+from jaxrl.data import DecisionSampler, Episodes
+from jaxrl.data.sampling import decisions
 from jaxrl.networks import MLP, Categorical, Dueling
 from jaxrl.networks.cnn import with_encoder
 from jaxrl.networks.distributions import allowed, pick
 from jaxrl.networks.function import Function
-from jaxrl.settings import (
-    Settings,
-    as_arrays,
-    check_choice,
-    check_number,
-    check_scalars,
-    check_size,
-    static,
-)
+from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.spaces import check_spec, label_of, labels_of, listed
 from jaxrl.types import Discrete, Metrics, Policy, PyTree, Sampler, Spec, TimeStep, Transition
 
@@ -270,15 +264,19 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     config = state.config
     rate = schedules.decayed(config.learning_rate, config, state.updates)
     dropout_key = jax.random.fold_in(state.key, state.updates)
-    state, (_, metrics) = steps.descend(state, "q", rate, loss, batch, dropout_key)
+    state, (_, metrics) = optimizing.descend(state, "q", rate, loss, batch, dropout_key)
 
     rows = _one_step(state, batch)
     if config.learn_models:
-        state, metrics["reward_loss"] = steps.descend(state, "reward", rate, _reward_loss, rows)
-        state, metrics["value_loss"] = steps.descend(state, "value", rate, _value_loss, rows)
+        state, metrics["reward_loss"] = optimizing.descend(
+            state, "reward", rate, _reward_loss, rows
+        )
+        state, metrics["value_loss"] = optimizing.descend(state, "value", rate, _value_loss, rows)
     if config.bcq_threshold is not None:
         rate = schedules.decayed(config.imitator_learning_rate, config, state.updates)
-        state, metrics["imitator_loss"] = steps.descend(state, "imitator", rate, _imitation, rows)
+        state, metrics["imitator_loss"] = optimizing.descend(
+            state, "imitator", rate, _imitation, rows
+        )
 
     followed = {name: state.params[name] for name in state.target_params}
     target_params = schedules.mix(state.target_params, followed, config.target_rate)

@@ -22,24 +22,17 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import actors, schedules
-from jaxrl.algorithms.batches import check_shape, check_transitions, td_target
-from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs
-from jaxrl.algorithms.supervised import action_size, predicted_action
+from jaxrl._helpers.checks import check_choice, check_number, check_scalars, check_size
+from jaxrl.algorithms.parts import actors, schedules
+from jaxrl.algorithms.parts.batches import check_shape, check_transitions, td_target
+from jaxrl.algorithms.parts.normalizing import Normalizer, input_spaces, inputs
+from jaxrl.algorithms.parts.supervised import action_size, predicted_action
 from jaxrl.data import RecentBuffer
-from jaxrl.data.orders import shuffles
+from jaxrl.data.sampling.orders import shuffles
 from jaxrl.networks.distributions import check_bounded, pick
 from jaxrl.networks.function import Function
 from jaxrl.networks.mlp import OrthogonalMLP, check_networks
-from jaxrl.settings import (
-    Settings,
-    as_arrays,
-    check_choice,
-    check_number,
-    check_scalars,
-    check_size,
-    static,
-)
+from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.spaces import check_spec
 from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Spec, Transition
 

@@ -26,15 +26,16 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import actors, imitation, schedules, supervised
-from jaxrl.algorithms.batches import mean_loss
-from jaxrl.algorithms.imitation import Batch, descend
-from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs, prepared
+from jaxrl._helpers.checks import check_choice, check_number, check_scalars
+from jaxrl.algorithms.parts import actors, imitation, schedules, supervised
+from jaxrl.algorithms.parts.batches import mean_loss
+from jaxrl.algorithms.parts.imitation import Batch, descend
+from jaxrl.algorithms.parts.normalizing import Normalizer, input_spaces, inputs, prepared
 from jaxrl.data import Episodes, TransitionSampler
-from jaxrl.data.samplers import ActionSampler
+from jaxrl.data.sampling.samplers import ActionSampler
 from jaxrl.networks.function import Function
 from jaxrl.networks.mlp import OrthogonalMLP
-from jaxrl.settings import Settings, as_arrays, check_choice, check_number, check_scalars, static
+from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.types import Box, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [

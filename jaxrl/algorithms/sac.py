@@ -23,24 +23,18 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import feature_typing, off_policy, schedules, steps
-from jaxrl.algorithms.batches import check_transitions, mean_loss, per_row, td_target
-from jaxrl.algorithms.exploration import SquashedPolicy
-from jaxrl.data import Episodes, decisions
+from jaxrl._helpers.checks import check_choice, check_number, check_scalars, check_size
+from jaxrl.algorithms.parts import feature_typing, off_policy, optimizing, schedules
+from jaxrl.algorithms.parts.batches import check_transitions, mean_loss, per_row, td_target
+from jaxrl.algorithms.parts.policies import SquashedPolicy
+from jaxrl.data import Episodes
+from jaxrl.data.sampling import decisions
 from jaxrl.networks import MLP, SquashedNormal
 from jaxrl.networks.cnn import with_encoder
 from jaxrl.networks.distributions import to_unit
 from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.networks.function import Function
-from jaxrl.settings import (
-    Settings,
-    as_arrays,
-    check_choice,
-    check_number,
-    check_scalars,
-    check_size,
-    static,
-)
+from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
@@ -330,7 +324,7 @@ def prepare(state: State, data: Episodes) -> State:
 
 
 def _descend(state: State, name: str, loss: Callable[..., Any], *args: Any) -> Any:
-    return steps.descend(state, name, state.config.learning_rate, loss, *args)
+    return optimizing.descend(state, name, state.config.learning_rate, loss, *args)
 
 
 def _temperature(state: State) -> jax.Array:

@@ -20,21 +20,16 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms import actors, off_policy, schedules, steps
-from jaxrl.algorithms.batches import check_transitions, mean_loss, per_row, td_target
-from jaxrl.algorithms.normalizer import Normalizer, input_spaces, inputs, prepared
-from jaxrl.algorithms.supervised import action_size, encode_action
-from jaxrl.data import Decision, Episodes, decisions
+from jaxrl._helpers.checks import check_choice, check_number, check_scalars
+from jaxrl.algorithms.parts import actors, off_policy, optimizing, schedules
+from jaxrl.algorithms.parts.batches import check_transitions, mean_loss, per_row, td_target
+from jaxrl.algorithms.parts.normalizing import Normalizer, input_spaces, inputs, prepared
+from jaxrl.algorithms.parts.supervised import action_size, encode_action
+from jaxrl.data import Decision, Episodes
+from jaxrl.data.sampling import decisions
 from jaxrl.networks import MLP
 from jaxrl.networks.function import Function
-from jaxrl.settings import (
-    Settings,
-    as_arrays,
-    check_choice,
-    check_number,
-    check_scalars,
-    static,
-)
+from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
@@ -233,12 +228,14 @@ def update(
 
     metrics, values, target = {}, [], critic_target(state, batch, noise)
     for name, own_key in zip(_CRITICS, critic_keys, strict=True):
-        state, (loss, q) = steps.descend(state, name, rate, critic_loss, batch, target, own_key)
+        state, (loss, q) = optimizing.descend(
+            state, name, rate, critic_loss, batch, target, own_key
+        )
         metrics[f"{name}_loss"] = loss
         values.append(q)
 
     def step_actor() -> tuple[Any, ...]:
-        after, loss = steps.descend(state, "actor", rate, actor_loss, batch, actor_key)
+        after, loss = optimizing.descend(state, "actor", rate, actor_loss, batch, actor_key)
         targets = schedules.mix(after.target_params, after.params, config.target_rate)
         return after.params["actor"], after.optimizer_state["actor"], targets, loss
 

@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         getattr(importlib.import_module(f"jaxrl.cli.{_COMMANDS[name][0]}"), name)(argv[1:])
     except (ValueError, TypeError, OSError, ImportError) as error:
-        from jaxrl.envs.faults import raised_by_env
+        from jaxrl.envs.host.faults import raised_by_env
 
         if raised_by_env(error):
             raise

@@ -7,7 +7,7 @@ import warnings
 import tyro
 
 import jaxrl
-from jaxrl import figures
+from jaxrl._helpers import figures
 from jaxrl.cli import reading
 
 

@@ -10,12 +10,13 @@ import numpy as np
 import tyro
 
 import jaxrl
-from jaxrl import figures
-from jaxrl.experiment.loading import stored_env
-from jaxrl.experiment.members import name_of
-from jaxrl.experiment.scoring import check_target_returns
-from jaxrl.experiment.statistics import interquartile_mean
-from jaxrl.settings import check_size
+from jaxrl._helpers import figures
+from jaxrl._helpers.checks import check_size
+from jaxrl.experiment.engine.scoring import check_target_returns
+from jaxrl.experiment.history.statistics import interquartile_mean
+from jaxrl.experiment.history.sweeps import name_of
+from jaxrl.experiment.run import history_of
+from jaxrl.experiment.storage.descriptions import registered_env
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,9 +65,8 @@ def evaluate(argv: list[str]) -> None:
     check_size("--seed", flags.seed, low=0)
     run = jaxrl.load(flags.run)
     run = run.best if flags.best else run
-    if run._problem:
-        raise run._problem
-    if (env := flags.env or stored_env(run)) is None:
+    _ = run.state  # It raises the reason, if the run could not be rebuilt.
+    if (env := flags.env or run.env or registered_env(history_of(run).settings)) is None:
         raise ValueError(f"--env is needed, since {flags.run} names no env that is registered")
     if flags.env is None:
         try:

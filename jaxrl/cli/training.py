@@ -13,12 +13,13 @@ import jax
 import tyro
 
 import jaxrl
-from jaxrl import figures
+from jaxrl._helpers import figures
 from jaxrl.algorithms import BUILT_IN, tuned
 from jaxrl.cli import machine, reading
-from jaxrl.experiment import summaries
-from jaxrl.experiment.descriptions import rebuild_config
-from jaxrl.experiment.folder import Folder
+from jaxrl.experiment.history import summaries
+from jaxrl.experiment.run import history_of, is_saved
+from jaxrl.experiment.storage.descriptions import rebuild_config
+from jaxrl.experiment.storage.folder import Folder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -219,7 +220,7 @@ def _train(name: str, argv: list[str]) -> None:
         if plot is not None:
             run.plot(path=plot)
             print(f"Learning curve: {plot}")
-    if run.out is not None and run._progress is not None:
+    if run.out is not None and not is_saved(run):
         raise OSError(f"the last checkpoint could not be written to {run.out}")
 
 
@@ -261,7 +262,7 @@ def _config_flags(config: Any) -> type:
 
 
 def _report(run: jaxrl.Run) -> None:
-    print(*summaries.members(run), sep="\n")
+    print(*summaries.members(history_of(run)), sep="\n")
     if len(run.members) > max(len(run.failed), 1) and "evaluation/return_mean" in run.latest[0]:
         print(jaxrl.compare(run))
     if run.out is not None:

@@ -1,15 +1,21 @@
 """Stored experience: replay buffers, and offline data with its files and samplers."""
 
-from jaxrl.data.decisions import Decision, DecisionSampler
+from jaxrl.data.buffers.n_step import NStepBuffer
+from jaxrl.data.buffers.prioritized import PrioritizedBuffer
+from jaxrl.data.buffers.recent import RecentBuffer
+from jaxrl.data.buffers.uniform import ReplayBuffer
 from jaxrl.data.episodes import Episodes
 from jaxrl.data.files.loading import DataWarning, load
 from jaxrl.data.mixing import mix
-from jaxrl.data.n_step import NStepBuffer
-from jaxrl.data.pairs import PairedSampler, paired_batch
-from jaxrl.data.prioritized import PrioritizedBuffer
-from jaxrl.data.recent import RecentBuffer
-from jaxrl.data.replay import ReplayBuffer
-from jaxrl.data.samplers import TransitionSampler, Triple, TripleSampler, Window, WindowSampler
+from jaxrl.data.sampling.decisions import Decision, DecisionSampler
+from jaxrl.data.sampling.pairs import PairedSampler, paired_batch
+from jaxrl.data.sampling.samplers import (
+    TransitionSampler,
+    Triple,
+    TripleSampler,
+    Window,
+    WindowSampler,
+)
 from jaxrl.data.trajectory import Step, Trajectory
 
 __all__ = [

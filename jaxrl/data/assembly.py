@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers.checks import INT32_MAX
 from jaxrl.data import columns
 from jaxrl.data.steps import Steps
-from jaxrl.settings import INT32_MAX
 from jaxrl.types import Box, Discrete, Features, Spec, Transition
 
 

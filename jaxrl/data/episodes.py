@@ -3,22 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from jaxrl._helpers.checks import check_choice, check_number, check_size
 from jaxrl.data import assembly, columns, recoding, summaries
+from jaxrl.data.files.places import Place
+from jaxrl.data.files.writers import minari, native
+from jaxrl.data.record import Record
 from jaxrl.data.steps import UNKNOWN, Steps
 from jaxrl.data.trajectory import Trajectory
-from jaxrl.envs.opening import spec_of
-from jaxrl.settings import check_choice, check_number, check_size
+from jaxrl.envs.host.opening import spec_of
 from jaxrl.spaces import check_spec
 from jaxrl.types import Box, Features, PyTree, Spec, Transition
-
-if TYPE_CHECKING:
-    from jaxrl.data.files.places import Place
 
 Endings = int | Literal["terminated", "truncated"]
 OutOfBounds = Literal["clip", "keep"]
@@ -49,7 +49,7 @@ class Episodes:
     undecided: NDArray[np.bool_]
     _steps: Steps
     _inferred: bool
-    _kept: bool = False  # Whether the user chose to keep the actions beyond the spec's bounds.
+    _kept: bool = False
     _notes: tuple[str, ...] = ()
     _doubts: tuple[str, ...] = ()
 
@@ -345,17 +345,15 @@ class Episodes:
             raise ValueError(f"{fact}. {summaries.CLIP_OR_KEEP}")
         return data
 
-    def save(self, path: "Place", *, format: Literal["jaxrl", "minari"] = "jaxrl") -> None:
+    def save(self, path: Place, *, format: Literal["jaxrl", "minari"] = "jaxrl") -> None:
         """Writes the data so that it appears whole, or not at all. `jaxrl.data.load` reads it.
 
         Args:
             path: A file, which is replaced if it exists; or for Minari, a new folder.
             format: jaxrl's own, which is an `.npz` archive, or Minari's.
         """
-        from jaxrl.data.files import minari, native  # They build on this module.
-
         check_choice("format", format, ("jaxrl", "minari"))
-        (native if format == "jaxrl" else minari).write(self, path)
+        (native if format == "jaxrl" else minari).write(self._record, path)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -367,7 +365,11 @@ class Episodes:
         return map(self.select, range(len(self)))
 
     def __repr__(self) -> str:
-        return summaries.describe(self)
+        return summaries.describe(self._record, None if self.reward is None else self.returns)
+
+    @property
+    def _record(self) -> Record:
+        return Record(*(getattr(self, field.name) for field in dataclasses.fields(self)))
 
     @property
     def _ends(self) -> NDArray[np.int64]:

@@ -1,15 +1,14 @@
 """Episodes in words."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.data import assembly, columns
+from jaxrl.data.record import Record
+from jaxrl.data.steps import UNKNOWN
 from jaxrl.types import Discrete
-
-if TYPE_CHECKING:
-    from jaxrl.data.episodes import Episodes
 
 CLIP_OR_KEEP = (
     "Choose out_of_bounds='clip' or 'keep' where the data is made or loaded, or in its with_spec; "
@@ -17,44 +16,45 @@ CLIP_OR_KEEP = (
 )
 
 
-def describe(data: "Episodes") -> str:
+def describe(data: Record, returns: Any) -> str:
     """A few lines on what the data holds, and on what it cannot tell."""
-    rows, spec = data._steps.rows, data.spec
-    terminated, undecided = int(data.terminated.sum()), int(data.undecided.sum())
+    rows, spec = data.steps.rows, data.spec
+    terminated, undecided = int(rows.terminated.sum()), int(data.undecided.sum())
     endings = {
         "terminated": terminated,
-        "truncated": len(data) - terminated - undecided,
+        "truncated": len(data.lengths) - terminated - undecided,
         "undecided": undecided,
     }
-    source = ", the range in the data" if data._inferred else ""
+    source = ", the range in the data" if data.inferred else ""
     facts = {
         "observation": spec.observation,
         "action": "none" if rows.action is None else f"{spec.action}{source}",
         "agents": spec.num_agents,
         "length": _spread(data.lengths),
-        "return": "no rewards" if rows.reward is None else _spread(data.returns),
+        "return": "no rewards" if returns is None else _spread(returns),
         "endings": ", ".join(f"{count:,} {name}" for name, count in endings.items() if count),
-        "also": ", ".join(data._steps.others),
+        "also": ", ".join(data.steps.others),
     }
-    memory = size(sum(array.nbytes for array in jax.tree.leaves(data._steps)))
+    memory = size(sum(array.nbytes for array in jax.tree.leaves(data.steps)))
+    episodes, steps = counted(len(data.lengths), "episode"), counted(data.lengths.sum(), "step")
     return "\n".join(
         [
-            f"{counted(len(data), 'episode')}, {counted(data.steps, 'step')}, {memory}",
+            f"{episodes}, {steps}, {memory}",
             *(f"  {name:<12} {fact}" for name, fact in facts.items() if fact),
-            *(f"  Note: {note}." for note in (*data._notes, *doubts(data), *_gaps(data))),
+            *(f"  Note: {note}." for note in (*data.notes, *doubts(data), *_gaps(data))),
         ]
     )
 
 
-def doubts(data: "Episodes") -> list[str]:
+def doubts(data: Record) -> list[str]:
     """What the user should decide, or look into."""
-    found, action = list(data._doubts), data.action
-    if not (data._kept or data._inferred) and (
+    found, action = list(data.doubts), data.steps.rows.action
+    if not (data.kept or data.inferred) and (
         fact := assembly.beyond_bounds(action, data.spec.action)
     ):
         found.append(f"{fact}. {CLIP_OR_KEEP}")
     is_float = action is not None and action.ndim == 1 and action.dtype.kind == "f"
-    if is_float and data._inferred and not (action % 1).any():
+    if is_float and data.inferred and not (action % 1).any():
         found.append(
             "its actions are whole numbers stored as floats. If they are discrete, give the env"
         )
@@ -65,7 +65,7 @@ def doubts(data: "Episodes") -> list[str]:
             f"from a termination (the longest has {longest:,} steps). If your algorithm "
             "bootstraps, choose `endings`: the time limit, 'terminated' or 'truncated'"
         )
-    jumps = (data._steps.link >= 0) & ~(data.terminated | data.truncated)
+    jumps = (data.steps.link >= 0) & ~(data.steps.rows.terminated | data.steps.rows.truncated)
     if jumps.any():
         found.append(
             f"at {counted(jumps.sum(), 'step')} within an episode, first at row {jumps.argmax()}, "
@@ -87,19 +87,19 @@ def counted(count: Any, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _gaps(data: "Episodes") -> list[str]:
+def _gaps(data: Record) -> list[str]:
     found = []
-    if lacking := np.count_nonzero(~data.has_next & ~data.terminated):
+    if lacking := np.count_nonzero((data.steps.link == UNKNOWN) & ~data.steps.rows.terminated):
         found.append(
             f"the observation after the last step is missing for {counted(lacking, 'episode')} "
             "that did not terminate. Windows have those steps, and a TransitionSampler leaves "
             "them out"
         )
-    if data._kept and (fact := assembly.beyond_bounds(data.action, data.spec.action)):
+    if data.kept and (fact := assembly.beyond_bounds(data.steps.rows.action, data.spec.action)):
         found.append(fact)
-    mask, space = data.mask, data.spec.action
-    if mask is not None and data.action is not None and isinstance(space, Discrete):
-        legal = np.take_along_axis(mask, data.action[..., None] - space.start, axis=-1)
+    mask, action, space = data.steps.rows.mask, data.steps.rows.action, data.spec.action
+    if mask is not None and action is not None and isinstance(space, Discrete):
+        legal = np.take_along_axis(mask, action[..., None] - space.start, axis=-1)
         if (row := columns.first(wrong := ~legal & mask.any(axis=-1, keepdims=True))) is not None:
             found.append(f"the mask forbids {counted(wrong.sum(), 'action')}, first at row {row}")
     return found

@@ -7,8 +7,8 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jaxrl.settings import check_number
-from jaxrl.trees import stack
+from jaxrl._helpers.checks import check_number
+from jaxrl._helpers.trees import stack
 from jaxrl.types import PyTree, Transition
 
 _OPTIONAL = ("log_prob", "mask", "next_mask", "info")

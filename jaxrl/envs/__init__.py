@@ -1,13 +1,13 @@
 """Environments as pure functions. `jaxrl.types.Env` is the protocol."""
 
-from jaxrl.envs.acrobot import Acrobot
-from jaxrl.envs.cartpole import CartPole
-from jaxrl.envs.checking import check_env
+from jaxrl.envs.classic.acrobot import Acrobot
+from jaxrl.envs.classic.cartpole import CartPole
+from jaxrl.envs.classic.mountain_car import MountainCar, MountainCarContinuous
+from jaxrl.envs.classic.offloading import Offloading
+from jaxrl.envs.classic.pendulum import Pendulum
+from jaxrl.envs.env_checker import check_env
 from jaxrl.envs.gymnax_adapter import from_gymnax
-from jaxrl.envs.mountain_car import MountainCar, MountainCarContinuous
-from jaxrl.envs.offloading import Offloading
-from jaxrl.envs.opening import spec_of
-from jaxrl.envs.pendulum import Pendulum
+from jaxrl.envs.host.opening import spec_of
 from jaxrl.envs.registry import make
 from jaxrl.envs.time_limit import TimeLimit
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._helpers.extras import need
 from jaxrl.envs.registry import is_gymnax
-from jaxrl.extras import need
 from jaxrl.settings import Settings, static
 from jaxrl.types import Box, Discrete, PyTree, Spec, TimeStep
 

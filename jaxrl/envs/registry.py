@@ -6,14 +6,15 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxrl.envs.acrobot import Acrobot
-from jaxrl.envs.cartpole import CartPole
-from jaxrl.envs.faults import call_env
-from jaxrl.envs.mountain_car import MountainCar, MountainCarContinuous
-from jaxrl.envs.offloading import Offloading
-from jaxrl.envs.pendulum import Pendulum
+from jaxrl._helpers.checks import check_choice
+from jaxrl.envs.classic.acrobot import Acrobot
+from jaxrl.envs.classic.cartpole import CartPole
+from jaxrl.envs.classic.mountain_car import MountainCar, MountainCarContinuous
+from jaxrl.envs.classic.offloading import Offloading
+from jaxrl.envs.classic.pendulum import Pendulum
+from jaxrl.envs.host.faults import call_env
 from jaxrl.envs.time_limit import TimeLimit
-from jaxrl.settings import Settings, check_choice
+from jaxrl.settings import Settings
 from jaxrl.types import Env, Spec
 
 # Each built-in env's class and time limit.

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.envs import checked
-from jaxrl.settings import Settings, check_number
+from jaxrl._helpers.checks import check_number
+from jaxrl.envs import calling
+from jaxrl.settings import Settings
 from jaxrl.types import Env, PyTree, Spec, TimeStep
 
 
@@ -32,15 +33,15 @@ class TimeLimit(Settings):
         return getattr(self.env, "render_fps", 30)
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
-        inner, timestep = checked.reset(self.env, key)
+        inner, timestep = calling.reset(self.env, key)
         return (inner, jnp.int32(0)), timestep
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
         inner, taken = state
-        inner, timestep = checked.step(self.env, key, inner, action)
+        inner, timestep = calling.step(self.env, key, inner, action)
         truncated = jnp.logical_or(timestep.truncated, taken + 1 >= self.max_episode_steps)
         return (inner, taken + 1), timestep.replace(truncated=truncated)
 
     def render(self, state: PyTree) -> Any:
         """Draws the inner env, if it can be drawn."""
-        return checked.render(self.env, state[0])
+        return calling.render(self.env, state[0])

@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl import figures
-from jaxrl.experiment import plots, statistics
-from jaxrl.experiment.best import is_cost
-from jaxrl.experiment.members import settings_text
-from jaxrl.experiment.run import Run
-from jaxrl.extras import need
+from jaxrl._helpers import figures
+from jaxrl._helpers.checks import check_number
+from jaxrl._helpers.extras import need
+from jaxrl.experiment.history import plots, statistics
+from jaxrl.experiment.history.best import is_cost
+from jaxrl.experiment.history.history import History
+from jaxrl.experiment.history.sweeps import settings_text
+from jaxrl.experiment.run import Run, history_of
 from jaxrl.ope.estimate import check_resampling
 from jaxrl.ope.report import aligned, number_text
-from jaxrl.settings import check_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -199,47 +200,48 @@ def compare(
         scores[label] = Score(value, low, high, len(own), sum(failed), int(steps))
     texts = {
         "title": envs[0] if len(envs) == 1 else f"{len(envs)} envs",
-        "across": " or ".join(dict.fromkeys(run._across for run in every)),
+        "across": " or ".join(dict.fromkeys(run.unit_name for run in every)),
         "up": "normalised " * bool(normalize) + plots.name_of(metric),
     }
     return Comparison(metric, confidence, scores, lines, texts)
 
 
-def _labelled(runs: Any) -> dict[str, list[Run]]:
-    """Runs with no sweep, by label."""
+def _labelled(runs: Any) -> dict[str, list[History]]:
+    """Histories with no sweep, by label."""
     if isinstance(runs, Run):
-        runs = {"" if len(runs._members.points) > 1 else runs._title: runs}
+        history = history_of(runs)
+        runs = {"" if len(history.members.points) > 1 else history.title: runs}
     if not isinstance(runs, Mapping) or not runs:
         raise TypeError(f"runs must map labels to runs, got {runs!r}")
-    labelled: dict[str, list[Run]] = {}
+    labelled: dict[str, list[History]] = {}
     for label, given in runs.items():
         own = [given] if isinstance(given, Run) else given
         if not (isinstance(own, Sequence) and own and all(isinstance(run, Run) for run in own)):
             raise TypeError(f"runs[{label!r}] must be a Run or a list of them, got {given!r}")
-        for point, part in (pair for run in own for pair in run._by_point()):
+        for point, part in (pair for run in own for pair in history_of(run).by_point()):
             name = ", ".join(filter(None, [str(label), settings_text(point)]))
             labelled.setdefault(name, []).append(part)
-    for label, own in labelled.items():
+    for label, parts in labelled.items():
         seen = set()
-        for run in own:
-            settings = {**run._settings} | {"seeds": None, "sweep": None}
-            for member in run.members:
+        for part in parts:
+            settings = {**part.settings} | {"seeds": None, "sweep": None}
+            for member in part.members.labels:
                 if (key := repr((settings, member))) in seen:
                     raise ValueError(
                         f"runs[{label!r}] has seed {member['seed']} twice with the same settings, "
                         "which would narrow its interval; give each run other seeds"
                     )
                 seen.add(key)
-    if len({run._unit for own in labelled.values() for run in own}) > 1:
+    if len({run.unit for own in labelled.values() for run in own}) > 1:
         raise ValueError("runs has budgets of steps and of episodes, which do not compare")
     return labelled
 
 
-def _envs(labelled: Mapping[str, Sequence[Run]], normalize: Any) -> list[str]:
+def _envs(labelled: Mapping[str, Sequence[History]], normalize: Any) -> list[str]:
     """The envs' names, after checking that the labels can be compared in them."""
-    envs = list(dict.fromkeys(run._place for own in labelled.values() for run in own))
+    envs = list(dict.fromkeys(run.place for own in labelled.values() for run in own))
     for label, own in labelled.items():
-        for env in [env for env in envs if env not in {run._place for run in own}]:
+        for env in [env for env in envs if env not in {run.place for run in own}]:
             raise ValueError(f"runs[{label!r}] has no run in {env}, but another label has")
     if not isinstance(normalize, Mapping | None):
         raise TypeError(f"normalize must map envs' names to pairs of scores, got {normalize!r}")
@@ -254,13 +256,13 @@ def _envs(labelled: Mapping[str, Sequence[Run]], normalize: Any) -> list[str]:
     return envs
 
 
-def _curves(label: str, run: Run, metric: str) -> Iterator[_Curve]:
-    for i, seed in enumerate(run.seeds):
+def _curves(label: str, run: History, metric: str) -> Iterator[_Curve]:
+    for i, seed in enumerate(run.members.seeds):
         points = [
-            (row[run._unit], math.nan if row.get("diverged") else row[metric])
-            for row in run.history[i :: len(run.seeds)]
+            (row[run.unit], math.nan if row.get("diverged") else row[metric])
+            for row in run.of_member(i)
             if row.get("diverged") or math.isfinite(row.get(metric, math.nan))
         ]
         if not points:
             raise ValueError(f"seed {seed} of runs[{label!r}] has no value of {metric}")
-        yield _Curve(run._place, *np.array(points, np.float64).T)
+        yield _Curve(run.place, *np.array(points, np.float64).T)

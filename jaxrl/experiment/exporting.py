@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl._helpers.checks import check_choice
+from jaxrl._helpers.extras import need
 from jaxrl.data.files.places import Place, as_path, drafting
-from jaxrl.envs.opening import spec_of
-from jaxrl.extras import need
-from jaxrl.loops import host_rollouts
+from jaxrl.envs.host.opening import spec_of
+from jaxrl.loops.host import acting
 from jaxrl.loops.policies import as_policy
-from jaxrl.settings import as_arrays, check_choice
+from jaxrl.settings import as_arrays
 from jaxrl.types import Policy, PyTree, Spec, TimeStep
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -59,9 +60,9 @@ def export(
         shown = TimeStep(observation, reward, never, never, mask)
         keys = jax.random.split(jax.random.key(seed), never.shape)
         if not has_memory:
-            return host_rollouts.act(spec, policy, first, keys, shown, never)[1:]
+            return acting.act(spec, policy, first, keys, shown, never)[1:]
         held, is_first = jax.vmap(lambda row: _unpacked(row, first))(memory), memory[:, 0] == 0
-        held, action, log_prob = host_rollouts.act(spec, policy, held, keys, shown, is_first)
+        held, action, log_prob = acting.act(spec, policy, held, keys, shown, is_first)
         return action, log_prob, jax.vmap(_packed)(held)
 
     (batch,) = jax.export.symbolic_shape("batch")

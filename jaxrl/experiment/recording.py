@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers.checks import check_choice, check_number, check_size
+from jaxrl._helpers.extras import need
 from jaxrl.data import Trajectory
-from jaxrl.envs import opening
+from jaxrl.envs.host import opening
 from jaxrl.envs.registry import resolve
-from jaxrl.extras import need
-from jaxrl.loops.episodes import frame_rate, opened, run_episode
-from jaxrl.settings import check_choice, check_number, check_size
+from jaxrl.loops.host.episodes import frame_rate, opened, run_episode
 from jaxrl.types import Policy, PyTree
 
 _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}

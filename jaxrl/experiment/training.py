@@ -1,26 +1,17 @@
-"""`jaxrl.train`: its arguments, their defaults and their checks."""
+"""`jaxrl.train`: its arguments and their defaults."""
 
-import inspect
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
+from jaxrl._helpers.checks import suggesting
 from jaxrl.data import Episodes
-from jaxrl.experiment import inheritance
-from jaxrl.experiment.launching import launch
-from jaxrl.experiment.loading import stored_env
-from jaxrl.experiment.rows import Evaluator
+from jaxrl.experiment.engine.arguments import Arguments
+from jaxrl.experiment.engine.launching import launch
+from jaxrl.experiment.engine.scoring import Evaluator
 from jaxrl.experiment.run import Run
-from jaxrl.experiment.scoring import check_target_returns
-from jaxrl.experiment.setups import SCHEDULE
 from jaxrl.loggers import Logger
-from jaxrl.loops.learner import check_functions
 from jaxrl.loops.offline import Data
-from jaxrl.settings import INT32_MAX, check_choice, check_keywords, check_size, suggesting
-
-_BUDGETS = ("steps", "episodes", "epochs")
 
 
 @suggesting
@@ -109,82 +100,4 @@ def train(
             default it is, as far as each gets 512 rows.
         progress: Whether to show a progress bar.
     """
-    return launch(_checked(locals()), None)
-
-
-def resume(run: Run, arguments: Mapping[str, Any], changes: Mapping[str, Any]) -> Run:
-    """See `Run.resume`. `arguments` are those that the run was trained with."""
-    defaults = inspect.unwrap(train).__kwdefaults__
-    check_keywords("resume", changes, defaults)
-    if "data" in changes and "data" in arguments:
-        raise TypeError("resume goes on with the run's own data; for other data, use train(state=)")
-    if "data" in run._settings and "data" not in {**arguments, **changes}:
-        raise TypeError("data is needed again, as run.resume(data=..., steps=...)")
-    if "env" not in {**arguments, **changes}:
-        arguments = {**arguments, "env": stored_env(run)}
-    if any(name in changes for name in _BUDGETS):
-        arguments = {**arguments, **dict.fromkeys(_BUDGETS)}
-    return launch(_checked({**defaults, **arguments, **changes}), run)
-
-
-def _checked(arguments: Mapping[str, Any]) -> SimpleNamespace:
-    """`train`'s arguments, after all the checks that need no env and no data."""
-    call = SimpleNamespace(**arguments)
-    if call.env is None and call.data is None:
-        raise TypeError("env is needed, or data")
-    check_functions(call.algorithm, "online" if call.data is None else "offline")
-    for name in ("Config", "init"):
-        if not callable(getattr(call.algorithm, name, None)):
-            raise TypeError(f"algorithm has no {name!r}, got {call.algorithm!r}")
-    _check_counts(call)
-    _check_hooks(call.evaluators or {}, call.callbacks, call.loggers)
-    _check_out(call.out, call.checkpoint_every)
-    check_choice("split_batch", call.split_batch, (None, True, False))
-    if not isinstance(call.keep_best, str | None):
-        raise TypeError(f"keep_best must be a key of the history, got {call.keep_best!r}")
-    if call.state is not None:
-        inheritance.check(call.state)
-    call.sweep = {} if call.sweep is None else call.sweep
-    call.target_returns = check_target_returns(call.algorithm.policy, call.target_returns)
-
-    for name in ("stream", "epochs", "held_out") if call.data is None else ():
-        if getattr(call, name) is not None:
-            raise ValueError(f"{name} needs data")
-    for name in (*SCHEDULE, "episodes", "eval_env", "prefill") if call.data is not None else ():
-        if getattr(call, name) is not None:
-            raise ValueError(
-                f"{name} is for training in an env; with data, `steps` counts updates, and `env` "
-                "is the one to evaluate in"
-            )
-    return call
-
-
-def _check_counts(call: SimpleNamespace) -> None:
-    """It also makes them Python's integers."""
-    optional = (*SCHEDULE, *_BUDGETS, "eval_every", "checkpoint_every")
-    given = [name for name in optional if getattr(call, name) is not None]
-    for name in (*given, "seeds", "seed", "eval_episodes", "eval_max_steps"):
-        low = 0 if name in ("warmup", "seed", "eval_episodes") else 1
-        high = sys.maxsize if name in ("steps", "checkpoint_every") else INT32_MAX
-        check_size(name, getattr(call, name), low, high - (call.seeds - 1 if name == "seed" else 0))
-        setattr(call, name, int(getattr(call, name)))
-    if len(budgets := [name for name in _BUDGETS if name in given]) > 1:
-        raise ValueError(f"give {budgets[0]} or {budgets[1]}, not both")
-
-
-def _check_out(out: Any, checkpoint_every: int | None) -> None:
-    if out is None and checkpoint_every is not None:
-        raise ValueError("checkpoint_every needs out, the folder to save in")
-    if not isinstance(out, str | os.PathLike | None):
-        raise TypeError(f"out must be a path, got {out!r}")
-
-
-def _check_hooks(evaluators: Any, callbacks: Any, loggers: Any) -> None:
-    if not isinstance(evaluators, Mapping) or not all(
-        isinstance(name, str) and callable(function) for name, function in evaluators.items()
-    ):
-        raise TypeError(f"evaluators must map names to functions, got {evaluators!r}")
-    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise TypeError(f"callbacks must be a list of functions, got {callbacks!r}")
-    if not isinstance(loggers, Sequence) or isinstance(loggers, str):
-        raise TypeError(f"loggers must be a list, got {loggers!r}")
+    return launch(Arguments(**locals()), None, Run)

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl._helpers.checks import key_or_default
 from jaxrl.loops.policies import as_policy
-from jaxrl.settings import key_or_default
 from jaxrl.types import Policy, PyTree, TimeStep
 
 

@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers.checks import check_size, key_or_default
+from jaxrl._helpers.trees import stack
 from jaxrl.data import columns
 from jaxrl.data.episodes import Episodes, build
-from jaxrl.envs import opening
+from jaxrl.envs.host import opening
 from jaxrl.envs.registry import resolve
-from jaxrl.loops import host_rollouts, rollouts
+from jaxrl.loops import rollouts
+from jaxrl.loops.host import acting
 from jaxrl.loops.policies import as_policy
-from jaxrl.settings import as_arrays, check_size, key_or_default
-from jaxrl.trees import stack
+from jaxrl.settings import as_arrays
 from jaxrl.types import Env, Policy, PyTree, Spec, Transition
 
 # By default, how many episodes of a functional env run at once; and their steps in one call.
@@ -60,7 +62,7 @@ def collect(
     with contextlib.ExitStack() as closing:
         if opening.is_hosted(env):
             env = closing.enter_context(opening.open_envs(env, num_envs))
-            waves = host_rollouts.waves(env, policy, key, episodes, max_steps)
+            waves = acting.waves(env, policy, key, episodes, max_steps)
             played: Iterator[Any] = (stack(list(wave)) for wave in waves)
         else:
             env, size = as_arrays(resolve(env)), num_envs or min(episodes or _ENVS, _ENVS)

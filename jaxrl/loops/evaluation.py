@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl.envs import opening
+from jaxrl._helpers.checks import check_size, key_or_default
+from jaxrl.envs.host import opening
 from jaxrl.envs.registry import resolve
-from jaxrl.loops import host_rollouts, rollouts
+from jaxrl.loops import rollouts
+from jaxrl.loops.host import acting
 from jaxrl.loops.policies import as_policy
-from jaxrl.settings import check_size, key_or_default
 from jaxrl.types import Env, Policy, PyTree
 
 
@@ -68,7 +69,7 @@ def evaluate(
     key = key_or_default(key)
     if opening.is_hosted(env):
         with opening.open_envs(env, num_envs) as envs:
-            return Evaluation(*host_rollouts.play(envs, policy, key, episodes, max_steps))
+            return Evaluation(*acting.play(envs, policy, key, episodes, max_steps))
     env, policy = resolve(env), as_policy(policy)
     return _evaluate(env, policy, key, max_steps, episodes, min(num_envs or episodes, episodes))
 

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl import sharding
-from jaxrl.algorithms.schedules import count
+from jaxrl._helpers import sharding
+from jaxrl._helpers.checks import INT32_MAX, check_number, check_size
+from jaxrl.algorithms.parts.schedules import count
 from jaxrl.loops.policies import RandomPolicy, WarmingUp
 from jaxrl.loops.tally import Tally
-from jaxrl.settings import INT32_MAX, Settings, as_arrays, check_number, check_size, static
+from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.types import Buffer, Metrics, Policy, PyTree, Transition
 
 _EPISODE_METRICS = ("episode_return", "episode_length")

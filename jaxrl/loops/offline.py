@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl import sharding
+from jaxrl._helpers import sharding
+from jaxrl._helpers.checks import check_choice, check_key
 from jaxrl.data import Episodes
 from jaxrl.data.episodes import check_episodes
 from jaxrl.loops import learner, streaming
 from jaxrl.loops.tally import Tally
-from jaxrl.settings import as_arrays, check_choice, check_key
+from jaxrl.settings import as_arrays
 from jaxrl.types import Metrics, Sampler
 
 Data = Episodes | Mapping[str, Episodes]

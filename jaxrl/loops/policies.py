@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl.envs.opening import spec_of
+from jaxrl.envs.host.opening import spec_of
 from jaxrl.networks import Categorical
 from jaxrl.networks.distributions import check_bounded
 from jaxrl.types import Box, Discrete, Policy, PyTree, Spec, TimeStep

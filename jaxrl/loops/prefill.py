@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._helpers.trees import take
 from jaxrl.data import Episodes, RecentBuffer
 from jaxrl.data.episodes import check_episodes
 from jaxrl.loops import learner
-from jaxrl.trees import take
 from jaxrl.types import Transition
 
 

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl import draws
-from jaxrl.envs import checked, opening
+from jaxrl._helpers import draws
+from jaxrl._helpers.checks import check_size, key_or_default
+from jaxrl.envs import calling
+from jaxrl.envs.host import opening
 from jaxrl.envs.registry import resolve
-from jaxrl.loops import host_rollouts
+from jaxrl.loops.host import acting
 from jaxrl.loops.policies import as_policy
-from jaxrl.settings import as_arrays, check_size, key_or_default
+from jaxrl.settings import as_arrays
 from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition, link
 
 
@@ -33,7 +35,7 @@ class Episode(struct.PyTreeNode):
 
 def start(env: Env, policy: Policy, key: jax.Array) -> Episode:
     """Begins an episode in one env."""
-    env_state, timestep = checked.reset(env, key)
+    env_state, timestep = calling.reset(env, key)
     memory = as_arrays(policy.initial_memory())
     return Episode(env_state, timestep.replace(extras=None), memory, jnp.float32(0), jnp.int32(0))
 
@@ -44,8 +46,8 @@ def step(
     """Takes one step in one env, and does not reset it."""
     before = episode.timestep
     memory, action, log_prob = policy.act(episode.memory, policy_key, before)
-    action = checked.action(env.spec, action)
-    env_state, after = checked.step(env, env_key, episode.env_state, action)
+    action = calling.action(env.spec, action)
+    env_state, after = calling.step(env, env_key, episode.env_state, action)
     transition = link(before, action, jnp.asarray(log_prob, jnp.float32), after)
     # Extras go to the transition alone, so a reset need not invent any.
     shown = after.replace(extras=None)
@@ -103,7 +105,7 @@ def rollout(
         check_size("num_envs", num_envs)
     if opening.is_hosted(env):
         with opening.open_envs(env, num_envs) as envs:
-            return host_rollouts.rollout(envs, policy, key, length)
+            return acting.rollout(envs, policy, key, length)
     return _rollout(resolve(env), as_policy(policy), key, length, num_envs or 1)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl.trees import take
+from jaxrl._helpers.trees import take
 from jaxrl.types import PyTree, Sampler
 
 # The most that is sent to the device at once.

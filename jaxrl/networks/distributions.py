@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jax.scipy.stats import norm
 
-from jaxrl import draws
+from jaxrl._helpers import draws
 from jaxrl.spaces import Box
 
 _LOG_STD_RANGE = -20.0, 2.0

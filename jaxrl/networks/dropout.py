@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl import draws
+from jaxrl._helpers import draws
 
 
 class Dropout(struct.PyTreeNode):

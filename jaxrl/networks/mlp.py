@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from jaxrl.settings import check_size
+from jaxrl._helpers.checks import check_size
 from jaxrl.types import PyTree
 
 

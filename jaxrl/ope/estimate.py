@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers.checks import check_number, check_size
 from jaxrl.ope.log import Floats
-from jaxrl.settings import check_number, check_size
 
 # With more episodes than this, they are dealt at random into this many groups, which are then
 # resampled. That has the same variance, and its cost does not grow with the episodes.

@@ -8,15 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.data import Episodes, decisions
+from jaxrl._helpers.checks import check_choice, check_number, check_scalars, check_size
+from jaxrl.data import Episodes
 from jaxrl.data.episodes import check_episodes
+from jaxrl.data.sampling import decisions
 from jaxrl.ope import catalogue, fitted_q, models, support, targets
 from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.ope.estimate import Estimate, check_resampling
 from jaxrl.ope.estimators import per_episode
 from jaxrl.ope.log import Floats, Log, Timeline
 from jaxrl.ope.report import Report
-from jaxrl.settings import check_choice, check_number, check_scalars, check_size
 from jaxrl.types import Discrete
 
 _FQE = "fitted_q_evaluation"

@@ -13,13 +13,13 @@ from flax import linen as nn
 from flax import struct
 from numpy.typing import NDArray
 
-from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl._helpers.trees import in_pieces
+from jaxrl.algorithms.parts.normalizing import Normalizer
 from jaxrl.data import Episodes
 from jaxrl.data.steps import gather
 from jaxrl.networks import MLP, Encoder
 from jaxrl.networks.distributions import pick
 from jaxrl.ope.log import Floats, Timeline
-from jaxrl.trees import in_pieces
 from jaxrl.types import Discrete, PyTree
 
 _HIDDEN, _BATCH, _RATE = (64, 64), 256, 3e-3

@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxrl import figures
-from jaxrl.extras import need
+from jaxrl._helpers import figures
+from jaxrl._helpers.extras import need
 from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.ope.estimate import Estimate
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers.trees import in_pieces
 from jaxrl.data import Episodes, columns
 from jaxrl.data.episodes import SORTED
 from jaxrl.loops.policies import RandomPolicy, as_policy
 from jaxrl.ope.log import check_probabilities
 from jaxrl.spaces import labels_of, listed
-from jaxrl.trees import in_pieces
 from jaxrl.types import Discrete, Features, Policy, Spec, TimeStep
 
 # The draws that stand in for a distribution that is continuous, or that a policy does not give.

@@ -9,7 +9,8 @@ from flax import linen as nn
 
 import jaxrl
 from jaxrl import Box, Discrete, Spec, TimeStep, Transition
-from jaxrl.algorithms import dqn, schedules
+from jaxrl.algorithms import dqn
+from jaxrl.algorithms.parts import schedules
 from jaxrl.envs import TimeLimit
 from tests import probes
 from tests.helpers import (

@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 import jaxrl
-from jaxrl.algorithms.normalizer import Normalizer
+from jaxrl.algorithms.parts.normalizing import Normalizer
 from jaxrl.networks.feature_types import KINDS
 
 RNG, ROWS = np.random.default_rng(0), 5000

@@ -11,7 +11,8 @@ import jaxrl
 from jaxrl import ope
 from jaxrl.algorithms import dqn, logged_dqn, sac
 from jaxrl.cli import main
-from jaxrl.data import DecisionSampler, decisions
+from jaxrl.data import DecisionSampler
+from jaxrl.data.sampling import decisions
 from tests import tabular
 from tests.datasets import counter
 from tests.helpers import TINY, TINY_LOGGED, TINY_SAC, assert_identical, member, timeless

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jaxrl import Transition
-from jaxrl.data import NStepBuffer, PrioritizedBuffer, RecentBuffer, ReplayBuffer, sum_tree
+from jaxrl.data import NStepBuffer, PrioritizedBuffer, RecentBuffer, ReplayBuffer
+from jaxrl.data.buffers import sum_tree
 
 KEY = jax.random.key(0)
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from gymnasium.wrappers.vector import DictInfoToList
 
 import jaxrl
-from jaxrl.envs import opening
+from jaxrl.envs.host import opening
 from jaxrl.loops import rollout
 from jaxrl.loops.policies import RandomPolicy
 from tests import gym_probes, probes

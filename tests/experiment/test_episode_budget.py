@@ -8,7 +8,7 @@ import pytest
 import jaxrl
 from jaxrl.algorithms import dqn
 from jaxrl.envs import TimeLimit
-from jaxrl.experiment.seeds import Keys
+from jaxrl.experiment.engine.compiled import Keys
 from tests import probes
 from tests.gym_probes import Counter
 from tests.helpers import TINY, assert_identical, member, timeless, train

@@ -16,9 +16,10 @@ import jaxrl
 from jaxrl import cli
 from jaxrl.algorithms import dqn, sac
 from jaxrl.envs import TimeLimit
-from jaxrl.envs.opening import open_envs
-from jaxrl.experiment import descriptions, driver, setups
-from jaxrl.loops import host_online
+from jaxrl.envs.host.opening import open_envs
+from jaxrl.experiment.engine import driver, setups
+from jaxrl.experiment.storage import descriptions
+from jaxrl.loops.host import online
 from tests import probes
 from tests.gym_probes import VECTOR_KINDS, Counter, Nested, counters, vector
 from tests.helpers import TINY, assert_identical, member, timeless, train
@@ -78,10 +79,10 @@ def test_each_step_is_one_compiled_call_and_a_second_run_compiles_nothing(
 ):
     train_spy()
     compilations.clear()
-    calls, turn = [], host_online._turn
+    calls, turn = [], online._turn
     counting = functools.wraps(turn)(lambda *arguments: calls.append(0) or turn(*arguments))
     counting.lower = turn.lower
-    monkeypatch.setattr(host_online, "_turn", counting)
+    monkeypatch.setattr(online, "_turn", counting)
     train_spy(seed=3, steps=50, config=spy.Config(scale=2.0))
     assert (len(calls), compilations) == (50, [])
 

@@ -13,7 +13,7 @@ from flax import linen as nn
 import jaxrl
 from jaxrl.algorithms import dqn
 from jaxrl.envs import TimeLimit
-from jaxrl.experiment import checkpoints, descriptions
+from jaxrl.experiment.storage import checkpoints, descriptions
 from jaxrl.networks import MLP
 from tests import probes
 from tests.helpers import TINY, assert_identical, member, train

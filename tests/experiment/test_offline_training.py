@@ -12,7 +12,7 @@ from flax import struct
 
 import jaxrl
 from jaxrl.algorithms import bc, decision_transformer, dqn, ppo
-from jaxrl.experiment.seeds import evaluation_key
+from jaxrl.experiment.engine.compiled import evaluation_key
 from tests.datasets import counter, random_episodes
 from tests.helpers import TINY_BC, TINY_DT, assert_close, assert_identical, member, timeless
 

@@ -11,7 +11,8 @@ from scipy import stats
 
 import jaxrl
 from jaxrl.algorithms import bc, dqn, sac
-from jaxrl.experiment.run import Run
+from jaxrl.experiment.history.history import History
+from jaxrl.experiment.run import Result, Run
 from tests.datasets import counter
 from tests.experiment.test_train import train_spy
 from tests.helpers import TINY, TINY_BC, TINY_SAC, assert_close, assert_identical, timeless, train
@@ -159,7 +160,8 @@ class TestKeepBest:
 def made_up(scores, env="A", first=0):
     """A run whose seeds end on these scores, after half of them. NaN has diverged."""
     settings = {"algorithm": {"name": "x"}, "env": {"name": env}, "budget": "step", "sweep": {}}
-    run = Run(settings | {"seeds": list(range(first, first + len(scores)))}, None)
+    settings["seeds"] = list(range(first, first + len(scores)))
+    run = Run(Result(history=History.of(settings, [])))
     for step, (seed, score) in itertools.product((5, 10), enumerate(scores, first)):
         row = {"step": step, "seed": seed, "diverged": int(np.isnan(score))}
         run.history.append(row | {"evaluation/return_mean": score * step / 10})

@@ -13,8 +13,8 @@ import jaxrl
 from jaxrl.algorithms import dqn, sac, tuned
 from jaxrl.envs import TimeLimit
 from jaxrl.envs.registry import BUILT_IN
-from jaxrl.experiment import driver
-from jaxrl.experiment import seeds as seeding
+from jaxrl.experiment.engine import compiled as seeding
+from jaxrl.experiment.engine import driver
 from tests import probes
 from tests.helpers import TINY, assert_close, assert_identical, member, timeless, train
 from tests.probes import spy

@@ -35,7 +35,7 @@ def test_categorical_draws_follow_the_probabilities():
 
 @pytest.mark.parametrize(("uniform", "action"), [(0.0, 1), (1 - 2**-24, 2)])
 def test_categorical_never_draws_an_impossible_action_at_the_extremes(monkeypatch, uniform, action):
-    monkeypatch.setattr("jaxrl.draws.uniform", lambda key, shape: jnp.full(shape, uniform))
+    monkeypatch.setattr("jaxrl._helpers.draws.uniform", lambda key, shape: jnp.full(shape, uniform))
     assert Categorical(jnp.array([0, 0.3, 0.6999, 0])).sample(KEY) == action
 
 

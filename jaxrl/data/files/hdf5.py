@@ -5,9 +5,9 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
+from jaxrl._helpers.extras import need
 from jaxrl.data.episodes import Episodes
 from jaxrl.data.files import fields, memory
-from jaxrl.extras import need
 
 
 def open_file(path: pathlib.Path) -> Any:

@@ -6,14 +6,14 @@ import zipfile
 from collections.abc import Sequence
 from typing import Any
 
+from jaxrl._helpers.checks import check_choice
+from jaxrl._helpers.extras import need
 from jaxrl.data import summaries
 from jaxrl.data.episodes import Endings, Episodes, OutOfBounds, check_endings
 from jaxrl.data.files import demonstrations, hdf5, minari, native, pickles, places
 from jaxrl.data.files.archives import Archive
 from jaxrl.data.files.tables import roles
-from jaxrl.envs import opening
-from jaxrl.extras import need
-from jaxrl.settings import check_choice
+from jaxrl.envs.host import opening
 
 _HDF5, _ZIP = b"\x89HDF\r\n\x1a\n", (b"PK\x03\x04", b"PK\x05\x06")
 # From protocol 2 on; and a list or a dict in protocols 0 and 1.
@@ -76,7 +76,7 @@ def load(
         raise ValueError(f"{file}: {error}") from None
     except RecursionError:
         raise ValueError(f"{file}: it contains itself, or is nested too deeply") from None
-    for doubt in summaries.doubts(data):
+    for doubt in summaries.doubts(data._record):
         warnings.warn(f"{file}: {doubt}", DataWarning, stacklevel=2)
     return data
 

@@ -1,21 +1,18 @@
-"""Minari's datasets, through Minari's own storage classes."""
+"""Reading Minari's datasets, through Minari's own storage classes."""
 
 import json
-import os
 import pathlib
-import re
 from typing import Any
 
 import jax
-import numpy as np
 
+from jaxrl._helpers.extras import need
 from jaxrl.data import columns
 from jaxrl.data.episodes import Episodes, build
-from jaxrl.data.files import fields, hdf5, memory, places
+from jaxrl.data.files import fields, hdf5, memory
 from jaxrl.data.summaries import counted
-from jaxrl.envs import reading
-from jaxrl.extras import need
-from jaxrl.types import Discrete, PyTree, Spec, Transition
+from jaxrl.envs.host import reading
+from jaxrl.types import PyTree, Spec, Transition
 
 _METADATA, _MAIN = "metadata.json", "main_data.hdf5"
 _KEYS = {
@@ -37,7 +34,7 @@ def find(path: pathlib.Path) -> pathlib.Path | None:
 
 def read(folder: pathlib.Path) -> Episodes:
     """Reads a dataset in any of Minari's storage formats. No env is made."""
-    storage_class = _minari("dataset.minari_storage").MinariStorage
+    storage_class = need("minari.dataset.minari_storage", "Minari datasets", "minari").MinariStorage
     try:
         metadata = json.loads((folder / _METADATA).read_bytes())
         count, size = int(metadata["total_episodes"]), int(metadata["total_steps"])
@@ -77,23 +74,6 @@ def read(folder: pathlib.Path) -> Episodes:
     return fields.noting(data, unread)
 
 
-def write(data: Episodes, path: places.Place) -> None:
-    """Writes HDF5 storage, with images kept exactly. See `Episodes.save`."""
-    folder, minari = places.as_path(path), _minari("dataset.minari_storage")
-    _check_writable(data, folder)
-    spaces = (_gymnasium_space(space) for space in (data.spec.observation, data.spec.action))
-    with places.drafting(folder) as draft:
-        draft.mkdir()
-        storage = minari.MinariStorage.new(draft / "data", *spaces, jpeg_encoding=False)
-        storage.update_episodes(_buffer(episode) for episode in data)
-        version = need("minari", "Minari datasets", "minari").__version__
-        storage.update_metadata({"dataset_id": _dataset_id(folder), "minari_version": version})
-
-
-def _minari(module: str) -> Any:
-    return need(f"minari.{module}", "Minari datasets", "minari")
-
-
 def _present(folder: pathlib.Path) -> int:
     """How many episodes there are. Minari would read only as many as the metadata counts."""
     if not (folder / _MAIN).exists():
@@ -119,58 +99,3 @@ def _episode(stored: dict[str, Any], spec: Spec) -> dict[str, Any]:
 
 def _row_bytes(spaces: PyTree) -> int:
     return sum(memory.bytes_of(space.shape, space.dtype) for space in jax.tree.leaves(spaces))
-
-
-def _check_writable(data: Episodes, folder: pathlib.Path) -> None:
-    if folder.exists():
-        raise FileExistsError(f"path must be a new folder, but {folder} exists")
-    if not re.fullmatch(r"[-\w]+-v\d+", folder.name):
-        raise ValueError(f"path must end in a Minari name, such as hopper-v0; got {folder.name!r}")
-    inner = ~(data.terminated | data.truncated)
-    lacks = {
-        "actions and rewards": data.action is None or data.reward is None,
-        "one agent": data.spec.num_agents is not None,
-        "to know how each episode ended (see with_endings)": data.undecided.any(),
-        "the observation after each episode's last step": not data.has_next.all(),
-        "each next observation to be the following row's": (data._steps.link[inner] >= 0).any(),
-    }
-    if missing := [what for what, is_lacking in lacks.items() if is_lacking]:
-        raise ValueError(f"Minari's format needs {', and '.join(missing)}; jaxrl's own does not")
-
-
-def _buffer(episode: Episodes) -> Any:
-    rows = episode._steps.rows
-    # Minari gives `infos` a row for each observation, and the first is the reset's.
-    infos = jax.tree.map(lambda x: np.concatenate([np.zeros_like(x[:1]), x]), episode._steps.others)
-    is_discrete = isinstance(episode.spec.action, Discrete)
-    return _minari("data_collector").EpisodeBuffer(
-        observations=columns.join([rows.observation, episode._steps.spare]),
-        actions=rows.action.astype(np.int64) if is_discrete else rows.action,
-        rewards=rows.reward.astype(np.float64),
-        terminations=rows.terminated,
-        truncations=rows.truncated,
-        infos=infos,
-    )
-
-
-def _gymnasium_space(space: PyTree) -> Any:
-    from gymnasium import spaces
-
-    if isinstance(space, dict):
-        return spaces.Dict({key: _gymnasium_space(part) for key, part in space.items()})
-    if isinstance(space, tuple):
-        return spaces.Tuple(map(_gymnasium_space, space))
-    if isinstance(space, Discrete):
-        return spaces.Discrete(space.n, start=space.start)
-    low, high = space.low, space.high
-    if space.dtype.kind != "f":
-        widest = np.iinfo(space.dtype)
-        low, high = (np.clip(b.astype(float), widest.min, widest.max) for b in (low, high))
-    return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), space.shape, space.dtype)
-
-
-def _dataset_id(folder: pathlib.Path) -> str:
-    """Its path below Minari's own folder, where it lies there; otherwise its name."""
-    root = os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets"
-    base, folder = pathlib.Path(root).expanduser().resolve(), folder.resolve()
-    return folder.relative_to(base).as_posix() if folder.is_relative_to(base) else folder.name

@@ -1,0 +1,1 @@
+"""What the benchmarks share: races, worker processes, and the report."""

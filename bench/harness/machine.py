@@ -1,0 +1,57 @@
+"""What the benchmarks run on."""
+
+import os
+import pathlib
+import platform
+import re
+import resource
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# The environments that `make bench` sets up: for bench/speed/peers.txt, and for the current gymnax.
+PYTHONS = {"": sys.executable} | {name: f".venv-{name}/bin/python" for name in ("peers", "gymnax")}
+
+
+def describe(libraries: Sequence[str]) -> str:
+    """The hardware, and versions. A library in another environment goes as `peers:rejax`."""
+    cpuinfo = pathlib.Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    device = _ask("", "import jax; print(jax.devices()[0].device_kind)")
+    versions = [f"Python {platform.python_version()}"]
+    for library in ("jaxrl", "jax", *libraries):
+        where, _, name = library.rpartition(":")
+        version = _ask(where, f"from importlib.metadata import version; print(version({name!r}))")
+        versions.append(f"{name} {version}")
+    processor = f"{CORES} cores of {model[1] if model else platform.processor()}"
+    return f"{processor}, {'no accelerator' if device == 'cpu' else device}; {', '.join(versions)}"
+
+
+def peak_memory() -> int:
+    """This process's, in bytes."""
+    if (status := pathlib.Path("/proc/self/status")).exists():  # Linux's rusage has the parent's.
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def torch_device(threads: int) -> Any:
+    """Has PyTorch use so many threads, and returns its GPU if it has one."""
+    import torch
+
+    torch.set_num_threads(threads)
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def use_torch(threads: int) -> None:
+    """Also has PyTorch make all tensors on any GPU. That slows each call, so not on a CPU."""
+    import torch
+
+    if (device := torch_device(threads)).type != "cpu":
+        torch.set_default_device(device)
+
+
+def _ask(where: str, program: str) -> str:
+    """In a process of its own, so that this one holds no GPU."""
+    return subprocess.check_output([PYTHONS[where], "-c", program], text=True).strip()

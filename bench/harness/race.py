@@ -1,0 +1,99 @@
+"""Times workloads side by side, each in a process of its own and so in any environment.
+
+A workload is a function that sets itself up and returns `(advance, steps)`, where `advance()` does
+that many steps and returns when they are done. The processes take turns, so that only one runs at
+a time and a noisy machine slows all alike.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from bench.harness import machine
+
+Workload = tuple[Callable[[], Any], int]
+
+
+@dataclasses.dataclass
+class Entry:
+    workload: str  # As "module:function".
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    environment: str = ""  # A key of `machine.PYTHONS`.
+
+
+class Times(list[float]):
+    """Microseconds per step in each round but the first, whose seconds include all compiling."""
+
+    first_round: float
+
+
+def threaded(name: str, entry: Entry) -> dict[str, Entry]:
+    """A PyTorch workload on one thread, and on all cores."""
+    return {
+        f"{name}, {count} thread{'s' * (count > 1)}": dataclasses.replace(
+            entry, arguments=entry.arguments | {"threads": count}
+        )
+        for count in sorted({1, machine.CORES})
+    }
+
+
+def race(entries: dict[str, Entry], rounds: int) -> dict[str, Times]:
+    """Returns each entry's times."""
+    with contextlib.ExitStack() as stack:
+        workers, times = {}, {name: Times() for name in entries}
+        for name, entry in entries.items():
+            python = machine.PYTHONS[entry.environment]
+            command = [python, "-m", __name__, entry.workload, json.dumps(entry.arguments)]
+            workers[name] = stack.enter_context(
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            )
+            began = time.perf_counter()
+            _turn(name, workers[name])
+            times[name].first_round = time.perf_counter() - began
+        for _ in range(rounds):
+            for name, worker in workers.items():
+                times[name].append(_turn(name, worker))
+        return times
+
+
+def whole_train(algorithm: Any, config: Any, id: str, steps: int, idle: int) -> Workload:
+    """Calls of `jaxrl.train` on gymnasium's env, with all their setting up.
+
+    Each first takes `idle` steps with no update. Their time counts, and they do not.
+    """
+    import gymnasium
+
+    import jaxrl
+
+    settings = {"config": config, "steps": idle + steps, "eval_episodes": 0, "progress": False}
+    return lambda: jaxrl.train(algorithm, env=lambda: gymnasium.make(id), **settings), steps
+
+
+def _turn(name: str, worker: Any) -> float:
+    print(file=worker.stdin, flush=True)
+    answer = worker.stdout.readline()
+    if not answer:
+        raise RuntimeError(f"{name} failed; its traceback is above")
+    return float(answer)
+
+
+def _serve(workload: str, arguments: str) -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr
+    module, function = workload.split(":")
+    advance, steps = getattr(importlib.import_module(module), function)(**json.loads(arguments))
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        advance()
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+            torch.cuda.synchronize()
+        print((time.perf_counter() - start) / steps * 1e6, file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

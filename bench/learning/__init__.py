@@ -1,0 +1,1 @@
+"""Scores and learning curves, and other runs that take long."""

@@ -1,0 +1,1 @@
+"""Races against other libraries, and the cost of loading and scaling."""

@@ -1,0 +1,53 @@
+"""The speed of PPO, IQL and TD3+BC against other libraries, and that of rollouts alone."""
+
+from typing import Literal
+
+import tyro
+
+from bench.harness import report
+from bench.harness.race import Entry, race, threaded
+
+Part = Literal["ppo", "offline", "rollouts"]
+
+
+def main(
+    rounds: int = 5,
+    parts: tuple[Part, ...] = ("ppo", "offline", "rollouts"),
+) -> None:
+    """Prints medians over the rounds, with the quartiles. Run nothing else meanwhile.
+
+    Args:
+        rounds: How many turns each contestant gets.
+        parts: The comparisons to make.
+    """
+
+    def entry(workload: str, **arguments: object) -> Entry:
+        environments = {"jaxrl": "", "gymnasium": "", "gymnax": "gymnax"}
+        environment = environments.get(workload.partition("_")[0], "peers")
+        return Entry(f"bench.speed.workloads.baselines:{workload}", arguments, environment)
+
+    if "ppo" in parts:
+        sizes = {"envs": 8, "length": 128}
+        entries = {
+            "jaxrl": entry("jaxrl_ppo", rollouts=30, how="loop", **sizes),
+            "jaxrl, through `train`": entry("jaxrl_ppo", rollouts=30, how="train", **sizes),
+            "rejax": entry("rejax_ppo", rollouts=30, **sizes),
+            "jaxrl, in gymnasium's envs": entry("jaxrl_ppo", rollouts=8, how="hosted", **sizes),
+            **threaded("Stable-Baselines3", entry("sb3_ppo", **sizes)),
+        }
+        report.compare("PPO", race(entries, rounds))
+    for title, name in {"IQL": "iql", "TD3+BC": "td3"}.items() if "offline" in parts else ():
+        entries = {
+            "jaxrl": entry("jaxrl_offline", name=name, steps=150),
+            **threaded("d3rlpy", entry("d3rlpy_offline", name=name, steps=50)),
+        }
+        report.compare(title, race(entries, rounds))
+    lengths = {1: 20_000, 16: 5000, 256: 1000, 4096: 200}
+    for envs, length in lengths.items() if "rollouts" in parts else ():
+        libraries = ("jaxrl", "gymnax", "gymnasium")
+        entries = {name: entry(f"{name}_rollouts", envs=envs, length=length) for name in libraries}
+        report.compare(f"rollouts in {envs:,} env{'s' * (envs > 1)}", race(entries, 3 * rounds))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

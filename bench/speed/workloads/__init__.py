@@ -1,0 +1,1 @@
+"""What each contestant of a race runs."""

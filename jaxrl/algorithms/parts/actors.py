@@ -1,0 +1,97 @@
+"""Networks on normalised observations, and the policy of an actor among them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen as nn
+from flax import struct
+from jax.scipy.stats import norm
+
+from jaxrl.algorithms.parts import supervised
+from jaxrl.algorithms.parts.normalizing import Normalizer, inputs
+from jaxrl.networks.cnn import with_encoder
+from jaxrl.networks.distributions import Certain, ClippedNormal, allowed, from_unit
+from jaxrl.networks.function import Function
+from jaxrl.types import Box, Distribution, Policy, PyTree, Spec, TimeStep, Transition
+
+_LOG_STD_RANGE = -5.0, 2.0
+
+
+class ActorPolicy(Policy):
+    """Takes the actor's best action; or with `explore` samples, unless it has no spread.
+
+    Attributes:
+        actor: A function from inputs to logits, or to continuous actions on the scale of [−1, 1].
+        log_std: The spread of continuous actions around that, on the same scale.
+        squash: Whether continuous actions go through a tanh first.
+    """
+
+    actor: Function
+    log_std: jax.Array | None
+    normalizer: Normalizer
+    spec: Spec = struct.field(pytree_node=False)
+    explore: bool = struct.field(pytree_node=False)
+    squash: bool = struct.field(pytree_node=False, default=True)
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
+        outputs, space = self.actor(inputs(self, timestep.observation)), self.spec.action
+        if not isinstance(space, Box):
+            temperature = supervised.temperature_of(self.explore, 1.0)
+            return supervised.distribution(space, outputs, timestep.mask, temperature)
+        mean = jnp.tanh(outputs) if self.squash else outputs
+        if self.explore and self.log_std is not None:
+            return normal(space, mean, self.log_std)
+        return Certain(from_unit(space, shaped(space, mean)), space)
+
+
+def network(
+    name: str, params: PyTree, own: nn.Module | None, default: Any, spaces: PyTree
+) -> Function:
+    """The user's network of that name, or the default, as a function of inputs in `spaces`."""
+    demand = f"{name} must give {default.outputs} per row"
+    module = own or with_encoder(default, spaces)
+    return Function.of(params, module, spaces, False, default.outputs, demand)
+
+
+def shaped(space: Box, flat: jax.Array) -> jax.Array:
+    """A network's outputs in the shape of actions."""
+    return flat.reshape(*flat.shape[:-1], *space.shape)
+
+
+def normal(space: Box, mean: jax.Array, log_std: jax.Array) -> ClippedNormal:
+    """The distribution around a network's outputs, given one spread for all rows."""
+    mean, log_std = jnp.broadcast_arrays(mean, log_std)
+    return ClippedNormal(shaped(space, mean), shaped(space, log_std), space)
+
+
+def with_spread(spec: Spec, weights: PyTree) -> PyTree:
+    """The first parameters of an actor: its `network`'s, and for continuous actions `log_std`."""
+    if not isinstance(spec.action, Box):
+        return {"network": weights}
+    return {
+        "network": weights,
+        "log_std": jnp.zeros(supervised.action_size(spec.action), jnp.float32),
+    }
+
+
+def log_std(params: PyTree) -> jax.Array | None:
+    """That of `with_spread`'s parameters, within its range."""
+    return jnp.clip(params["log_std"], *_LOG_STD_RANGE) if "log_std" in params else None
+
+
+def cloning_losses(spec: Spec, params: PyTree, outputs: jax.Array, batch: Transition) -> jax.Array:
+    """−log π(a|s) for each row, given `with_spread`'s parameters and their network's outputs."""
+    if (spread := log_std(params)) is None:
+        return cross_entropy(spec, outputs, batch)
+    action = supervised.encode_action(spec.action, batch.action)
+    return -norm.logpdf(action, jnp.tanh(outputs), jnp.exp(spread)[None]).sum(axis=-1)
+
+
+def cross_entropy(spec: Spec, logits: jax.Array, batch: Transition) -> jax.Array:
+    """−log π(a|s) for discrete actions. One that was taken against its mask counts as legal."""
+    taken = supervised.encode_action(spec.action, batch.action)
+    legal = None if batch.mask is None else allowed(batch.mask) | (taken > 0)
+    logits = supervised.predicted_action(spec.action, logits, legal)
+    return jnp.asarray(optax.softmax_cross_entropy(logits, taken))

@@ -1,0 +1,113 @@
+"""Observations standardised by a dataset's statistics."""
+
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxrl.algorithms.parts import feature_typing
+from jaxrl.data import Episodes, columns
+from jaxrl.data.episodes import check_episodes
+from jaxrl.networks import calling
+from jaxrl.networks.cnn import has_image
+from jaxrl.networks.feature_types import FeatureTypes
+from jaxrl.types import Box, Discrete, Features, PyTree, Spec, Transition
+
+
+class Normalizer(struct.PyTreeNode):
+    """Turns raw observations into a network's inputs.
+
+    Each entry of a Box has its mean subtracted, and is divided by its `std`. Images and uint8 are
+    left to the network, and Discrete observations become one-hot: they have a scalar 0 and 1 here.
+    So have a table's features, which go through their `types`.
+    """
+
+    mean: PyTree
+    std: PyTree
+    types: FeatureTypes | None = None
+
+    @classmethod
+    def neutral(cls, spec: Spec) -> Self:
+        """One that changes nothing."""
+
+        def filled(value: float) -> PyTree:
+            return jax.tree.map(
+                lambda space: jnp.full(
+                    space.shape if _is_scaled(space) else (), value, jnp.float32
+                ),
+                spec.observation,
+            )
+
+        return cls(filled(0), filled(1), feature_typing.neutral(spec))
+
+    @classmethod
+    def fit(cls, spec: Spec, data: Episodes) -> Self:
+        """The data's mean, and its standard deviation plus 1e-6; or 1, where that is constant."""
+        check_episodes("data", data)
+        column = columns.conform("data.observation", data.observation, spec.observation, ())
+        means, stds = [], []
+        for space, array in zip(*map(jax.tree.leaves, (spec.observation, column)), strict=True):
+            mean, std = columns.mean_and_std(array) if _is_scaled(space) else (0.0, 0.0)
+            means.append(jnp.array(mean, jnp.float32))
+            stds.append(jnp.array(np.where(std > 0, std + 1e-6, 1), jnp.float32))
+        mean, std = (jax.tree.unflatten(jax.tree.structure(column), x) for x in (means, stds))
+        return cls(mean, std, feature_typing.fit(spec, data))
+
+    def toward(self, spec: Spec, batch: Transition, share: jax.Array) -> Self:
+        """The statistics of a mix of all rows so far with a batch, which makes up this share.
+
+        An entry that has not varied keeps a `std` of 0.01, so that its first change is no shock.
+        """
+
+        def mixed(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> tuple[Any, Any]:
+            if not _is_scaled(space):
+                return mean, std
+            x = x.reshape(-1, *space.shape).astype(jnp.float32)
+            gap = x.mean(axis=0) - mean
+            variance = (1 - share) * (std**2 + share * gap**2) + share * x.var(axis=0)
+            return mean + share * gap, jnp.maximum(jnp.sqrt(variance), 0.01)
+
+        pairs = jax.tree.map(mixed, spec.observation, batch.observation, self.mean, self.std)
+        mean, std = jax.tree.transpose(jax.tree.structure(self.mean), None, pairs)
+        return self.replace(mean=mean, std=std)
+
+    def __call__(self, spec: Spec, observation: PyTree) -> tuple[PyTree, tuple[int, ...]]:
+        """Returns inputs with one batch axis, and the leading axes that were merged into it."""
+        inputs, leading = calling.inputs(
+            spec.observation, observation, scale=False, types=self.types
+        )
+
+        def scaled(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
+            return (x.astype(jnp.float32) - mean[None]) / std[None] if _is_scaled(space) else x
+
+        return jax.tree.map(scaled, spec.observation, inputs, self.mean, self.std), leading
+
+
+def prepared(state: Any, data: Episodes) -> Any:
+    """The state with the observations' statistics, if its config asks for them."""
+    if not state.config.normalize_observations:
+        return state
+    return state.replace(normalizer=Normalizer.fit(state.spec, data))
+
+
+def inputs(state: Any, observation: PyTree) -> PyTree:
+    """Raw observations as networks take them, given anything with a `normalizer` and a `spec`."""
+    encoded, leading = state.normalizer(state.spec, observation)
+    return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), encoded)
+
+
+@functools.cache
+def input_spaces(spec: Spec) -> PyTree:
+    """The spaces of what `inputs` gives."""
+    blank = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), spec.observation)
+    shapes = jax.eval_shape(lambda: Normalizer.neutral(spec)(spec, blank)[0])
+    return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape[1:], x.dtype), shapes)
+
+
+def _is_scaled(space: Box | Discrete) -> bool:
+    if isinstance(space, Discrete | Features):
+        return False
+    return space.dtype != np.uint8 and not has_image(space)

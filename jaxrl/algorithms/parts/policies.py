@@ -1,0 +1,159 @@
+"""The policies that algorithms return."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl._helpers import draws
+from jaxrl.networks.distributions import Categorical, Certain, SquashedNormal, allowed, pick
+from jaxrl.types import Box, Distribution, Policy, PyTree, Spec, TimeStep
+
+
+def best(values: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """The index of the best legal action, or of the best of all if none is; the first on a tie."""
+    if mask is not None:
+        values = jnp.where(allowed(mask), values, -jnp.inf)
+    return jnp.argmax(values, axis=-1)
+
+
+def softened(values: jax.Array, mask: jax.Array | None, temperature: Any) -> jax.Array:
+    """softmax(values / temperature) over the legal actions; at temperature 0, all on the best."""
+    greedy = jax.nn.one_hot(best(values, mask), values.shape[-1], dtype=jnp.float32)
+    gaps = values - jnp.sum(greedy * values, axis=-1, keepdims=True)
+    logits = gaps / jnp.where(temperature > 0, temperature, 1)
+    soft = jax.nn.softmax(logits, where=None if mask is None else allowed(mask))
+    return jnp.where(temperature > 0, soft, greedy)
+
+
+class EpsilonGreedy(Policy):
+    """Takes the best legal action, or with chance `epsilon` any legal action.
+
+    Attributes:
+        values: A pytree that maps an observation to a value per action.
+        epsilon: The chance of a random action.
+        spec: The spaces that it acts in.
+    """
+
+    values: Callable[[PyTree], jax.Array]
+    epsilon: jax.Array
+    spec: Spec = struct.field(pytree_node=False)
+
+    @property
+    def start(self) -> int:
+        """The action that the first value stands for."""
+        return int(self.spec.action.start)  # type: ignore[union-attr]
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
+        return Categorical(self._mixed(*self._parts(timestep)), self.start)
+
+    def _parts(self, timestep: TimeStep) -> tuple[jax.Array, jax.Array]:
+        """Each action's probability when greedy, and when random."""
+        values = self.values(timestep.observation)
+        greedy = jax.nn.one_hot(best(values, timestep.mask), values.shape[-1], dtype=jnp.float32)
+        return greedy, Categorical.uniform(values.shape, timestep.mask).probs
+
+    def _mixed(self, greedy: jax.Array, random: jax.Array) -> jax.Array:
+        return (1 - self.epsilon) * greedy + self.epsilon * random
+
+
+class TeamEpsilonGreedy(EpsilonGreedy):
+    """ε-greedy with one coin for all agents: either all act at random, or none does."""
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
+        greedy, random = (Categorical(probs, self.start) for probs in self._parts(timestep))
+        return _EitherForAll(greedy, random, self.epsilon)
+
+
+class _EitherForAll(struct.PyTreeNode):
+    greedy: Categorical
+    random: Categorical
+    epsilon: jax.Array
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        coin_key, action_key = jax.random.split(key)
+        explores = draws.uniform(coin_key, ()) < self.epsilon
+        probs = jnp.where(explores, self.random.probs, self.greedy.probs)
+        return self.random.replace(probs=probs).sample(action_key)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        """Each agent's, given the actions of those before it, so that the sum is the team's."""
+        so_far = jnp.logaddexp(
+            jnp.log1p(-self.epsilon) + jnp.cumsum(self.greedy.log_prob(action)),
+            jnp.log(self.epsilon) + jnp.cumsum(self.random.log_prob(action)),
+        )
+        return jnp.where(so_far > -jnp.inf, jnp.diff(so_far, prepend=0), so_far)
+
+
+class HoldingEpsilonGreedy(EpsilonGreedy):
+    """ε-greedy, but an action other than the best is kept up for `hold` steps, while it is legal.
+
+    Single random actions cancel out in a task that needs momentum, and runs of one action do not.
+    The memory is each agent's last action, as an index, and how many more times it is due.
+    """
+
+    hold: int = struct.field(pytree_node=False)
+
+    def initial_memory(self) -> PyTree:
+        return tuple(jnp.zeros(self.spec.agent_shape, jnp.int32) for _ in range(2))
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
+        return self._given(memory, timestep, self._mixed(*self._parts(timestep)))
+
+    def act(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array]:
+        greedy, random = self._parts(timestep)
+        distribution = self._given(memory, timestep, self._mixed(greedy, random))
+        action = distribution.sample(key)
+        index = action - self.start
+        strays = pick(greedy, index) == 0
+        left = jnp.where(_holding(memory, timestep), memory[1] - 1, strays * (self.hold - 1))
+        return (index, left.astype(jnp.int32)), action, distribution.log_prob(action)
+
+    def _given(self, memory: PyTree, timestep: TimeStep, free: jax.Array) -> Categorical:
+        held = jax.nn.one_hot(memory[0], free.shape[-1], dtype=free.dtype)
+        return Categorical(jnp.where(_holding(memory, timestep)[..., None], held, free), self.start)
+
+
+class SquashedPolicy(Policy):
+    """Samples a squashed normal distribution, or takes its squashed mean.
+
+    Attributes:
+        actor: A pytree that maps an observation to means and then log standard deviations.
+        spec: The spaces that it acts in.
+        explore: Whether to sample.
+    """
+
+    actor: Callable[[PyTree], jax.Array]
+    spec: Spec = struct.field(pytree_node=False)
+    explore: bool = struct.field(pytree_node=False)
+
+    @property
+    def space(self) -> Box:
+        """The actions' space."""
+        return cast(Box, self.spec.action)
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
+        normal = self._normal(timestep)
+        return normal if self.explore else Certain(normal.mode(), self.space)
+
+    def act(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array]:
+        normal = self._normal(timestep)
+        if self.explore:
+            # A saturated action no longer tells which noise gave it, so `log_prob` cannot serve.
+            return memory, *normal.draw(key)
+        agents = normal.mean.shape[: normal.mean.ndim - len(self.space.shape)]
+        return memory, normal.mode(), jnp.zeros(agents, jnp.float32)
+
+    def _normal(self, timestep: TimeStep) -> SquashedNormal:
+        return SquashedNormal.from_outputs(self.actor(timestep.observation), self.space)
+
+
+def _holding(memory: PyTree, timestep: TimeStep) -> jax.Array:
+    index, left = memory
+    return (left > 0) & (True if timestep.mask is None else pick(timestep.mask, index) > 0)

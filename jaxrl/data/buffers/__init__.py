@@ -1,0 +1,1 @@
+"""Replay buffers: pure functions over preallocated device arrays."""

@@ -1,0 +1,1 @@
+"""Gymnasium's envs, which step on the host."""

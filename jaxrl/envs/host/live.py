@@ -1,0 +1,210 @@
+"""Gymnasium envs that step together on the host, behind one interface."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl._helpers.trees import take
+from jaxrl.envs.host.faults import call_env, raised_by_env
+from jaxrl.envs.host.reading import Reader, check_playable
+from jaxrl.types import PyTree, Spec, TimeStep
+
+
+class Outcome(NamedTuple):
+    """One step of every env. Each array has a leading env axis.
+
+    Attributes:
+        after: What the step led to. At an episode's end, this has the true last observation.
+        shown: What to act on next.
+        first: Where `shown` starts an episode.
+        real: Where the step was a transition, and not just a reset. None if all were.
+    """
+
+    after: TimeStep
+    shown: TimeStep
+    first: NDArray[np.bool_]
+    real: NDArray[np.bool_] | None = None
+
+
+class HostEnvs(abc.ABC):
+    """Envs whose episodes follow one another. Making one resets them, to learn their spec.
+
+    As a context manager it closes the envs that it owns. If an env has raised, it closes any.
+    """
+
+    _reader: Reader
+
+    def __init__(self, members: Sequence[Any], num_envs: int, owned: bool) -> None:
+        self.members, self.num_envs, self._owned = members, num_envs, owned
+
+    @property
+    def spec(self) -> Spec:
+        return self._reader.spec
+
+    @functools.cached_property
+    def origin(self) -> tuple[str, Any]:
+        """The id of the envs and gymnasium's record of how they were made; or a class and None."""
+        env = self.members[0]
+        base = getattr(env, "unwrapped", env)
+        if has_workers(base) and base.spec is None:
+            with contextlib.closing(base.env_fns[0]()) as env:
+                base = env.unwrapped
+        elif hasattr(base, "env_fns") and not has_workers(base):
+            env, base = base.envs[0], base.envs[0].unwrapped
+        record = getattr(env, "spec", None)
+        return (
+            (record.id, record) if record and hasattr(record, "id") else (type(base).__name__, None)
+        )
+
+    @abc.abstractmethod
+    def reset(self, seed: int | None) -> TimeStep:
+        """Starts an episode in every env. Env i gets the seed `seed + i`."""
+
+    @abc.abstractmethod
+    def step(self, actions: NDArray[Any]) -> Outcome:
+        """Steps every env."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._owned or raised_by_env(error):
+            close_all(self.members, after_error=error is not None)
+
+
+def has_workers(env: Any) -> bool:
+    """Whether an env, under any wrappers, steps in processes of its own."""
+    from gymnasium.vector import AsyncVectorEnv
+
+    return isinstance(getattr(env, "unwrapped", env), AsyncVectorEnv)
+
+
+def close_all(envs: Sequence[Any], *, after_error: bool) -> None:
+    """Closes every env. After an error, a failure to close must not hide that error."""
+    try:
+        with contextlib.ExitStack() as stack:
+            for env in envs:
+                if after_error and has_workers(env):  # A dead worker would never answer.
+                    stack.callback(env.unwrapped.close, terminate=True)
+                elif hasattr(env, "close"):
+                    stack.callback(env.close)
+    except Exception:
+        if not after_error:
+            raise
+
+
+class SingleEnvs(HostEnvs):
+    """Plain envs, stepped one after another."""
+
+    def __init__(self, envs: Sequence[Any], *, owned: bool) -> None:
+        super().__init__(envs, len(envs), owned)
+        self._reader, *others = map(Reader, envs)
+        if other := next((r.spec for r in others if r.spec != self.spec), None):
+            raise ValueError(f"env made envs with different spaces: {self.spec} and {other}")
+        self.reset(None)
+
+    def reset(self, seed: int | None) -> TimeStep:
+        seeds = [None if seed is None else seed + i for i in range(self.num_envs)]
+        return self._reset(dict(enumerate(seeds)))
+
+    def step(self, actions: NDArray[Any]) -> Outcome:
+        pairs = zip(self.members, self._reader.actions(actions), strict=True)
+        after = self._reader.step([call_env(env.step, action) for env, action in pairs])
+        check_playable(after)
+        ended = after.terminated | after.truncated
+        if not np.count_nonzero(ended):
+            return Outcome(after, after, ended)
+        fresh = self._reset(dict.fromkeys(np.flatnonzero(ended).tolist()))
+        places = np.cumsum(ended) - 1
+        return Outcome(after, _where(ended, take(fresh, places), after), ended)
+
+    def _reset(self, seeds: dict[int, int | None]) -> TimeStep:
+        results = [call_env(self.members[i].reset, seed=seed) for i, seed in seeds.items()]
+        check_playable(shown := self._reader.reset(results))
+        return shown
+
+
+class VectorEnvs(HostEnvs):
+    """A gymnasium vector env, in any autoreset mode."""
+
+    def __init__(self, env: Any, *, owned: bool) -> None:
+        from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+        super().__init__([env], env.num_envs, owned)
+        self._env, self._reader = env, Reader(env, env.num_envs)
+        # Gymnasium 1.3 shares `metadata` between vector envs, so the attribute is asked first.
+        mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+        if mode is None:
+            raise ValueError(
+                "env does not say when it resets; set env.metadata['autoreset_mode'] to a "
+                "gymnasium.vector.AutoresetMode"
+            )
+        mode = AutoresetMode(mode)
+        if mode is AutoresetMode.NEXT_STEP and not getattr(env.unwrapped, "shared_memory", True):
+            raise ValueError(
+                "an AsyncVectorEnv with shared_memory=False can reset twice in the next-step "
+                "autoreset mode; give it autoreset_mode='SameStep', or shared memory"
+            )
+        # These two can reset some envs on request, which saves the step that only resets.
+        obliges = type(env) in (SyncVectorEnv, AsyncVectorEnv)
+        self._conclude: Callable[[TimeStep, NDArray[np.bool_], Any], Outcome]
+        if mode is AutoresetMode.SAME_STEP:
+            self._conclude = self._after_same_step
+        elif mode is AutoresetMode.DISABLED or obliges:
+            self._conclude = self._reset_ended
+        else:
+            self._conclude = self._after_next_step
+        self.reset(None)
+
+    def reset(self, seed: int | None) -> TimeStep:
+        shown = take(self._reader.reset([call_env(self._env.reset, seed=seed)]), 0)
+        check_playable(shown)
+        self._ended = np.zeros(self.num_envs, bool)
+        return shown
+
+    def step(self, actions: NDArray[Any]) -> Outcome:
+        result = call_env(self._env.step, self._reader.actions(actions))
+        after = take(self._reader.step([result]), 0)
+        outcome = self._conclude(after, after.terminated | after.truncated, result[4])
+        check_playable(outcome.shown)
+        return outcome
+
+    def _after_same_step(self, given: TimeStep, ended: NDArray[np.bool_], info: Any) -> Outcome:
+        if not ended.any():
+            return Outcome(given, given, ended)
+        final, spaces = info["final_obs"], self.spec.observation
+        if getattr(final, "dtype", None) == np.object_:
+            rows = [final[i] if ended[i] else take(given.observation, i) for i in range(len(ended))]
+        else:  # Some native vector envs give a whole batch.
+            rows = [jax.tree.map(lambda _, x, i=i: x[i], spaces, final) for i in range(len(ended))]
+        last = given.replace(
+            observation=self._reader.observations(rows),
+            mask=take(self._reader.masks([info.get("final_info", {})]), 0),
+        )
+        no = np.zeros_like(ended)
+        fresh = given.replace(reward=np.zeros_like(given.reward), terminated=no, truncated=no)
+        return Outcome(_where(ended, last, given), _where(ended, fresh, given), ended)
+
+    def _reset_ended(self, after: TimeStep, ended: NDArray[np.bool_], info: Any) -> Outcome:
+        if not ended.any():
+            return Outcome(after, after, ended)
+        result = call_env(self._env.reset, options={"reset_mask": ended.copy()})
+        return Outcome(after, _where(ended, take(self._reader.reset([result]), 0), after), ended)
+
+    def _after_next_step(self, after: TimeStep, ended: NDArray[np.bool_], info: Any) -> Outcome:
+        reset, self._ended = self._ended, ended & ~self._ended
+        shown = after.replace(reward=np.where(reset, np.float32(0), after.reward))
+        return Outcome(after, shown, reset, ~reset)
+
+
+def _where(chosen: NDArray[np.bool_], tree: PyTree, other: PyTree) -> PyTree:
+    def pick(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+        return np.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b)
+
+    return jax.tree.map(pick, tree, other)

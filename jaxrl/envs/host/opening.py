@@ -1,0 +1,120 @@
+"""From what a user passes as a gymnasium env (an id, env, factory or vector env) to live envs."""
+
+import copy
+import inspect
+from typing import Any
+
+from jaxrl.envs import registry
+from jaxrl.envs.host.faults import call_env, raised_by_env
+from jaxrl.envs.host.live import HostEnvs, SingleEnvs, VectorEnvs, close_all, has_workers
+from jaxrl.types import Spec
+
+
+def is_hosted(env: Any) -> bool:
+    """Whether an `env` argument stands for envs that step on the host."""
+    if isinstance(env, str):
+        return not registry.is_built_in(env)
+    return is_instance(env) or (callable(env) and not registry.has_spec(env))
+
+
+def is_instance(env: Any) -> bool:
+    """Whether this is a live env with gymnasium's interface, single or vector."""
+    parts = ("reset", "step", "observation_space", "action_space")
+    has_all = not isinstance(env, type) and all(hasattr(env, part) for part in parts)
+    return has_all and not registry.has_spec(env) and not registry.is_gymnax(env)
+
+
+def is_vector(env: Any) -> bool:
+    """Whether a live env is a vector env."""
+    return hasattr(env, "single_action_space") and hasattr(env, "num_envs")
+
+
+def build(source: Any, **options: Any) -> Any:
+    """A live env: the source itself, or one made from its id, with `options`, or by calling it."""
+    if is_instance(source):
+        return source
+    if isinstance(source, str):
+        return registry.make(source, "gymnasium", **options)
+    env = call_env(source)
+    if not is_instance(env):
+        raise TypeError(
+            f"env, as a function, must return a gymnasium env or vector env, got {env!r}; a "
+            "functional env is passed as it is"
+        )
+    return env
+
+
+def open_envs(source: Any, num_envs: int | None = None) -> HostEnvs:
+    """Returns `num_envs` envs: by default one, or as many as a vector env has.
+
+    The result owns the envs that were made here, and not one that the caller passed.
+    """
+    envs, owned = [build(source)], not is_instance(source)
+    try:
+        if any(map(inspect.iscoroutinefunction, (envs[0].reset, envs[0].step))):
+            raise TypeError("env has a coroutine for a method; only jaxrl.async_run_episode awaits")
+        if is_vector(envs[0]):
+            if num_envs not in (None, envs[0].num_envs):
+                raise ValueError(f"num_envs is {num_envs}, but env has {envs[0].num_envs} envs")
+            return VectorEnvs(envs[0], owned=owned)
+        while len(envs) < (num_envs or 1):
+            envs.append(build(source))
+            check_apart(envs, f"num_envs is {num_envs}")
+        return SingleEnvs(envs, owned=owned)
+    except BaseException as error:
+        if owned or raised_by_env(error):
+            close_all(envs, after_error=True)
+        raise
+
+
+def spec_of(env: Any) -> Spec:
+    """The Spec of an env in any form that `train` takes. A gymnasium env is reset once."""
+    if isinstance(env, Spec):
+        return env
+    if not is_hosted(env):
+        return registry.resolve(env).spec
+    with open_envs(env) as envs:
+        return envs.spec
+
+
+def check_apart(envs: list[Any], reason: str) -> None:
+    """Refuses one env in two roles."""
+    if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
+        raise ValueError(
+            f"{reason}, which takes more than one env; pass an id, or a function that makes a new "
+            "env each time"
+        )
+
+
+def another(source: Any) -> Any:
+    """A source of envs like these that surely step apart from them, or None if there is none.
+
+    Only gymnasium's own classes are copied. A copy of any other might share a pipe or a simulator
+    with the original, and one that renders would share its window or its files.
+    """
+    if not is_instance(source):
+        return source
+    from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+    if type(source) is AsyncVectorEnv:
+        return source.env_fns[0]
+    if type(source) is SyncVectorEnv:
+        twin = build(source.env_fns[0])
+        if any(twin is env for env in source.envs):
+            return None
+    elif _is_gymnasiums(source) and source.render_mode is None:
+        try:
+            twin = copy.deepcopy(source)
+        except TypeError:  # It holds what cannot be copied, such as a generator or a file.
+            return None
+    else:
+        return None
+    return lambda: twin
+
+
+def _is_gymnasiums(env: Any) -> bool:
+    """Whether an env, and all that it wraps, is gymnasium's and steps in this process."""
+    if type(env).__module__.partition(".")[0] != "gymnasium" or has_workers(env):
+        return False
+    inner = [env.env] if env.unwrapped is not env else getattr(env, "envs", [])
+    return all(map(_is_gymnasiums, inner))

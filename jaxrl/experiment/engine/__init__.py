@@ -1,0 +1,1 @@
+"""What `train` does. All the state that changes during a run is here."""

@@ -1,0 +1,125 @@
+"""The arguments of `train`, and the checks of them that need no env and no data."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxrl._helpers.checks import INT32_MAX, check_choice, check_size
+from jaxrl.data import Episodes
+from jaxrl.experiment.engine import inheritance
+from jaxrl.experiment.engine.scoring import Evaluator, check_target_returns
+from jaxrl.experiment.run import Run
+from jaxrl.loggers import Logger
+from jaxrl.loops.learner import check_functions
+from jaxrl.loops.offline import Data
+
+BUDGETS = ("steps", "episodes", "epochs")
+SCHEDULE = ("num_envs", "warmup", "update_every", "num_updates")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """One call of `jaxrl.train`, which documents them."""
+
+    algorithm: Any
+    env: Any
+    data: Data | None
+    config: Any
+    steps: int | None
+    episodes: int | None
+    epochs: int | None
+    seed: int
+    seeds: int
+    sweep: Mapping[str, Any] | None
+    state: Any
+    prefill: Episodes | None
+    out: str | os.PathLike[str] | None
+    num_envs: int | None
+    warmup: int | None
+    update_every: int | None
+    num_updates: int | None
+    stream: bool | None
+    held_out: Episodes | float | None
+    eval_every: int | None
+    eval_episodes: int
+    eval_env: Any
+    eval_max_steps: int
+    target_returns: Sequence[float]
+    evaluators: Mapping[str, Evaluator] | None
+    callbacks: Sequence[Callable[[Run], Any]]
+    loggers: Sequence[Logger]
+    checkpoint_every: int | None
+    keep_best: str | None
+    devices: Sequence[Any] | None
+    split_batch: bool | None
+    progress: bool
+
+    def replace(self, **changes: Any) -> "Arguments":
+        return dataclasses.replace(self, **changes)
+
+
+def checked(call: Arguments) -> Arguments:
+    """Returns the arguments, with their numbers as Python's."""
+    if call.env is None and call.data is None:
+        raise TypeError("env is needed, or data")
+    check_functions(call.algorithm, "online" if call.data is None else "offline")
+    for name in ("Config", "init"):
+        if not callable(getattr(call.algorithm, name, None)):
+            raise TypeError(f"algorithm has no {name!r}, got {call.algorithm!r}")
+    counts = _checked_counts(call)
+    _check_hooks(call.evaluators or {}, call.callbacks, call.loggers)
+    _check_out(call.out, call.checkpoint_every)
+    check_choice("split_batch", call.split_batch, (None, True, False))
+    if not isinstance(call.keep_best, str | None):
+        raise TypeError(f"keep_best must be a key of the history, got {call.keep_best!r}")
+    if call.state is not None:
+        inheritance.check(call.state)
+    target_returns = check_target_returns(call.algorithm.policy, call.target_returns)
+
+    for name in ("stream", "epochs", "held_out") if call.data is None else ():
+        if getattr(call, name) is not None:
+            raise ValueError(f"{name} needs data")
+    for name in (*SCHEDULE, "episodes", "eval_env", "prefill") if call.data is not None else ():
+        if getattr(call, name) is not None:
+            raise ValueError(
+                f"{name} is for training in an env; with data, `steps` counts updates, and `env` "
+                "is the one to evaluate in"
+            )
+    sweep = {} if call.sweep is None else call.sweep
+    return call.replace(**counts, sweep=sweep, target_returns=target_returns)
+
+
+def _checked_counts(call: Arguments) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    optional = (*SCHEDULE, *BUDGETS, "eval_every", "checkpoint_every")
+    given = [name for name in optional if getattr(call, name) is not None]
+    for name in (*given, "seeds", "seed", "eval_episodes", "eval_max_steps"):
+        low = 0 if name in ("warmup", "seed", "eval_episodes") else 1
+        high = sys.maxsize if name in ("steps", "checkpoint_every") else INT32_MAX
+        check_size(
+            name, getattr(call, name), low, high - (counts["seeds"] - 1 if name == "seed" else 0)
+        )
+        counts[name] = int(getattr(call, name))
+    if len(budgets := [name for name in BUDGETS if name in given]) > 1:
+        raise ValueError(f"give {budgets[0]} or {budgets[1]}, not both")
+    return counts
+
+
+def _check_out(out: Any, checkpoint_every: int | None) -> None:
+    if out is None and checkpoint_every is not None:
+        raise ValueError("checkpoint_every needs out, the folder to save in")
+    if not isinstance(out, str | os.PathLike | None):
+        raise TypeError(f"out must be a path, got {out!r}")
+
+
+def _check_hooks(evaluators: Any, callbacks: Any, loggers: Any) -> None:
+    if not isinstance(evaluators, Mapping) or not all(
+        isinstance(name, str) and callable(function) for name, function in evaluators.items()
+    ):
+        raise TypeError(f"evaluators must map names to functions, got {evaluators!r}")
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise TypeError(f"callbacks must be a list of functions, got {callbacks!r}")
+    if not isinstance(loggers, Sequence) or isinstance(loggers, str):
+        raise TypeError(f"loggers must be a list, got {loggers!r}")

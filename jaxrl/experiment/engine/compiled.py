@@ -1,0 +1,163 @@
+"""The compiled functions through which `train` drives a loop for several members at once.
+
+They are at module level, and take the loop as an argument, so that a second `train` with other
+numbers or seeds compiles nothing. `mesh` is that of a Layout.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxrl._helpers.trees import take
+from jaxrl.experiment.engine import inheritance
+from jaxrl.experiment.engine.devices import each
+from jaxrl.loops import learner, offline, online, prefill
+from jaxrl.loops.evaluation import Evaluation, evaluate
+from jaxrl.types import Policy, PyTree, Spec, Transition
+
+Carry = learner.Carry | offline.Carry
+
+
+class Start(NamedTuple):
+    """What a member starts from. `learned` holds the arrays that it takes from a trained state."""
+
+    seed: Any
+    config: Any
+    learned: dict[str, Any]
+
+
+class Keys(NamedTuple):
+    """Everything random in a run comes from these, which depend on the seed alone."""
+
+    state: jax.Array
+    loop: jax.Array
+    evaluation: jax.Array
+
+    @classmethod
+    def of(cls, seed: Any) -> "Keys":
+        return cls(*jax.random.split(jax.random.key(seed), 3))
+
+
+def first_state(init: Callable[..., Any], spec: Spec, start: Start) -> Any:
+    """A member's state before any training, given the algorithm's `init`."""
+    state = init(Keys.of(start.seed).state, spec, start.config)
+    learner.check_state(state)
+    return inheritance.adopt(state, start.learned)
+
+
+@functools.partial(jax.jit, static_argnames="init")
+def start_one(init: Callable[..., Any], loop: Any, turns: Transition | None, start: Start) -> Carry:
+    """A member's first carry, with any `turns` in its buffer."""
+    carry = loop.init(Keys.of(start.seed).loop, first_state(init, loop.env.spec, start))
+    return carry if turns is None else prefill.fill(loop, carry, turns)
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "init"))
+def start(
+    mesh: Mesh | None, init: Callable[..., Any], loop: Any, turns: Transition | None, starts: Start
+) -> Carry:
+    """Each member's first carry."""
+    return each(mesh, functools.partial(start_one, init, loop, turns), starts)
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="carry")
+def advance(
+    loop: online.Online,
+    carry: learner.Carry,
+    length: jax.Array,
+    until: jax.Array | None,
+    clear: jax.Array,
+    mesh: Mesh | None,
+) -> Carry:
+    """Does `online.advance` in place, after emptying the tallies if asked to."""
+
+    def one(carry: learner.Carry) -> Carry:
+        return online.advance(loop, learner.clear(carry, clear), length, until)
+
+    return each(mesh, one, carry)
+
+
+@functools.partial(jax.jit, static_argnames=("init", "outline"))
+def start_offline(init: Callable[..., Any], outline: Any, spec: Spec, starts: Start) -> Carry:
+    """Each member's first carry, before the algorithm's `prepare`."""
+
+    def one(start: Start) -> Carry:
+        return offline.start(outline, Keys.of(start.seed).loop, first_state(init, spec, start))
+
+    return each(None, one, starts)
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="carry")
+def learn(
+    feed: offline.Feed, carry: offline.Carry, length: jax.Array, clear: jax.Array, mesh: Mesh | None
+) -> Carry:
+    """Does `offline.advance` in place."""
+    return each(mesh, lambda carry: offline.advance(feed, carry, length, clear), carry)
+
+
+@functools.partial(jax.jit, static_argnames=("function", "mesh"))
+def look(function: Callable[[Carry], PyTree], carry: Carry, mesh: Mesh | None) -> PyTree:
+    """Applies `state` or `figures` to each member's carry."""
+    return each(mesh, function, carry)
+
+
+def state(carry: Carry) -> Any:
+    """A copy of the algorithm's state."""
+    return jax.tree.map(jnp.copy, carry.state)
+
+
+def figures(carry: Carry) -> dict[str, Any]:
+    """The counts and tallies, whether the parameters are finite, and if the rate is 0 for good."""
+    # A config may hold an infinite number on purpose.
+    in_config = {id(leaf) for leaf in jax.tree.leaves(carry.state.config)}
+    finite = jnp.bool_(True)
+    for leaf in jax.tree.leaves(getattr(carry.state, "params", carry.state)):
+        if id(leaf) not in in_config and jnp.issubdtype(leaf.dtype, jnp.floating):
+            finite &= jnp.isfinite(leaf).all()
+    updates = getattr(carry.state, "updates", getattr(carry, "updates", carry.clock))
+    config, is_frozen = carry.state.config, jnp.bool_(False)
+    if getattr(config, "decay_updates", None) is not None:
+        is_frozen = (updates > config.decay_updates) & (getattr(config, "decay_to", 0) == 0)
+    found = {"finite": finite, "is_frozen": is_frozen, "metrics": carry.update_tally.summary()}
+    if isinstance(carry, offline.Carry):
+        return found | {"counts": {"updates": carry.clock}, "episodes": {}}
+    counts = {"updates": carry.updates, "episodes": carry.finished}
+    return found | {"counts": counts, "episodes": carry.episode_tally.summary()}
+
+
+@jax.jit
+def evaluation_key(seed: Any, turn: Any, index: Any) -> jax.Array:
+    """The key of one evaluation: `index` is 0 for the built-in one."""
+    return jax.random.fold_in(jax.random.fold_in(Keys.of(seed).evaluation, turn), index)
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "policy", "episodes", "max_steps"))
+def score(
+    mesh: Mesh | None,
+    policy: Callable[..., Policy],
+    env: Any,
+    states: Any,
+    seeds: jax.Array,
+    turns: jax.Array,
+    options: dict[str, jax.Array],
+    episodes: int,
+    max_steps: int,
+) -> Evaluation:
+    """Evaluates each member's policy in a functional env, without exploration.
+
+    `options` holds a vector for each further argument of `policy`. The result's axes are members,
+    the entries of those vectors (one, if there are none), and episodes.
+    """
+
+    def one(state: Any, seed: jax.Array, turn: jax.Array) -> Evaluation:
+        def play(options: dict[str, jax.Array]) -> Evaluation:
+            key, greedy = evaluation_key(seed, turn, 0), policy(state, explore=False, **options)
+            return evaluate(env, greedy, episodes=episodes, key=key, max_steps=max_steps)
+
+        return jax.vmap(play)(options) if options else take(play({}), None)
+
+    return each(mesh, one, states, seeds, turns)

@@ -1,0 +1,186 @@
+"""Which devices train which members, and moving their arrays there and back."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from jaxrl._helpers.checks import is_key
+from jaxrl._helpers.sharding import BATCH
+from jaxrl._helpers.trees import take
+from jaxrl.data.files import memory
+from jaxrl.data.summaries import size
+from jaxrl.types import PyTree
+
+MEMBERS = "members"
+# Unless asked for, a batch is split only as far as leaves each device this many rows.
+_ROWS_PER_DEVICE = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Some members on a mesh of (members, batch) devices, or with no mesh on the default device.
+
+    Every row of the mesh has as many members as the others, so the last may be there repeatedly.
+    """
+
+    count: int
+    mesh: Mesh | None
+
+    @property
+    def padded(self) -> int:
+        rows = 1 if self.mesh is None else self.mesh.shape[MEMBERS]
+        return -(-self.count // rows) * rows
+
+    def place(self, tree: PyTree) -> PyTree:
+        """Copies the members' arrays to their devices."""
+        if self.mesh is None:
+            # A CPU device may use a NumPy array's own memory, so that has to be a copy.
+            return jax.tree.map(through_words(lambda x: jax.device_put(np.array(x))), tree)
+        places = np.minimum(np.arange(self.padded), self.count - 1)
+        sharding = NamedSharding(self.mesh, jax.P(MEMBERS))
+
+        def place(leaf: Any) -> jax.Array:
+            leaf = np.asarray(leaf)
+
+            def shard(index: Any) -> Any:
+                return leaf[places[index[0]]]
+
+            return jax.make_array_from_callback((self.padded, *leaf.shape[1:]), sharding, shard)
+
+        return jax.tree.map(through_words(place), tree)
+
+    def share(self, tree: PyTree) -> PyTree:
+        """Gives every device all of some arrays."""
+        if self.mesh is None:
+            return tree
+        sharding = NamedSharding(self.mesh, jax.P())
+
+        def share(leaf: Any) -> jax.Array:
+            leaf = np.asarray(leaf, jnp.result_type(leaf))
+            return jax.make_array_from_callback(leaf.shape, sharding, lambda _: leaf)
+
+        return jax.tree.map(through_words(share), tree)
+
+    def fetch(self, tree: PyTree) -> PyTree:
+        """The members' arrays on the host, keys apart. With several hosts, all must call it."""
+
+        def fetch(leaf: jax.Array) -> Any:
+            if leaf.is_fully_addressable:
+                return np.asarray(leaf)[: self.count]
+            return multihost_utils.process_allgather(leaf, tiled=True)[: self.count]
+
+        return jax.tree.map(through_words(fetch), tree)
+
+
+def each(mesh: Mesh | None, function: Callable[..., PyTree], *trees: PyTree) -> PyTree:
+    """Maps a function over members. Each row of the mesh maps over its own, and waits for none."""
+
+    def locally(*trees: PyTree) -> PyTree:
+        if len(jax.tree.leaves(trees)[0]) > 1:
+            return jax.vmap(function)(*trees)
+        # For one member, `vmap` would only add selects to every loop.
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(*take(trees, 0)))
+
+    if mesh is None:
+        return locally(*trees)
+    rows = jax.P(MEMBERS)
+    mapped = jax.shard_map(
+        locally, mesh=mesh, in_specs=rows, out_specs=rows, axis_names={MEMBERS}, check_vma=False
+    )
+    return jax.lax.with_sharding_constraint(mapped(*trees), NamedSharding(mesh, rows))
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """The devices that a run may use, and how far it may split a batch."""
+
+    all: Sequence[Any]
+    most_parts: int = 1
+
+    @classmethod
+    def of(cls, devices: Any, split_batch: bool | None, batch_size: int | None) -> "Devices":
+        """Checks `train`'s arguments of these names."""
+        devices = jax.devices() if devices is None else devices
+        is_list = isinstance(devices, Sequence) and all(isinstance(d, jax.Device) for d in devices)
+        if not is_list or not devices or len(set(devices)) < len(devices):
+            raise TypeError(f"devices must list some of jax.devices(), each once, got {devices!r}")
+        hosts = {device.process_index for device in devices}
+        if hosts != {jax.process_index()} and len(hosts) < jax.process_count():
+            raise ValueError("devices must be this host's alone, or include some of every host's")
+        parts = (batch_size or 0) // _ROWS_PER_DEVICE if split_batch is None else 1
+        return cls(devices, (batch_size or len(devices)) if split_batch else max(parts, 1))
+
+    @property
+    def span_hosts(self) -> bool:
+        return any(device.process_index != jax.process_index() for device in self.all)
+
+    def together(self, count: int) -> Layout:
+        """The layout of members that take their turns together."""
+        return Layout(count, _mesh(self._grid(count)))
+
+    def apart(self, count: int) -> list[Layout]:
+        """A layout for each member."""
+        grid = self._grid(count)
+        return [Layout(1, _mesh(grid[None, i % len(grid)])) for i in range(count)]
+
+    def _grid(self, count: int) -> Any:
+        """Members come first, as they need no communication. A batch splits over what is left."""
+        total = len(self.all)
+        rows = -(-count // -(-count // total))
+        most = min(total // rows, self.most_parts)
+        parts = max(n for n in range(1, most + 1) if total % n == 0)
+        if self.span_hosts:  # A host with no device in the mesh could not take part.
+            rows = total // parts
+        return np.array(self.all[: rows * parts]).reshape(rows, parts)
+
+
+def check_fits(template: Any, layouts: Sequence[Layout]) -> None:
+    """Refuses carries that the devices cannot hold, given the shapes of all members'."""
+
+    def per_member(tree: PyTree) -> int:
+        return sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    # The host holds a copy of all members to save them, and CPU devices share its memory.
+    default = jax.local_devices()[0]
+    held: dict[Any, int] = {None: sum(layout.count for layout in layouts)}
+    for layout in layouts:
+        mesh = layout.mesh
+        for device in [default] if mesh is None else mesh.local_devices:
+            pool = device if device.memory_stats() else None
+            rows = 1 if mesh is None else mesh.shape[MEMBERS]
+            held[pool] = held.get(pool, 0) + layout.padded // rows
+    for pool, members in held.items():
+        stats = pool and pool.memory_stats()
+        free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else memory.available()
+        if (needed := members * per_member(template)) > free:
+            buffer = size(per_member(getattr(template, "buffer", None)))
+            raise ValueError(
+                f"this run needs {needed:,} bytes ({size(needed)}) on "
+                f"{pool or 'the host, with the copy that is saved'}, but {size(max(free, 0))} are "
+                f"free. Each seed's replay takes {buffer}; lower config.buffer_size, or train "
+                "fewer seeds at once"
+            )
+
+
+def _mesh(grid: Any) -> Mesh | None:
+    if grid.size == 1 and grid.item() == jax.local_devices()[0]:
+        return None
+    return Mesh(grid, (MEMBERS, BATCH), axis_types=(AxisType.Auto,) * 2)
+
+
+def through_words(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Has a function of arrays move keys too."""
+
+    def apply(leaf: Any) -> Any:
+        if not (hasattr(leaf, "dtype") and is_key(leaf)):
+            return function(leaf)
+        return jax.random.wrap_key_data(function(jax.random.key_data(leaf)), dtype=leaf.dtype)
+
+    return apply

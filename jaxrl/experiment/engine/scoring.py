@@ -1,0 +1,138 @@
+"""The evaluation that `train` makes after each iteration."""
+
+import contextlib
+import inspect
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._helpers.checks import check_number
+from jaxrl._helpers.trees import stack, take
+from jaxrl.envs.host import opening
+from jaxrl.envs.host.live import HostEnvs
+from jaxrl.envs.registry import resolve
+from jaxrl.experiment.engine import compiled
+from jaxrl.experiment.engine.devices import Layout
+from jaxrl.experiment.history import entries
+from jaxrl.experiment.history.history import Row
+from jaxrl.loops.evaluation import Evaluation
+from jaxrl.loops.host import acting
+from jaxrl.settings import as_arrays
+from jaxrl.types import Policy, Spec
+
+Evaluator = Callable[[Any, jax.Array], Any]
+
+
+class Scorer:
+    """Plays each member's policy, without exploration, in an env that it does not train in.
+
+    Args:
+        policy: The algorithm's `policy`.
+        env: A functional env, or open host envs.
+        episodes: How many episodes each member plays.
+        max_steps: Where an episode is cut.
+        target_returns: If any, the policy is asked for each of them, on the same episodes.
+        layout: Where the members play, in a functional env.
+    """
+
+    def __init__(
+        self,
+        policy: Callable[..., Policy],
+        env: Any,
+        episodes: int,
+        max_steps: int,
+        target_returns: Sequence[float],
+        layout: Layout,
+    ) -> None:
+        self._layout = layout
+        self._policy, self.episodes, self.max_steps = policy, episodes, max_steps
+        self._env = env if isinstance(env, HostEnvs) else as_arrays(env)
+        self.target_returns = target_returns
+        targets = np.array(target_returns, np.float32)
+        self._options: Any = {"target_return": targets} if target_returns else {}
+
+    def __call__(
+        self, state: Any, numbers: Sequence[int], turns: Sequence[int], wanted: Sequence[bool]
+    ) -> list[Evaluation | None]:
+        """Each wanted member's arrays, with axes for targets (one, if none) and episodes."""
+        limits, layout = (self.episodes, self.max_steps), self._layout
+        if not isinstance(self._env, HostEnvs):
+            inputs = state, np.array(numbers, np.int32), np.array(turns, np.int32)
+            inputs = inputs if layout.mesh is None else layout.place(inputs)
+            found = layout.fetch(
+                compiled.score(
+                    layout.mesh, self._policy, self._env, *inputs, self._options, *limits
+                )
+            )
+            return [take(found, i) if wanted[i] else None for i in range(len(numbers))]
+
+        def play(i: int) -> Evaluation:
+            own, key, played = take(state, i), compiled.evaluation_key(numbers[i], turns[i], 0), []
+            for target in range(len(self.target_returns) or 1):
+                policy = self._policy(own, explore=False, **take(self._options, target))
+                played.append(acting.play(self._env, policy, key, *limits))
+            return Evaluation(*stack(played))
+
+        return [play(i) if wanted[i] else None for i in range(len(numbers))]
+
+
+def add_evaluators(row: Row, evaluators: Mapping[str, Evaluator], state: Any, turn: int) -> None:
+    """Calls a user's evaluators on one member's state, and adds what they return to its row."""
+    for name, evaluator in evaluators.items():
+        # The key goes by name, so that adding an evaluator changes no other's draws.
+        key = compiled.evaluation_key(row["seed"], turn, np.uint32(zlib.crc32(name.encode())))
+        result = evaluator(state, key)
+        for entry, value in (result if isinstance(result, Mapping) else {name: result}).items():
+            is_numeric = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
+            if not is_numeric or np.ndim(value):
+                raise TypeError(
+                    f"evaluators[{name!r}] must return a number or a dict of numbers, "
+                    f"but its {entry!r} is {value!r}"
+                )
+            if f"evaluation/{entry}" in row:
+                raise ValueError(f"evaluators[{name!r}] returns {entry!r}, a name that is taken")
+            row[f"evaluation/{entry}"] = entries.number(value)
+
+
+def check_target_returns(policy: Callable[..., Policy], targets: Any) -> tuple[float, ...]:
+    """Checks an argument named `target_returns`, for an algorithm with this `policy`."""
+    if isinstance(targets, str) or np.ndim(targets) != 1:
+        raise TypeError(f"target_returns must be a list of numbers, got {targets!r}")
+    for target in targets:
+        check_number("each of target_returns", target)
+    given = tuple(float(str(target)) for target in targets)  # A float32 keeps its short form.
+    if len(set(given)) < len(given):
+        raise ValueError(f"target_returns has a number twice: {list(given)}")
+    try:
+        inspect.signature(policy).bind_partial(**{"target_return": 0} if given else {})
+    except TypeError:
+        raise TypeError(
+            "target_returns needs an algorithm whose policy takes `target_return`, such as "
+            "decision_transformer"
+        ) from None
+    return given
+
+
+def open_eval_env(
+    source: Any, spec: Spec, in_use: Sequence[HostEnvs], closing: contextlib.ExitStack
+) -> Any:
+    """Returns the env to evaluate in, after checking that a policy for `spec` can act there."""
+    env: Any
+    if opening.is_hosted(source):
+        env = closing.enter_context(opening.open_envs(source))
+        members = [member for envs in (*in_use, env) for member in envs.members]
+        opening.check_apart(members, "evaluation needs an eval_env that is not trained in")
+    else:
+        env = resolve(source)
+    if _form(env.spec) != _form(spec):
+        raise ValueError(f"eval_env has {env.spec}, but env has {spec}")
+    return env
+
+
+def _form(spec: Spec) -> Any:
+    """A spec, less the bounds of its observations."""
+    shapes = jax.tree.map(lambda s: (s.shape, s.dtype, getattr(s, "n", None)), spec.observation)
+    return shapes, spec.action, spec.masked, spec.num_agents

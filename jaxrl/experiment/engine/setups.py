@@ -1,0 +1,205 @@
+"""From the arguments of `train` to a loop: in an env, or on data."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.algorithms import tuned
+from jaxrl.data import Episodes
+from jaxrl.data.mixing import aligned, as_read
+from jaxrl.envs.host import opening
+from jaxrl.envs.host.live import HostEnvs
+from jaxrl.envs.registry import identify, resolve
+from jaxrl.experiment.engine import inheritance
+from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
+from jaxrl.experiment.engine.compiled import Start, first_state
+from jaxrl.experiment.engine.devices import Devices
+from jaxrl.experiment.engine.held_out import HeldOut, split
+from jaxrl.experiment.engine.runners import OfflineRunners, OnlineRunners, Runners
+from jaxrl.experiment.engine.scoring import open_eval_env
+from jaxrl.experiment.history.sweeps import Members, check_same_batches, checked_sweep
+from jaxrl.experiment.storage import descriptions
+from jaxrl.loops import learner, prefill
+from jaxrl.loops.host.online import Hosted, HostOnline
+from jaxrl.loops.learner import Learner
+from jaxrl.loops.offline import Offline, check_data
+from jaxrl.loops.online import Online
+from jaxrl.settings import as_arrays
+from jaxrl.types import Spec
+
+# The most copies of a gymnasium env that are made from its id, to evaluate an offline run.
+_EVAL_ENVS = 16
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What `train` needs to know of either kind of run.
+
+    Attributes:
+        config: The config, with the default filled in; in a sweep, the first member's.
+        members: The seeds and the sweep.
+        env: The run's env, if it has one.
+        arena: The env to evaluate in, if there is to be evaluation and there is one.
+        runners: A function from the devices to the members' Runners.
+        described: The stored form of the env, the data and the loop.
+        num_envs: The steps that one turn of the loop counts for.
+        idle_turns: The turns before the first update, as far as the settings tell.
+        tuned_steps: The budget of the tuned settings, if those are used.
+        held_out: What scores a state on the episodes that are not learned from.
+        batch_size: The examples in an update from data, if the sampler tells.
+        epoch: The updates that it takes to go through the data once, likewise.
+    """
+
+    config: Any
+    members: Members
+    env: Any
+    arena: Any
+    runners: Callable[[Devices], Runners]
+    described: dict[str, Any]
+    num_envs: int = 1
+    idle_turns: int = 0
+    tuned_steps: int | None = None
+    held_out: HeldOut | None = None
+    batch_size: int | None = None
+    epoch: int | None = None
+
+
+def online(call: Arguments, closing: contextlib.ExitStack) -> Setup:
+    """A run that learns in an env, given `train`'s arguments."""
+    algorithm, env, eval_env = call.algorithm, call.env, call.eval_env
+    schedule = {name: value for name in SCHEDULE if (value := getattr(call, name)) is not None}
+    hosts: list[HostEnvs] = []
+    loop: Learner
+    id: str | None
+    is_tunable, copies = call.config is None and call.state is None, call.num_envs
+    if copies is None and is_tunable and isinstance(env, str) and (preset := tuned(algorithm, env)):
+        copies = preset.loop.get("num_envs")
+    if opening.is_hosted(env):
+        hosts.append(closing.enter_context(opening.open_envs(env, copies)))
+        loop, id = HostOnline(algorithm, Hosted(hosts[0].spec)), hosts[0].origin[0]
+        schedule["num_envs"] = hosts[0].num_envs
+    else:
+        loop = Online(algorithm, env)
+        env, id = loop.env, identify(loop.env)
+
+    preset = tuned(algorithm, id) if is_tunable and id else None
+    if preset:
+        schedule = {**preset.loop, **schedule}
+    config, members = _members(call, preset.config if preset else call.config)
+    loop = loop.replace(env=as_arrays(loop.env), **schedule)
+    while hosts and len(hosts) < len(members):
+        hosts.append(closing.enter_context(opening.open_envs(env, copies)))
+        why = f"the sweep has {len(members)} members" if members.sweep else f"seeds is {call.seeds}"
+        opening.check_apart([member for envs in hosts for member in envs.members], why)
+
+    if call.eval_episodes and eval_env is None:
+        eval_env = opening.another(env)
+    arena = None
+    if call.eval_episodes and eval_env is not None:
+        arena = open_eval_env(eval_env, loop.env.spec, hosts, closing)
+    starts = _starts(call, loop.env.spec, config, members)
+    turns = None if call.prefill is None else prefill.arranged(loop, config, call.prefill)
+    apart = bool(hosts) or (call.episodes is not None and len(members) > 1)
+    return Setup(
+        config=config,
+        members=members,
+        env=env,
+        arena=arena,
+        runners=functools.partial(OnlineRunners, algorithm.init, loop, starts, turns, hosts, apart),
+        described={
+            "env": descriptions.describe_env(hosts[0] if hosts else env),
+            "loop": {name: getattr(loop, name) for name in SCHEDULE},
+        },
+        num_envs=loop.num_envs,
+        idle_turns=learner.turns(loop, max(loop.warmup, getattr(config, "batch_size", 0))),
+        tuned_steps=preset.steps if preset else None,
+    )
+
+
+def offline(call: Arguments, closing: contextlib.ExitStack) -> Setup:
+    """A run that learns from data, and takes its spaces from the env that it is evaluated in."""
+    algorithm, env = call.algorithm, call.env
+    data: Any = call.data
+    check_data(data)
+    config, members = _members(call, call.config)
+    if isinstance(data, Mapping):
+        data = as_read(data, getattr(algorithm, "DATASETS", {}))
+    arena: Any = None
+    if env is not None and opening.is_hosted(env):
+        copies = min(max(call.eval_episodes, 1), _EVAL_ENVS) if isinstance(env, str) else None
+        arena = closing.enter_context(opening.open_envs(env, copies))
+    elif env is not None:
+        arena = env = resolve(env)
+    if arena is not None:
+        data = _with_spec("data", data, arena.spec)
+    elif isinstance(learned_in := getattr(call.state, "spec", None), Spec):
+        data = _with_spec("data", data, learned_in, "state")
+    if isinstance(data, Mapping):
+        data = aligned("data", data)
+    held_out = None
+    if call.held_out is not None:
+        data, scored = split(data, call.held_out)
+        held_out = HeldOut(algorithm, config, scored, call.held_out)
+
+    spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
+    loop = Offline(algorithm, data, config, stream=call.stream)
+    check_same_batches(algorithm, config, members.sweep, data)
+    starts = _starts(call, spec, config, members)
+    where = {} if arena is None else {"env": descriptions.describe_env(arena)}
+    # A fingerprint reads all the data, and only a saved run is ever compared with one.
+    source = {} if call.out is None else descriptions.describe_data(data, spec)
+    size, batch_size = (getattr(loop._feed.sampler, name, None) for name in ("size", "batch_size"))
+    return Setup(
+        config=config,
+        members=members,
+        env=env,
+        arena=arena if call.eval_episodes else None,
+        runners=functools.partial(OfflineRunners, algorithm.init, loop, spec, starts),
+        described={**where, "data": source, "loop": {}},
+        held_out=held_out,
+        batch_size=batch_size,
+        epoch=-(-size // batch_size) if size and batch_size else None,
+    )
+
+
+def _with_spec(name: str, data: Any, spec: Spec, owner: str = "env") -> Any:
+    if not isinstance(data, Episodes):
+        return {key: _with_spec(f"{name}[{key!r}]", own, spec, owner) for key, own in data.items()}
+    try:
+        return data.with_spec(spec)
+    except ValueError as error:
+        raise ValueError(f"{name} does not fit {owner}: {error}") from None
+
+
+def _members(call: Arguments, config: Any) -> tuple[Any, Members]:
+    """The first member's config, and all members."""
+    kind = call.algorithm.Config
+    if call.state is not None and not _is_kind_of(call.state.config, kind):
+        raise TypeError(f"state is another algorithm's, from {type(call.state).__module__}")
+    if config is None:
+        config = kind() if call.state is None else inheritance.config_of(call.state, call.sweep)
+    elif isinstance(kind, type) and not isinstance(config, kind):
+        raise TypeError(f"config must be an instance of the algorithm's Config, got {config!r}")
+    seeds = list(range(call.seed, call.seed + call.seeds))
+    members = Members(seeds, checked_sweep(call.sweep, config))
+    return dataclasses.replace(config, **members.points[0]), members
+
+
+def _is_kind_of(config: Any, kind: Any) -> bool:
+    """Whether a config is an instance of a class, or was before a notebook's cell was run again."""
+    bases = [(base.__module__, base.__name__) for base in type(config).__mro__]
+    return not isinstance(kind, type) or (kind.__module__, kind.__name__) in bases
+
+
+def _starts(call: Arguments, spec: Spec, config: Any, members: Members) -> Start:
+    starts = Start(np.array(members.numbers, np.int32), members.configs(config), {})
+    if call.state is None:
+        return starts
+    fresh = jax.vmap(functools.partial(first_state, call.algorithm.init, spec))
+    template = jax.eval_shape(fresh, starts)
+    return starts._replace(learned=inheritance.learned(call.state, template, members))

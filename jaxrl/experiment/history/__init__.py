@@ -1,0 +1,1 @@
+"""A run's history, and the statistics, plots and summaries of it."""

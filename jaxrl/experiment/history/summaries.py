@@ -1,0 +1,34 @@
+"""How a run stands, in words."""
+
+import math
+
+from jaxrl.experiment.history.entries import target_keys
+from jaxrl.experiment.history.history import History
+from jaxrl.experiment.history.sweeps import name_of
+from jaxrl.ope.catalogue import ESTIMATORS
+
+
+def failures(history: History) -> dict[str, int]:
+    """The name of each member that diverged, and the step at which that showed."""
+    steps = [(label.pop("step"), label) for label in history.failed]
+    return {name_of(label): step for step, label in steps}
+
+
+def members(history: History) -> list[str]:
+    """Each member's latest score, with those of any targets and estimates on lines below it."""
+    failed, texts = failures(history), []
+    for label, row in zip(history.members.labels, history.latest, strict=False):
+        name, steps = name_of(label), f"after {row['step']:,} steps"
+        if name in failed:
+            lines = [f"failed, as it had diverged by step {failed[name]:,}"]
+        elif "evaluation/return_mean" in row:
+            lines = [f"greedy return {row['evaluation/return_mean']:.1f} {steps}"]
+            targets = target_keys(list(row)).items()
+            lines += [f"with a target of {target}: {row[key]:.1f}" for target, key in targets]
+        else:
+            lines = [f"loss {row.get('training/train_loss_mean', math.nan):.4g} {steps}"]
+        for own in [own for own in ESTIMATORS if f"evaluation/{own}" in row]:
+            value, low, high = (row[f"evaluation/{own}{end}"] for end in ("", "_low", "_high"))
+            lines.append(f"held out: {own} {value:.4g} ({low:.4g} to {high:.4g})")
+        texts.append(f"{name.capitalize()}: " + "\n  ".join(lines))
+    return texts

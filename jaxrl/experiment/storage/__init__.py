@@ -1,0 +1,1 @@
+"""A run on disk: its folder, its checkpoints, and descriptions of its settings."""

@@ -1,0 +1,101 @@
+"""Pytrees on disk, as arrays by name.
+
+Each part is a NumPy `.npz` file, which has a CRC-32 for every array, and which one host can write
+by itself. Orbax offers neither.
+"""
+
+import json
+import pathlib
+import zipfile
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._helpers.checks import is_key
+from jaxrl.data.files.places import drafting
+from jaxrl.types import PyTree
+
+_NOTES = "notes.json"
+
+
+def save(
+    path: pathlib.Path, parts: Mapping[str, PyTree], notes: Mapping[str, Any] | None = None
+) -> None:
+    """Writes pytrees that can be read back one by one. `path` appears whole, or not at all."""
+    with drafting(path) as draft:
+        draft.mkdir()
+        text = json.dumps(notes or {})
+        (draft / _NOTES).write_text(f"[{text}, {zlib.crc32(text.encode())}]")
+        for part, tree in parts.items():
+            with zipfile.ZipFile(draft / f"{part}.npz", "w") as archive:
+                for name, leaf in by_name(tree).items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                        np.save(file, _stored(leaf), allow_pickle=False)
+
+
+def notes(path: pathlib.Path) -> dict[str, Any]:
+    """What `save` was given."""
+    try:
+        found, checksum = json.loads((path / _NOTES).read_bytes())
+        if zlib.crc32(json.dumps(found).encode()) != checksum:
+            raise ValueError(f"{_NOTES} is not what was written")
+        return dict(found)
+    except (FileNotFoundError, ValueError, TypeError) as error:
+        raise ValueError(f"the checkpoint {path} is damaged: {error}") from None
+
+
+def restore(path: pathlib.Path, part: str, template: PyTree, config: Any = None) -> PyTree:
+    """Reads one pytree onto the host. It must have the names, shapes and dtypes of `template`.
+
+    A setting that is newer than the checkpoint is taken from `config`.
+    """
+    try:
+        with (path / f"{part}.npz").open("rb") as file:
+            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+    except PermissionError:
+        raise
+    except Exception as error:  # A changed byte can give an error of almost any class.
+        raise ValueError(f"the checkpoint {path} is damaged: in its {part}, {error}") from None
+
+    settings = by_name({"config": config})
+
+    def restored(name: str, like: Any) -> Any:
+        if name not in arrays and name in settings:
+            return np.full(like.shape, settings[name], like.dtype)
+        if name not in arrays:
+            raise ValueError(f"the checkpoint {path} has no {part}.{name}")
+        array: Any = np.asarray(arrays.pop(name))
+        wanted = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
+        if array.dtype.kind == "V" and array.dtype.itemsize == wanted.dtype.itemsize:
+            array = array.view(wanted.dtype)
+        if (array.shape, array.dtype) != (wanted.shape, wanted.dtype):
+            raise ValueError(
+                f"the checkpoint {path} has {part}.{name} as {array.dtype}{list(array.shape)}, "
+                f"but these settings make it {wanted.dtype}{list(wanted.shape)}"
+            )
+        return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
+
+    leaves = [restored(name, like) for name, like in by_name(template).items()]
+    if arrays:
+        raise ValueError(f"the checkpoint {path} has {part}.{min(arrays)}, which is not expected")
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+def by_name(tree: PyTree) -> dict[str, Any]:
+    """A pytree's leaves, by names such as `params.0.kernel`."""
+    leaves = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if name in leaves:
+            raise ValueError(f"two arrays would both be saved as {name!r}")
+        leaves[name] = leaf
+    return leaves
+
+
+def _stored(leaf: Any) -> Any:
+    """A key becomes its words, and a dtype that NumPy lacks, such as bfloat16, plain bytes."""
+    array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+    return array.view(f"V{array.dtype.itemsize}") if array.dtype.isbuiltin == 2 else array

@@ -1,0 +1,215 @@
+"""The files of a saved run. docs/resuming.md describes the format."""
+
+import contextlib
+import json
+import math
+import os
+import pathlib
+import shutil
+import socket
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from jaxrl._version import __version__
+from jaxrl.data.files.places import drafting
+from jaxrl.experiment.history.history import Row
+from jaxrl.experiment.storage import checkpoints
+from jaxrl.types import PyTree
+
+FORMAT, VERSION = "jaxrl.run", 1
+
+# What `settings` must hold.
+_SETTINGS = {
+    "algorithm": {"name": str, "built_in": bool},
+    "config": dict,
+    "loop": dict,
+    "seeds": list,
+    "sweep": dict,
+    "budget": str,
+}
+# It also holds one of these, or both.
+_SOURCES = {"env": {"name": str, "built_in": bool, "settings": dict}, "data": {"spaces": dict}}
+# The arguments of the last call of `train` that `options.json` keeps.
+OPTIONS = (
+    *("steps", "episodes", "epochs", "held_out", "checkpoint_every", "keep_best"),
+    *("eval_every", "eval_episodes", "eval_max_steps", "target_returns"),
+)
+
+
+class Folder:
+    """A run's settings, history and checkpoints."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = pathlib.Path(path).expanduser().absolute()
+        self._manifest = self.path / "run.json"
+        self._options = self.path / "options.json"
+        self._history = self.path / "history.jsonl"
+        self._checkpoints = self.path / "checkpoints"
+
+    def holds_run(self) -> bool:
+        """Whether a run has been started here."""
+        return self._manifest.is_file()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the folder, and keeps other writers out. The lock ends with its process."""
+        import filelock
+
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(f"out must be a folder, but {self.path} is a file")
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock, holder = filelock.FileLock(self.path / ".lock"), self.path / ".writer"
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            who = "another process"
+            with contextlib.suppress(OSError):
+                who = holder.read_text() or who
+            raise BlockingIOError(
+                f"{who} is training in {self.path}; wait for it, or choose another out"
+            ) from None
+        try:
+            with contextlib.suppress(OSError):
+                holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+            yield
+        finally:
+            holder.unlink(missing_ok=True)
+            lock.release()
+
+    def create(self, settings: Mapping[str, Any]) -> None:
+        """Starts a run here. Other files in the folder are left alone."""
+        for taken in (self._history, self._checkpoints):
+            if taken.exists():
+                raise FileExistsError(f"out has {taken} but no run.json; choose another folder")
+        manifest = {
+            "format": FORMAT,
+            "version": VERSION,
+            "written_by": {"jaxrl": __version__, "jax": jax.__version__},
+            "settings": settings,
+        }
+        _replace(self._manifest, json.dumps(manifest, indent=2) + "\n")
+
+    def read_settings(self) -> dict[str, Any]:
+        """Returns what `create` was given."""
+        if not self.holds_run():
+            raise FileNotFoundError(f"{self.path} holds no run: it has no run.json")
+        try:
+            manifest = json.loads(self._manifest.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{self._manifest} is damaged: {error}") from None
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise ValueError(f"{self._manifest} was not written by jaxrl")
+        self._check(manifest, {"version": int})
+        if manifest["version"] > VERSION:
+            raise ValueError(
+                f"{self._manifest} has format version {manifest['version']}, and this jaxrl reads "
+                f"up to {VERSION}; upgrade jaxrl"
+            )
+        self._check(manifest, {"settings": _SETTINGS})
+        present = [name for name in _SOURCES if name in manifest["settings"]] or ["env"]
+        self._check(manifest, {"settings": {name: _SOURCES[name] for name in present}})
+        settings = manifest["settings"]
+        for name, values in {**settings["sweep"], "seeds": settings["seeds"]}.items():
+            if not (isinstance(values, list) and {*map(type, values or [None])} <= {int, float}):
+                raise ValueError(f"{self._manifest} is damaged: its {name} are {values!r}")
+        return settings
+
+    def keep_options(self, options: Mapping[str, Any]) -> None:
+        """Notes how the run is being trained. A full disk is told of by the next save."""
+        with contextlib.suppress(OSError):
+            _replace(self._options, json.dumps(options, indent=2) + "\n")
+
+    def read_options(self) -> dict[str, Any]:
+        """What `keep_options` was last given, unchecked."""
+        try:
+            options = dict(json.loads(self._options.read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{self._options} is damaged: {error}; delete it") from None
+        return {name: options[name] for name in OPTIONS if name in options}
+
+    def _check(self, value: Any, schema: Any, name: str = "") -> None:
+        if not isinstance(value, dict if isinstance(schema, dict) else schema):
+            raise ValueError(f"{self._manifest} is damaged: {name[1:]} is {value!r}")
+        for key, inner in schema.items() if isinstance(schema, dict) else ():
+            self._check(value.get(key), inner, f"{name}.{key}")
+
+    def read_history(self) -> list[Row]:
+        """Returns the rows. A last line that a killed process left unfinished is not one."""
+        content = self._history.read_bytes() if self._history.exists() else b""
+        lines = content.rstrip(b"\0").split(b"\n")  # A power cut can leave zeros at the end.
+        rows = []
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            where = f"{self._history}, line {number},"
+            try:
+                row = json.loads(line)
+            except ValueError as error:
+                if number == len(lines) and b'{"'.startswith(line[:2]) and b"}" not in line:
+                    break
+                raise ValueError(f"{where} is not JSON in UTF-8: {error}") from None
+            if not isinstance(row, dict) or not {"step", "seed"} <= row.keys():
+                raise ValueError(f"{where} is not a row with a step and a seed")
+            for key, value in row.items():
+                if not isinstance(value, int if key in ("step", "seed") else int | float | None):
+                    raise ValueError(f"{where} has {value!r} as its {key}")
+            rows.append({key: math.nan if value is None else value for key, value in row.items()})
+        return rows
+
+    def append_history(self, rows: Iterable[Row]) -> None:
+        """Adds all the rows, or if that fails, none."""
+        length = self._history.stat().st_size
+        try:
+            with self._history.open("a", encoding="utf-8") as file:
+                file.write(_lines(rows))
+        except OSError:
+            os.truncate(self._history, length)
+            raise
+
+    def rewrite_history(self, rows: Iterable[Row]) -> None:
+        """Replaces all rows."""
+        _replace(self._history, _lines(rows))
+
+    def latest_checkpoint(self) -> tuple[int, pathlib.Path] | None:
+        """The steps, summed over seeds, and the place of the last whole checkpoint."""
+        return max(self._saved(), default=None)
+
+    def save_checkpoint(
+        self, step: int, parts: Mapping[str, PyTree], notes: Mapping[str, Any]
+    ) -> None:
+        """Writes a checkpoint, and only then removes the earlier ones."""
+        earlier = self._saved()
+        with self._history.open("ab") as history:
+            os.fsync(history.fileno())
+        self._remove_drafts()
+        checkpoints.save(self._checkpoints / str(step), parts, notes)
+        for _, path in earlier:
+            shutil.rmtree(path)
+
+    def _remove_drafts(self) -> None:
+        """Those of a process that was killed."""
+        for draft in self._checkpoints.glob(".*.tmp"):
+            shutil.rmtree(draft, ignore_errors=True)
+        for file in (self._manifest, self._options, self._history):
+            for draft in self.path.glob(f".{file.name}.*.tmp"):
+                draft.unlink()
+
+    def _saved(self) -> list[tuple[int, pathlib.Path]]:
+        return [
+            (int(path.name), path) for path in self._checkpoints.glob("*") if path.name.isdecimal()
+        ]
+
+
+def _lines(rows: Iterable[Row]) -> str:
+    # JSON has no NaN.
+    finite = ({k: v if math.isfinite(v) else None for k, v in row.items()} for row in rows)
+    return "".join(json.dumps(row) + "\n" for row in finite)
+
+
+def _replace(path: pathlib.Path, text: str) -> None:
+    with drafting(path) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -1,0 +1,73 @@
+"""All that a run needs to go on, and reading that from its folder."""
+
+import dataclasses
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxrl._helpers.alerts import Alerts
+from jaxrl.experiment.history.best import Best
+from jaxrl.experiment.history.history import Row
+from jaxrl.experiment.storage import checkpoints
+from jaxrl.experiment.storage.folder import Folder
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """A moment of a run.
+
+    Attributes:
+        steps: The steps of all members together.
+        state: The algorithm's state.
+        loop: The rest of the carries.
+        history: The rows up to that moment.
+        best: What `keep_best` has kept, if it is in use.
+    """
+
+    steps: int
+    state: Any
+    loop: Any
+    history: Sequence[Row]
+    best: Best | None
+
+
+def read(folder: Folder, state: Any, loop: Any, config: Any) -> Progress | None:
+    """The last checkpoint, given the shapes of its parts. With no `loop`, that is not read."""
+    while latest := folder.latest_checkpoint():
+        try:
+            return _read(folder, *latest, state, loop, config)
+        except ValueError:
+            if folder.latest_checkpoint() == latest:  # Otherwise a live run has just replaced it.
+                raise
+    return None
+
+
+def _read(
+    folder: Folder, steps: int, path: pathlib.Path, template: Any, loop: Any, config: Any
+) -> Progress:
+    count, history = len(jax.tree.leaves(template)[0]), folder.read_history()
+    # Rows past the checkpoint, and a set of rows that lacks some members, will be made again.
+    starts = range(0, len(history) - count + 1, count)
+    totals = [sum(row["step"] for row in history[i : i + count]) for i in starts]
+    history = history[: count * sum(total <= steps for total in totals)]
+
+    state = checkpoints.restore(path, "state", template, config)
+    best, notes = None, checkpoints.notes(path)
+    if len(history) < notes.get("rows", 0):
+        lost = (
+            f"{folder.path} has {len(history)} of the {notes['rows']} rows of history that it had"
+        )
+        if notes.get("best"):
+            raise ValueError(f"{lost}, so it is damaged: its best states have lost their rows")
+        Alerts()("history", lost)
+    if notes.get("best"):
+        best = Best(*notes["best"])
+        if best.rows:
+            kept = jax.device_put(checkpoints.restore(path, "best", template, config))
+            best = dataclasses.replace(best, state=kept)
+        if steps in totals:  # Those rows may have come after the checkpoint.
+            best = best.after(history, jax.device_put(state))
+    rest = None if loop is None else checkpoints.restore(path, "loop", loop)
+    return Progress(steps, state, rest, history, best)

@@ -1,0 +1,1 @@
+"""The loops that step an env from the host."""

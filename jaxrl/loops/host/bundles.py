@@ -1,0 +1,92 @@
+"""Pytrees as few arrays, for a compiled function that is called at every step.
+
+On a CPU a call costs a few microseconds for each array, more for one from NumPy or for a key, and
+more again to walk a pytree of dataclasses. For a small network that is more than the update.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._helpers.checks import is_key
+from jaxrl.data.buffers.packing import fits_a_word
+from jaxrl.types import PyTree
+
+# A larger leaf stays apart, so that it is updated in place.
+_MAX_JOINED_SIZE = 512
+
+
+class Bundle:
+    """Joins the small leaves of pytrees like `example` into one vector for each dtype."""
+
+    def __init__(self, example: PyTree) -> None:
+        leaves, self._structure = jax.tree.flatten(example)
+        self._leaves = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+        self._keys = [i for i, x in enumerate(leaves) if is_key(x)]
+        self._raw = [
+            jax.eval_shape(jax.random.key_data, x) if is_key(x) else x for x in self._leaves
+        ]
+        groups: dict[Any, list[int]] = {}
+        for i, x in enumerate(self._raw):
+            is_small = x.size <= _MAX_JOINED_SIZE
+            groups.setdefault(self._kind(x.dtype) if is_small else i, []).append(i)
+        self._groups = list(groups.values())
+
+    def pack(self, tree: PyTree) -> list[Any]:
+        """Returns the few arrays."""
+        leaves = jax.tree.leaves(tree)
+        for i in self._keys:
+            leaves[i] = jax.random.key_data(leaves[i])
+        return [
+            self._join([leaves[i] for i in group]) if group[1:] else leaves[group[0]]
+            for group in self._groups
+        ]
+
+    def unpack(self, arrays: list[Any]) -> PyTree:
+        """The inverse of `pack`. A leaf that stayed apart is not copied."""
+        leaves = {}
+        for group, array in zip(self._groups, arrays, strict=True):
+            ends = np.cumsum([self._raw[i].size for i in group])
+            for i, end in zip(group, ends, strict=True):
+                like = self._raw[i]
+                leaves[i] = (
+                    self._restore(array[end - like.size : end], like) if group[1:] else array
+                )
+        for i in self._keys:
+            leaves[i] = jax.random.wrap_key_data(leaves[i], dtype=self._leaves[i].dtype)
+        return jax.tree.unflatten(self._structure, [leaves[i] for i in range(len(leaves))])
+
+    def _kind(self, dtype: Any) -> str:
+        return str(dtype)
+
+    def _join(self, leaves: list[Any]) -> Any:
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        return (jnp if traced else np).concatenate(leaves, axis=None)
+
+    def _restore(self, part: Any, like: Any) -> Any:
+        return part.reshape(like.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(self._leaves)
+
+
+class Message(Bundle):
+    """A bundle from the host to the device, whose flags and 32-bit numbers share one vector."""
+
+    def _kind(self, dtype: Any) -> str:
+        return "word" if fits_a_word(dtype) else str(dtype)
+
+    def _join(self, leaves: list[Any]) -> Any:
+        if self._kind(leaves[0].dtype) != "word":
+            return super()._join(leaves)
+        words = [(x if x.itemsize == 4 else x.astype(np.uint32)).tobytes() for x in leaves]
+        return np.frombuffer(b"".join(words), np.uint32)
+
+    def _restore(self, part: Any, like: Any) -> Any:
+        part = part.view(like.dtype) if like.dtype.kind == "f" else part.astype(like.dtype)
+        return part.reshape(like.shape)
