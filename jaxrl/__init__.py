@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jaxrl.loops.evaluation import Evaluation, evaluate
     from jaxrl.loops.host.episodes import async_run_episode, run_episode
     from jaxrl.loops.policies import random_policy
-    from jaxrl.settings import Settings, static
+    from jaxrl.settings import Settings, setting, static
     from jaxrl.types import Box, Discrete, Features, Policy, Spec, TimeStep, Transition
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "random_policy",
     "record",
     "run_episode",
+    "setting",
     "static",
     "testing",
     "train",
@@ -71,7 +72,7 @@ _HOMES = {
     "loops.host.episodes": ("async_run_episode", "run_episode"),
     "loops.evaluation": ("Evaluation", "evaluate"),
     "loops.policies": ("random_policy",),
-    "settings": ("Settings", "static"),
+    "settings": ("Settings", "setting", "static"),
     "types": ("Box", "Discrete", "Features", "Policy", "Spec", "TimeStep", "Transition"),
 }
 

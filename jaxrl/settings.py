@@ -1,20 +1,57 @@
-"""Frozen pytrees of settings, and the checks that their fields share."""
+"""Frozen pytrees of settings."""
 
 import dataclasses
 import functools
+import inspect
 import numbers
+import textwrap
+from collections.abc import Callable, Mapping
 from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.core import FrozenDict
 
 from jaxrl._helpers.checks import is_key, suggesting
+from jaxrl._helpers.declarations import Declaration, annotation_of, declared
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Declares a field that shapes the compiled program: a size, a switch or a function."""
     return dataclasses.field(default=default, metadata={"pytree_node": False})
+
+
+def setting(
+    default: Any,
+    doc: str,
+    *,
+    low: float | None = None,
+    above: float | None = None,
+    high: float | None = None,
+    static: bool = False,
+    check: Callable[[str, Any], None] | None = None,
+) -> Any:
+    """Declares a field of `Settings` once: its check and its line in the docstring follow.
+
+    The field's annotation says what is checked: `float`, `int`, `bool`, `str`, a `Literal`, a
+    `Callable`, a `tuple[int, ...]` of such, or any of those or `None`.
+
+    Args:
+        default: The value if none is given.
+        doc: A sentence on what it means.
+        low: The least value of a number, or of each in a tuple.
+        above: What it must be greater than.
+        high: Its greatest value.
+        static: Whether it shapes the compiled program, as with `jaxrl.static`.
+        check: A further check, called with the field's name and its value, unless that is None
+            or is being traced.
+    """
+    if not isinstance(doc, str):
+        raise TypeError(f"doc must be a sentence, got {doc!r}")
+    declaration = Declaration(doc, low, above, high, static, check)
+    metadata = {"pytree_node": not static, "setting": declaration}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def is_static(field: dataclasses.Field[Any]) -> bool:
@@ -26,13 +63,16 @@ def is_static(field: dataclasses.Field[Any]) -> bool:
 class Settings:
     """Base class of configs and envs: a frozen dataclass that is also a pytree.
 
-    Fields are leaves, so they can be traced and swept, unless declared with `static`. A subclass
-    puts its checks in `validate`, which runs when a user builds or replaces an instance, and not
-    when JAX rebuilds one around tracers or placeholders.
+    Fields are leaves, so they can be traced and swept, unless declared static. Those declared with
+    `setting` are checked, and then `validate` runs, when a user builds or replaces an instance; but
+    not when JAX rebuilds one around tracers or placeholders.
     """
 
     def __init_subclass__(cls, *, kw_only: bool = False) -> None:
+        written = cls.__doc__
         dataclasses.dataclass(frozen=True, repr=False, kw_only=kw_only)(cls)
+        if declared(cls):
+            cls.__doc__ = _documented(cls, inspect.cleandoc(written or f"{cls.__name__}."))
         cls.__init__ = suggesting(cls.__init__, cls.__name__)  # type: ignore[method-assign]
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         leaves = [f.name for f in fields if not is_static(f)]
@@ -58,10 +98,15 @@ class Settings:
                         "field, or a tuple"
                     )
                 vars(self)[field.name] = _by_value(getattr(self, field.name))
+        for field, declaration in declared(self):
+            value = getattr(self, field.name)
+            if declaration.static and isinstance(value, Mapping):
+                vars(self)[field.name] = FrozenDict({k: _by_value(v) for k, v in value.items()})
+            declaration.verify(field.name, value, annotation_of(type(self), field))
         self.validate()
 
     def validate(self) -> None:
-        """Raises an error that names the field, if a setting is out of range."""
+        """Raises an error that names the field, if the settings do not go together."""
 
     def replace(self, **changes: Any) -> Self:
         """Returns a checked copy with some fields changed."""
@@ -76,6 +121,17 @@ class Settings:
         name, fields = _texts(self)
         lines = f"{name}(\n" + "".join(f"    {field},\n" for field in fields) + ")"
         printer.text(lines if len(repr(self)) > printer.max_width else repr(self))
+
+
+def _documented(cls: type, summary: str) -> str:
+    """A docstring with an entry for each declared field."""
+    entries = [
+        textwrap.fill(
+            f"{field.name}: {own.doc}", 96, subsequent_indent="    ", break_on_hyphens=False
+        )
+        for field, own in declared(cls)
+    ]
+    return f"{summary}\n\nAttributes:\n" + textwrap.indent("\n".join(entries), "    ") + "\n"
 
 
 def _texts(settings: Any) -> tuple[str, list[str]]:
@@ -94,6 +150,8 @@ def value_text(value: Any) -> str:
     if isinstance(value, functools.partial):
         keywords = (f"{name}={value_text(own)}" for name, own in value.keywords.items())
         return f"partial({', '.join([*map(value_text, (value.func, *value.args)), *keywords])})"
+    if isinstance(value, FrozenDict):
+        return "{" + ", ".join(f"{key!r}: {value_text(own)}" for key, own in value.items()) + "}"
     if callable(value) and hasattr(value, "__name__"):
         return value.__name__
     is_array = isinstance(value, np.ndarray | np.generic | jax.Array)

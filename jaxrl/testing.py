@@ -108,13 +108,14 @@ class _Case:
         key = jax.random.key(2)
         if self.data is not None:
             sampler = self.loop()._feed.sampler
-            return 1, sampler.gather(sampler.draw(key, 0))
+            return 1, jax.jit(lambda own: own.gather(own.draw(key, 0)))(sampler)
         loop, buffer = self.loop(), self.algorithm.buffer(self.config, self.env.spec)
         carry = self.carry(loop)
         while not carry.updates:
             assert carry.clock < _MOST_TURNS, f"no update came in {_MOST_TURNS} turns"
             carry, _ = loop.run(carry, 2)
-        return 2 * int(carry.clock), buffer.gather(carry.buffer, buffer.draw(carry.buffer, key))
+        sample = jax.jit(lambda stored: buffer.gather(stored, buffer.draw(stored, key)))
+        return 2 * int(carry.clock), sample(carry.buffer)
 
 
 def _init(case: _Case) -> None:
@@ -160,11 +161,11 @@ def _sweep(case: _Case) -> None:
     """Under `vmap` over seeds and the config's numbers, each member must learn as it does alone."""
     loop, steps = case.loop(), case.first_update[0] + 4
     carries = [case.carry(loop, 3), case.carry(loop, 4, case.other_config)]
-    both = jax.tree.map(lambda *x: jnp.stack(x), *carries)
+    both = jax.jit(lambda trees: jax.tree.map(lambda *x: jnp.stack(x), *trees))(carries)
     swept, metrics = jax.vmap(lambda carry: loop.run(carry, steps))(both)
     for i, carry in enumerate(carries):
         alone, its_metrics = loop.run(carry, steps)
-        _assert_close(take((swept.state, metrics), i), (alone.state, its_metrics))
+        _assert_close(take(_on_host((swept.state, metrics)), i), (alone.state, its_metrics))
 
 
 def _keys(case: _Case) -> None:
@@ -211,7 +212,7 @@ def _policy(case: _Case) -> None:
             legal = jax.vmap(pick, (None, 0))(shown.mask, actions - spec.action.start)
             assert legal.all(), "it takes an action that the mask rules out"
     rows, exported = (
-        rollout(case.env, greedy, length=2, key=key, num_envs=3),
+        jax.device_get(rollout(case.env, greedy, length=2, key=key, num_envs=3)),
         export(greedy, env=spec),
     )
     others = {}

@@ -4,8 +4,9 @@ import jax
 import numpy as np
 
 import jaxrl
+from jaxrl.algorithms import BUILT_IN
 from jaxrl.data import Episodes
-from tests.helpers import assert_identical
+from tests.helpers import TINY_CONFIGS, assert_identical
 
 LENGTHS = [3, 1, 2, 4]
 
@@ -59,6 +60,21 @@ def random_episodes(spec, lengths, seed=0):
         env=spec,
         **masks,
     )
+
+
+def tiny_case(name, **changes):
+    """A built-in algorithm's tiny config, a spec that it can act in, and a batch that it takes."""
+    algorithm, config = BUILT_IN[name], TINY_CONFIGS[name].replace(**changes)
+    spec = jaxrl.envs.make("CartPole-v1" if "dqn" in name else "Pendulum-v1").spec
+    data = random_episodes(spec, [5, 1, 7, 3])
+    if name == "ppo":
+        return config, spec, data.transitions.replace(log_prob=np.zeros(data.steps, np.float32))
+    sampler = algorithm.sampler(
+        config, dict.fromkeys(getattr(algorithm, "DATASETS", ()), data) or data
+    )
+    shapes = jax.eval_shape(sampler.draw, jax.random.key(0), 0)
+    firsts = jax.tree.map(lambda x: np.arange(x.size, dtype=x.dtype).reshape(x.shape), shapes)
+    return config, spec, sampler.gather(firsts)
 
 
 def assert_same(data, other):

@@ -46,6 +46,18 @@ TINY_DT = decision_transformer.Config(
 TINY_BC = bc.Config(hidden=(8,), batch_size=4)
 TINY_DILO = dilo.Config(hidden=(8,), batch_size=4)
 TINY_RECOIL = recoil.Config(hidden=(8,), batch_size=4)
+TINY_CONFIGS = {
+    "bc": TINY_BC,
+    "decision_transformer": TINY_DT,
+    "dilo": TINY_DILO,
+    "dqn": TINY,
+    "iql": TINY_IQL,
+    "logged_dqn": TINY_LOGGED,
+    "ppo": TINY_PPO,
+    "recoil": TINY_RECOIL,
+    "sac": TINY_SAC,
+    "td3": TINY_TD3,
+}
 
 
 def on_host(tree):

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import jax
-import numpy as np
 import pytest
 
 import jaxrl
@@ -128,10 +127,10 @@ def test_it_inspects_a_file_and_trains_on_it(tmp_path, monkeypatch, capsys):
     assert f"with a target of -900: {score:.1f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_it_imitates_from_two_files_as_train_does(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    demonstration = jaxrl.data.Episodes.from_arrays(observation=np.eye(5, 2), lengths=[5])
-    data = {"offline": counter(), "expert": demonstration}
+    data = {"offline": counter(), "expert": counter().without_actions()}
     for name, part in data.items():
         part.save(f"{name}.npz")
     flags = "--data offline.npz --expert expert.npz --config.hidden 8 --config.batch-size 4"

@@ -16,7 +16,9 @@ from bench.harness.page import with_summary
 from bench.harness.report import markdown
 from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN
-from tools import api_reference
+from jaxrl.experiment import training
+from jaxrl.experiment.engine.launching import launch
+from tools import api_reference, settings_tables
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -25,6 +27,18 @@ LINKING = [
     *sorted(ROOT.glob("docs/api/*.md")),
     *sorted(ROOT.glob("notebooks/*.ipynb")),
 ]
+# These pages assert what a run learns, or how far it gets.
+ASSERTING_PROGRESS = {
+    f"{name}.md" for name in ("bc", "changing", "imitation", "ope", "recoil", "resuming", "writing")
+}
+
+
+def briefly(call, *others):
+    """Trains until just past the tuned warm-ups, or for a few updates or one episode."""
+    limits = {"steps": 1100 if call.data is None else 20, "episodes": 1, "eval_episodes": 1}
+    capped = {name: min(own, most) for name, most in limits.items() if (own := getattr(call, name))}
+    every = call.eval_every or (None if call.epochs else limits["steps"] // 2)
+    return launch(call.replace(**capped, eval_every=every), *others)
 
 
 def text(page):
@@ -42,7 +56,9 @@ def examples(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, pytestconfig):
+    if page not in ASSERTING_PROGRESS and not pytestconfig.getoption("--full-budgets"):
+        monkeypatch.setattr(training, "launch", briefly)
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
@@ -102,7 +118,12 @@ def test_the_summary_has_each_race_s_fastest_rival_and_the_losses_first():
     ]
 
 
+def test_the_tables_of_settings_are_those_of_the_configs():
+    for path, page in settings_tables.pages().items():
+        assert path.read_text("utf-8") == page, "run `make docs`"
+
+
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_setting_is_documented(name):
     fields = [field.name for field in dataclasses.fields(BUILT_IN[name].Config)]
-    assert [f for f in fields if f"`{f}`" not in text(f"{name}.md") + text("replay.md")] == []
+    assert [field for field in fields if f"| `{field}` |" not in text(f"{name}.md")] == []

@@ -1,5 +1,7 @@
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxrl import Box, Discrete, Spec
+from jaxrl import Box, Discrete, Settings, Spec, setting
 from jaxrl.algorithms import dqn
 from jaxrl.networks import MLP
 
@@ -63,3 +65,50 @@ def test_static_parts_that_are_built_again_do_not_retrace():
 def test_a_bad_space_or_static_field_is_refused(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+def even(name, value):
+    if value % 2:
+        raise ValueError(f"{name} must be even")
+
+
+class Mine(Settings):
+    """My settings."""
+
+    rate: float = setting(0.5, "How fast.", above=0, high=1)
+    limit: "float | None" = setting(None, "How far.", low=0)
+    period: int = setting(2, "How often.", low=1, check=even)
+    sizes: tuple[int, ...] = setting((4,), "How large.", low=1, static=True)
+    switch: bool = setting(True, "Whether.", static=True)
+    kind: Literal["a", "b"] | Callable[[], None] = setting("a", "Which.", static=True)
+    function: Callable[[], None] = setting(print, "What.", static=True)
+    plain: float = 1.0
+
+
+def test_a_declared_setting_is_documented_and_is_a_leaf_unless_it_is_static():
+    assert Mine.__doc__.startswith("My settings.\n\nAttributes:\n    rate: How fast.\n    limit:")
+    mine = Mine(rate=np.array([0.1, 1]), limit=3, sizes=[1, 2], kind=print, plain="unchecked")
+    assert (len(jax.tree.leaves(mine)), mine.sizes) == (4, (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rate": 0}, "rate must be above 0"),
+        ({"rate": np.array([0.5, 2])}, "rate must be at most 1"),
+        ({"rate": None}, "rate must be a number"),
+        ({"limit": -1}, "limit must be at least 0"),
+        ({"period": 2.0}, "period must be an integer"),
+        ({"period": 3}, "period must be even"),
+        ({"sizes": 4}, "sizes must be a tuple"),
+        ({"sizes": (4, 0)}, "each of sizes must be at least 1"),
+        ({"sizes": (True,)}, "each of sizes must be an integer"),
+        ({"switch": "no"}, "switch must be one of True, False"),
+        ({"kind": "c"}, "kind, unless it is a function, must be one of 'a', 'b'"),
+        ({"function": "print"}, "function must be a function"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_declared_setting_is_checked_by_its_type_and_range(changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Mine(**changes)

@@ -72,11 +72,13 @@ def changed(**faults):
     return types.SimpleNamespace(**names | faults)
 
 
+@pytest.mark.slow
 def test_an_algorithm_that_is_not_made_of_our_classes_passes():
     check_algorithm(changed(), env="CartPole-v1")
     assert {check for check, _ in FAULTS} == set(CHECKS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("check", "faults"), FAULTS, ids=[check for check, _ in FAULTS])
 def test_a_fault_is_found(check, faults):
     with pytest.raises(AssertionError, match=f"the check '{check}' failed"):

@@ -20,7 +20,7 @@ import tyro
 import jaxrl
 from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN
-from jaxrl.algorithms.parts.normalizing import Normalizer
+from jaxrl.algorithms.parts.observations import Normalizer
 from jaxrl.data.files.tables.roles import ROLES
 from jaxrl.envs import registry
 from jaxrl.loops import learner, offline
@@ -31,7 +31,7 @@ SNAPSHOT = pathlib.Path(__file__).parents[1] / "tests" / "surface.txt"
 MODULES = (
     "jaxrl",
     "jaxrl.algorithms",
-    *(f"jaxrl.algorithms.{name}" for name in BUILT_IN),
+    *(f"jaxrl.algorithms.{name}" for name in [*BUILT_IN, "parts"]),
     *(
         f"jaxrl.{name}"
         for name in ["data", "envs", "loggers", "loops", "networks", "ope", "testing", "types"]
@@ -39,7 +39,7 @@ MODULES = (
 )
 # Users get these from functions, so their constructors are not public.
 _RETURNED = ("Comparison", "Episodes", "Estimate", "Evaluation", "Report", "Run", "Score")
-_RETURNED += ("Features", "State", "Tuned")
+_RETURNED += ("Features", "Minibatch", "Normalizer", "State", "Tuned")
 # What JAX and Flax put on a class, or call.
 _PLUMBING = ("name", "parent", "tree_flatten", "tree_unflatten", "scope")
 # A state's bookkeeping, which a later version may keep in another way.
@@ -82,7 +82,11 @@ def fields(cls: type) -> list[str]:
         names = [field.name for field in dataclasses.fields(cls)]
     else:
         names = list(getattr(cls, "_fields", _documented(cls)))
-    hidden = [*_PLUMBING, *BOOKKEEPING * (cls.__name__ == "State")]
+    hidden = [
+        *_PLUMBING,
+        *BOOKKEEPING * (cls.__name__ == "State"),
+        *["types"] * (cls is Normalizer),
+    ]
     names += [
         name for name in ("spec", "render_fps") if _is_constant(cls, name) and name not in names
     ]

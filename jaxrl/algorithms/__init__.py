@@ -9,11 +9,13 @@ from jaxrl.algorithms import (
     dqn,
     iql,
     logged_dqn,
+    parts,
     ppo,
     recoil,
     sac,
     td3,
 )
+from jaxrl.algorithms.parts.overriding import WatchedModule
 from jaxrl.algorithms.tuning import Tuned, tuned
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "dqn",
     "iql",
     "logged_dqn",
+    "parts",
     "ppo",
     "recoil",
     "sac",
@@ -44,3 +47,5 @@ BUILT_IN: dict[str, Any] = {
     "sac": sac,
     "td3": td3,
 }
+for _module in BUILT_IN.values():
+    _module.__class__ = WatchedModule

@@ -5,7 +5,7 @@
 ℓ is the squared error, or the cross-entropy for discrete actions. With `top_fraction` it is %BC.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
@@ -15,61 +15,51 @@ from flax import linen as nn
 from flax import struct
 
 from jaxrl._helpers import draws
-from jaxrl._helpers.checks import check_scalars
-from jaxrl.algorithms.parts import supervised
+from jaxrl.algorithms.parts import actions, common, optimizing, supervised
+from jaxrl.algorithms.parts.actions import (
+    action_size,
+    check_clonable,
+    encode_action,
+    predicted_action,
+    temperature_of,
+)
 from jaxrl.algorithms.parts.batches import check_windows
-from jaxrl.algorithms.parts.normalizing import Normalizer
+from jaxrl.algorithms.parts.initializing import initializer
+from jaxrl.algorithms.parts.observations import Normalizer, blank
+from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.data import Episodes, Window, WindowSampler
 from jaxrl.data.episodes import check_episodes
 from jaxrl.networks.dropout import Dropout, drop
-from jaxrl.networks.mlp import check_hidden, torch_init
-from jaxrl.settings import Settings, as_arrays, static
+from jaxrl.networks.mlp import torch_init
+from jaxrl.settings import Settings, setting
 from jaxrl.types import Distribution, Metrics, Policy, PyTree, Sampler, Spec, TimeStep
 
 __all__ = ["Config", "State", "init", "loss", "policy", "prepare", "sampler", "update"]
 
 
 class Config(Settings, kw_only=True):
-    """Behaviour cloning's settings.
+    """Behaviour cloning's settings."""
 
-    Attributes:
-        learning_rate: The optimiser's rate, after the warm-up.
-        warmup_updates: The updates over which the rate rises linearly.
-        decay_updates: If set, the rate also falls linearly over this many updates.
-        decay_to: The share of the rate that is left after that.
-        weight_decay: Decoupled, as in AdamW, on every parameter.
-        max_grad_norm: If set, gradients are clipped to this global norm.
-        dropout: The rate after each hidden layer.
-        context: K, the observations that the policy sees.
-        hidden: The widths of the hidden layers.
-        optimizer: A function from a learning rate to an optax optimiser.
-        encoder: A Flax module from a batch of observations to a vector each. By default images
-            go through the Nature CNN, and all else is flattened.
-        batch_size: Windows per update.
-        top_fraction: Learn from the best episodes only, up to this share of the steps.
-        anchor: Whether a uniformly drawn step starts its window, or ends it.
-        replacement: If false, training goes through all steps in a new order each epoch.
-    """
-
-    learning_rate: float = 1e-3
-    warmup_updates: int = 0
-    decay_updates: int | None = None
-    decay_to: float = 0.0
-    weight_decay: float = 1e-4
-    max_grad_norm: float | None = None
-    dropout: float = 0.1
-    context: int = static(default=1)
-    hidden: tuple[int, ...] = static(default=(256, 256))
-    optimizer: Callable[..., optax.GradientTransformation] = static(default=optax.adam)
-    encoder: nn.Module | None = static(default=None)
-    batch_size: int = static(default=256)
-    top_fraction: float = static(default=1.0)
-    anchor: Literal["start", "end"] = static(default="end")
-    replacement: bool = static(default=True)
-
-    def validate(self) -> None:
-        supervised.check_settings(self)
-        check_hidden(self.hidden)
+    learning_rate: float = common.learning_rate(1e-3, doc="The rate after the warm-up.")
+    warmup_updates: int = common.warmup_updates(0)
+    decay_updates: int | None = common.decay_updates(
+        None, doc="If set, the rate also falls linearly over this many updates from the start."
+    )
+    decay_to: float = common.decay_to(0.0)
+    weight_decay: float = common.weight_decay(1e-4)
+    max_grad_norm: float | None = common.max_grad_norm(None)
+    dropout: float = common.dropout(0.1, doc="The rate after each hidden layer.")
+    context: int = setting(
+        1, "K. Before an episode's start, observations are raw zeros.", low=1, static=True
+    )
+    hidden: tuple[int, ...] = common.hidden((256, 256))
+    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
+    encoder: nn.Module | None = common.encoder()
+    batch_size: int = common.batch_size(256, doc="Windows per update.")
+    top_fraction: float = common.top_fraction(1.0)
+    anchor: Literal["start", "end"] = common.anchor("end")
+    replacement: bool = common.replacement(True)
+    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("loss")
 
 
 class State(struct.PyTreeNode):
@@ -90,20 +80,13 @@ class State(struct.PyTreeNode):
     spec: Spec = struct.field(pytree_node=False)
 
 
+@initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`."""
-    if not isinstance(config, Config):
-        raise TypeError(f"config must be a bc.Config, got {config!r}")
-    supervised.check_spaces("bc", spec)
-    check_scalars("config", config)
-    return _init(key, spec, as_arrays(config))
-
-
-@jax.jit
-def _init(key: jax.Array, spec: Spec, config: Config) -> State:
+    check_clonable("bc", spec)
     encoder_key, network_key, key = jax.random.split(key, 3)
     state = State(
-        config=jax.tree.map(jnp.copy, config),
+        config=config,
         params=supervised.init_encoder(encoder_key, spec, config),
         optimizer_state=None,
         normalizer=Normalizer.neutral(spec),
@@ -111,9 +94,9 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
         key=key,
         spec=spec,
     )
-    features = supervised.features(state, state.params, supervised.blank(spec, 1, config.context))
+    features = supervised.features(state, state.params, blank(spec, 1, config.context))
     params = state.params | _network(state).init(network_key, features, None)["params"]
-    optimizer_state = as_arrays(config.optimizer(config.learning_rate).init(params))
+    optimizer_state = optimizing.first_state(config, params)
     return state.replace(params=params, optimizer_state=optimizer_state)
 
 
@@ -134,8 +117,9 @@ def sampler(config: Config, data: Episodes) -> Sampler:
     )
 
 
+@replaceable
 def loss(
-    params: PyTree, state: State, batch: Window, dropout_key: jax.Array | None = None
+    params: PyTree, state: State, batch: Window, dropout_key: Any = None
 ) -> tuple[jax.Array, Metrics]:
     """Returns the loss of `params` on a batch, and its metrics. Dropout is off without a key."""
     config, space = state.config, state.spec.action
@@ -150,10 +134,8 @@ def loss(
 
     features = supervised.features(state, params, batch.observation, encoder_key)
     outputs: Any = _network(state).apply({"params": params}, features, noise)
-    predicted = supervised.predicted_action(
-        space, outputs, None if batch.mask is None else batch.mask[:, -1]
-    )
-    target = supervised.encode_action(space, batch.action[:, -1])
+    predicted = predicted_action(space, outputs, None if batch.mask is None else batch.mask[:, -1])
+    target = encode_action(space, batch.action[:, -1])
     losses, errors = supervised.action_losses(space, predicted, target)
     return losses.mean(), {"loss": losses.mean(), "action_error": errors.mean()}
 
@@ -173,7 +155,7 @@ def update(state: State, batch: Window) -> tuple[State, Metrics]:
 def policy(state: State, *, explore: bool = False, temperature: Any = 1.0) -> Policy:
     """Returns the policy. With `explore`, it samples discrete actions at that temperature."""
     acting = state.replace(optimizer_state=None)
-    return _Cloned(acting, supervised.temperature_of(explore, temperature))
+    return _Cloned(acting, temperature_of(explore, temperature))
 
 
 class _Network(nn.Module):
@@ -193,7 +175,7 @@ class _Network(nn.Module):
 
 
 def _network(state: State) -> _Network:
-    return _Network(state.config.hidden, supervised.action_size(state.spec.action))
+    return _Network(state.config.hidden, action_size(state.spec.action))
 
 
 class _Cloned(Policy):
@@ -210,7 +192,7 @@ class _Cloned(Policy):
         state = self.state
         if state.config.context == 1:
             return ()
-        padding = supervised.features(state, state.params, supervised.blank(state.spec, 1))
+        padding = supervised.features(state, state.params, blank(state.spec, 1))
         return jnp.repeat(padding, state.config.context - 1, axis=0)
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
@@ -231,4 +213,4 @@ class _Cloned(Policy):
             memory = window[1:]
         outputs: Any = _network(state).apply({"params": state.params}, window[None], None)
         space = state.spec.action
-        return memory, supervised.distribution(space, outputs[0], timestep.mask, self.temperature)
+        return memory, actions.distribution(space, outputs[0], timestep.mask, self.temperature)

@@ -20,104 +20,85 @@ from flax import linen as nn
 from flax import struct
 
 from jaxrl._helpers import draws
-from jaxrl._helpers.checks import check_choice, check_number, check_scalars, check_size
-from jaxrl.algorithms.parts import supervised
+from jaxrl._helpers.checks import check_number, check_scalars
+from jaxrl.algorithms.parts import actions, common, optimizing, supervised
+from jaxrl.algorithms.parts.actions import (
+    action_size,
+    check_clonable,
+    encode_action,
+    predicted_action,
+    temperature_of,
+)
 from jaxrl.algorithms.parts.batches import check_windows
-from jaxrl.algorithms.parts.normalizing import Normalizer
+from jaxrl.algorithms.parts.initializing import initializer
+from jaxrl.algorithms.parts.observations import Normalizer, blank
+from jaxrl.algorithms.parts.overriding import is_built_in, replaceable
 from jaxrl.data import Episodes, Window, WindowSampler
 from jaxrl.data.episodes import check_episodes
 from jaxrl.networks import from_state_dict
 from jaxrl.networks.decision import DecisionNetwork, Prediction
 from jaxrl.networks.dropout import Dropout
-from jaxrl.settings import Settings, as_arrays, static
+from jaxrl.settings import Settings, setting
 from jaxrl.types import Discrete, Distribution, Metrics, Policy, PyTree, Sampler, Spec, TimeStep
 
 __all__ = [
-    "Config",
-    "Prediction",
-    "State",
-    "init",
-    "load_state_dict",
-    "loss",
-    "policy",
-    "predict",
-    "prepare",
-    "sampler",
-    "update",
-]
+    "Config", "Prediction", "State", "init", "load_state_dict", "loss", "policy", "predict",
+    "prepare", "sampler", "update",
+]  # fmt: skip
 
 # About how many entries the tokens of one part of a batch should have, on a CPU.
 _PART_ENTRIES = 2**17
 
 
 class Config(Settings, kw_only=True):
-    """Decision Transformer's settings. The defaults are the paper's, but for `return_scale`.
+    """Decision Transformer's settings. The defaults are the paper's, but for `return_scale`."""
 
-    Attributes:
-        learning_rate: The optimiser's rate, after the warm-up.
-        warmup_updates: The updates over which the rate rises linearly.
-        decay_updates: If set, the rate also falls linearly over this many updates.
-        decay_to: The share of the rate that is left after that.
-        weight_decay: Decoupled, as in AdamW, on every parameter.
-        max_grad_norm: If set, gradients are clipped to this global norm.
-        dropout: The rate on embeddings, attention weights and both branches of each block.
-        return_scale: What returns are divided by; by default the largest in the data.
-        context: K, the most steps that the model sees.
-        width: The size of a token.
-        layers: The transformer's blocks.
-        heads: The attention heads of each.
-        max_episode_steps: The rows of the timestep table. Later steps share its last.
-        predict_state: Whether a head also learns to predict the next observation.
-        predict_return: Whether a head also learns to predict the next return-to-go.
-        loss: A function from the predicted and the target `Prediction` to a loss for each step.
-        optimizer: A function from a learning rate to an optax optimiser.
-        encoder: A Flax module from a batch of observations to a vector each. By default images
-            go through the Nature CNN, and all else is flattened.
-        batch_size: Windows per update.
-        top_fraction: Learn from the best episodes only, up to this share of the steps.
-        delayed: Whether rewards count only at an episode's end, in training and when acting.
-        anchor: Whether a uniformly drawn step starts its window, or ends it.
-        replacement: If false, training goes through all steps in a new order each epoch.
-    """
-
-    learning_rate: float = 1e-4
-    warmup_updates: int = 10_000
-    decay_updates: int | None = None
-    decay_to: float = 0.0
-    weight_decay: float = 1e-4
-    max_grad_norm: float | None = 0.25
-    dropout: float = 0.1
-    return_scale: float | None = None
-    context: int = static(default=20)
-    width: int = static(default=128)
-    layers: int = static(default=3)
-    heads: int = static(default=1)
-    max_episode_steps: int = static(default=1000)
-    predict_state: bool = static(default=False)
-    predict_return: bool = static(default=False)
-    loss: Callable[[Prediction, Prediction], jax.Array] | None = static(default=None)
-    optimizer: Callable[..., optax.GradientTransformation] = static(default=optax.adam)
-    encoder: nn.Module | None = static(default=None)
-    batch_size: int = static(default=64)
-    top_fraction: float = static(default=1.0)
-    delayed: bool = static(default=False)
-    anchor: Literal["start", "end"] = static(default="start")
-    replacement: bool = static(default=True)
+    learning_rate: float = common.learning_rate(1e-4, doc="The rate after the warm-up.")
+    warmup_updates: int = common.warmup_updates(10_000)
+    decay_updates: int | None = common.decay_updates(
+        None, doc="If set, the rate also falls linearly over this many updates from the start."
+    )
+    decay_to: float = common.decay_to(0.0)
+    weight_decay: float = common.weight_decay(1e-4)
+    max_grad_norm: float | None = common.max_grad_norm(0.25)
+    dropout: float = common.dropout(
+        0.1, doc="The rate on embeddings, attention weights and both branches of each block."
+    )
+    return_scale: float | None = setting(
+        None, "What returns are divided by; by default the largest magnitude in the data.", above=0
+    )
+    context: int = setting(20, "K, the most steps that the model sees.", low=1, static=True)
+    width: int = setting(128, "The size of a token.", low=1, static=True)
+    layers: int = setting(3, "The transformer's blocks.", low=1, static=True)
+    heads: int = setting(1, "The attention heads of each.", low=1, static=True)
+    max_episode_steps: int = setting(
+        1000, "The rows of the timestep table. Later steps share its last.", low=1, static=True
+    )
+    predict_state: bool = setting(
+        False,
+        "Whether a head predicts the next observation, and adds its squared error.",
+        static=True,
+    )
+    predict_return: bool = setting(False, "The same for the next return-to-go.", static=True)
+    loss: Callable[[Prediction, Prediction], jax.Array] | None = setting(
+        None, "From the predicted and the target `Prediction` to a loss for each step.", static=True
+    )
+    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
+    encoder: nn.Module | None = common.encoder()
+    batch_size: int = common.batch_size(64, doc="Windows per update.")
+    top_fraction: float = common.top_fraction(1.0)
+    delayed: bool = setting(
+        False, "Whether rewards count only at an episode's end, also when acting.", static=True
+    )
+    anchor: Literal["start", "end"] = common.anchor("start")
+    replacement: bool = common.replacement(True)
+    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("loss")
 
     def validate(self) -> None:
-        supervised.check_settings(self)
-        if self.return_scale is not None:
-            check_number("return_scale", self.return_scale, above=0)
-        for name in ("width", "layers", "heads", "max_episode_steps"):
-            check_size(name, getattr(self, name))
         if self.width % self.heads:
             raise ValueError(
                 f"width must be a multiple of heads, got {self.width} and {self.heads}"
             )
-        for name in ("predict_state", "predict_return", "delayed"):
-            check_choice(name, getattr(self, name), (True, False))
-        if not (self.loss is None or callable(self.loss)):
-            raise TypeError(f"loss must be a function of two Predictions, got {self.loss!r}")
 
 
 class State(struct.PyTreeNode):
@@ -142,21 +123,14 @@ class State(struct.PyTreeNode):
     spec: Spec = struct.field(pytree_node=False)
 
 
+@initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`."""
-    if not isinstance(config, Config):
-        raise TypeError(f"config must be a decision_transformer.Config, got {config!r}")
-    supervised.check_spaces("decision_transformer", spec)
-    check_scalars("config", config)
-    return _init(key, spec, as_arrays(config))
-
-
-@jax.jit
-def _init(key: jax.Array, spec: Spec, config: Config) -> State:
+    check_clonable("decision_transformer", spec)
     encoder_key, network_key, key = jax.random.split(key, 3)
     scale = 1 if config.return_scale is None else config.return_scale
     state = State(
-        config=jax.tree.map(jnp.copy, config),
+        config=config,
         params=supervised.init_encoder(encoder_key, spec, config),
         optimizer_state=None,
         normalizer=Normalizer.neutral(spec),
@@ -166,11 +140,11 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
         key=key,
         spec=spec,
     )
-    states, step = supervised.features(state, state.params, supervised.blank(spec, 1, 1)), (1, 1)
-    actions = jnp.zeros((*step, supervised.action_size(spec.action)))
-    window = jnp.zeros(step), states, actions, jnp.zeros(step, jnp.int32), jnp.ones(step, bool)
+    states, step = supervised.features(state, state.params, blank(spec, 1, 1)), (1, 1)
+    taken = jnp.zeros((*step, action_size(spec.action)))
+    window = jnp.zeros(step), states, taken, jnp.zeros(step, jnp.int32), jnp.ones(step, bool)
     params = state.params | _network(state, states).init(network_key, *window)["params"]
-    optimizer_state = as_arrays(config.optimizer(config.learning_rate).init(params))
+    optimizer_state = optimizing.first_state(config, params)
     return state.replace(params=params, optimizer_state=optimizer_state)
 
 
@@ -204,8 +178,9 @@ def predict(state: State, batch: Window) -> Prediction:
     return _predict(state.params, state, _checked(state, batch), None)
 
 
+@replaceable
 def loss(
-    params: PyTree, state: State, batch: Window, dropout_key: jax.Array | None = None
+    params: PyTree, state: State, batch: Window, dropout_key: Any = None
 ) -> tuple[jax.Array, Metrics]:
     """Returns the loss of `params` on a batch, and its metrics. Dropout is off without a key."""
     batch = _checked(state, batch)
@@ -220,16 +195,11 @@ def update(state: State, batch: Window) -> tuple[State, Metrics]:
     `state_error` and `return_error` for those heads; `grad_norm`, before clipping; and
     `learning_rate`. All are from before the step.
     """
-    batch = _checked(state, batch)
-    (rows, context), steps = batch.valid.shape, batch.valid.sum()
-    seeds = draws.bits(jax.random.fold_in(state.key, state.updates), (rows,))
-
-    def gradient(part: tuple[Window, jax.Array]) -> tuple[PyTree, Metrics]:
-        return jax.grad(_share, has_aux=True)(state.params, state, *part, steps)
-
-    wanted = -(-rows * 3 * context * state.config.width // _PART_ENTRIES)
-    parts = max(n for n in range(1, wanted + 1) if rows % n == 0)
-    grads, metrics = supervised.summed_in_parts(gradient, (batch, seeds), parts)
+    dropout_key = jax.random.fold_in(state.key, state.updates)
+    if is_built_in(state.config, loss):
+        grads, metrics = _gradient_in_parts(state, batch, dropout_key)
+    else:  # A user's loss need not be a sum over windows.
+        grads, metrics = jax.grad(loss, has_aux=True)(state.params, state, batch, dropout_key)
     state, of_step = supervised.step(state, grads)
     return state, metrics | of_step
 
@@ -249,7 +219,7 @@ def policy(
     if target_return is not None:
         check_number("target_return", target)
         check_scalars("target_return", target)
-    temperature = supervised.temperature_of(explore, temperature)
+    temperature = temperature_of(explore, temperature)
     acting = state.replace(optimizer_state=None)
     return _Conditioned(acting, jnp.asarray(target, jnp.float32), temperature)
 
@@ -268,14 +238,14 @@ def load_state_dict(state: State, state_dict: Mapping[str, Any]) -> State:
 
 def _network(state: State, states: jax.Array) -> DecisionNetwork:
     config, space = state.config, state.spec.action
-    observed = jax.eval_shape(lambda: supervised.entries(state, supervised.blank(state.spec)))
+    observed = jax.eval_shape(lambda: supervised.entries(state, blank(state.spec)))
     return DecisionNetwork(
         width=config.width,
         layers=config.layers,
         heads=config.heads,
         timesteps=config.max_episode_steps,
         features=states.shape[-1],
-        actions=supervised.action_size(space),
+        actions=action_size(space),
         discrete=isinstance(space, Discrete),
         predicted_state=observed.size if config.predict_state else 0,
         predict_return=config.predict_return,
@@ -294,10 +264,10 @@ def _predict(params: PyTree, state: State, batch: Window, seeds: jax.Array | Non
     if seeds is not None:
         noise, key = Dropout(seeds, state.config.dropout), jax.random.key(seeds[0])
     states = supervised.features(state, params, batch.observation, key)
-    actions = supervised.encode_action(space, batch.action)
-    window = batch.return_to_go / state.return_scale, states, actions, batch.timestep, batch.valid
+    taken = encode_action(space, batch.action)
+    window = batch.return_to_go / state.return_scale, states, taken, batch.timestep, batch.valid
     outputs: Any = _network(state, states).apply({"params": params}, *window, noise)
-    return outputs.replace(action=supervised.predicted_action(space, outputs.action, batch.mask))
+    return outputs.replace(action=predicted_action(space, outputs.action, batch.mask))
 
 
 def _share(
@@ -305,7 +275,7 @@ def _share(
 ) -> tuple[jax.Array, Metrics]:
     """What some windows add to the loss and the metrics of a batch with `steps` unpadded steps."""
     config, predicted = state.config, _predict(params, state, batch, seeds)
-    target = Prediction(supervised.encode_action(state.spec.action, batch.action))
+    target = Prediction(encode_action(state.spec.action, batch.action))
     losses, error = supervised.action_losses(state.spec.action, predicted.action, target.action)
     values = {"action_error": error}
     if config.predict_state:
@@ -331,6 +301,19 @@ def _share(
         k: jnp.where(batch.valid, v, 0).sum() / jnp.maximum(steps, 1) for k, v in values.items()
     }
     return means["loss"], means
+
+
+def _gradient_in_parts(state: State, batch: Window, dropout_key: jax.Array) -> PyTree:
+    """That of `loss`, with its metrics. A CPU takes the batch in parts that fit its cache."""
+    batch = _checked(state, batch)
+    (rows, context), steps = batch.valid.shape, batch.valid.sum()
+
+    def gradient(part: tuple[Window, jax.Array]) -> tuple[PyTree, Metrics]:
+        return jax.grad(_share, has_aux=True)(state.params, state, *part, steps)
+
+    wanted = -(-rows * 3 * context * state.config.width // _PART_ENTRIES)
+    parts = max(n for n in range(1, wanted + 1) if rows % n == 0)
+    return supervised.summed_in_parts(gradient, (batch, draws.bits(dropout_key, (rows,))), parts)
 
 
 class _Memory(struct.PyTreeNode):
@@ -367,7 +350,7 @@ class _Conditioned(Policy):
     ) -> tuple[_Memory, jax.Array, jax.Array]:
         network, memory, distribution = self._look(memory, timestep)
         action = distribution.sample(key)
-        encoded = supervised.encode_action(self.state.spec.action, action)
+        encoded = encode_action(self.state.spec.action, action)
         tokens = jnp.concatenate([memory.tokens, network.tokens(memory.steps, actions=encoded)])
         memory = memory.replace(tokens=tokens[3:], steps=memory.steps + 1)
         return memory, action, distribution.log_prob(action)
@@ -383,7 +366,7 @@ class _Conditioned(Policy):
         tokens = jnp.concatenate([memory.tokens, network.tokens(memory.steps, left, features)])
         valid = state.config.context - 1 - np.arange(len(tokens)) // 3 <= memory.steps
         outputs = network.last_action(tokens, valid)
-        distribution = supervised.distribution(
+        distribution = actions.distribution(
             state.spec.action, outputs, timestep.mask, self.temperature
         )
         return network, memory.replace(tokens=tokens, earned=earned), distribution

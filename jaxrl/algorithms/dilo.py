@@ -20,7 +20,7 @@ The baseline b is fitted to V by least squares, so the second term compares acti
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -28,35 +28,30 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl._helpers.checks import check_choice, check_number, check_scalars
-from jaxrl.algorithms.parts import actors, imitation, schedules, supervised
-from jaxrl.algorithms.parts.batches import future, mean_loss
-from jaxrl.algorithms.parts.imitation import Batch, descend
-from jaxrl.algorithms.parts.normalizing import Normalizer, input_spaces, inputs, prepared
+from jaxrl.algorithms.parts import actors, common, imitation, networks, optimizing
+from jaxrl.algorithms.parts.actions import check_clonable, encode_action
+from jaxrl.algorithms.parts.batches import mean_loss
+from jaxrl.algorithms.parts.imitation import Batch
+from jaxrl.algorithms.parts.initializing import initializer
+from jaxrl.algorithms.parts.observations import (
+    Normalizer,
+    input_spaces,
+    normalized,
+    with_statistics,
+)
+from jaxrl.algorithms.parts.optimizing import descend
+from jaxrl.algorithms.parts.overriding import replaceable
+from jaxrl.algorithms.parts.targets import future, move_targets
 from jaxrl.data import Episodes, TripleSampler
-from jaxrl.networks import MLP
 from jaxrl.networks.function import Function
-from jaxrl.settings import Settings, as_arrays, static
+from jaxrl.settings import Settings, setting
 from jaxrl.types import Discrete, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
-    "DATASETS",
-    "Config",
-    "State",
-    "actor_loss",
-    "backward_loss",
-    "conjugate",
-    "diagnose",
-    "forward_loss",
-    "init",
-    "initial_loss",
-    "orthogonal_part",
-    "policy",
-    "prepare",
-    "sampler",
-    "update",
-    "values",
-]
+    "DATASETS", "Config", "State", "actor_loss", "backward_loss", "conjugate", "diagnose",
+    "forward_loss", "init", "initial_loss", "orthogonal_part", "policy", "prepare", "sampler",
+    "update", "values",
+]  # fmt: skip
 
 DATASETS = {"offline": "actions", "expert": "observations"}
 
@@ -65,60 +60,45 @@ _TRIPLE = ("next_observation", "next_next_observation", "terminated")
 
 
 class Config(Settings, kw_only=True):
-    """DILO's settings.
+    """DILO's settings."""
 
-    Attributes:
-        learning_rate: The rate of the values and the baseline.
-        actor_learning_rate: The actor's first rate.
-        decay_updates: If set, the actor's rate falls along a cosine over this many updates.
-        decay_to: The share of that rate that is left afterwards.
-        discount: γ.
-        target_rate: How far the targets move after each update.
-        divergence_weight: λ.
-        expert_share: β, the expert's share of the mixture that is matched.
-        backward_weight: η.
-        inverse_temperature: τ. The higher it is, the more the actor prefers high scores.
-        advantage_weight: κ, in relative scores.
-        max_weight: The cap on the actor's weights.
-        weighting: Whether scores are relative to the batch and to a baseline, or are the values.
-        terminals: Whether the sampler yields the steps that terminated.
-        normalize_observations: Whether inputs are standardised by the offline data's statistics.
-        optimizer: A function from a learning rate to an optax optimiser.
-        hidden: The widths of each default network's hidden layers.
-        actor: A Flax module from observations to actions before their tanh, or to logits.
-        value: A Flax module from the pair (observations, next observations) to one value.
-        baseline: A Flax module from observations to one value, for relative scores.
-        batch_size: Rows per update from each of the two datasets.
-    """
-
-    learning_rate: float = 3e-4
-    actor_learning_rate: float = 1e-3
-    decay_updates: int | None = 1_000_000
-    decay_to: float = 0.0
-    discount: float = 0.99
-    target_rate: float = 0.005
-    divergence_weight: float = 0.8
-    expert_share: float = 0.5
-    backward_weight: float = 0.5
-    inverse_temperature: float = 4.0
-    advantage_weight: float = 1 / 3
-    max_weight: float = 10_000.0
-    weighting: Literal["relative", "absolute"] = static(default="relative")
-    terminals: bool = static(default=True)
-    normalize_observations: bool = static(default=True)
-    optimizer: Callable[..., optax.GradientTransformation] = static(default=optax.adam)
-    hidden: tuple[int, ...] = static(default=(256, 256))
-    actor: nn.Module | None = static(default=None)
-    value: nn.Module | None = static(default=None)
-    baseline: nn.Module | None = static(default=None)
-    batch_size: int = static(default=1024)
+    learning_rate: float = common.learning_rate(
+        3e-4, doc="The rate of the values and the baseline."
+    )
+    actor_learning_rate: float = common.actor_learning_rate(1e-3)
+    decay_updates: int | None = common.actor_decay_updates(1_000_000)
+    decay_to: float = common.decay_to(0.0)
+    max_grad_norm: float | None = common.max_grad_norm(None)
+    discount: float = common.discount(0.99)
+    target_rate: float = common.target_rate(0.005)
+    divergence_weight: float = setting(0.8, "λ.", above=0, high=1)
+    expert_share: float = setting(0.5, "β, the expert's share of the mixture.", above=0, high=1)
+    backward_weight: float = setting(0.5, "η.", low=0)
+    inverse_temperature: float = setting(4.0, "τ: how much the actor prefers high scores.", low=0)
+    advantage_weight: float = common.advantage_weight(1 / 3)
+    max_weight: float = common.max_weight(10_000.0)
+    weighting: Literal["relative", "absolute"] = setting(
+        "relative", 'Whether scores are "relative" to the batch, or "absolute".', static=True
+    )
+    terminals: bool = setting(True, "Whether the steps that terminated are drawn.", static=True)
+    normalize_observations: bool = common.normalize_observations(
+        True, doc="Whether observations are standardised by the offline data's statistics."
+    )
+    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
+    hidden: tuple[int, ...] = common.hidden((256, 256))
+    actor: nn.Module | None = common.network(
+        "From observations to logits, or to actions before a tanh."
+    )
+    value: nn.Module | None = common.network("From (observations, next observations) to a value.")
+    baseline: nn.Module | None = common.network(
+        "From observations to a value, for relative scores."
+    )
+    batch_size: int = common.batch_size(1024, doc="Rows per update from each of the two datasets.")
+    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
+        "forward_loss", "backward_loss", "initial_loss", "actor_loss"
+    )
 
     def validate(self) -> None:
-        imitation.check_settings(self, networks=("actor", "value", "baseline"))
-        for name in ("divergence_weight", "expert_share"):
-            check_number(name, getattr(self, name), high=1, above=0)
-        check_number("backward_weight", self.backward_weight, 0)
-        check_choice("terminals", self.terminals, (True, False))
         if self.baseline is not None and self.weighting != "relative":
             raise ValueError("baseline is a network that is used only with weighting='relative'")
 
@@ -145,28 +125,20 @@ class State(struct.PyTreeNode):
     spec: Spec = struct.field(pytree_node=False)
 
 
+@initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`. The targets start as copies."""
-    if not isinstance(config, Config):
-        raise TypeError(f"config must be a dilo.Config, got {config!r}")
-    supervised.check_spaces("dilo", spec)
-    check_scalars("config", config)
-    return _init(key, spec, as_arrays(config))
-
-
-@jax.jit
-def _init(key: jax.Array, spec: Spec, config: Config) -> State:
+    check_clonable("dilo", spec)
     key, actor_key, baseline_key, *keys = jax.random.split(key, 5)
     twins = {name: _value(config, spec, None).init(k) for name, k in zip(_TWINS, keys, strict=True)}
-    params = {"value": twins, "actor": _actor(config, spec, None).init(actor_key)}
+    params = {"value": twins, "actor": networks.actor(config, spec, None).init(actor_key)}
     if config.weighting == "relative":
         params["baseline"] = _baseline(config, spec, None).init(baseline_key)
-    optimizer = config.optimizer(config.learning_rate)
     return State(
-        config=jax.tree.map(jnp.copy, config),
+        config=config,
         params=params,
-        target_params=jax.tree.map(jnp.copy, twins),
-        optimizer_state={name: as_arrays(optimizer.init(part)) for name, part in params.items()},
+        target_params=twins,
+        optimizer_state=optimizing.first_states(config, params),
         normalizer=Normalizer.neutral(spec),
         updates=jnp.int32(0),
         key=key,
@@ -174,9 +146,10 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     )
 
 
-def prepare(state: State, data: Mapping[str, Episodes]) -> State:
+def prepare(state: State, data: Mapping[str, Episodes]) -> Any:
     """Takes the offline observations' statistics, if `normalize_observations`."""
-    return cast(State, prepared(state, imitation.checked_data("dilo", data, DATASETS)["offline"]))
+    offline = imitation.checked_data("dilo", data, DATASETS)["offline"]
+    return with_statistics(state, offline)
 
 
 def sampler(config: Config, data: Mapping[str, Episodes]) -> Sampler:
@@ -199,8 +172,9 @@ def conjugate(y: jax.Array) -> jax.Array:
     return y * ratio - (ratio - 1) ** 2
 
 
+@replaceable
 def forward_loss(
-    params: PyTree, state: State, batch: Batch, dropout_key: jax.Array | None = None
+    params: PyTree, state: State, batch: Batch, dropout_key: Any = None
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """Returns L_f for both twins' `params`, and each part's Vᵢ(s, s′)."""
     residuals, v = {}, {}
@@ -211,9 +185,8 @@ def forward_loss(
     return _divergence(state.config, batch, residuals), v
 
 
-def backward_loss(
-    params: PyTree, state: State, batch: Batch, dropout_key: jax.Array | None = None
-) -> jax.Array:
+@replaceable
+def backward_loss(params: PyTree, state: State, batch: Batch, dropout_key: Any = None) -> jax.Array:
     """Returns L_b for both twins' `params`."""
     residuals = {}
     for part, rows in batch.items():
@@ -223,9 +196,8 @@ def backward_loss(
     return state.config.backward_weight * _divergence(state.config, batch, residuals)
 
 
-def initial_loss(
-    params: PyTree, state: State, batch: Batch, dropout_key: jax.Array | None = None
-) -> jax.Array:
+@replaceable
+def initial_loss(params: PyTree, state: State, batch: Batch, dropout_key: Any = None) -> jax.Array:
     """Returns L_0 for both twins' `params`."""
     v = _twins(state, params, _first_pair(batch["offline"]), dropout_key)
     return (1 - state.config.divergence_weight) * mean_loss(batch["offline"], v.mean(axis=0))
@@ -237,19 +209,16 @@ def orthogonal_part(gradient: PyTree, other: PyTree) -> PyTree:
     return optax.tree.add_scale(gradient, -along, other)
 
 
+@replaceable
 def actor_loss(
-    params: PyTree,
-    state: State,
-    offline: Transition,
-    weights: jax.Array,
-    dropout_key: jax.Array | None = None,
+    params: PyTree, state: State, offline: Transition, weights: jax.Array, dropout_key: Any = None
 ) -> jax.Array:
     """Returns the loss of the actor's `params`: each row's squared error, times its weight."""
-    space, seen = state.spec.action, inputs(state, offline.observation)
-    outputs = _actor(state.config, state.spec, params)(seen, dropout_key)
+    space, seen = state.spec.action, normalized(state, offline.observation)
+    outputs = networks.actor(state.config, state.spec, params)(seen, dropout_key)
     if isinstance(space, Discrete):
         return mean_loss(offline, weights * actors.cross_entropy(state.spec, outputs, offline))
-    errors = jnp.tanh(outputs) - supervised.encode_action(space, offline.action)
+    errors = jnp.tanh(outputs) - encode_action(space, offline.action)
     return mean_loss(offline, weights * jnp.square(errors).sum(axis=-1))
 
 
@@ -260,6 +229,7 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     """
     batch = imitation.checked_batch(state.spec, batch, offline=(*_TRIPLE, "action"), expert=_TRIPLE)
     config, offline = state.config, batch["offline"]
+    rate, actor_rate = config.learning_rate, optimizing.actor_rate(state)
     key, value_key, baseline_key, actor_key = jax.random.split(state.key, 4)
 
     # L_f and L_0 make the same forward pass over the offline rows, which XLA computes once.
@@ -267,27 +237,24 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     (l_f, before), g_f = jax.value_and_grad(forward_loss, has_aux=True)(*arguments)
     l_b, g_b = jax.value_and_grad(backward_loss)(*arguments)
     l_0, g_0 = jax.value_and_grad(initial_loss)(*arguments)
-    state = imitation.step(state, "value", optax.tree.add(g_f, orthogonal_part(g_b, g_f), g_0))
+    gradient = optax.tree.add(g_f, orthogonal_part(g_b, g_f), g_0)
+    state = optimizing.step_entry(state, "value", gradient, rate)
 
     scores = v = values(state, *_first_pair(offline))
     if config.weighting == "relative":
-        state, (_, advantage) = descend(state, "baseline", _baseline_loss, offline, v, baseline_key)
+        state, (_, advantage) = descend(
+            state, "baseline", rate, _baseline_loss, offline, v, baseline_key
+        )
         scores = imitation.relative_scores(config, v, advantage)
     weights = imitation.capped_weights(config, scores)
-    state, policy_loss = descend(state, "actor", actor_loss, offline, weights, actor_key)
+    state, loss = descend(state, "actor", actor_rate, actor_loss, offline, weights, actor_key)
 
-    state = state.replace(
-        target_params=schedules.mix(state.target_params, state.params["value"], config.target_rate),
-        updates=schedules.count(state.updates, 1),
-        key=key,
-    )
+    state = move_targets(state, state.params["value"])
+    state = state.replace(updates=optax.safe_increment(state.updates), key=key)
     metrics = imitation.weight_metrics(config, weights)
-    metrics["actor_loss"] = metrics["policy_loss"] = policy_loss
+    metrics["actor_loss"] = metrics["policy_loss"] = loss
     metrics["loss"] = metrics["value_loss"] = metrics["v_loss"] = (l_f + l_b) / 2 + l_0
-    metrics["expert_v_val"], metrics["replay_v_val"] = (
-        before["expert"].mean(),
-        before["offline"].mean(),
-    )
+    metrics |= {"expert_v_val": before["expert"].mean(), "replay_v_val": before["offline"].mean()}
     for name, rows in (("v_val", before["offline"].mean(axis=0)), ("pol_weight", weights)):
         groups = f"unseen_expert_{name}", f"unseen_replay_{name}"
         metrics.update(zip(groups, imitation.by_mark(offline, rows), strict=True))
@@ -296,7 +263,7 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
 
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the policy. With `explore`, it samples discrete actions."""
-    actor = _actor(state.config, state.spec, state.params["actor"])
+    actor = networks.actor(state.config, state.spec, state.params["actor"])
     return actors.ActorPolicy(actor, None, state.normalizer, state.spec, explore)
 
 
@@ -315,7 +282,7 @@ def _divergence(config: Config, batch: Batch, y: Mapping[str, jax.Array]) -> jax
 def _baseline_loss(
     params: PyTree, state: State, offline: Transition, v: jax.Array, dropout_key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    seen = inputs(state, offline.observation)
+    seen = normalized(state, offline.observation)
     advantage = v - _baseline(state.config, state.spec, params)(seen, dropout_key)[..., 0]
     return mean_loss(offline, jnp.square(advantage)), advantage
 
@@ -332,20 +299,13 @@ def _twins(
     state: State, params: PyTree, pair: tuple[PyTree, PyTree], dropout_key: Any = None
 ) -> jax.Array:
     twins = [_value(state.config, state.spec, params[name]) for name in _TWINS]
-    seen = tuple(inputs(state, observation) for observation in pair)
+    seen = tuple(normalized(state, observation) for observation in pair)
     return imitation.side_by_side(twins, seen, dropout_key)
 
 
 def _baseline(config: Config, spec: Spec, params: PyTree) -> Function:
-    spaces = input_spaces(spec)
-    return actors.network("baseline", params, config.baseline, MLP(config.hidden, 1), spaces)
-
-
-def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
-    default = MLP(config.hidden, supervised.action_size(spec.action))
-    return actors.network("actor", params, config.actor, default, input_spaces(spec))
+    return networks.network(config, "baseline", params, input_spaces(spec))
 
 
 def _value(config: Config, spec: Spec, params: PyTree) -> Function:
-    spaces = (input_spaces(spec),) * 2
-    return actors.network("value", params, config.value, MLP(config.hidden, 1), spaces)
+    return networks.network(config, "value", params, (input_spaces(spec),) * 2)

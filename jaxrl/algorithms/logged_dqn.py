@@ -25,123 +25,102 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl._helpers.checks import check_choice, check_number, check_scalars, check_size
-from jaxrl.algorithms.parts import off_policy, optimizing, schedules
-from jaxrl.algorithms.parts.batches import check_rows, check_shape, future, mean_loss, td_target
-from jaxrl.algorithms.parts.normalizing import Normalizer, input_spaces, inputs
+from jaxrl._helpers.checks import check_number
+from jaxrl.algorithms.parts import common, networks, off_policy, optimizing
+from jaxrl.algorithms.parts.batches import check_rows, check_shape, mean_loss
+from jaxrl.algorithms.parts.initializing import initializer
+from jaxrl.algorithms.parts.observations import Normalizer, input_spaces, normalized
+from jaxrl.algorithms.parts.optimizing import descend
+from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.policies import best, softened
+from jaxrl.algorithms.parts.targets import future, move_targets, td_target
 from jaxrl.data import DecisionSampler, Episodes
 from jaxrl.data.sampling import decisions
 from jaxrl.networks import MLP, Categorical, Dueling
-from jaxrl.networks.cnn import with_encoder
 from jaxrl.networks.distributions import allowed, pick
 from jaxrl.networks.function import Function
-from jaxrl.settings import Settings, as_arrays, static
-from jaxrl.spaces import check_spec, label_of, labels_of, listed
+from jaxrl.settings import Settings, setting
+from jaxrl.spaces import label_of, labels_of, listed
 from jaxrl.types import Discrete, Metrics, Policy, PyTree, Sampler, Spec, TimeStep, Transition
 
 __all__ = [
-    "Config",
-    "State",
-    "forecast",
-    "init",
-    "loss",
-    "policy",
-    "prepare",
-    "q_values",
-    "sampler",
+    "Config", "State", "forecast", "init", "loss", "policy", "prepare", "q_values", "sampler",
     "update",
-]
+]  # fmt: skip
+
+
+def _check_boosts(name: str, boosts: Any) -> None:
+    if not isinstance(boosts, tuple) or any(np.shape(pair) != (2,) for pair in boosts):
+        raise TypeError(f"{name} must map actions to amounts, got {boosts!r}")
+    for action, amount in boosts:
+        check_number(f"{name}[{action!r}]", amount)
 
 
 class Config(Settings, kw_only=True):
-    """The settings of DQN on logged decisions.
+    """The settings of DQN on logged decisions."""
 
-    Attributes:
-        learning_rate: The rate of the optimisers, before any decay.
-        decay_updates: If set, the rates fall linearly over this many updates.
-        decay_to: The share of a rate that is left after that.
-        discount: γ.
-        time_gaps: Whether a step is discounted by γ to the power of its `time_diff`.
-        n_step: How many steps of reward Q's target sums before it bootstraps.
-        reward_boost: Amounts to add to the rewards of some actions, by name or number.
-        scale_rewards: Whether the networks learn in units of the mean size of the rewards that are
-            not 0, and likewise for each metric. The losses are then in those units too.
-        target_rate: How far the targets move after each update.
-        sarsa: Whether Q bootstraps from the logged next action, and not from the best.
-        double: Whether the online network chooses the best next action.
-        conservatism: The weight of the CQL penalty. By default it is the mean size of the rewards,
-            times the share of the rows that bootstrap: so a bandit log has none.
-        bcq_threshold: If set, an action is ruled out where the imitator's probability of it is
-            below this share of the likeliest possible action's.
-        imitator_learning_rate: The imitator's rate. With 0 it keeps the weights that it has.
-        temperature: The policy draws from softmax(Q / temperature); with 0 it is greedy.
-        learn_models: Whether the reward and value networks are learned.
-        metrics: The names of a table's metrics that those networks also predict.
-        loss: "huber" (δ = 1), "mse", or a function from predictions and targets to a loss each.
-        optimizer: A function from a learning rate to an optax optimiser.
-        hidden: The widths of each default network's hidden layers.
-        dueling: Whether the default Q-network is a dueling one.
-        network: A Flax module from a batch of normalised observations to one value per action, in
-            place of the default Q-network.
-        batch_size: Rows per update.
-    """
-
-    learning_rate: float = 1e-3
-    decay_updates: int | None = None
-    decay_to: float = 0.0
-    discount: float = 0.99
-    time_gaps: bool = static(default=False)
-    n_step: int = static(default=1)
-    reward_boost: tuple[tuple[str, float], ...] = static(default=())
-    scale_rewards: bool = static(default=True)
-    target_rate: float = 0.02
-    sarsa: bool = static(default=False)
-    double: bool = static(default=True)
-    conservatism: float | None = None
-    bcq_threshold: float | None = None
-    imitator_learning_rate: float = 1e-3
-    temperature: float = 0.0
-    learn_models: bool = static(default=True)
-    metrics: tuple[str, ...] = static(default=())
-    loss: Literal["huber", "mse"] | Callable[..., jax.Array] = static(default="mse")
-    optimizer: Callable[..., optax.GradientTransformation] = static(default=optax.adam)
-    hidden: tuple[int, ...] = static(default=(64, 64))
-    dueling: bool = static(default=True)
-    network: nn.Module | None = static(default=None)
-    batch_size: int = static(default=256)
+    learning_rate: float = common.learning_rate(1e-3, doc="The rate of Q, R and V, before decay.")
+    decay_updates: int | None = common.decay_updates(
+        None, doc="If set, all rates fall linearly over this many updates."
+    )
+    decay_to: float = common.decay_to(0.0)
+    max_grad_norm: float | None = common.max_grad_norm(None)
+    discount: float = common.discount(0.99)
+    time_gaps: bool = common.time_gaps(False)
+    n_step: int = common.n_step(1, doc="The steps of reward that y sums. R and V always take one.")
+    reward_boost: tuple[tuple[str, float], ...] = setting(
+        (),
+        'Amounts to add to some actions\' rewards, as in `{"call": -0.5}`.',
+        static=True,
+        check=_check_boosts,
+    )
+    scale_rewards: bool = setting(
+        True,
+        "Whether the networks learn in units of the mean size of the rewards that are not 0, and "
+        "likewise for each metric. The losses and `conservatism` are then in those units too.",
+        static=True,
+    )
+    target_rate: float = common.target_rate(0.02)
+    sarsa: bool = setting(False, "Whether a′ is the logged action, and not the best.", static=True)
+    double: bool = setting(True, "Whether Q chooses the best a′, and not Q̄.", static=True)
+    conservatism: float | None = setting(
+        None,
+        "The weight of CQL's penalty: more keeps the policy nearer the logged one. By default, the "
+        "rewards' mean size times the share of rows that bootstrap, so a bandit log has none.",
+        low=0,
+    )
+    bcq_threshold: float | None = setting(
+        None,
+        "If set, an action is ruled out, for a′ and when serving, where the imitator's probability "
+        "of it is below this share of the likeliest possible one's. Try 0.1.",
+        low=0,
+        high=1,
+    )
+    imitator_learning_rate: float = setting(1e-3, "With 0, the imitator keeps its weights.", low=0)
+    temperature: float = setting(0.0, "π is softmax(Q / temperature), and greedy at 0.", low=0)
+    learn_models: bool = setting(True, "Whether R and V are learned.", static=True)
+    metrics: tuple[str, ...] = setting((), "A table's metrics that they also predict.", static=True)
+    loss: Literal["huber", "mse"] | Callable[..., jax.Array] = common.loss("mse")
+    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
+    hidden: tuple[int, ...] = common.hidden((64, 64))
+    dueling: bool = setting(True, "Whether the default Q-network is a dueling one.", static=True)
+    network: nn.Module | None = common.network(
+        "Q: from normalised observations to a value for each action."
+    )
+    batch_size: int = common.batch_size(256)
+    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("loss")
 
     def __post_init__(self) -> None:
-        if isinstance(self.reward_boost, Mapping):  # A dict cannot be static.
+        if isinstance(self.reward_boost, Mapping):  # Pairs can be saved with a run.
             pairs = [(label_of(action), amount) for action, amount in self.reward_boost.items()]
             vars(self)["reward_boost"] = pairs
         super().__post_init__()
 
     def validate(self) -> None:
-        off_policy.check_learning(self, networks=("network",))
-        off_policy.check_loss(self.loss)
-        schedules.check_decay(self)
-        for name in ("time_gaps", "scale_rewards", "sarsa", "double", "learn_models", "dueling"):
-            check_choice(name, getattr(self, name), (True, False))
-        for name in ("imitator_learning_rate", "temperature"):
-            check_number(name, getattr(self, name), 0)
-        if self.conservatism is not None:
-            check_number("conservatism", self.conservatism, 0)
-        for name in ("n_step", "batch_size"):
-            check_size(name, getattr(self, name))
-        if self.bcq_threshold is not None:
-            check_number("bcq_threshold", self.bcq_threshold, 0, 1)
-            if self.sarsa:
-                raise ValueError("bcq_threshold filters the best next action, and sarsa seeks none")
-        if not isinstance(self.metrics, tuple) or not all(isinstance(x, str) for x in self.metrics):
-            raise TypeError(f"metrics must be a tuple of names, got {self.metrics!r}")
+        if self.bcq_threshold is not None and self.sarsa:
+            raise ValueError("bcq_threshold filters the best next action, and sarsa seeks none")
         if "reward" in self.metrics or (self.metrics and not self.learn_models):
             raise ValueError("metrics are those besides the reward, and need learn_models=True")
-        boosts = self.reward_boost
-        if not isinstance(boosts, tuple) or any(np.shape(pair) != (2,) for pair in boosts):
-            raise TypeError(f"reward_boost must map actions to amounts, got {boosts!r}")
-        for action, amount in boosts:
-            check_number(f"reward_boost[{action!r}]", amount)
 
 
 class State(struct.PyTreeNode):
@@ -171,27 +150,19 @@ class State(struct.PyTreeNode):
     spec: Spec = struct.field(pytree_node=False)
 
 
+@initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`. The targets start as copies."""
-    if not isinstance(config, Config):
-        raise TypeError(f"config must be a logged_dqn.Config, got {config!r}")
     _boosts(config, spec)
-    check_scalars("config", config)
-    return _init(key, spec, as_arrays(config))
-
-
-@jax.jit
-def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     names = ["q", *["reward", "value"] * config.learn_models]
     names += [] if config.bcq_threshold is None else ["imitator"]
     key, *keys = jax.random.split(key, 5)
     params = {n: _network(config, spec, n, None).init(k) for n, k in zip(names, keys, strict=False)}
-    optimizer = config.optimizer(config.learning_rate)
     return State(
-        config=jax.tree.map(jnp.copy, config),
+        config=config,
         params=params,
-        target_params={n: jax.tree.map(jnp.copy, params[n]) for n in names if n in ("q", "value")},
-        optimizer_state={name: as_arrays(optimizer.init(part)) for name, part in params.items()},
+        target_params={n: params[n] for n in names if n in ("q", "value")},
+        optimizer_state=optimizing.first_states(config, params),
         normalizer=Normalizer.neutral(spec),
         units=jnp.ones(len(_metrics(config)), jnp.float32),
         default_conservatism=jnp.float32(0),
@@ -229,8 +200,9 @@ def q_values(state: State, observation: PyTree) -> jax.Array:
     return state.units[0] * _outputs(state, "q", state.params["q"], observation)
 
 
+@replaceable
 def loss(
-    params: PyTree, state: State, batch: Transition, dropout_key: jax.Array | None = None
+    params: PyTree, state: State, batch: Transition, dropout_key: Any = None
 ) -> tuple[jax.Array, Metrics]:
     """Returns the loss of the Q-network's `params`, and its metrics. Dropout needs a key."""
     config, start = state.config, _actions(state.spec).start
@@ -261,27 +233,19 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     Metrics: `loss`, which is `td_loss` + conservatism · `cql_penalty`; `q_value`; and of the
     networks that there are, `reward_loss`, `value_loss` and `imitator_loss`.
     """
-    config = state.config
-    rate = schedules.decayed(config.learning_rate, config, state.updates)
+    config, rate = state.config, optimizing.decayed(state)
     dropout_key = jax.random.fold_in(state.key, state.updates)
-    state, (_, metrics) = optimizing.descend(state, "q", rate, loss, batch, dropout_key)
+    state, (_, metrics) = descend(state, "q", rate, loss, batch, dropout_key)
 
     rows = _one_step(state, batch)
     if config.learn_models:
-        state, metrics["reward_loss"] = optimizing.descend(
-            state, "reward", rate, _reward_loss, rows
-        )
-        state, metrics["value_loss"] = optimizing.descend(state, "value", rate, _value_loss, rows)
+        state, metrics["reward_loss"] = descend(state, "reward", rate, _reward_loss, rows)
+        state, metrics["value_loss"] = descend(state, "value", rate, _value_loss, rows)
     if config.bcq_threshold is not None:
-        rate = schedules.decayed(config.imitator_learning_rate, config, state.updates)
-        state, metrics["imitator_loss"] = optimizing.descend(
-            state, "imitator", rate, _imitation, rows
-        )
+        rate = optimizing.decayed(state, config.imitator_learning_rate)
+        state, metrics["imitator_loss"] = descend(state, "imitator", rate, _imitation, rows)
 
-    followed = {name: state.params[name] for name in state.target_params}
-    target_params = schedules.mix(state.target_params, followed, config.target_rate)
-    updates = schedules.count(state.updates, 1)
-    return state.replace(target_params=target_params, updates=updates), metrics
+    return move_targets(state).replace(updates=optax.safe_increment(state.updates)), metrics
 
 
 def policy(state: State, *, explore: bool = False, temperature: Any = None) -> Policy:
@@ -426,20 +390,20 @@ def _blocks(state: State, name: str, params: PyTree, observation: PyTree) -> jax
 def _outputs(
     state: State, name: str, params: PyTree, observation: PyTree, dropout_key: Any = None
 ) -> jax.Array:
-    return _network(state.config, state.spec, name, params)(inputs(state, observation), dropout_key)
+    network = _network(state.config, state.spec, name, params)
+    return network(normalized(state, observation), dropout_key)
 
 
 def _network(config: Config, spec: Spec, name: str, params: PyTree) -> Function:
     spaces, width = input_spaces(spec), _actions(spec).n
     width *= len(_metrics(config)) if name in ("reward", "value") else 1
-    head = Dueling if name == "q" and config.dueling else MLP
-    network = (name == "q" and config.network) or with_encoder(head(config.hidden, width), spaces)
-    demand = "network must give one value per row and action"
-    return Function.of(params, network, spaces, False, width, demand)
+    if name != "q":
+        return networks.network(config, name, params, spaces, width)
+    default = Dueling if config.dueling else MLP
+    return networks.network(config, "network", params, spaces, width, default)
 
 
 def _actions(spec: Spec) -> Discrete:
-    check_spec(spec)
     if not isinstance(spec.action, Discrete) or spec.num_agents is not None:
         raise ValueError(f"logged_dqn needs one agent with Discrete actions, but spec is {spec}")
     return spec.action

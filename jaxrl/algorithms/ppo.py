@@ -11,9 +11,10 @@ times, in shuffled minibatches, with ρ = π(a|s) / π_old(a|s) and Â standardi
     loss = −min(ρ · Â, clip(ρ, 1 ± ε) · Â) + c₁ · (V(s) − V_old(s) − A)² − c₂ · entropy
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -22,87 +23,65 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl._helpers.checks import check_choice, check_number, check_scalars, check_size
-from jaxrl.algorithms.parts import actors, schedules
-from jaxrl.algorithms.parts.batches import check_shape, check_transitions, td_target
-from jaxrl.algorithms.parts.normalizing import Normalizer, input_spaces, inputs
-from jaxrl.algorithms.parts.supervised import action_size, predicted_action
+from jaxrl.algorithms.parts import actors, common, networks, optimizing
+from jaxrl.algorithms.parts.actions import action_size, predicted_action
+from jaxrl.algorithms.parts.batches import check_shape, check_transitions
+from jaxrl.algorithms.parts.initializing import initializer
+from jaxrl.algorithms.parts.observations import Normalizer, normalized
+from jaxrl.algorithms.parts.overriding import replaceable
+from jaxrl.algorithms.parts.targets import carried, running_sums, td_target
 from jaxrl.data import RecentBuffer
 from jaxrl.data.sampling.orders import shuffles
 from jaxrl.networks.distributions import check_bounded, pick
 from jaxrl.networks.function import Function
-from jaxrl.networks.mlp import OrthogonalMLP, check_networks
-from jaxrl.settings import Settings, as_arrays, static
-from jaxrl.spaces import check_spec
+from jaxrl.networks.mlp import OrthogonalMLP
+from jaxrl.settings import Settings, setting
 from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Spec, Transition
 
-__all__ = ["Config", "Rows", "State", "advantages", "buffer", "init", "loss", "policy", "update"]
+__all__ = [
+    "Config", "Minibatch", "Rows", "State", "advantages", "buffer", "init", "loss", "policy",
+    "update",
+]  # fmt: skip
 
 _ADAM = functools.partial(optax.adam, eps=1e-5)
 
 
 class Config(Settings, kw_only=True):
-    """PPO's settings.
+    """PPO's settings."""
 
-    Attributes:
-        learning_rate: The optimiser's rate, before any decay.
-        decay_updates: If set, the rate falls linearly over this many updates, each of one batch.
-        decay_to: The share of the rate that is left after that.
-        max_grad_norm: If set, gradients are clipped to this global norm.
-        discount: γ.
-        gae_lambda: λ.
-        clip_range: ε.
-        value_weight: c₁.
-        entropy_weight: c₂.
-        initial_std: The first spread of continuous actions, where their bounds are ±1.
-        rollout_steps: The steps of each env in a batch.
-        epochs: The passes over a batch.
-        minibatches: The gradient steps of a pass.
-        normalize_advantages: Whether advantages are standardised in each minibatch.
-        normalize_observations: Whether observations are standardised by all batches so far.
-        normalize_rewards: Whether rewards are divided by the size of their discounted sums so far.
-        optimizer: A function from a learning rate to an optax optimiser.
-        hidden: The widths of each default network's hidden layers.
-        actor: A Flax module from observations to logits, or to mean actions where bounds are ±1.
-        value: A Flax module from observations to one value.
-    """
-
-    learning_rate: float = 3e-4
-    decay_updates: int | None = None
-    decay_to: float = 0.0
-    max_grad_norm: float | None = 0.5
-    discount: float = 0.99
-    gae_lambda: float = 0.95
-    clip_range: float = 0.2
-    value_weight: float = 0.5
-    entropy_weight: float = 0.0
-    initial_std: float = 1.0
-    rollout_steps: int = static(default=256)
-    epochs: int = static(default=10)
-    minibatches: int = static(default=4)
-    normalize_advantages: bool = static(default=True)
-    normalize_observations: bool = static(default=True)
-    normalize_rewards: bool = static(default=True)
-    optimizer: Callable[..., optax.GradientTransformation] = static(default=_ADAM)
-    hidden: tuple[int, ...] = static(default=(64, 64))
-    actor: nn.Module | None = static(default=None)
-    value: nn.Module | None = static(default=None)
-
-    def validate(self) -> None:
-        check_networks(self, ("actor", "value"))
-        schedules.check_decay(self)
-        for name in ("learning_rate", "value_weight", "entropy_weight"):
-            check_number(name, getattr(self, name), 0)
-        for name in ("discount", "gae_lambda"):
-            check_number(name, getattr(self, name), 0, 1)
-        for name in ("clip_range", "initial_std"):
-            check_number(name, getattr(self, name), above=0)
-        if self.max_grad_norm is not None:
-            check_number("max_grad_norm", self.max_grad_norm, above=0)
-        for name in ("rollout_steps", "epochs", "minibatches"):
-            check_size(name, getattr(self, name))
-        for name in ("normalize_advantages", "normalize_observations", "normalize_rewards"):
-            check_choice(name, getattr(self, name), (True, False))
+    learning_rate: float = common.learning_rate(3e-4)
+    decay_updates: int | None = common.decay_updates(
+        None, doc="If set, the rate falls linearly over this many updates, each of one rollout."
+    )
+    decay_to: float = common.decay_to(0.0)
+    max_grad_norm: float | None = common.max_grad_norm(0.5)
+    discount: float = common.discount(0.99)
+    gae_lambda: float = setting(0.95, "λ.", low=0, high=1)
+    clip_range: float = setting(0.2, "ε.", above=0)
+    value_weight: float = setting(0.5, "c₁.", low=0)
+    entropy_weight: float = setting(0.0, "c₂.", low=0)
+    initial_std: float = setting(1.0, "The first spread of actions whose bounds are ±1.", above=0)
+    rollout_steps: int = setting(256, "The steps of each env in a batch.", low=1, static=True)
+    epochs: int = setting(10, "The passes over a batch.", low=1, static=True)
+    minibatches: int = setting(4, "The gradient steps of a pass.", low=1, static=True)
+    normalize_advantages: bool = setting(True, "Whether Â is standardised.", static=True)
+    normalize_observations: bool = common.normalize_observations(
+        True, doc="Whether observations are standardised by all batches so far."
+    )
+    normalize_rewards: bool = setting(
+        True,
+        "Whether rewards are divided by the size of their discounted sums so far.",
+        static=True,
+    )
+    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(_ADAM)
+    hidden: tuple[int, ...] = common.hidden(
+        (64, 64), doc="The widths of each default network's tanh layers, which start orthogonal."
+    )
+    actor: nn.Module | None = common.network(
+        "From normalised observations to logits, or to mean actions where the bounds are ±1."
+    )
+    value: nn.Module | None = common.network("From normalised observations to a value.")
+    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("advantages", "loss")
 
 
 class State(struct.PyTreeNode):
@@ -142,21 +121,22 @@ class Rows(NamedTuple):
     target: jax.Array
 
 
+class Minibatch(Transition, kw_only=True):
+    """What `update` hands the loss: raw steps, with the fields of Rows and `next_inputs`."""
+
+    inputs: PyTree
+    next_inputs: PyTree
+    advantage: jax.Array
+    target: jax.Array
+
+
+@initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update."""
-    if not isinstance(config, Config):
-        raise TypeError(f"config must be a ppo.Config, got {config!r}")
-    check_spec(spec)
     if isinstance(spec.action, Box):
         if spec.action.dtype.kind != "f":
             raise ValueError(f"ppo needs Discrete or float actions, but they are {spec.action}")
         check_bounded("ppo's actions", spec.action)
-    check_scalars("config", config)
-    return _init(key, spec, as_arrays(config))
-
-
-@jax.jit
-def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     key, actor_key, value_key = jax.random.split(key, 3)
     params = {
         "actor": _actor(config, spec, None).init(actor_key),
@@ -165,9 +145,9 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     if isinstance(spec.action, Box):
         params["log_std"] = jnp.full(action_size(spec.action), jnp.log(config.initial_std))
     return State(
-        config=jax.tree.map(jnp.copy, config),
+        config=config,
         params=params,
-        optimizer_state=as_arrays(config.optimizer(config.learning_rate).init(params)),
+        optimizer_state=optimizing.first_state(config, params),
         normalizer=Normalizer.neutral(spec),
         reward_square=jnp.float32(0),
         updates=jnp.int32(0),
@@ -176,19 +156,21 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     )
 
 
+@replaceable
 def advantages(state: State, batch: Transition) -> tuple[jax.Array, jax.Array]:
     """Returns A and V(s) for each row of a batch, in units of `state.reward_scale`."""
     config, network = state.config, _value(state.config, state.spec, state.params["value"])
-    value = network(inputs(state, batch.observation))[..., 0]
-    next_value = network(inputs(state, batch.next_observation))[..., 0]
+    value = network(normalized(state, batch.observation))[..., 0]
+    next_value = network(normalized(state, batch.next_observation))[..., 0]
     scaled = batch.replace(reward=batch.reward / state.reward_scale)
     errors = td_target(scaled, config.discount, next_value) - value
-    decay = config.gae_lambda * _carried(config, batch)
-    return _sums(config, errors, decay, reverse=True), value
+    decay = config.gae_lambda * carried(batch, config.discount)
+    return running_sums(errors, decay, config.rollout_steps, reverse=True), value
 
 
+@replaceable
 def loss(
-    params: PyTree, state: State, rows: Rows, dropout_key: jax.Array | None = None
+    params: PyTree, state: State, rows: Rows | Minibatch, dropout_key: Any = None
 ) -> tuple[jax.Array, Metrics]:
     """Returns the loss of `params` on a minibatch, and its metrics. Dropout needs a key."""
     config, spec, space = state.config, state.spec, state.spec.action
@@ -247,25 +229,27 @@ def update(
     advantage, value = advantages(state, batch)
     if config.normalize_observations:  # Only now, since V was learned with the old statistics.
         state = state.replace(normalizer=state.normalizer.toward(state.spec, batch, share))
-    seen, target = inputs(state, batch.observation), advantage + value
-    rows = Rows(seen, batch.mask, batch.action, batch.log_prob, advantage, target)
-    optimizer = config.optimizer(schedules.decayed(config.learning_rate, config, state.updates))
+    target, rate = advantage + value, optimizing.decayed(state)
+    rows = Minibatch(
+        **{field.name: getattr(batch, field.name) for field in dataclasses.fields(Transition)},
+        inputs=normalized(state, batch.observation),
+        next_inputs=normalized(state, batch.next_observation),
+        advantage=advantage,
+        target=target,
+    )
 
     def step(learned: Any, draws: tuple[jax.Array, jax.Array]) -> tuple[Any, Metrics]:
-        (params, moments), (index, key) = learned, draws
+        now, (index, key) = state.replace(params=learned[0], optimizer_state=learned[1]), draws
         minibatch = jax.tree.map(lambda x: jnp.take(x, index, axis=0, mode="clip"), rows)
-        grads, metrics = jax.grad(loss, has_aux=True)(params, state, minibatch, key)
-        if config.max_grad_norm is not None:
-            shrink = config.max_grad_norm / (optax.tree.norm(grads) + 1e-6)
-            grads = optax.tree.scale(jnp.minimum(shrink, 1), grads)
-        changes, moments = optimizer.update(grads, moments, params)
-        return (optax.apply_updates(params, changes), moments), metrics
+        grads, metrics = jax.grad(loss, has_aux=True)(now.params, state, minibatch, key)
+        now = optimizing.step(now, grads, rate)
+        return (now.params, now.optimizer_state), metrics
 
     size = count // config.minibatches
     indices = orders[:, : size * config.minibatches].reshape(-1, size)
     draws = indices, jax.random.split(dropout_key, len(indices))
     (params, moments), metrics = jax.lax.scan(step, (state.params, state.optimizer_state), draws)
-    updates = schedules.count(state.updates, 1)
+    updates = optax.safe_increment(state.updates)
     state = state.replace(params=params, optimizer_state=moments, updates=updates, key=key)
     explained = jnp.where(target.var() > 0, 1 - advantage.var() / target.var(), jnp.nan)
     return state, jax.tree.map(jnp.mean, metrics) | {"explained_variance": explained}
@@ -296,42 +280,27 @@ def _checked(state: State, batch: Any) -> Transition:
             f"batch has {count} rows, which must be rollout_steps = {config.rollout_steps} of each "
             f"env, and at least minibatches = {config.minibatches}"
         )
-    return checked
+    return checked.replace(extras=checked.extras if _has_rows(checked.extras, count) else None)
 
 
-def _carried(config: Config, batch: Transition) -> jax.Array:
-    """The discount from each row to its env's next, which is 0 where an episode ends."""
-    discount = config.discount if batch.discount is None else batch.discount
-    return jnp.where(jnp.logical_or(batch.terminated, batch.truncated), 0, discount)
-
-
-def _sums(config: Config, x: jax.Array, decay: jax.Array, *, reverse: bool) -> jax.Array:
-    """xₜ + decayₜ · (the sum that comes next), along each env's steps."""
-    steps = x.reshape(config.rollout_steps, len(x) // config.rollout_steps, -1)
-    pairs = steps, decay.reshape(config.rollout_steps, -1, 1)
-
-    def add(total: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        return (pair[0] + pair[1] * total,) * 2
-
-    return jax.lax.scan(add, jnp.zeros_like(steps[0]), pairs, reverse=reverse)[1].reshape(x.shape)
+def _has_rows(extras: PyTree, count: int) -> bool:
+    return all(x.shape[:1] == (count,) for x in jax.tree.leaves(extras))
 
 
 def _reward_square(config: Config, batch: Transition) -> jax.Array:
     """The mean square of the discounted sums of each episode's rewards so far in the batch."""
-    before = jnp.roll(_carried(config, batch), len(batch.reward) // config.rollout_steps)
-    return jnp.mean(_sums(config, batch.reward.astype(jnp.float32), before, reverse=False) ** 2)
+    steps = config.rollout_steps
+    before = jnp.roll(carried(batch, config.discount), len(batch.reward) // steps)
+    sums = running_sums(batch.reward.astype(jnp.float32), before, steps, reverse=False)
+    return jnp.mean(sums**2)
 
 
 def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
     # Small last weights make the first policy nearly uniform, or nearly centred.
-    default = _default(config, action_size(spec.action), last_gain=0.01)
-    return actors.network("actor", params, config.actor, default, input_spaces(spec))
+    default = functools.partial(OrthogonalMLP, activation=jnp.tanh, last_gain=0.01)
+    return networks.actor(config, spec, params, default)
 
 
 def _value(config: Config, spec: Spec, params: PyTree) -> Function:
-    default = _default(config, 1, last_gain=1.0)
-    return actors.network("value", params, config.value, default, input_spaces(spec))
-
-
-def _default(config: Config, outputs: int, last_gain: float) -> OrthogonalMLP:
-    return OrthogonalMLP(config.hidden, outputs, activation=jnp.tanh, last_gain=last_gain)
+    default = functools.partial(OrthogonalMLP, activation=jnp.tanh, last_gain=1.0)
+    return networks.value(config, spec, params, default)

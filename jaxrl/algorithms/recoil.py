@@ -17,7 +17,7 @@ With A = Q̄(s, a) − V(s), the score is
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -26,34 +26,26 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl._helpers.checks import check_choice, check_number, check_scalars
-from jaxrl.algorithms.parts import actors, imitation, schedules, supervised
+from jaxrl.algorithms.parts import actors, common, imitation, networks, optimizing
+from jaxrl.algorithms.parts.actions import check_clonable, encode_action
 from jaxrl.algorithms.parts.batches import mean_loss
-from jaxrl.algorithms.parts.imitation import Batch, descend
-from jaxrl.algorithms.parts.normalizing import Normalizer, input_spaces, inputs, prepared
+from jaxrl.algorithms.parts.imitation import Batch
+from jaxrl.algorithms.parts.initializing import initializer
+from jaxrl.algorithms.parts.observations import Normalizer, normalized, with_statistics
+from jaxrl.algorithms.parts.optimizing import descend
+from jaxrl.algorithms.parts.overriding import replaceable
+from jaxrl.algorithms.parts.targets import move_targets
 from jaxrl.data import Episodes, TransitionSampler
 from jaxrl.data.sampling.samplers import ActionSampler
 from jaxrl.networks.function import Function
 from jaxrl.networks.mlp import OrthogonalMLP
-from jaxrl.settings import Settings, as_arrays, static
-from jaxrl.types import Box, Metrics, Policy, PyTree, Sampler, Spec, Transition
+from jaxrl.settings import Settings, setting
+from jaxrl.types import Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
-    "DATASETS",
-    "Config",
-    "State",
-    "actor_loss",
-    "critic_loss",
-    "critic_target",
-    "diagnose",
-    "init",
-    "policy",
-    "prepare",
-    "q_values",
-    "sampler",
-    "update",
-    "value_loss",
-]
+    "DATASETS", "Config", "State", "actor_loss", "critic_loss", "critic_target", "diagnose", "init",
+    "policy", "prepare", "q_values", "sampler", "update", "value_loss",
+]  # fmt: skip
 
 DATASETS = {"offline": "actions", "expert": "actions"}
 
@@ -64,64 +56,49 @@ _MAX_EXPONENT = 7.0
 
 
 class Config(Settings, kw_only=True):
-    """ReCOIL's settings.
+    """ReCOIL's settings."""
 
-    Attributes:
-        learning_rate: The rate of the critics and the value network.
-        actor_learning_rate: The actor's first rate.
-        decay_updates: If set, the actor's rate falls along a cosine over this many updates.
-        decay_to: The share of that rate that is left afterwards.
-        discount: γ, below 1.
-        target_rate: How far the targets move after each update.
-        value_temperature: τ. The lower it is, the nearer V is to the best Q, and the less stable.
-        inverse_temperature: α. The higher it is, the more the actor prefers high scores.
-        advantage_weight: κ, in relative scores.
-        max_weight: The cap on the actor's weights.
-        weighting: Whether scores are relative to the batch, or are the advantages.
-        normalize_observations: Whether inputs are standardised by the offline data's statistics.
-        value_layer_norm: Whether the default value network has layer normalisation.
-        actor_dropout: The default actor's rate of dropout.
-        optimizer: A function from a learning rate to an optax optimiser.
-        hidden: The widths of each default network's hidden layers.
-        actor: A Flax module from observations to the means before their tanh, or to logits.
-        critic: A Flax module from the pair (observations, actions) to one value. Actions come as
-            vectors: in [−1, 1], or one-hot.
-        value: A Flax module from observations to one value.
-        batch_size: Rows per update from each of the two datasets.
-    """
-
-    learning_rate: float = 3e-4
-    actor_learning_rate: float = 1e-3
-    decay_updates: int | None = 1_000_000
-    decay_to: float = 0.0
-    discount: float = 0.99
-    target_rate: float = 0.005
-    value_temperature: float = 20.0
-    inverse_temperature: float = 4.0
-    advantage_weight: float = 1 / 3
-    max_weight: float = 10_000.0
-    weighting: Literal["relative", "absolute"] = static(default="relative")
-    normalize_observations: bool = static(default=True)
-    value_layer_norm: bool = static(default=False)
-    actor_dropout: float = static(default=0.0)
-    optimizer: Callable[..., optax.GradientTransformation] = static(default=optax.adam)
-    hidden: tuple[int, ...] = static(default=(256, 256))
-    actor: nn.Module | None = static(default=None)
-    critic: nn.Module | None = static(default=None)
-    value: nn.Module | None = static(default=None)
-    batch_size: int = static(default=1024)
+    learning_rate: float = common.learning_rate(3e-4, doc="The rate of the critics and the value.")
+    actor_learning_rate: float = common.actor_learning_rate(1e-3)
+    decay_updates: int | None = common.actor_decay_updates(1_000_000)
+    decay_to: float = common.decay_to(0.0)
+    max_grad_norm: float | None = common.max_grad_norm(None)
+    discount: float = common.discount(0.99, doc="γ, below 1.")
+    target_rate: float = common.target_rate(0.005)
+    value_temperature: float = setting(
+        20.0, "τ. The lower it is, the nearer V is to the best Q, and the less stable.", above=0
+    )
+    inverse_temperature: float = setting(4.0, "α: how much the actor prefers high scores.", low=0)
+    advantage_weight: float = common.advantage_weight(1 / 3)
+    max_weight: float = common.max_weight(10_000.0)
+    weighting: Literal["relative", "absolute"] = setting(
+        "relative", 'Whether scores are "relative" to the batch, or "absolute".', static=True
+    )
+    normalize_observations: bool = common.normalize_observations(
+        True, doc="Whether observations are standardised by the offline data's statistics."
+    )
+    value_layer_norm: bool = setting(False, "Whether the default V has layer norms.", static=True)
+    actor_dropout: float = common.dropout(0.0, doc="The default actor's dropout.", static=True)
+    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
+    hidden: tuple[int, ...] = common.hidden(
+        (256, 256), doc="The widths of each default network's ReLU layers, which start orthogonal."
+    )
+    actor: nn.Module | None = common.network(
+        "From observations to logits, or to means before a tanh."
+    )
+    critic: nn.Module | None = common.network(
+        "From (observations, actions that are one-hot or in [−1, 1]) to a value."
+    )
+    value: nn.Module | None = common.network("From observations to a value.")
+    batch_size: int = common.batch_size(1024, doc="Rows per update from each of the two datasets.")
+    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
+        "value_loss", "actor_loss", "critic_target", "critic_loss"
+    )
 
     def validate(self) -> None:
-        imitation.check_settings(self, networks=("actor", "critic", "value"))
-        if not isinstance(self.discount, jax.core.Tracer) and np.any(
-            np.float32(self.discount) == 1
-        ):
-            raise ValueError(
-                "discount must be below 1, as the expert's value is 2 / (1 − discount)"
-            )
-        check_number("value_temperature", self.value_temperature, above=0)
-        check_number("actor_dropout", self.actor_dropout, 0, 0.99)
-        check_choice("value_layer_norm", self.value_layer_norm, (True, False))
+        is_known = not isinstance(self.discount, jax.core.Tracer)
+        if is_known and np.any(np.float32(self.discount) == 1):
+            raise ValueError("discount must be below 1: the expert's value is 2 / (1 − discount)")
         for option, name in (("value_layer_norm", "value"), ("actor_dropout", "actor")):
             if getattr(self, option) and getattr(self, name) is not None:
                 raise ValueError(f"{option} is for the default network, but {name} is your own")
@@ -150,27 +127,19 @@ class State(struct.PyTreeNode):
     spec: Spec = struct.field(pytree_node=False)
 
 
+@initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`. The targets start as copies."""
-    if not isinstance(config, Config):
-        raise TypeError(f"config must be a recoil.Config, got {config!r}")
-    supervised.check_spaces("recoil", spec)
-    check_scalars("config", config)
-    return _init(key, spec, as_arrays(config))
-
-
-@jax.jit
-def _init(key: jax.Array, spec: Spec, config: Config) -> State:
+    check_clonable("recoil", spec)
     key, actor_key, value_key, *keys = jax.random.split(key, 5)
     twins = {n: _critic(config, spec, None).init(k) for n, k in zip(_TWINS, keys, strict=True)}
     actor = actors.with_spread(spec, _actor(config, spec, None).init(actor_key))
     params = {"value": _value(config, spec, None).init(value_key), "critic": twins, "actor": actor}
-    optimizer = config.optimizer(config.learning_rate)
     return State(
-        config=jax.tree.map(jnp.copy, config),
+        config=config,
         params=params,
-        target_params=jax.tree.map(jnp.copy, twins),
-        optimizer_state={name: as_arrays(optimizer.init(part)) for name, part in params.items()},
+        target_params=twins,
+        optimizer_state=optimizing.first_states(config, params),
         normalizer=Normalizer.neutral(spec),
         updates=jnp.int32(0),
         key=key,
@@ -178,9 +147,10 @@ def _init(key: jax.Array, spec: Spec, config: Config) -> State:
     )
 
 
-def prepare(state: State, data: Mapping[str, Episodes]) -> State:
+def prepare(state: State, data: Mapping[str, Episodes]) -> Any:
     """Takes the offline observations' statistics, if `normalize_observations`."""
-    return cast(State, prepared(state, imitation.checked_data("recoil", data, DATASETS)["offline"]))
+    offline = imitation.checked_data("recoil", data, DATASETS)["offline"]
+    return with_statistics(state, offline)
 
 
 def sampler(config: Config, data: Mapping[str, Episodes]) -> Sampler:
@@ -197,12 +167,9 @@ def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     return _twins(state, state.params["critic"], observation, action).min(axis=0)
 
 
+@replaceable
 def value_loss(
-    params: PyTree,
-    state: State,
-    batch: Batch,
-    q: Mapping[str, jax.Array],
-    dropout_key: jax.Array | None = None,
+    params: PyTree, state: State, batch: Batch, q: Mapping[str, jax.Array], dropout_key: Any = None
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """Returns the Gumbel loss of the value network's `params`, and V(s). `q` is each part's Q̄."""
     v = {part: _v(state, params, batch[part].observation, dropout_key) for part in batch}
@@ -213,19 +180,17 @@ def value_loss(
     return mean_loss(batch["offline"], losses), v
 
 
+@replaceable
 def actor_loss(
-    params: PyTree,
-    state: State,
-    offline: Transition,
-    weights: jax.Array,
-    dropout_key: jax.Array | None = None,
+    params: PyTree, state: State, offline: Transition, weights: jax.Array, dropout_key: Any = None
 ) -> jax.Array:
     """Returns the loss of the actor's `params`: −log π(a|s), times each row's weight."""
     actor = _actor(state.config, state.spec, params["network"])
-    outputs = actor(inputs(state, offline.observation), dropout_key)
+    outputs = actor(normalized(state, offline.observation), dropout_key)
     return mean_loss(offline, weights * actors.cloning_losses(state.spec, params, outputs, offline))
 
 
+@replaceable
 def critic_target(state: State, offline: Transition) -> jax.Array:
     """Returns y."""
     discount = state.config.discount if offline.discount is None else offline.discount
@@ -233,12 +198,9 @@ def critic_target(state: State, offline: Transition) -> jax.Array:
     return discount * jnp.where(offline.terminated, -_expert_value(state.config), later) - _REWARD
 
 
+@replaceable
 def critic_loss(
-    params: PyTree,
-    state: State,
-    batch: Batch,
-    target: jax.Array,
-    dropout_key: jax.Array | None = None,
+    params: PyTree, state: State, batch: Batch, target: jax.Array, dropout_key: Any = None
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """Returns the summed loss of both critics' `params`, and each part's Qᵢ(s, a)."""
     targets = {"offline": target[None], "expert": _expert_value(state.config)}
@@ -255,13 +217,14 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     needs = ("action", "next_observation", "terminated")
     batch = imitation.checked_batch(state.spec, batch, offline=needs, expert=["action"])
     config, offline = state.config, batch["offline"]
+    rate, actor_rate = config.learning_rate, optimizing.actor_rate(state)
     key, value_key, actor_key, critic_key = jax.random.split(state.key, 4)
 
     q_bar = {
         part: _twins(state, state.target_params, rows.observation, rows.action).min(axis=0)
         for part, rows in batch.items()
     }
-    state, (v_loss, v) = descend(state, "value", value_loss, batch, q_bar, value_key)
+    state, (v_loss, v) = descend(state, "value", rate, value_loss, batch, q_bar, value_key)
 
     # The expert's rows follow the offline ones here, for the metrics alone.
     rows = len(q_bar["offline"])
@@ -270,17 +233,14 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     if config.weighting == "relative":
         scores = imitation.relative_scores(config, _joined(q_bar), advantage, rows)
     weights = imitation.capped_weights(config, scores)
-    state, pi_loss = descend(state, "actor", actor_loss, offline, weights[:rows], actor_key)
+    state, pi_loss = descend(
+        state, "actor", actor_rate, actor_loss, offline, weights[:rows], actor_key
+    )
 
     target = critic_target(state, offline)
-    state, (q_loss, q) = descend(state, "critic", critic_loss, batch, target, critic_key)
-    state = state.replace(
-        target_params=schedules.mix(
-            state.target_params, state.params["critic"], config.target_rate
-        ),
-        updates=schedules.count(state.updates, 1),
-        key=key,
-    )
+    state, (q_loss, q) = descend(state, "critic", rate, critic_loss, batch, target, critic_key)
+    state = move_targets(state, state.params["critic"])
+    state = state.replace(updates=optax.safe_increment(state.updates), key=key)
 
     metrics = {"loss": q_loss, "critic_loss": q_loss, "actor_loss": pi_loss}
     metrics["value_loss"] = metrics["v_loss"] = v_loss
@@ -320,29 +280,26 @@ def _joined(parts: Mapping[str, jax.Array]) -> jax.Array:
 
 def _v(state: State, params: PyTree, observation: PyTree, dropout_key: Any = None) -> jax.Array:
     value = _value(state.config, state.spec, params)
-    return value(inputs(state, observation), dropout_key)[..., 0]
+    return value(normalized(state, observation), dropout_key)[..., 0]
 
 
 def _twins(
     state: State, params: PyTree, observation: PyTree, action: Any, dropout_key: Any = None
 ) -> jax.Array:
-    pair = inputs(state, observation), supervised.encode_action(state.spec.action, action)
+    pair = normalized(state, observation), encode_action(state.spec.action, action)
     twins = [_critic(state.config, state.spec, params[name]) for name in _TWINS]
     return imitation.side_by_side(twins, pair, dropout_key)
 
 
 def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
-    width = supervised.action_size(spec.action)
-    default = OrthogonalMLP(config.hidden, width, dropout=config.actor_dropout)
-    return actors.network("actor", params, config.actor, default, input_spaces(spec))
+    default = functools.partial(OrthogonalMLP, dropout=config.actor_dropout)
+    return networks.actor(config, spec, params, default)
 
 
 def _critic(config: Config, spec: Spec, params: PyTree) -> Function:
-    spaces = input_spaces(spec), Box(-1, 1, (supervised.action_size(spec.action),))
-    default = OrthogonalMLP(config.hidden, 1)
-    return actors.network("critic", params, config.critic, default, spaces)
+    return networks.critic(config, spec, params, OrthogonalMLP)
 
 
 def _value(config: Config, spec: Spec, params: PyTree) -> Function:
-    default = OrthogonalMLP(config.hidden, 1, layer_norm=config.value_layer_norm)
-    return actors.network("value", params, config.value, default, input_spaces(spec))
+    default = functools.partial(OrthogonalMLP, layer_norm=config.value_layer_norm)
+    return networks.value(config, spec, params, default)

@@ -11,8 +11,8 @@ An update takes these steps in order, and the last two only once in `actor_perio
 Inside an update, actions and their noise are measured on [−1, 1], whatever the env's bounds.
 """
 
-from collections.abc import Callable
-from typing import Any, Literal, cast
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,94 +20,65 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl._helpers.checks import check_choice, check_number, check_scalars
-from jaxrl.algorithms.parts import actors, off_policy, optimizing, schedules
-from jaxrl.algorithms.parts.batches import check_transitions, mean_loss, per_row, td_target
-from jaxrl.algorithms.parts.normalizing import Normalizer, input_spaces, inputs, prepared
-from jaxrl.algorithms.parts.supervised import action_size, encode_action
-from jaxrl.data import Decision, Episodes
+from jaxrl.algorithms.parts import actors, common, networks, off_policy, optimizing
+from jaxrl.algorithms.parts.actions import encode_action, float_actions
+from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
+from jaxrl.algorithms.parts.initializing import initializer
+from jaxrl.algorithms.parts.observations import Normalizer, normalized, with_statistics
+from jaxrl.algorithms.parts.optimizing import descend
+from jaxrl.algorithms.parts.overriding import replaceable
+from jaxrl.algorithms.parts.schedules import countdown
+from jaxrl.algorithms.parts.targets import move_targets, td_target
+from jaxrl.data import Decision
 from jaxrl.data.sampling import decisions
-from jaxrl.networks import MLP
-from jaxrl.networks.function import Function
-from jaxrl.settings import Settings, as_arrays, static
-from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Sampler, Spec, Transition
+from jaxrl.settings import Settings, setting
+from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config",
-    "State",
-    "actor_loss",
-    "buffer",
-    "critic_loss",
-    "critic_target",
-    "init",
-    "policy",
-    "prepare",
-    "q_values",
-    "sampler",
-    "update",
-]
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init", "policy",
+    "prepare", "q_values", "sampler", "update",
+]  # fmt: skip
 
 _CRITICS = ("q1", "q2")
 
 
 class Config(Settings, kw_only=True):
-    """TD3's settings.
+    """TD3's settings."""
 
-    Attributes:
-        learning_rate: The rate of every optimiser.
-        discount: γ.
-        target_rate: How far the targets move each time.
-        actor_period: The updates from one step of the actor and the targets to the next.
-        exploration_noise: The standard deviation of the exploring policy's noise.
-        target_noise: σ, that of the noise on a′.
-        target_noise_clip: c, the most that this noise can be.
-        cloning_weight: w, which is 1/α of TD3+BC. By default it is 0.4 for the batches of
-            `sampler`, which come from data, and 0 for any others.
-        normalize_observations: Whether observations are standardised by the data that it starts on.
-        optimizer: A function from a learning rate to an optax optimiser.
-        hidden: The widths of each default network's hidden layers.
-        actor: A Flax module from observations to actions before a tanh.
-        critic: A Flax module from the pair (observations, actions in [−1, 1]) to one value.
-        batch_size: Rows per update.
-        buffer_size: Rows kept for replay.
-        replay: How rows are drawn. With "none", a batch is the envs' latest step.
-        n_step: How many steps of reward a target sums before it bootstraps.
-        priority_exponent: Prioritised odds are errors to this power.
-        priority_correction: The first exponent of the weights that undo those odds.
-        priority_updates: Over how many updates that exponent rises to 1.
-    """
-
-    learning_rate: float = 3e-4
-    discount: float = 0.99
-    target_rate: float = 0.005
-    actor_period: int = 2
-    exploration_noise: float = 0.1
-    target_noise: float = 0.2
-    target_noise_clip: float = 0.5
-    cloning_weight: float | None = None
-    normalize_observations: bool = static(default=True)
-    optimizer: Callable[..., optax.GradientTransformation] = static(default=optax.adam)
-    hidden: tuple[int, ...] = static(default=(256, 256))
-    actor: nn.Module | None = static(default=None)
-    critic: nn.Module | None = static(default=None)
-    batch_size: int = static(default=256)
-    buffer_size: int = static(default=1_000_000)
-    replay: Literal["uniform", "prioritized", "none"] = static(default="uniform")
-    n_step: int = static(default=1)
-    priority_exponent: float = 0.6
-    priority_correction: float = 0.4
-    priority_updates: int = 100_000
+    learning_rate: float = common.learning_rate(3e-4)
+    decay_updates: int | None = common.decay_updates(None)
+    decay_to: float = common.decay_to(0.0)
+    max_grad_norm: float | None = common.max_grad_norm(None)
+    discount: float = common.discount(0.99)
+    target_rate: float = common.target_rate(0.005, doc="How far the targets move each time.")
+    actor_period: int = setting(2, "The updates from one step of the actor to the next.", low=1)
+    exploration_noise: float = setting(0.1, "The exploring noise's standard deviation.", above=0)
+    target_noise: float = setting(0.2, "σ, that of the noise on a′.", low=0)
+    target_noise_clip: float = setting(0.5, "c, the most that this noise can be.", low=0)
+    cloning_weight: float | None = setting(
+        None,
+        "w, which is 1/α of TD3+BC. By default it is 0.4 for the batches of `sampler`, which come "
+        "from data, and 0 in an env or for a batch that you build.",
+        low=0,
+    )
+    normalize_observations: bool = common.normalize_observations(True)
+    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
+    hidden: tuple[int, ...] = common.hidden((256, 256))
+    actor: nn.Module | None = common.network("From observations to actions before a tanh.")
+    critic: nn.Module | None = common.network("From (observations, actions in [−1, 1]) to a value.")
+    batch_size: int = common.batch_size(256)
+    buffer_size: int = common.buffer_size(1_000_000)
+    replay: Literal["uniform", "prioritized", "none"] = common.replay("uniform")
+    n_step: int = common.n_step(1)
+    priority_exponent: float = common.priority_exponent(0.6)
+    priority_correction: float = common.priority_correction(0.4)
+    priority_updates: int = common.priority_updates(100_000)
+    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
+        "critic_target", "critic_loss", "actor_loss"
+    )
 
     def validate(self) -> None:
-        off_policy.check_learning(self, networks=("actor", "critic"))
         off_policy.check_replay(self)
-        check_number("actor_period", self.actor_period, 1, integer=True)
-        check_number("exploration_noise", self.exploration_noise, above=0)
-        for name in ("target_noise", "target_noise_clip"):
-            check_number(name, getattr(self, name), 0)
-        if self.cloning_weight is not None:
-            check_number("cloning_weight", self.cloning_weight, 0)
-        check_choice("normalize_observations", self.normalize_observations, (True, False))
 
 
 class State(struct.PyTreeNode):
@@ -134,27 +105,19 @@ class State(struct.PyTreeNode):
     spec: Spec = struct.field(pytree_node=False)
 
 
+@initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
-    if not isinstance(config, Config):
-        raise TypeError(f"config must be a td3.Config, got {config!r}")
-    off_policy.float_actions("td3", spec)
-    check_scalars("config", config)
-    return _init(key, spec, as_arrays(config))
-
-
-@jax.jit
-def _init(key: jax.Array, spec: Spec, config: Config) -> State:
+    float_actions("td3", spec)
     key, actor_key, *critic_keys = jax.random.split(key, 4)
-    params = {"actor": _actor(config, spec, None).init(actor_key)}
+    params = {"actor": networks.actor(config, spec, None).init(actor_key)}
     for name, critic_key in zip(_CRITICS, critic_keys, strict=True):
-        params[name] = _critic(config, spec, None).init(critic_key)
-    optimizer = config.optimizer(config.learning_rate)
+        params[name] = networks.critic(config, spec, None).init(critic_key)
     return State(
-        config=jax.tree.map(jnp.copy, config),
+        config=config,
         params=params,
-        target_params=jax.tree.map(jnp.copy, params),
-        optimizer_state={name: as_arrays(optimizer.init(part)) for name, part in params.items()},
+        target_params=params,
+        optimizer_state=optimizing.first_states(config, params),
         normalizer=Normalizer.neutral(spec),
         updates=jnp.int32(0),
         until_actor=jnp.int32(1),
@@ -168,6 +131,7 @@ def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     return _least_q(state, state.params, observation, encode_action(state.spec.action, action))
 
 
+@replaceable
 def critic_target(state: State, batch: Transition, noise: jax.Array) -> jax.Array:
     """Returns y. `noise` is standard normal, and has the actions' shape."""
     config, batch = state.config, decisions.folded(batch, state.config.discount)
@@ -178,12 +142,9 @@ def critic_target(state: State, batch: Transition, noise: jax.Array) -> jax.Arra
     return td_target(batch, config.discount, value)
 
 
+@replaceable
 def critic_loss(
-    params: PyTree,
-    state: State,
-    batch: Transition,
-    target: jax.Array,
-    dropout_key: jax.Array | None = None,
+    params: PyTree, state: State, batch: Transition, target: jax.Array, dropout_key: Any = None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the loss of one critic's `params`, and its Q(s, a)."""
     action = encode_action(state.spec.action, batch.action)
@@ -191,8 +152,9 @@ def critic_loss(
     return mean_loss(batch, optax.squared_error(q, target)), q
 
 
+@replaceable
 def actor_loss(
-    params: PyTree, state: State, batch: Transition, dropout_key: jax.Array | None = None
+    params: PyTree, state: State, batch: Transition, dropout_key: Any = None
 ) -> jax.Array:
     """Returns the loss of the actor's `params`."""
     action = _act(state, params, batch.observation, dropout_key)
@@ -218,91 +180,61 @@ def update(
     Metrics: `loss`, the mean of `q1_loss` and `q2_loss`; `actor_loss`, which is NaN out of its
     turn; `q_value`; and `priority`, each row's absolute error.
     """
-    config, rate = state.config, state.config.learning_rate
+    config, rate = state.config, optimizing.decayed(state)
     batch = check_transitions(state.spec, batch, needs=("action", "reward"))
     key, noise_key, actor_key, *critic_keys = jax.random.split(state.key, 5)
-    shape = batch.action.shape
-    noise = jax.random.normal(noise_key, shape, jnp.float32) if noise is None else noise
-    if jnp.shape(noise) != shape:
-        raise ValueError(f"noise has shape {jnp.shape(noise)}, expected {shape}")
+    noise = checked_noise(noise, noise_key, batch.action.shape)
 
-    metrics, values, target = {}, [], critic_target(state, batch, noise)
-    for name, own_key in zip(_CRITICS, critic_keys, strict=True):
-        state, (loss, q) = optimizing.descend(
-            state, name, rate, critic_loss, batch, target, own_key
-        )
-        metrics[f"{name}_loss"] = loss
-        values.append(q)
+    losses, qs, y = {}, {}, critic_target(state, batch, noise)
+    for name, q_key in zip(_CRITICS, critic_keys, strict=True):
+        state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
+    metrics = off_policy.critic_metrics(losses, qs, y)
 
     def step_actor() -> tuple[Any, ...]:
-        after, loss = optimizing.descend(state, "actor", rate, actor_loss, batch, actor_key)
-        targets = schedules.mix(after.target_params, after.params, config.target_rate)
-        return after.params["actor"], after.optimizer_state["actor"], targets, loss
+        after, loss = descend(state, "actor", rate, actor_loss, batch, actor_key)
+        after = move_targets(after)
+        return after.params["actor"], after.optimizer_state["actor"], after.target_params, loss
 
     def wait() -> tuple[Any, ...]:
         kept = state.params["actor"], state.optimizer_state["actor"], state.target_params
         return *kept, jnp.float32(jnp.nan)
 
-    left, due = schedules.countdown(state.until_actor, 1, config.actor_period)
-    actor, moments, targets, metrics["actor_loss"] = jax.lax.cond(due > 0, step_actor, wait)
+    left, due = countdown(state.until_actor, 1, config.actor_period)
+    actor, moments, followed, metrics["actor_loss"] = jax.lax.cond(due > 0, step_actor, wait)
     state = state.replace(
         params=state.params | {"actor": actor},
         optimizer_state=state.optimizer_state | {"actor": moments},
-        target_params=targets,
-        updates=schedules.count(state.updates, 1),
+        target_params=followed,
+        updates=optax.safe_increment(state.updates),
         until_actor=left,
         key=key,
     )
-    return state, metrics | {
-        "loss": (metrics["q1_loss"] + metrics["q2_loss"]) / 2,
-        "q_value": jnp.stack(values).mean(),
-        "priority": per_row(jnp.abs(jnp.stack(values) - target[None]).mean(axis=0)),
-    }
+    return state, metrics
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the actor's policy, or with `explore` one that adds normal noise and clips."""
-    actor = _actor(state.config, state.spec, state.params["actor"])
+    actor = networks.actor(state.config, state.spec, state.params["actor"])
     log_std = jnp.log(state.config.exploration_noise)
     return actors.ActorPolicy(actor, log_std, state.normalizer, state.spec, explore)
 
 
-def buffer(config: Config, spec: Spec) -> Buffer:
-    """Returns the buffer that TD3 learns from online."""
-    return off_policy.buffer(config)
-
-
-def sampler(config: Config, data: Episodes) -> Sampler:
-    """Returns the batches that TD3+BC learns from."""
-    return off_policy.sampler(config, data)
-
-
-def prepare(state: State, data: Episodes) -> State:
-    """Takes the observations' statistics, if the config asks for them."""
-    return cast(State, prepared(state, data))
+buffer = off_policy.buffer
+sampler = off_policy.sampler
+prepare = with_statistics
 
 
 def _act(state: State, params: PyTree, observation: PyTree, dropout_key: Any = None) -> jax.Array:
-    actor = _actor(state.config, state.spec, params)
-    return jnp.tanh(actor(inputs(state, observation), dropout_key))
+    actor = networks.actor(state.config, state.spec, params)
+    return jnp.tanh(actor(normalized(state, observation), dropout_key))
 
 
 def _q(
     state: State, params: PyTree, observation: PyTree, action: jax.Array, dropout_key: Any = None
 ) -> jax.Array:
-    critic = _critic(state.config, state.spec, params)
-    return critic((inputs(state, observation), action), dropout_key)[..., 0]
+    critic = networks.critic(state.config, state.spec, params)
+    return critic((normalized(state, observation), action), dropout_key)[..., 0]
 
 
 def _least_q(state: State, params: PyTree, observation: PyTree, action: jax.Array) -> jax.Array:
     return jnp.minimum(*(_q(state, params[name], observation, action) for name in _CRITICS))
-
-
-def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
-    default = MLP(config.hidden, action_size(spec.action))
-    return actors.network("actor", params, config.actor, default, input_spaces(spec))
-
-
-def _critic(config: Config, spec: Spec, params: PyTree) -> Function:
-    spaces = input_spaces(spec), Box(-1, 1, (action_size(spec.action),))
-    return actors.network("critic", params, config.critic, MLP(config.hidden, 1), spaces)

@@ -12,6 +12,7 @@ from flax import struct
 from jaxrl._helpers import sharding
 from jaxrl._helpers.checks import INT32_MAX, check_number, check_size
 from jaxrl.algorithms.parts.schedules import count
+from jaxrl.loops import edits
 from jaxrl.loops.policies import RandomPolicy, WarmingUp
 from jaxrl.loops.tally import Tally
 from jaxrl.settings import Settings, as_arrays, static
@@ -93,7 +94,7 @@ def turns(loop: Learner, steps: Any) -> Any:
 
 
 def check_functions(algorithm: Any, how: Literal["online", "offline"]) -> None:
-    """Refuses an algorithm that cannot learn in this way."""
+    """Refuses an algorithm that cannot learn in this way, and notices edits to it."""
     own, other, like = (
         ("buffer", "sampler", "dqn") if how == "online" else ("sampler", "buffer", "bc")
     )
@@ -111,6 +112,8 @@ def check_functions(algorithm: Any, how: Literal["online", "offline"]) -> None:
             f"algorithm has no function {name!r}; to train {how} it must be a module or object "
             f"like jaxrl.algorithms.{like}, got {algorithm!r}"
         )
+    edits.check_in_use(algorithm)
+    edits.forget_if_edited(algorithm)
 
 
 def checked_steps(steps: Any, clock: jax.Array, per_turn: int) -> jax.Array:

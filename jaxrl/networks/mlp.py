@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from jaxrl._helpers.checks import check_size
 from jaxrl.types import PyTree
 
 
@@ -85,24 +84,6 @@ def _orthogonal(gain: float) -> Callable[..., jax.Array]:
         return jax.custom_batching.sequential_vmap(lambda key: draw(key, shape, dtype))(key)
 
     return initial
-
-
-def check_hidden(hidden: Any) -> None:
-    """Checks a setting named `hidden`."""
-    if not isinstance(hidden, tuple):
-        raise TypeError(f"hidden must be a tuple of widths, got {hidden!r}")
-    for width in hidden:
-        check_size("each width in hidden", width)
-
-
-def check_networks(config: Any, names: tuple[str, ...]) -> None:
-    """Checks a config's `optimizer`, its `hidden`, and the networks of these names."""
-    if not callable(config.optimizer):
-        raise TypeError("optimizer must be a function of the learning rate, like optax.adam")
-    for name in names:
-        if not isinstance(network := getattr(config, name), nn.Module | None):
-            raise TypeError(f"{name} must be a flax.linen.Module instance, got {network!r}")
-    check_hidden(config.hidden)
 
 
 def as_floats(x: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from flax import struct
 from numpy.typing import NDArray
 
 from jaxrl._helpers.trees import in_pieces
-from jaxrl.algorithms.parts.normalizing import Normalizer
+from jaxrl.algorithms.parts.observations import Normalizer, inputs
 from jaxrl.data import Episodes
 from jaxrl.data.steps import gather
 from jaxrl.networks import MLP, Encoder
@@ -154,7 +154,7 @@ def first_params(width: int, key: jax.Array, inputs: PyTree) -> PyTree:
 
 @jax.jit
 def _encode(normalizer: Normalizer, spec: Any, observation: PyTree) -> PyTree:
-    return normalizer(spec, observation)[0]
+    return inputs(spec, observation, normalizer)
 
 
 @jax.jit

@@ -31,6 +31,7 @@ def aimed(run):
     return jaxrl.Actor(run.policy())(np.ones(1, np.float32)).item()
 
 
+@pytest.mark.slow
 def test_ppo_bootstraps_through_a_time_limit_and_not_through_an_ending():
     config = TINY_PPO.replace(discount=0.9, learning_rate=0.03, decay_updates=500)
     for terminates, expected in ((False, 10), (True, 1)):
@@ -44,6 +45,7 @@ def test_ppo_bootstraps_through_a_time_limit_and_not_through_an_ending():
         assert state.updates == 4000 / (2 * config.rollout_steps)
 
 
+@pytest.mark.slow
 def test_many_seeds_start_from_their_own_orthogonal_weights():
     keys, spec = jax.random.split(jax.random.key(0), 16), vector_spec(3, 2)
     states = jax.vmap(lambda key: ppo.init(key, spec, ppo.Config()))(keys)
@@ -54,6 +56,7 @@ def test_many_seeds_start_from_their_own_orthogonal_weights():
     )
 
 
+@pytest.mark.slow
 def test_ppo_learns_between_any_bounds():
     config = TINY_PPO.replace(learning_rate=0.01, decay_updates=300, rollout_steps=32)
     run = jaxrl.train(ppo, env=Aim(), config=config, steps=9600, **QUIET)
@@ -81,6 +84,7 @@ def test_ppos_statistics_are_those_of_all_its_batches():
             ppo.update(state, member(batch, slice(11)).replace(**changes))
 
 
+@pytest.mark.slow
 def test_ppo_in_a_vector_env_learns_from_whole_fresh_rollouts_also_after_resuming(tmp_path):
     def train(steps):
         env = gymnasium.make_vec("CartPole-v1", 3)
@@ -95,6 +99,7 @@ def test_ppo_in_a_vector_env_learns_from_whole_fresh_rollouts_also_after_resumin
     assert train(3 * 45).state.updates.tolist() == [10]  # The unfinished rollout was given up.
 
 
+@pytest.mark.slow
 def test_td3_clones_on_data_and_not_in_the_env():
     env = Aim()
     data = jaxrl.collect(env, lambda _: np.float32([2]), episodes=128)
@@ -117,6 +122,7 @@ def test_td3_clones_on_data_and_not_in_the_env():
     assert aimed(run) == pytest.approx(7, abs=0.3)
 
 
+@pytest.mark.slow
 def test_iql_finds_the_expectile_on_data_and_the_best_action_online():
     env = probes.Match(first=5)
     data = jaxrl.collect(env, RandomPolicy(env.spec), episodes=900)

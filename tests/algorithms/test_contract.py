@@ -107,9 +107,6 @@ CASES = {
 }
 
 
-QUICK = ("dqn", "bc")
-
-
 @pytest.fixture(params=CASES.values(), ids=CASES)
 def case(request):
     return request.param
@@ -119,14 +116,14 @@ def test_every_built_in_algorithm_has_a_case():
     assert {case.algorithm for case in CASES.values()} == set(BUILT_IN.values())
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES]
-)
+@pytest.mark.tiers(quick=1)
+@pytest.mark.parametrize("name", CASES)
 def test_the_contract(name):
     case = CASES[name]
     jaxrl.testing.check_algorithm(case.algorithm, env=case.env, config=case.config, data=case.data)
 
 
+@pytest.mark.tiers(quick=1)
 def test_init_follows_the_seed_and_gives_strongly_typed_arrays_that_share_no_memory(case):
     def init(seed, rate):
         config = case.config.replace(learning_rate=rate)
@@ -142,6 +139,7 @@ def test_init_follows_the_seed_and_gives_strongly_typed_arrays_that_share_no_mem
     assert len(set(addresses)) == len(addresses)
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("name", ["dqn", "bc"])
 def test_a_loop_compiles_once_and_moves_nothing_to_or_from_the_host(name, compilations):
     case = jaxrl.testing._Case(*vars(CASES[name]).values())

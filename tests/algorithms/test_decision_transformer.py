@@ -46,6 +46,7 @@ def changed(batch, steps, value):
     return jax.tree.map(lambda x: change(x) if x.dtype == np.float32 else x, batch)
 
 
+@pytest.mark.slow
 def test_padding_gives_no_nan_and_never_leaks(long):
     state, batch = long
     assert batch.valid.sum(axis=1).tolist() == [1, 7, 20, 20]
@@ -66,6 +67,7 @@ def test_no_prediction_sees_the_future_or_its_own_action(long):
     assert (before[1:, 16:] != after[1:, 16:]).all()
 
 
+@pytest.mark.slow
 def test_an_update_in_parts_is_the_plain_gradient_step_with_the_same_dropout(monkeypatch):
     config = TINY_DT.replace(optimizer=optax.sgd, learning_rate=1, warmup_updates=0, weight_decay=0)
     state, sampler = start(config.replace(max_grad_norm=None), random_episodes(SPEC, [2, 9]))
@@ -132,6 +134,7 @@ class Pixels(nn.Module):
         return nn.Dense(4)(observation["image"][:, 0, 0] / 255)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "config"), [(dt, TINY_DT), (bc, TINY_BC.replace(context=3, encoder=Pixels()))]
 )
@@ -200,6 +203,7 @@ def test_it_earns_what_it_is_asked_to_where_cloning_earns_the_mean():
         assert run.latest[0]["evaluation/return_mean"] == pytest.approx(expected, abs=1.5)
 
 
+@pytest.mark.slow
 def test_cloning_keeps_a_discrete_start():
     env = probes.Match(5)
     data = jaxrl.collect(env, lambda shown: shown, episodes=30)

@@ -10,7 +10,7 @@ from flax import linen as nn
 import jaxrl
 from jaxrl import Box, Discrete, Spec, TimeStep, Transition
 from jaxrl.algorithms import dqn
-from jaxrl.algorithms.parts import schedules
+from jaxrl.algorithms.parts import targets
 from jaxrl.envs import TimeLimit
 from tests import probes
 from tests.helpers import (
@@ -94,6 +94,7 @@ class TestTarget:
         value, metrics = dqn.loss(state.params, state, batch.replace(weight=weight))
         np.testing.assert_allclose(value, np.mean(weight * metrics["priority"] ** 2), rtol=1e-6)
 
+    @pytest.mark.slow
     def test_a_team_learns_as_its_agents_would_row_by_row(self):
         team = vector_spec(5, 3, num_agents=2, masked=True)
         batch = random_batch(team, 7)
@@ -126,11 +127,13 @@ class TestProbeEnvs:
         state = self.learn(TimeLimit(probes.OneState(terminates), 5))
         np.testing.assert_allclose(dqn.q_values(state, np.ones(1)), value, atol=0.01)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("replay", [{}, {"n_step": 2, "replay": "prioritized"}], ids=str)
     def test_rewards_are_discounted(self, replay):
         values = dqn.q_values(self.learn(probes.Delayed(), **replay), np.arange(3))
         np.testing.assert_allclose(values, [[0.81] * 2, [0.9] * 2, [1] * 2], atol=0.01)
 
+    @pytest.mark.tiers(quick=0, ci=1)
     @pytest.mark.parametrize("first", [-1, 5])
     def test_the_policy_follows_the_observation_wherever_discrete_starts(self, first):
         env = probes.Match(first)
@@ -150,6 +153,7 @@ class TestTargetNetwork:
         carry, metrics = loop.run(carry.replace(state=state), steps)
         return -np.log2(1 - carry.state.target_params["0"]["bias"][0]), metrics
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("num_envs", [1, 7])
     def test_a_period_in_steps_does_not_bend_with_envs_or_updates(self, num_envs):
         settings = {"num_envs": num_envs, "update_every": 10}
@@ -181,9 +185,9 @@ class TestTargetNetwork:
     @pytest.mark.parametrize("times", [0, 1, 3])
     def test_the_accelerators_form_equals_the_cpus(self, monkeypatch, rate, times):
         arguments = (jnp.float32([1, -2]), jnp.float32([5, 3]), jnp.float32(rate), jnp.int32(times))
-        on_cpu = schedules.follow(*arguments)
+        on_cpu = targets.follow(*arguments)
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
-        assert_close(schedules.follow(*arguments), on_cpu)
+        assert_close(targets.follow(*arguments), on_cpu)
 
 
 class TestExploration:

@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 import jaxrl
-from jaxrl.algorithms.parts.normalizing import Normalizer
+from jaxrl.algorithms.parts.observations import Normalizer, inputs
 from jaxrl.networks.feature_types import KINDS
 
 RNG, ROWS = np.random.default_rng(0), 5000
@@ -18,7 +18,7 @@ def encoded(values, later=None):
     fitted, seen = Normalizer.fit(data.spec, data), data.observation
     if later is not None:
         seen = np.stack([data.spec.observation.encode({"x": x}) for x in later])
-    return KINDS[fitted.types.kind[0]], np.asarray(fitted(data.spec, seen)[0])
+    return KINDS[fitted.types.kind[0]], np.asarray(inputs(data.spec, seen, fitted))
 
 
 def quantiles(x):

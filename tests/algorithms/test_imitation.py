@@ -44,6 +44,7 @@ def walks(moves, actions, space):
     ).with_endings("truncated")
 
 
+@pytest.mark.tiers(quick=0, ci=2)
 @each
 @pytest.mark.parametrize("space", [jaxrl.Box(10, 14, (1,)), jaxrl.Discrete(2, start=5)], ids=repr)
 def test_it_follows_a_demonstration_that_most_of_the_data_goes_against(algorithm, space):
@@ -66,6 +67,7 @@ def test_it_follows_a_demonstration_that_most_of_the_data_goes_against(algorithm
     assert second > (left + right) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discount", [0.5, 0.9])
 def test_recoils_values_follow_the_discount(discount):
     """One state that leads to itself, one that ends, and one that is the expert's."""
@@ -84,6 +86,7 @@ def test_recoils_values_follow_the_discount(discount):
     np.testing.assert_allclose(q, np.array([-2, -2, 2]) / (1 - discount), rtol=0.02)
 
 
+@pytest.mark.slow
 def test_dilos_relative_weights_match_a_plain_computation():
     data = {"offline": mix(counter(), expert=counter()[3]), "expert": counter()}
     options = {"inverse_temperature": 2.5, "advantage_weight": 0.7, "max_weight": 3}
@@ -115,6 +118,7 @@ def test_dilos_relative_weights_match_a_plain_computation():
     assert np.mean(after**2) < np.mean(advantage**2)
 
 
+@pytest.mark.slow
 def test_recoils_relative_weights_go_by_the_offline_rows_alone():
     data = {"offline": counter(), "expert": counter()[3]}
     options = {"inverse_temperature": 2.5, "advantage_weight": 0.7, "max_weight": 3}
@@ -134,6 +138,7 @@ def test_recoils_relative_weights_go_by_the_offline_rows_alone():
     np.testing.assert_allclose(metrics["clipped_adv"], np.mean(list(weights.values())), rtol=1e-4)
 
 
+@pytest.mark.slow
 @each
 def test_marks_feed_only_the_diagnostics_and_an_empty_group_is_not_measured(algorithm):
     state, batch = started(algorithm, {"offline": counter(), "expert": counter()})
@@ -171,6 +176,7 @@ class Dropping(nn.Module):
         return nn.Dense(self.outputs)(nn.Dropout(0.5, deterministic=not train)(x))
 
 
+@pytest.mark.tiers(quick=0, ci=1)
 @each
 def test_dicts_masks_and_a_users_networks_with_dropout(algorithm):
     spaces = {"cell": jaxrl.Discrete(3), "image": jaxrl.Box(0, 255, (2, 2), np.uint8)}
@@ -189,6 +195,7 @@ def test_dicts_masks_and_a_users_networks_with_dropout(algorithm):
         assert algorithm.policy(state, explore=explore).act((), KEY, shown)[1] == 2
 
 
+@pytest.mark.slow
 def test_recoils_networks_start_orthogonal():
     state, _ = started(recoil, {"offline": counter(), "expert": counter()}, hidden=(8, 8))
     for params in (state.params["value"], state.params["actor"]["network"]):
@@ -198,6 +205,7 @@ def test_recoils_networks_start_orthogonal():
             assert not params[layer]["bias"].any()
 
 
+@pytest.mark.slow
 def test_dilo_ignores_the_experts_actions():
     offline = counter()
     expert = counter(action=np.full((10, 3), 99.0))
@@ -234,6 +242,7 @@ def test_recoil_explores_by_its_spread_which_has_a_floor(log_std, expected):
     np.testing.assert_allclose(drawn.std(), np.exp(expected) * (space.high - space.low) / 2, 0.05)
 
 
+@pytest.mark.slow
 def test_recoils_default_networks_take_dropout_and_layer_norm():
     data = {"offline": counter(), "expert": counter()}
     state, batch = started(recoil, data, actor_dropout=0.5, value_layer_norm=True)
@@ -250,8 +259,9 @@ def test_a_clipped_normals_probabilities_are_its_frequencies():
     np.testing.assert_allclose(chances, frequencies, atol=0.008)
 
 
+@pytest.mark.slow
 def test_train_warns_once_when_the_weights_are_all_at_the_cap():
-    data = {"offline": counter(), "expert": observed(counter())}
+    data = {"offline": counter(), "expert": counter()}
     config = TINY_DILO.replace(weighting="absolute", inverse_temperature=0.01)
     train = functools.partial(jaxrl.train, dilo, data=data, steps=4, eval_every=2, progress=False)
     assert train(config=TINY_DILO).latest[0]["training/capped_share_mean"] == 0
@@ -261,6 +271,7 @@ def test_train_warns_once_when_the_weights_are_all_at_the_cap():
     assert run.latest[0]["training/effective_share_mean"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("value", "finding"), [(0, "nearly equal"), (-200, "all weights are 0")])
 def test_weights_that_tell_no_rows_apart_are_diagnosed(value, finding):
     state, batch = started(dilo, {"offline": counter(), "expert": counter()}, weighting="absolute")
@@ -278,6 +289,7 @@ def test_recoil_tells_of_values_that_diverge():
     assert ["value_temperature" in finding for finding in findings] == [True]
 
 
+@pytest.mark.tiers(quick=0, ci=1)
 @each
 def test_a_run_resumes_exactly_streams_alike_and_loads(algorithm, tmp_path):
     data = {"expert": counter(action=np.full((10, 1), 40.0))[0], "offline": counter()}

@@ -69,6 +69,7 @@ def test_spans_against_a_plain_loop(next_actions, on_device):
         np.testing.assert_array_equal(batch.next_action[goes_on], rows.action[last[goes_on] + 1])
 
 
+@pytest.mark.tiers(quick=0, ci=1)
 @pytest.mark.parametrize(
     ("settings", "q", "served", "choice"),
     [
@@ -119,6 +120,7 @@ def test_estimates_tell_when_the_policy_is_not_shown_what_it_learned_from():
         assert sum("must follow the order of data" in doubt for doubt in report.warnings) == count
 
 
+@pytest.mark.slow
 def test_plain_dqn_learns_from_a_table_too():
     config = dqn.Config(discount=0.5, target_period=10, **QUICK)
     run = train(dqn, config=config, steps=600, eval_every=600)
@@ -126,6 +128,7 @@ def test_plain_dqn_learns_from_a_table_too():
     np.testing.assert_allclose(values, [[3, 3], [4, 0]], atol=0.1)
 
 
+@pytest.mark.slow
 def test_sac_learns_from_raw_features_and_discounts_by_time():
     rng = np.random.default_rng(0)
     price, action = rng.normal(5e6, 1e5, 400), rng.uniform(-1, 1, 400)
@@ -141,6 +144,7 @@ def test_sac_learns_from_raw_features_and_discounts_by_time():
     np.testing.assert_allclose(values.reshape(-1, 2).mean(axis=0), [1, 8], atol=0.2)
 
 
+@pytest.mark.slow
 def test_epochs_count_passes_and_resume_exactly(tmp_path, capsys):
     whole = train(epochs=3, held_out=0.25, progress=True)
     assert [(row["epoch"], row["step"]) for row in whole.history] == [(1, 15), (2, 30), (3, 45)]
@@ -155,6 +159,7 @@ def test_epochs_count_passes_and_resume_exactly(tmp_path, capsys):
     assert_identical(jaxrl.load(tmp_path).state, whole.state)
 
 
+@pytest.mark.slow
 def test_held_out_episodes_are_scored_and_never_learned_from():
     size = np.random.default_rng(0).normal(50, 9, 80)
     data = two_steps(size=size, propensity=0.5, metrics=[{"cost": x} for x in size])
@@ -175,6 +180,7 @@ def test_held_out_episodes_are_scored_and_never_learned_from():
     assert np.isfinite([row["evaluation/magic"], row["evaluation/held_out_loss"]]).all()
 
 
+@pytest.mark.slow
 def test_the_command_trains_by_epochs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     two_steps().save("data.npz")

@@ -32,6 +32,7 @@ class Aim(jaxrl.Settings):
         return (), TimeStep(jnp.ones(1), 1 - miss @ miss, self.terminates)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("terminates", "value"), [(False, 2), (True, 1)])
 def test_it_finds_the_best_action_and_a_time_limit_is_not_an_ending(terminates, value):
     config = sac.Config(

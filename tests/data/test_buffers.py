@@ -101,6 +101,7 @@ class TestNStep:
 
 
 class TestPrioritized:
+    @pytest.mark.tiers(quick=1)
     @pytest.mark.parametrize("capacity", [7, 300])
     def test_odds_and_weights_are_what_a_plain_list_gives(self, capacity):
         buffer = PrioritizedBuffer(ReplayBuffer(capacity, 7), 0.7, 0.4, correction_updates=20)
@@ -130,6 +131,7 @@ class TestPrioritized:
         weights = odds[drawn[0]] ** -(0.4 + 0.6 * 15 / 20)
         np.testing.assert_allclose(batch.weight, weights / weights.max(), rtol=1e-5)
 
+    @pytest.mark.slow
     def test_priorities_do_not_drift_and_empty_rows_are_never_drawn(self):
         buffer = PrioritizedBuffer(ReplayBuffer(5000, 8), exponent=1.0, correction_updates=10)
 

@@ -12,6 +12,7 @@ ONE = np.ones(1, np.float32)
 CALLS = itertools.count()
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize(
     "env",
     [

@@ -37,6 +37,7 @@ def test_each_episode_has_its_return_and_the_mean_of_its_own_losses(env):
     assert run.steps == 15
 
 
+@pytest.mark.slow
 def test_it_equals_stepping_the_loop_by_hand():
     run, keys = by_episodes(4), Keys.of(0)
     loop = jaxrl.loops.Online(dqn, "CartPole-v1")

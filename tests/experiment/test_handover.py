@@ -58,6 +58,7 @@ class TestResume:
 
 
 class TestStartingFromAState:
+    @pytest.mark.slow
     @pytest.mark.parametrize("env", ["CartPole-v1", lambda: gymnasium.make("CartPole-v1")])
     def test_offline_training_continues_online(self, env):
         offline = train(env=env, data=DATA, steps=10, eval_episodes=0)
@@ -70,6 +71,7 @@ class TestStartingFromAState:
             bare = train(config=None, **options | {"state": member(offline.state, 0)})
         assert (bare.config, bare.state.updates.tolist()) == (TINY, [10])
 
+    @pytest.mark.slow
     def test_it_keeps_the_statistics_that_it_learned_with(self):
         first = jaxrl.train(bc, data=DATA, config=TINY_BC, steps=2, progress=False)
         second = jaxrl.train(bc, data=DATA[:1], state=first.state, steps=2, progress=False)
@@ -101,7 +103,8 @@ class TestStartingFromAState:
                 train(**options)
 
 
-@pytest.mark.parametrize("num_envs", [1, 3])
+@pytest.mark.tiers(quick=0, ci=1)
+@pytest.mark.parametrize("num_envs", [3, 1])
 def test_prefilled_windows_stay_within_their_episodes(num_envs):
     """The second episode was cut short, and its last next observation is not known."""
     env, lengths = probes.Counter(), [3, 5, 1, 2]
@@ -130,6 +133,7 @@ def test_prefilled_windows_stay_within_their_episodes(num_envs):
 
 
 class TestExport:
+    @pytest.mark.slow
     def test_it_runs_where_jaxrl_cannot_be_imported(self, tmp_path):
         spec = jaxrl.Spec(jaxrl.Box(-np.inf, np.inf, (3,)), jaxrl.Box(2, 3, (2,)))
         data = random_episodes(spec, [20])

@@ -38,7 +38,7 @@ def last_buffer(monkeypatch):
     """A function that gives the first seed's buffer, as the latest `train` left it."""
     carries, save = [], driver.Driver._save
     monkeypatch.setattr(
-        driver.Driver, "_save", lambda self: (carries.append(self._groups.carry()), save(self))
+        driver.Driver, "_save", lambda self: (carries.append(self._runners.carry()), save(self))
     )
     return lambda: member(carries[-1].buffer, 0)
 
@@ -47,6 +47,7 @@ def stored_rows(stored):
     return jaxrl.data.ReplayBuffer(1, 1).gather(stored, np.arange(stored.size))
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize(
     "settings", [{}, {"num_envs": 2, "warmup": 3, "update_every": 2, "num_updates": 3}], ids=str
 )
@@ -98,6 +99,7 @@ class Endless(Counter):
         return shown, float(action == -1), *rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "terminates", "value"), [(5, False, 10), (1, True, 1)])
 def test_a_time_limit_is_not_an_ending_wherever_discrete_starts(length, terminates, value):
     config = TINY.replace(
@@ -114,6 +116,7 @@ def test_a_time_limit_is_not_an_ending_wherever_discrete_starts(length, terminat
     assert run.latest[0]["evaluation/return_mean"] == length
 
 
+@pytest.mark.slow
 def test_no_action_is_illegal_and_a_run_with_images_opens_without_its_env(tmp_path, last_buffer):
     env = Nested(5, masked=True)
     run = train(env=env, warmup=50, out=tmp_path)
@@ -131,6 +134,7 @@ def test_no_action_is_illegal_and_a_run_with_images_opens_without_its_env(tmp_pa
 class TestContinuousActions:
     config = sac.Config(hidden=(8,), batch_size=4, buffer_size=50)
 
+    @pytest.mark.slow
     def test_warm_up_and_the_policy_both_act_in_the_envs_units(self):
         env = Counter(action_space=spaces.Box(np.float32([0, -3]), np.float32([10, -1])))
         jaxrl.train(
@@ -147,6 +151,7 @@ class TestContinuousActions:
             jaxrl.train(sac, env=env, config=self.config, steps=10)
         assert compilations == []
 
+    @pytest.mark.slow
     def test_the_committed_sample_opens_whole_and_continues(self, tmp_path):
         run = jaxrl.load(shutil.copytree(SAMPLE, tmp_path / "run"))
         action = jaxrl.Actor(run.policy())(np.float32([0.6, 0.8, -1.0]))
@@ -160,6 +165,7 @@ class TestContinuousActions:
 
 
 class TestSeeds:
+    @pytest.mark.slow
     def test_a_seed_trains_the_same_alone_and_among_others_however_it_is_evaluated(self):
         env = functools.partial(gymnasium.make, "CartPole-v1")
         together, alone = train(env=env, seed=5, seeds=2), train(env=env(), seed=6, eval_every=30)
@@ -248,6 +254,7 @@ def test_a_vector_env_with_other_arguments_cannot_resume_a_run(kind):
     assert first["name"] == "CartPole-v1"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the run ended before")
 def test_no_n_step_window_crosses_the_reset_of_a_resumed_run(tmp_path, last_buffer):
     config = TINY.replace(n_step=3, discount=0.5, replay="prioritized")
@@ -257,6 +264,7 @@ def test_no_n_step_window_crosses_the_reset_of_a_resumed_run(tmp_path, last_buff
     assert windows.reward.tolist() == [1 + 2 / 2, 2, 1 + 2 / 2 + 3 / 4]
 
 
+@pytest.mark.slow
 def test_an_id_gets_the_tuned_number_of_envs(monkeypatch):
     preset = jaxrl.algorithms.Tuned(TINY, steps=12, loop={"num_envs": 3})
     monkeypatch.setattr(setups, "tuned", lambda algorithm, id: preset)
@@ -265,6 +273,7 @@ def test_an_id_gets_the_tuned_number_of_envs(monkeypatch):
 
 
 class TestEvalEnv:
+    @pytest.mark.slow
     def test_it_may_be_of_the_other_kind(self):
         short = functools.partial(jaxrl.envs.make, "CartPole-v1", max_episode_steps=3)
         for env, eval_env in [("CartPole-v1", short("gymnasium")), (short("gymnasium"), short())]:

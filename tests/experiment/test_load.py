@@ -56,6 +56,7 @@ def test_the_committed_sample_opens_whole_and_continues(sample):
     np.testing.assert_equal(longer.history[:4], run.history)
 
 
+@pytest.mark.slow
 def test_what_the_user_supplied_must_be_passed_again_but_history_needs_nothing(tmp_path):
     env = TimeLimit(probes.Team(), 4)
     config = TINY.replace(network=MLP((8,), 3, jnp.tanh))

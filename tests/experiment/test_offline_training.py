@@ -64,6 +64,7 @@ def test_other_data_is_refused_on_resuming_and_another_env_is_not(tmp_path):
     assert "evaluation/return_mean" in train(out=tmp_path, env=PENDULUM, steps=9).latest[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosted", [False, True])
 def test_each_target_reports_the_references_keys(hosted, tmp_path):
     env = (
@@ -144,6 +145,7 @@ def test_a_second_run_on_other_data_of_the_same_size_compiles_nothing(compilatio
     assert compilations == []
 
 
+@pytest.mark.slow
 def test_the_sample_of_version_1_opens_and_continues(tmp_path):
     sample = pathlib.Path(__file__).parents[1] / "samples" / "run-v1-offline"
     run = jaxrl.load(sample)

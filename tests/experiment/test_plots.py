@@ -5,13 +5,15 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
-import jaxrl
+from jaxrl.experiment.history.history import History
+from jaxrl.experiment.run import Result, Run
 
 
 @pytest.fixture
 def run():
     names = {"algorithm": {"name": "dqn"}, "env": {"name": "Somewhere"}}
-    run = jaxrl.Run(names | {"seeds": [0, 1, 2, 3], "sweep": {}, "budget": "step"}, None)
+    settings = names | {"seeds": [0, 1, 2, 3], "sweep": {}, "budget": "step"}
+    run = Run(Result(history=History.of(settings, [])))
     run.history = [
         {"step": step, "seed": seed, "evaluation/return_mean": step * value, "loss": loss}
         for step, loss in [(1, math.nan), (2, 7.0)]

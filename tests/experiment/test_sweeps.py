@@ -45,6 +45,7 @@ def test_each_member_trains_as_it_would_alone_and_all_compile_once(tmp_path, com
         train(seed=3, seeds=2, sweep=dict(reversed(SWEEP.items())), out=tmp_path)
 
 
+@pytest.mark.slow
 def test_sweeps_work_by_episodes_and_on_data():
     run = train_spy(steps=None, episodes=1, sweep={"scale": [1, 10]})
     assert [row["training/train_loss_mean"] for row in run.history] == [2, 20]
@@ -97,6 +98,7 @@ class Fussy(gymnasium.Wrapper):
         return super().step(action)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Pendulum-v1", lambda: Fussy(gymnasium.make("Pendulum-v1"))])
 def test_a_member_that_diverges_is_named_and_the_others_go_on(env):
     options = {"env": env, "config": TINY_SAC, "steps": 20, "eval_every": 10, "progress": False}

@@ -88,6 +88,7 @@ def test_sizes_may_be_numpy_integers(tmp_path):
     assert [row["step"] for row in jaxrl.load(tmp_path).history] == [8, 12]
 
 
+@pytest.mark.slow
 def test_it_trains_in_64_bit_mode():
     with jax.enable_x64(True):
         run = train(config=TINY.replace(epsilon_hold=2), warmup=4)
@@ -166,6 +167,7 @@ class TestHooks:
 
 
 class TestWarnings:
+    @pytest.mark.slow
     def test_running_past_a_rate_that_ends_at_zero(self):
         config = TINY.replace(decay_updates=150)
         with pytest.warns(
@@ -182,6 +184,7 @@ class TestWarnings:
 
 
 class TestTunedSettings:
+    @pytest.mark.slow
     def test_they_are_used_and_announced_only_without_a_config(self, capsys, tmp_path):
         preset = tuned(dqn, "CartPole-v1")
         run = train(config=None, out=tmp_path, steps=1100, eval_every=1100)

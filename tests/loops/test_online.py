@@ -95,6 +95,7 @@ def test_priorities_reach_the_buffer_with_their_indices_and_each_update_draws_an
     assert carry.buffer[1].tolist() == [1, 2, 3, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_under_vmap_a_member_that_is_not_due_keeps_its_state_and_priorities():
     class Prioritising(probes.Spy):
         def buffer(self, config, spec):
@@ -128,6 +129,7 @@ class TestWarmUp:
         np.testing.assert_allclose(rows.log_prob[:2000], np.log(density), rtol=1e-6)
         assert (chosen == 99).all()
 
+    @pytest.mark.slow
     def test_no_action_is_illegal_during_or_after_it(self):
         loop, config = Online(dqn, probes.Team(), warmup=20), TINY.replace(epsilon_hold=5)
         assert stored_rows(loop.run(start_loop(loop, config), 50)[0]).extras["legal"].all()
@@ -195,6 +197,7 @@ class TestCompiledProgram:
         carry = jax.eval_shape(start, np.arange(seeds) if seeds else 0)
         return jax.jit(run, donate_argnums=0).lower(carry, 100)
 
+    @pytest.mark.tiers(quick=1)
     @pytest.mark.parametrize("seeds", [None, 3])
     @pytest.mark.parametrize("replay", [{}, {"replay": "prioritized", "n_step": 3}], ids=str)
     def test_the_buffer_is_never_copied(self, seeds, replay):
@@ -203,6 +206,7 @@ class TestCompiledProgram:
         assert compiled.memory_analysis().temp_size_in_bytes < 1_000_000
         assert not re.search(r"(1000003|62501)[\d,]*\]\S* (copy|select)\(", compiled.as_text())
 
+    @pytest.mark.slow
     def test_its_size_does_not_grow_with_updates_or_rows(self):
         def size(**settings):
             return self.lower(**settings).as_text().count("stablehlo.")

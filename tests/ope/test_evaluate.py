@@ -1,5 +1,6 @@
 """`ope.evaluate` and fitted Q evaluation, on problems with known answers."""
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -40,6 +41,7 @@ def report():
     return ope.evaluate(TARGET, DATA, discount=tabular.DISCOUNT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_every_estimator_finds_the_known_value(report, name):
     found = report[name]
@@ -47,6 +49,7 @@ def test_every_estimator_finds_the_known_value(report, name):
     assert abs(found.value - truth(name)) < max(3 * found.std_error, 0.03 * truth(name))
 
 
+@pytest.mark.slow
 def test_the_table_the_frame_and_the_plot_show_the_same(report, tmp_path):
     own, frame = report["magic"], report.to_pandas()
     line = next(line for line in str(report).splitlines() if "magic" in line)
@@ -60,6 +63,7 @@ def test_the_table_the_frame_and_the_plot_show_the_same(report, tmp_path):
     assert not plt.fignum_exists(figure.number)
 
 
+@pytest.mark.slow
 def test_without_propensities_it_refuses_or_fits_them():
     data = DATA._with_rows(log_prob=None)
     with pytest.raises(ValueError, match=r"ips is refused: .*fit_propensities"):
@@ -82,6 +86,7 @@ def test_a_model_never_sees_the_episodes_that_it_scores():
     assert not np.allclose(before, after)
 
 
+@pytest.mark.slow
 def test_fitted_q_acts_at_the_next_state():
     """An action names the next state, and state 1 pays. The policy always crosses over."""
     rng = np.random.default_rng(0)
@@ -94,6 +99,7 @@ def test_fitted_q_acts_at_the_next_state():
     assert found.value == pytest.approx(0.5 + 0.5**3 + 0.5**5, abs=0.02)
 
 
+@pytest.mark.slow
 def test_fitted_q_with_continuous_actions():
     """x′ = x + a, and r = −x². The policy halves x, so it earns −x₀²·(1 + 1/4 + 1/16)."""
     rng = np.random.default_rng(0)
@@ -112,6 +118,7 @@ def test_fitted_q_with_continuous_actions():
     assert "beyond the range" in repr(ope.fitted_q_evaluation([2.0], data, updates=25))
 
 
+@pytest.mark.slow
 def test_a_table_is_matched_to_the_policy_by_name(tmp_path, capsys):
     table, config = bandit(), TINY_LOGGED.replace(learning_rate=0.03, batch_size=32)
     out, data = tmp_path / "run", jaxrl.data.load(table)
@@ -200,6 +207,6 @@ def test_bad_arguments_are_refused(changes, message):
 
 
 def test_a_policy_with_memory_is_refused():
-    state = bc.init(jaxrl.settings.key_or_default(None), DATA.spec, TINY_BC.replace(context=2))
+    state = bc.init(jax.random.key(0), DATA.spec, TINY_BC.replace(context=2))
     with pytest.raises(ValueError, match="policy has a memory"):
         ope.evaluate(bc.policy(state), DATA)

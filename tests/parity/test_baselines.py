@@ -62,6 +62,7 @@ def assert_agree(state, metrics, agent):
             assert_same(to_state_dict(ours[name]), network.state_dict(), rtol=0, atol=1e-5)
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize(("alpha", "period"), [(None, 2), (2.5, 3)])
 def test_td3_over_50_updates(alpha, period):
     torch.manual_seed(0)

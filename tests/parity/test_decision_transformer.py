@@ -158,6 +158,7 @@ def test_the_reference_matches_golden(name, reference):
         np.testing.assert_allclose(actions, script["actions"], atol=PARAMETER_ATOL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "options"),
     [

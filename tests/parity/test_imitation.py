@@ -123,6 +123,7 @@ def in_units(batch, low, high):
     return batch | {"actions": low + (high - low) * (batch["actions"] + 1) / 2}
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize(("optimizer", "bounds"), [("Adam", (-1, 1)), ("SGD", (2, 10))])
 def test_dilo_matches_pytorch(torch, optimizer, bounds):
     from tests.reference.imitation import DILO
@@ -197,6 +198,7 @@ class TestGoldenDilo:
         self.check(recording, history, *(module.state_dict() for module in modules))
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize(("optimizer", "bounds"), [("Adam", (-1, 1)), ("SGD", (-3, -1))])
 def test_recoil_matches_pytorch(torch, optimizer, bounds):
     from tests.reference.imitation import ReCOIL

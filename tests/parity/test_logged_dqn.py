@@ -120,6 +120,7 @@ def test_golden(name, trainer):
         assert_same(trainer.weights(own, "target" in name), state_dict(final), **tolerances)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

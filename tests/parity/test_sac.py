@@ -54,6 +54,7 @@ def assert_same(ours, theirs, **tolerances):
         np.testing.assert_allclose(value, theirs[name], err_msg=name, **tolerances)
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize(
     "settings",
     [{}, {"learn_value": True}, {"learn_temperature": False, "num_critics": 1}],
@@ -142,6 +143,7 @@ def sizes(weights):
     return matrices[0].shape[1], *map(len, matrices)
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("name", CASES)
 def test_jaxrl_matches_the_golden_recording(name):
     case = Case(name)

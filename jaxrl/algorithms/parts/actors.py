@@ -1,17 +1,13 @@
-"""Networks on normalised observations, and the policy of an actor among them."""
-
-from typing import Any
+"""An actor on normalised observations: its policy, and the loss by which it clones actions."""
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import linen as nn
 from flax import struct
 from jax.scipy.stats import norm
 
-from jaxrl.algorithms.parts import supervised
-from jaxrl.algorithms.parts.normalizing import Normalizer, inputs
-from jaxrl.networks.cnn import with_encoder
+from jaxrl.algorithms.parts import actions
+from jaxrl.algorithms.parts.observations import Normalizer, normalized
 from jaxrl.networks.distributions import Certain, ClippedNormal, allowed, from_unit
 from jaxrl.networks.function import Function
 from jaxrl.types import Box, Distribution, Policy, PyTree, Spec, TimeStep, Transition
@@ -36,23 +32,14 @@ class ActorPolicy(Policy):
     squash: bool = struct.field(pytree_node=False, default=True)
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
-        outputs, space = self.actor(inputs(self, timestep.observation)), self.spec.action
+        outputs, space = self.actor(normalized(self, timestep.observation)), self.spec.action
         if not isinstance(space, Box):
-            temperature = supervised.temperature_of(self.explore, 1.0)
-            return supervised.distribution(space, outputs, timestep.mask, temperature)
+            temperature = actions.temperature_of(self.explore, 1.0)
+            return actions.distribution(space, outputs, timestep.mask, temperature)
         mean = jnp.tanh(outputs) if self.squash else outputs
         if self.explore and self.log_std is not None:
             return normal(space, mean, self.log_std)
         return Certain(from_unit(space, shaped(space, mean)), space)
-
-
-def network(
-    name: str, params: PyTree, own: nn.Module | None, default: Any, spaces: PyTree
-) -> Function:
-    """The user's network of that name, or the default, as a function of inputs in `spaces`."""
-    demand = f"{name} must give {default.outputs} per row"
-    module = own or with_encoder(default, spaces)
-    return Function.of(params, module, spaces, False, default.outputs, demand)
 
 
 def shaped(space: Box, flat: jax.Array) -> jax.Array:
@@ -72,7 +59,7 @@ def with_spread(spec: Spec, weights: PyTree) -> PyTree:
         return {"network": weights}
     return {
         "network": weights,
-        "log_std": jnp.zeros(supervised.action_size(spec.action), jnp.float32),
+        "log_std": jnp.zeros(actions.action_size(spec.action), jnp.float32),
     }
 
 
@@ -85,13 +72,13 @@ def cloning_losses(spec: Spec, params: PyTree, outputs: jax.Array, batch: Transi
     """−log π(a|s) for each row, given `with_spread`'s parameters and their network's outputs."""
     if (spread := log_std(params)) is None:
         return cross_entropy(spec, outputs, batch)
-    action = supervised.encode_action(spec.action, batch.action)
+    action = actions.encode_action(spec.action, batch.action)
     return -norm.logpdf(action, jnp.tanh(outputs), jnp.exp(spread)[None]).sum(axis=-1)
 
 
 def cross_entropy(spec: Spec, logits: jax.Array, batch: Transition) -> jax.Array:
     """−log π(a|s) for discrete actions. One that was taken against its mask counts as legal."""
-    taken = supervised.encode_action(spec.action, batch.action)
+    taken = actions.encode_action(spec.action, batch.action)
     legal = None if batch.mask is None else allowed(batch.mask) | (taken > 0)
-    logits = supervised.predicted_action(spec.action, logits, legal)
+    logits = actions.predicted_action(spec.action, logits, legal)
     return jnp.asarray(optax.softmax_cross_entropy(logits, taken))

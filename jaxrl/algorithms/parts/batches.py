@@ -63,21 +63,9 @@ def check_windows(spec: Spec, batch: Any, *, needs: Collection[str] = ()) -> Win
     return arrays.replace(valid=arrays.valid.astype(bool))
 
 
-def td_target(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
-    """Returns r + γ · (1 − terminated) · `next_value`, for each agent, with no gradient."""
-    later = future(batch, discount, next_value)
-    return jax.lax.stop_gradient(_spread(batch.reward, next_value) + later)
-
-
-def future(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
-    """Returns γ · (1 − terminated) · `next_value`. A row's own discount replaces γ."""
-    discount = _spread(discount if batch.discount is None else batch.discount, next_value)
-    return jnp.where(_spread(batch.terminated, next_value), 0, discount * next_value)
-
-
 def mean_loss(batch: Transition, losses: jax.Array) -> jax.Array:
     """The mean over rows and agents, with each row multiplied by its weight."""
-    return jnp.mean(losses if batch.weight is None else _spread(batch.weight, losses) * losses)
+    return jnp.mean(losses if batch.weight is None else spread(batch.weight, losses) * losses)
 
 
 def per_row(values: jax.Array) -> jax.Array:
@@ -85,7 +73,7 @@ def per_row(values: jax.Array) -> jax.Array:
     return values.reshape(len(values), -1).mean(axis=1)
 
 
-def _spread(x: Any, like: jax.Array) -> jax.Array:
+def spread(x: Any, like: jax.Array) -> jax.Array:
     """Gives a row's value an agent axis, if `like` has one."""
     return jnp.reshape(x, (-1,) + (1,) * (like.ndim - 1))
 
@@ -123,3 +111,11 @@ def check_shape(name: str, value: Any, shape: tuple[int, ...]) -> None:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
     if value.shape != shape:
         raise ValueError(f"{name} has shape {value.shape}, expected {shape}")
+
+
+def checked_noise(noise: Any, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """An update's argument named `noise`, or without it standard normal draws."""
+    noise = jax.random.normal(key, shape, jnp.float32) if noise is None else noise
+    if jnp.shape(noise) != shape:
+        raise ValueError(f"noise has shape {jnp.shape(noise)}, expected {shape}")
+    return jnp.asarray(noise)

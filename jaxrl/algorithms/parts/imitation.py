@@ -7,8 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._helpers.checks import check_choice, check_number, check_size
-from jaxrl.algorithms.parts import off_policy, optimizing, schedules
 from jaxrl.algorithms.parts.batches import check_rows, check_shape
 from jaxrl.data import Episodes, PairedSampler
 from jaxrl.data.mixing import aligned, as_read
@@ -20,18 +18,6 @@ Batch = Mapping[str, Transition]
 PARTS = ("offline", "expert")
 # `diagnose` speaks above this share of weights at the cap, and above this effective share.
 NEARLY_ALL, NEARLY_EQUAL = 0.9, 0.99
-
-
-def check_settings(config: Any, networks: tuple[str, ...]) -> None:
-    """Checks the settings that the two configs have in common."""
-    off_policy.check_learning(config, networks)
-    schedules.check_decay(config)
-    for name in ("actor_learning_rate", "inverse_temperature", "advantage_weight"):
-        check_number(name, getattr(config, name), 0)
-    check_number("max_weight", config.max_weight, above=0)
-    check_choice("weighting", config.weighting, ("relative", "absolute"))
-    check_choice("normalize_observations", config.normalize_observations, (True, False))
-    check_size("batch_size", config.batch_size)
 
 
 def checked_data(name: str, data: Any, datasets: Mapping[str, str]) -> dict[str, Episodes]:
@@ -128,20 +114,3 @@ def weight_findings(config: Any, metrics: Mapping[str, Any]) -> list[str]:
             "config.inverse_temperature"
         ]
     return []
-
-
-def descend(state: Any, name: str, loss: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
-    """Steps one entry of the parameters down a loss, and returns what the loss did."""
-    return optimizing.descend(state, name, _rate(state, name), loss, *args)
-
-
-def step(state: Any, name: str, grads: PyTree) -> Any:
-    """Steps one entry of the parameters along a gradient."""
-    return optimizing.apply(state, name, grads, _rate(state, name))
-
-
-def _rate(state: Any, name: str) -> Any:
-    config = state.config
-    if name != "actor":
-        return config.learning_rate
-    return schedules.decayed(config.actor_learning_rate, config, state.updates, schedules.cosine)

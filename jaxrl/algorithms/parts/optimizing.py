@@ -1,12 +1,91 @@
-"""Gradient steps for a state that has several networks, each with an optimiser of its own."""
+"""Gradient steps, for a state with one optimiser or with one for each entry of its `params`."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
+from jaxrl.algorithms.parts import schedules
 from jaxrl.types import PyTree
+
+
+def gradient_step(
+    params: PyTree,
+    grads: PyTree,
+    optimizer: optax.GradientTransformation,
+    optimizer_state: optax.OptState,
+    *,
+    max_grad_norm: Any = None,
+    clip_epsilon: float = 1e-6,
+    shrink: Any = None,
+) -> tuple[PyTree, optax.OptState]:
+    """Returns the parameters and the optimiser's state after one step.
+
+    Args:
+        params: The parameters.
+        grads: The loss's gradient at them.
+        optimizer: An optax optimiser. Its rate may be traced.
+        optimizer_state: Its state.
+        max_grad_norm: If set, the gradient is multiplied by min(this ÷ (its norm + ε), 1).
+        clip_epsilon: That ε; by default PyTorch's.
+        shrink: If set, every parameter also loses this share of itself: decoupled weight decay.
+    """
+    if max_grad_norm is not None:
+        share = max_grad_norm / (optax.tree.norm(grads) + clip_epsilon)
+        grads = optax.tree.scale(jnp.minimum(share, 1), grads)
+    steps, optimizer_state = optimizer.update(grads, optimizer_state, params)
+    kept = params if shrink is None else optax.tree.scale(1 - shrink, params)
+    return optax.apply_updates(kept, steps), optimizer_state
+
+
+def first_state(config: Any, params: PyTree) -> optax.OptState:
+    """That of one optimiser for all parameters."""
+    return config.optimizer(config.learning_rate).init(params)
+
+
+def first_states(config: Any, params: dict[str, PyTree]) -> dict[str, optax.OptState]:
+    """Those of an optimiser for each entry."""
+    return {name: first_state(config, part) for name, part in params.items()}
+
+
+def decayed(state: Any, rate: Any = None, curve: Any = schedules.linear) -> Any:
+    """A rate, by default `learning_rate`, after the config's decay for the updates so far."""
+    config = state.config
+    rate = config.learning_rate if rate is None else rate
+    if config.decay_updates is None:
+        return rate
+    return rate * curve(1, config.decay_to, config.decay_updates, state.updates)
+
+
+def actor_rate(state: Any) -> Any:
+    """`actor_learning_rate`, after its decay along a cosine."""
+    return decayed(state, state.config.actor_learning_rate, schedules.cosine)
+
+
+def step(state: Any, grads: PyTree, rate: Any, **options: Any) -> Any:
+    """Steps all of `state.params`, with the config's optimiser and clipping."""
+    config = state.config
+    params, optimizer_state = gradient_step(
+        state.params,
+        grads,
+        config.optimizer(rate),
+        state.optimizer_state,
+        max_grad_norm=config.max_grad_norm,
+        **options,
+    )
+    return state.replace(params=params, optimizer_state=optimizer_state)
+
+
+def step_entry(state: Any, name: str, grads: PyTree, rate: Any) -> Any:
+    """Steps one entry of `state.params`."""
+    alone = state.replace(params=state.params[name], optimizer_state=state.optimizer_state[name])
+    alone = step(alone, grads, rate)
+    return state.replace(
+        params=state.params | {name: alone.params},
+        optimizer_state=state.optimizer_state | {name: alone.optimizer_state},
+    )
 
 
 def descend(state: Any, name: str, rate: Any, loss: Callable[..., Any], *args: Any) -> Any:
@@ -21,14 +100,4 @@ def descend(state: Any, name: str, rate: Any, loss: Callable[..., Any], *args: A
         return (result[0] if isinstance(result, tuple) else result), result
 
     grads, result = jax.grad(objective, has_aux=True)(state.params[name])
-    return apply(state, name, grads, rate), result
-
-
-def apply(state: Any, name: str, grads: PyTree, rate: Any) -> Any:
-    """Has the config's optimiser step one entry of `state.params`."""
-    params, optimizer = state.params[name], state.config.optimizer(rate)
-    steps, optimizer_state = optimizer.update(grads, state.optimizer_state[name], params)
-    return state.replace(
-        params=state.params | {name: optax.apply_updates(params, steps)},
-        optimizer_state=state.optimizer_state | {name: optimizer_state},
-    )
+    return step_entry(state, name, grads, rate), result

@@ -9,7 +9,7 @@ from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl.networks.distributions import Categorical, Certain, SquashedNormal, allowed, pick
-from jaxrl.types import Box, Distribution, Policy, PyTree, Spec, TimeStep
+from jaxrl.types import Box, Discrete, Distribution, Policy, PyTree, Spec, TimeStep
 
 
 def best(values: jax.Array, mask: jax.Array | None) -> jax.Array:
@@ -26,6 +26,39 @@ def softened(values: jax.Array, mask: jax.Array | None, temperature: Any) -> jax
     logits = gaps / jnp.where(temperature > 0, temperature, 1)
     soft = jax.nn.softmax(logits, where=None if mask is None else allowed(mask))
     return jnp.where(temperature > 0, soft, greedy)
+
+
+def epsilon_greedy(spec: Spec, values: jax.Array, epsilon: Any, mask: Any = None) -> Categorical:
+    """Returns the distribution that takes the best legal action, or with chance ε any legal one.
+
+    Args:
+        spec: The spaces, with Discrete actions.
+        values: A value for each action, along the last axis.
+        epsilon: ε.
+        mask: Which actions are legal, as in `timestep.mask`.
+    """
+    if not isinstance(space := spec.action, Discrete):
+        raise ValueError(f"epsilon_greedy needs Discrete actions, but spec.action is {space}")
+    if jnp.shape(values)[-1:] != (space.n,):
+        raise ValueError(f"values has shape {jnp.shape(values)}, but there are {space.n} actions")
+    greedy, random = _greedy_and_random(values, mask)
+    return Categorical((1 - epsilon) * greedy + epsilon * random, space.start)
+
+
+def _greedy_and_random(values: jax.Array, mask: Any) -> tuple[jax.Array, jax.Array]:
+    """Each action's probability when greedy, and when random."""
+    random = Categorical.uniform(values.shape, mask).probs
+    return jax.nn.one_hot(best(values, mask), values.shape[-1], dtype=jnp.float32), random
+
+
+def exploring(
+    values: Callable[[PyTree], jax.Array], epsilon: Any, spec: Spec, config: Any
+) -> Policy:
+    """The kind of ε-greedy policy that a config's `epsilon_hold` and `epsilon_coin` ask for."""
+    if config.epsilon_hold > 1:
+        return HoldingEpsilonGreedy(values, epsilon, spec, config.epsilon_hold)
+    one_coin = config.epsilon_coin == "team" and spec.num_agents is not None
+    return (TeamEpsilonGreedy if one_coin else EpsilonGreedy)(values, epsilon, spec)
 
 
 class EpsilonGreedy(Policy):
@@ -47,23 +80,16 @@ class EpsilonGreedy(Policy):
         return int(self.spec.action.start)  # type: ignore[union-attr]
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
-        return Categorical(self._mixed(*self._parts(timestep)), self.start)
-
-    def _parts(self, timestep: TimeStep) -> tuple[jax.Array, jax.Array]:
-        """Each action's probability when greedy, and when random."""
         values = self.values(timestep.observation)
-        greedy = jax.nn.one_hot(best(values, timestep.mask), values.shape[-1], dtype=jnp.float32)
-        return greedy, Categorical.uniform(values.shape, timestep.mask).probs
-
-    def _mixed(self, greedy: jax.Array, random: jax.Array) -> jax.Array:
-        return (1 - self.epsilon) * greedy + self.epsilon * random
+        return epsilon_greedy(self.spec, values, self.epsilon, timestep.mask)
 
 
 class TeamEpsilonGreedy(EpsilonGreedy):
     """ε-greedy with one coin for all agents: either all act at random, or none does."""
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
-        greedy, random = (Categorical(probs, self.start) for probs in self._parts(timestep))
+        parts = _greedy_and_random(self.values(timestep.observation), timestep.mask)
+        greedy, random = (Categorical(probs, self.start) for probs in parts)
         return _EitherForAll(greedy, random, self.epsilon)
 
 
@@ -100,20 +126,21 @@ class HoldingEpsilonGreedy(EpsilonGreedy):
         return tuple(jnp.zeros(self.spec.agent_shape, jnp.int32) for _ in range(2))
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
-        return self._given(memory, timestep, self._mixed(*self._parts(timestep)))
+        return self._given(memory, timestep, self.values(timestep.observation))
 
     def act(
         self, memory: PyTree, key: jax.Array, timestep: TimeStep
     ) -> tuple[PyTree, jax.Array, jax.Array]:
-        greedy, random = self._parts(timestep)
-        distribution = self._given(memory, timestep, self._mixed(greedy, random))
+        values = self.values(timestep.observation)
+        distribution = self._given(memory, timestep, values)
         action = distribution.sample(key)
         index = action - self.start
-        strays = pick(greedy, index) == 0
+        strays = index != best(values, timestep.mask)
         left = jnp.where(_holding(memory, timestep), memory[1] - 1, strays * (self.hold - 1))
         return (index, left.astype(jnp.int32)), action, distribution.log_prob(action)
 
-    def _given(self, memory: PyTree, timestep: TimeStep, free: jax.Array) -> Categorical:
+    def _given(self, memory: PyTree, timestep: TimeStep, values: jax.Array) -> Categorical:
+        free = epsilon_greedy(self.spec, values, self.epsilon, timestep.mask).probs
         held = jax.nn.one_hot(memory[0], free.shape[-1], dtype=free.dtype)
         return Categorical(jnp.where(_holding(memory, timestep)[..., None], held, free), self.start)
 

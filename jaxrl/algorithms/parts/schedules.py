@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._helpers.checks import INT32_MAX, check_number
-from jaxrl.types import PyTree
+from jaxrl._helpers.checks import INT32_MAX
 
 
 def count(counter: jax.Array, events: Any) -> jax.Array:
@@ -29,20 +28,6 @@ def cosine(start: Any, end: Any, length: Any, step: jax.Array) -> jax.Array:
     return end + (start - end) * (1 + jnp.cos(jnp.pi * jnp.minimum(step / length, 1))) / 2
 
 
-def check_decay(config: Any) -> None:
-    """Checks the settings that `decayed` reads."""
-    check_number("decay_to", config.decay_to, 0, 1)
-    if config.decay_updates is not None:
-        check_number("decay_updates", config.decay_updates, 1, integer=True)
-
-
-def decayed(rate: Any, config: Any, updates: jax.Array, curve: Any = linear) -> Any:
-    """A learning rate after some updates, by the config's `decay_updates` and `decay_to`."""
-    if config.decay_updates is None:
-        return rate
-    return rate * curve(1, config.decay_to, config.decay_updates, updates)
-
-
 def countdown(left: jax.Array, events: Any, period: Any) -> tuple[jax.Array, jax.Array]:
     """Counts events off a repeating period.
 
@@ -52,22 +37,3 @@ def countdown(left: jax.Array, events: Any, period: Any) -> tuple[jax.Array, jax
     """
     periods, remainder = jnp.divmod(left - events - 1, period)
     return (remainder + 1).astype(left.dtype), -periods
-
-
-def mix(target: PyTree, params: PyTree, rate: Any) -> PyTree:
-    """Moves `target` a share `rate` of the way to `params`."""
-    return jax.tree.map(lambda t, p: ((1 - rate) * t + rate * p).astype(t.dtype), target, params)
-
-
-def follow(target: PyTree, params: PyTree, rate: Any, times: jax.Array) -> PyTree:
-    """Does what `mix` does, `times` times over (0 or more)."""
-
-    def by_looping() -> PyTree:
-        return jax.lax.fori_loop(0, times, lambda _, tree: mix(tree, params, rate), target)
-
-    def by_arithmetic() -> PyTree:
-        return mix(target, params, jnp.where(times > 1, 1 - (1 - rate) ** times, times * rate))
-
-    # Most steps move nothing. On a CPU, a loop of no turns then saves a pass over the weights;
-    # an accelerator would have to stop to learn the number of turns.
-    return jax.lax.platform_dependent(cpu=by_looping, default=by_arithmetic)

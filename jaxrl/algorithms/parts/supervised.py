@@ -1,4 +1,4 @@
-"""What algorithms that clone actions share: inputs, actions and the gradient step."""
+"""What algorithms that clone windows of steps share: features, losses and the gradient step."""
 
 import math
 from collections.abc import Callable
@@ -11,57 +11,23 @@ import optax
 from flax import linen as nn
 
 from jaxrl._helpers import sharding
-from jaxrl._helpers.checks import check_choice, check_number, check_size
-from jaxrl.algorithms.parts import schedules
-from jaxrl.algorithms.parts.normalizing import Normalizer
-from jaxrl.algorithms.parts.policies import best
-from jaxrl.data import Window, columns
+from jaxrl.algorithms.parts import optimizing
+from jaxrl.algorithms.parts.actions import encode_action
+from jaxrl.algorithms.parts.observations import batched, blank_inputs
+from jaxrl.data import Window
 from jaxrl.data.steps import where
-from jaxrl.networks import Categorical, Encoder, calling
+from jaxrl.networks import Encoder, calling
 from jaxrl.networks.cnn import has_image
-from jaxrl.networks.distributions import Certain, allowed, check_bounded, from_unit, to_unit
+from jaxrl.networks.distributions import allowed
 from jaxrl.networks.mlp import flatten
-from jaxrl.spaces import check_spec
-from jaxrl.types import Box, Discrete, Distribution, PyTree, Spec
-
-
-def check_settings(config: Any) -> None:
-    """Checks the settings that the two configs have in common."""
-    for name in ("learning_rate", "weight_decay"):
-        check_number(name, getattr(config, name), 0)
-    check_number("warmup_updates", config.warmup_updates, 0, integer=True)
-    schedules.check_decay(config)
-    check_number("dropout", config.dropout, 0, 0.99)
-    check_number("top_fraction", config.top_fraction, high=1, above=0)
-    if config.max_grad_norm is not None:
-        check_number("max_grad_norm", config.max_grad_norm, above=0)
-    for name in ("context", "batch_size"):
-        check_size(name, getattr(config, name))
-    check_choice("anchor", config.anchor, ("start", "end"))
-    check_choice("replacement", config.replacement, (True, False))
-    if not callable(config.optimizer):
-        raise TypeError("optimizer must be a function of the learning rate, like optax.adam")
-    if not isinstance(config.encoder, nn.Module | None):
-        raise TypeError(f"encoder must be a flax.linen.Module instance, got {config.encoder!r}")
-
-
-def check_spaces(name: str, spec: Spec) -> None:
-    """Refuses a spec that the algorithm of this name cannot act in."""
-    check_spec(spec)
-    if spec.num_agents is not None:
-        raise ValueError(f"{name} acts for one agent, but spec.num_agents is {spec.num_agents}")
-    if spec.action == columns.NO_ACTIONS:
-        raise ValueError(f"{name} learns from actions, and the data has none")
-    if isinstance(spec.action, Box):
-        check_bounded(f"{name}'s actions", spec.action)
+from jaxrl.types import Box, Discrete, PyTree, Spec
 
 
 def init_encoder(key: jax.Array, spec: Spec, config: Any) -> PyTree:
     """The parameters that `features` needs: `{"encoder": …}`, or none."""
     if (encoder := _encoder(spec, config)) is None:
         return {}
-    inputs, _ = Normalizer.neutral(spec)(spec, blank(spec))
-    return {"encoder": calling.init(encoder, key, inputs)}
+    return {"encoder": calling.init(encoder, key, blank_inputs(spec))}
 
 
 def features(
@@ -70,7 +36,7 @@ def features(
     """A vector for each raw observation: the encoder's output, or all its normalised entries."""
     if (encoder := _encoder(state.spec, state.config)) is None:
         return entries(state, observation)
-    inputs, leading = state.normalizer(state.spec, observation)
+    inputs, leading = batched(state.spec, observation, state.normalizer)
     outputs = calling.apply(encoder, params["encoder"], inputs, dropout_key=dropout_key)
     if np.ndim(outputs) != 2 or len(outputs) != math.prod(leading):
         raise ValueError(
@@ -82,13 +48,8 @@ def features(
 
 def entries(state: Any, observation: PyTree) -> jax.Array:
     """Each raw observation, normalised and flattened."""
-    inputs, leading = state.normalizer(state.spec, observation)
+    inputs, leading = batched(state.spec, observation, state.normalizer)
     return jnp.concatenate([flatten(x) for x in jax.tree.leaves(inputs)], 1).reshape(*leading, -1)
-
-
-def blank(spec: Spec, *leading: int) -> PyTree:
-    """Observations of raw zeros."""
-    return jax.tree.map(lambda s: jnp.zeros((*leading, *s.shape), s.dtype), spec.observation)
 
 
 def cleaned(space: Box | Discrete, batch: Window) -> Window:
@@ -105,25 +66,6 @@ def _encoder(spec: Spec, config: Any) -> nn.Module | None:
     return config.encoder or (Encoder() if has_image(spec.observation) else None)
 
 
-def action_size(space: Box | Discrete) -> int:
-    """How many numbers a network gives for an action."""
-    return space.n if isinstance(space, Discrete) else math.prod(space.shape)
-
-
-def encode_action(space: Box | Discrete, action: jax.Array) -> jax.Array:
-    """Actions as vectors: one-hot, or with their bounds at −1 and 1."""
-    if isinstance(space, Discrete):
-        return jax.nn.one_hot(action - space.start, space.n, dtype=jnp.float32)
-    return to_unit(space, action).reshape(*action.shape[: action.ndim - len(space.shape)], -1)
-
-
-def predicted_action(space: Box | Discrete, outputs: jax.Array, mask: Any) -> jax.Array:
-    """Logits that rule out the illegal actions, or continuous actions in [−1, 1]."""
-    if isinstance(space, Box):
-        return jnp.tanh(outputs)
-    return outputs if mask is None else jnp.where(allowed(mask), outputs, -1e9)
-
-
 def action_losses(
     space: Box | Discrete, predicted: jax.Array, target: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -135,39 +77,14 @@ def action_losses(
     return optax.softmax_cross_entropy(predicted, target), missed.astype(jnp.float32)
 
 
-def distribution(
-    space: Box | Discrete, outputs: jax.Array, mask: Any, temperature: jax.Array | None
-) -> Distribution:
-    """The best action for certain; or, given a temperature, a softmax over discrete actions."""
-    if isinstance(space, Box):
-        return Certain(from_unit(space, jnp.tanh(outputs).reshape(space.shape)), space)
-    if temperature is None:
-        return Categorical(jax.nn.one_hot(best(outputs, mask), space.n), space.start)
-    legal = None if mask is None else allowed(mask)
-    return Categorical(jax.nn.softmax(outputs / temperature, where=legal), space.start)
-
-
-def temperature_of(explore: bool, temperature: Any) -> jax.Array | None:
-    """Checks a policy's options, and returns what `distribution` takes."""
-    check_number("temperature", temperature, above=0)
-    return jnp.asarray(temperature, jnp.float32) if explore else None
-
-
 def step(state: Any, grads: PyTree) -> tuple[Any, dict[str, jax.Array]]:
-    """Clips, and takes the optimiser's step with decoupled weight decay at the scheduled rate."""
-    config, norm = state.config, optax.tree.norm(grads)
-    if config.max_grad_norm is not None:
-        grads = optax.tree.scale(jnp.minimum(config.max_grad_norm / (norm + 1e-6), 1), grads)
-    updates = schedules.count(state.updates, 1)
+    """Takes a step with decoupled weight decay, at the rate after its warm-up and decay."""
+    config, updates = state.config, optax.safe_increment(state.updates)
     rate = config.learning_rate * jnp.minimum(updates / jnp.maximum(config.warmup_updates, 1), 1)
-    rate = schedules.decayed(rate, config, state.updates)
-    steps, optimizer_state = config.optimizer(rate).update(
-        grads, state.optimizer_state, state.params
-    )
-    decayed = optax.tree.scale(1 - rate * config.weight_decay, state.params)
-    params = optax.apply_updates(decayed, steps)
-    state = state.replace(params=params, optimizer_state=optimizer_state, updates=updates)
-    return state, {"grad_norm": norm, "learning_rate": rate}
+    rate = optimizing.decayed(state, rate)
+    state = optimizing.step(state, grads, rate, shrink=rate * config.weight_decay)
+    metrics = {"grad_norm": optax.tree.norm(grads), "learning_rate": rate}
+    return state.replace(updates=updates), metrics
 
 
 def summed_in_parts(function: Callable[[PyTree], PyTree], batch: PyTree, parts: int) -> PyTree:

@@ -165,6 +165,8 @@ def _settings(call: Arguments, setup: setups.Setup, plan: Plan) -> dict[str, Any
     """The stored form of all that decides what is learned."""
     settings = descriptions.describe(call.algorithm, setup.config, None) | setup.described
     settings |= {"seeds": setup.members.seeds, "sweep": setup.members.sweep, "budget": plan.unit}
+    if assigned := descriptions.describe_assigned(call.algorithm):
+        settings["assigned"] = assigned
     if call.state is not None:
         settings["state"] = inheritance.fingerprint(call.state)
     if call.prefill is not None:

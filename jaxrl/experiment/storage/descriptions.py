@@ -21,7 +21,9 @@ import numpy as np
 from flax import linen as nn
 
 from jaxrl import algorithms, envs
+from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.checks import is_key
+from jaxrl.algorithms.parts.overriding import assigned
 from jaxrl.data import Episodes, stored_spaces
 from jaxrl.envs.gymnax_adapter import Gymnax
 from jaxrl.envs.host.live import HostEnvs
@@ -50,6 +52,11 @@ def describe_algorithm(algorithm: Any) -> dict[str, Any]:
     if name == "__main__":
         name = pathlib.Path(getattr(algorithm, "__file__", name)).stem
     return {"name": name, "built_in": algorithms.BUILT_IN.get(name) is algorithm}
+
+
+def describe_assigned(algorithm: Any) -> dict[str, Any]:
+    """What a user has put into a built-in algorithm's module."""
+    return {name: _describe(value, exact=True) for name, value in assigned(algorithm).items()}
 
 
 def describe_env(env: Any) -> dict[str, Any]:
@@ -142,14 +149,24 @@ def check_same(what: str, stored: Mapping[str, Any], given: Mapping[str, Any], c
         raise ValueError(f"{what} that learned {how}")
     if "data" in stored:  # Its env is for evaluation alone.
         given = {name: value for name, value in given.items() if name != "env"}
+    given = dict(given)
+    now, before = given.pop("assigned", {}), stored.get("assigned", {})
     was: dict[str, Any] = {name: stored.get(name) for name in given}
     if config is not None:
         was["config"] = _with_new_defaults(was["config"], type(config))
-    lines = list(_differences(was, given))
+    lines = list(differences(was, given))
     if not lines and list(was.get("sweep", ())) != list(given.get("sweep", ())):
         lines = [f"sweep had the order {list(was['sweep'])}, and now has {list(given['sweep'])}"]
     if lines:
         raise ValueError("\n  ".join([f"{what} with other settings:", *lines]))
+    # Not a refusal, since a folder that lacks this entry may be from before there was one.
+    if "seeds" in given and (names := [n for n in now | before if now.get(n) != before.get(n)]):
+        name = f"{given['algorithm']['name']}.{names[0]}"
+        Alerts()(
+            "assigned",
+            f"{name} has changed since this run began, and the run goes on from what it had "
+            "learned; to compare the two, train afresh with another out",
+        )
 
 
 def _with_new_defaults(stored: Mapping[str, Any], cls: Any) -> dict[str, Any]:
@@ -162,13 +179,13 @@ def _with_new_defaults(stored: Mapping[str, Any], cls: Any) -> dict[str, Any]:
     return {**stored, **gained}
 
 
-def _differences(stored: Any, given: Any, name: str = "") -> Iterator[str]:
+def differences(stored: Any, given: Any, name: str = "") -> Iterator[str]:
     """Yields a line for each setting that differs between two descriptions."""
     if stored == given:
         return
     if all(isinstance(side, dict) and "described" not in side for side in (stored, given)):
         for key in stored | given:
-            yield from _differences(stored.get(key), given.get(key), f"{name}.{key}".lstrip("."))
+            yield from differences(stored.get(key), given.get(key), f"{name}.{key}".lstrip("."))
     else:
         was, now = (s["described"] if isinstance(s, dict) else repr(s) for s in (stored, given))
         yield f"{name} was {was}, and is now {now}"

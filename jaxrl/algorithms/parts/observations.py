@@ -1,4 +1,4 @@
-"""Observations standardised by a dataset's statistics."""
+"""From raw observations to the inputs of a network."""
 
 import functools
 from typing import Any, Self
@@ -14,15 +14,16 @@ from jaxrl.data.episodes import check_episodes
 from jaxrl.networks import calling
 from jaxrl.networks.cnn import has_image
 from jaxrl.networks.feature_types import FeatureTypes
+from jaxrl.spaces import check_spec
 from jaxrl.types import Box, Discrete, Features, PyTree, Spec, Transition
 
 
 class Normalizer(struct.PyTreeNode):
-    """Turns raw observations into a network's inputs.
+    """The statistics by which `inputs` standardises observations. Keep it in a state.
 
-    Each entry of a Box has its mean subtracted, and is divided by its `std`. Images and uint8 are
+    Each entry of a Box has its `mean` subtracted, and is divided by its `std`. Images and uint8 are
     left to the network, and Discrete observations become one-hot: they have a scalar 0 and 1 here.
-    So have a table's features, which go through their `types`.
+    So have a table's features, which `fit` gives a type each.
     """
 
     mean: PyTree
@@ -56,7 +57,7 @@ class Normalizer(struct.PyTreeNode):
         mean, std = (jax.tree.unflatten(jax.tree.structure(column), x) for x in (means, stds))
         return cls(mean, std, feature_typing.fit(spec, data))
 
-    def toward(self, spec: Spec, batch: Transition, share: jax.Array) -> Self:
+    def toward(self, spec: Spec, batch: Transition, share: Any) -> Self:
         """The statistics of a mix of all rows so far with a batch, which makes up this share.
 
         An entry that has not varied keeps a `std` of 0.01, so that its first change is no shock.
@@ -74,37 +75,70 @@ class Normalizer(struct.PyTreeNode):
         mean, std = jax.tree.transpose(jax.tree.structure(self.mean), None, pairs)
         return self.replace(mean=mean, std=std)
 
-    def __call__(self, spec: Spec, observation: PyTree) -> tuple[PyTree, tuple[int, ...]]:
-        """Returns inputs with one batch axis, and the leading axes that were merged into it."""
-        inputs, leading = calling.inputs(
-            spec.observation, observation, scale=False, types=self.types
-        )
 
-        def scaled(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
-            return (x.astype(jnp.float32) - mean[None]) / std[None] if _is_scaled(space) else x
+def inputs(spec: Spec, observation: PyTree, normalizer: Normalizer | None = None) -> PyTree:
+    """Returns raw observations as a network takes them, with exactly one batch axis.
 
-        return jax.tree.map(scaled, spec.observation, inputs, self.mean, self.std), leading
+    Discrete observations become one-hot, and dicts and images keep their form. One observation
+    becomes a batch of one, and several leading axes are merged.
 
-
-def prepared(state: Any, data: Episodes) -> Any:
-    """The state with the observations' statistics, if its config asks for them."""
-    if not state.config.normalize_observations:
-        return state
-    return state.replace(normalizer=Normalizer.fit(state.spec, data))
+    Args:
+        spec: The spaces that they are in.
+        observation: An observation, or a batch of them.
+        normalizer: The statistics to standardise them by, if any.
+    """
+    check_spec(spec)
+    return batched(spec, observation, normalizer or Normalizer.neutral(spec))[0]
 
 
-def inputs(state: Any, observation: PyTree) -> PyTree:
-    """Raw observations as networks take them, given anything with a `normalizer` and a `spec`."""
-    encoded, leading = state.normalizer(state.spec, observation)
+def blank_inputs(spec: Spec) -> PyTree:
+    """Returns a batch of one such input, to initialise a network with."""
+    check_spec(spec)
+    return inputs(spec, blank(spec))
+
+
+def blank(spec: Spec, *leading: int) -> PyTree:
+    """Observations of raw zeros."""
+    return jax.tree.map(lambda s: jnp.zeros((*leading, *s.shape), s.dtype), spec.observation)
+
+
+def batched(
+    spec: Spec, observation: PyTree, normalizer: Normalizer
+) -> tuple[PyTree, tuple[int, ...]]:
+    """Returns `inputs`, and the leading axes that were merged into their batch axis."""
+    encoded, leading = calling.inputs(
+        spec.observation, observation, scale=False, types=normalizer.types
+    )
+
+    def scaled(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
+        return (x.astype(jnp.float32) - mean[None]) / std[None] if _is_scaled(space) else x
+
+    return jax.tree.map(scaled, spec.observation, encoded, normalizer.mean, normalizer.std), leading
+
+
+def normalized(state: Any, observation: PyTree) -> PyTree:
+    """`inputs` with their leading axes kept, given anything with a `normalizer` and a `spec`."""
+    encoded, leading = batched(state.spec, observation, state.normalizer)
     return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), encoded)
 
 
 @functools.cache
 def input_spaces(spec: Spec) -> PyTree:
-    """The spaces of what `inputs` gives."""
-    blank = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), spec.observation)
-    shapes = jax.eval_shape(lambda: Normalizer.neutral(spec)(spec, blank)[0])
+    """The spaces of what `normalized` gives."""
+    shapes = jax.eval_shape(lambda: blank_inputs(spec))
     return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape[1:], x.dtype), shapes)
+
+
+def with_statistics(state: Any, data: Episodes) -> Any:
+    """Takes the observations' statistics, if the config asks for them."""
+    if not state.config.normalize_observations:
+        return state
+    return state.replace(normalizer=Normalizer.fit(state.spec, data))
+
+
+def with_feature_types(state: Any, data: Episodes) -> Any:
+    """Types a table's features. Other observations are left as they are."""
+    return state.replace(features=feature_typing.fit(state.spec, data))
 
 
 def _is_scaled(space: Box | Discrete) -> bool:
