@@ -1,13 +1,27 @@
 # Each target sets up the environment that it needs. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 VENV ?= .venv
+# The other Pythons of test-wheel and test-all.
+NEWER ?= python3.12
+NEWEST ?= python3.13
 # Further flags of `python -m bench`, such as --report FILE or --data FOLDER.
 FLAGS ?=
 # The benchmarks use an NVIDIA GPU if there is one. For another accelerator, name JAX's extra.
 ACCELERATOR ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),cuda13)
 
-.PHONY: demo test test-slow test-without-torch test-gymnax test-floors lint docs notebooks
-.PHONY: bench bench-learning
+# uv installs several times as fast as pip, which is used where uv is not found.
+UV ?= $(shell command -v uv)
+# uv compiles no bytecode, so let Python keep what it compiles; and it does not read pip's settings.
+unexport PYTHONDONTWRITEBYTECODE
+ifdef PIP_FIND_LINKS
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+endif
+export UV
+
+PYTEST = $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-slow test-all test-newer test-gymnax test-wheel test-floors
+.PHONY: lint docs notebooks bench bench-learning
 
 # Several seeds, because about one DQN run in eight ends on a poor policy.
 demo: $(VENV)/.with-plot
@@ -15,28 +29,42 @@ demo: $(VENV)/.with-plot
 		--out runs/demo --plot runs/demo/curve.png
 
 test: $(VENV)/.with-dev
-	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow and not thorough"
 
 test-slow: $(VENV)/.with-dev
-	$(VENV)/bin/pytest -n auto --maxprocesses 4 -m slow
+	$(PYTEST) -m "slow and not thorough"
 
-# Tests that need PyTorch skip where it is absent.
-test-without-torch: $(VENV)/.with-test
-	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile -k "not test_examples_run and not test_a_notebook_runs"
+# What a newer Python and its newer JAX could break. Give it a PYTHON and a VENV of its own.
+test-newer: $(VENV)/.with-test
+	$(PYTEST) -m "not slow" tests/loops tests/test_settings.py
+	$(PYTEST) tests/test_promises.py \
+		$(foreach name,dqn bc,"tests/algorithms/test_contract.py::test_the_contract[$(name)]") \
+		tests/experiment/test_processes.py::test_four_devices_agree_with_one_which_resumes_their_run
+
+# All that CI runs, and all that it leaves out. Tests that need PyTorch skip where it is absent.
+test-all: $(VENV)/.with-dev test-gymnax test-floors
+	$(PYTEST) --full-budgets
+	$(MAKE) PYTHON=$(NEWER) VENV=.venv-newer .venv-newer/.with-test
+	.venv-newer/bin/pytest -n auto --maxprocesses 4 --dist worksteal -k "not test_examples_run and not test_a_notebook_runs"
+	$(PYTHON) -m tools.installation --train-all $(PYTHON) $(NEWER) $(NEWEST)
+
+# The wheel, with no extras.
+test-wheel:
+	$(PYTHON) -m tools.installation $(PYTHON) $(NEWER) $(NEWEST)
 
 # gymnax holds gymnasium and JAX back, so it gets an environment of its own.
 test-gymnax: VENV = .venv-gymnax
 test-gymnax:
 	$(MAKE) VENV=$(VENV) $(VENV)/.with-gymnax $(VENV)/.with-test
 	$(VENV)/bin/python -c "import gymnax"
-	$(VENV)/bin/pytest tests/envs/test_gymnax.py tests/envs/test_hosted.py tests/test_docs.py -k "not test_docs or envs.md"
+	$(PYTEST) tests/envs/test_gymnax.py tests/envs/test_hosted.py tests/test_docs.py -k "not test_docs or envs.md"
 
 # Every dependency at the lowest version that pyproject.toml allows.
 test-floors:
 	$(PYTHON) -m venv .venv-floors
 	$(PYTHON) -m tools.floors > .venv-floors/floors.txt
 	.venv-floors/bin/pip install --quiet --constraint .venv-floors/floors.txt --editable ".[test]"
-	.venv-floors/bin/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow"
+	.venv-floors/bin/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow"
 
 lint: $(VENV)/.with-dev
 	$(VENV)/bin/ruff check .
@@ -46,6 +74,7 @@ lint: $(VENV)/.with-dev
 docs: $(VENV)/.with-dev
 	$(VENV)/bin/python -m tools.surface
 	$(VENV)/bin/python -m tools.api_reference
+	$(VENV)/bin/python -m tools.settings_tables
 
 notebooks: $(VENV)/.with-dev
 	$(VENV)/bin/python -m tools.notebooks
@@ -62,8 +91,8 @@ bench-learning: $(VENV)/.with-bench
 accelerate = $(if $(ACCELERATOR),$(1)/bin/pip install --quiet "jax[$(ACCELERATOR)]" || exit;)
 
 $(VENV)/.with-%: pyproject.toml
-	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable ".[$*]"
+	test -x $(VENV)/bin/pip || $(if $(UV),$(UV) venv --quiet --seed --python $(PYTHON),$(PYTHON) -m venv) $(VENV)
+	$(if $(UV),$(UV) pip install --python $(VENV)/bin/python,$(VENV)/bin/pip install) --quiet --editable ".[$*]"
 	touch $@
 
 .venv-peers/.ready: bench/speed/peers.txt

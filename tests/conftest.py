@@ -1,4 +1,6 @@
+import collections
 import gc
+import math
 import os
 import pathlib
 
@@ -14,7 +16,36 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _EMITT
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs default to TF32.
 jax.devices()  # Fixes the CPU at one device, whatever a test asks of the command.
-gc.set_threshold(100_000)  # Tracing makes many objects; by default a sixth of it goes on collecting.
+gc.set_threshold(
+    100_000
+)  # Tracing makes many objects; by default a sixth of it goes on collecting.
+
+# The workers, and the processes and kernels that tests start, compile nothing that another has.
+_CACHE = pathlib.Path(__file__).parents[1] / ".pytest_cache" / "jax"
+for _name, _value in [
+    ("jax_compilation_cache_dir", str(_CACHE)),
+    ("jax_persistent_cache_min_compile_time_secs", 0),
+]:
+    os.environ[_name.upper()] = str(_value)
+    jax.config.update(_name, _value)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full-budgets", action="store_true", help="train for as long as the manual's pages say"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the later cases of a test with `tiers`, before `-m` selects among them."""
+    counts = collections.Counter()
+    for item in items:
+        if tiers := item.get_closest_marker("tiers"):
+            counts[item.function] += 1
+            for limit, marker in (("quick", "slow"), ("ci", "thorough")):
+                if counts[item.function] > tiers.kwargs.get(limit, math.inf):
+                    item.add_marker(marker)
 
 
 @pytest.fixture(autouse=True, scope="module")

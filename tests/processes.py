@@ -1,5 +1,6 @@
 """Programs that tests start as real processes: `python -m tests.processes NAME ARGUMENT…`."""
 
+import gc
 import json
 import os
 import pathlib
@@ -25,11 +26,8 @@ RAW = TINY.replace(optimizer=optax.sgd, learning_rate=1, batch_size=8, replay="p
 LONG = {"seeds": 2, "steps": 1500, "eval_every": 50, "keep_best": "evaluation/return_mean"}
 
 
-def start(name, *arguments, devices=1, cache=None):
+def start(name, *arguments, devices=1):
     variables = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
-    if cache:
-        variables["JAX_COMPILATION_CACHE_DIR"] = str(cache)
-        variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     command = [sys.executable, "-m", __name__, name, *map(str, arguments)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, text=True, **pipes)
@@ -168,5 +166,6 @@ def _assert_same(run, whole):
 
 if __name__ == "__main__":
     jax.config.update("jax_default_matmul_precision", "highest")
+    gc.set_threshold(100_000)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -4,15 +4,17 @@ It needs only the standard library, so any Python can run it.
 """
 
 import argparse
+import concurrent.futures
+import os
 import pathlib
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 import zipfile
 
 ROOT = pathlib.Path(__file__).parents[1]
+UV = os.environ.get("UV") or shutil.which("uv")
 
 
 def build_wheel(folder: pathlib.Path) -> pathlib.Path:
@@ -30,18 +32,21 @@ def build_wheel(folder: pathlib.Path) -> pathlib.Path:
     return wheel
 
 
-def check(python: str, package: str) -> None:
+def check(python: str, package: str, train_in_full: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _run(python, "-m", "venv", "venv", cwd=folder)
         scripts = pathlib.Path(folder, "venv", "bin")
-        _run(scripts / "pip", "install", "--quiet", package, cwd=folder)
-        began = time.perf_counter()
+        if UV:
+            _run(UV, "venv", "--python", python, "venv", cwd=folder)
+            _run(UV, "pip", "install", "--python", scripts / "python", package, cwd=folder)
+        else:
+            _run(python, "-m", "venv", "venv", cwd=folder)
+            _run(scripts / "pip", "install", "--quiet", package, cwd=folder)
         _run(scripts / "jaxrl", "--help", cwd=folder)
-        seconds = time.perf_counter() - began
-        trained = _run(scripts / "jaxrl", "train", "dqn", "--env", "CartPole-v1", cwd=folder)
-        assert "after 50,000 steps" in trained, trained
+        budget = [] if train_in_full else ["--steps", 1100]
+        trained = _run(scripts / "jaxrl", "train", "dqn", "--env=CartPole-v1", *budget, cwd=folder)
+        assert f"after {'50,000' if train_in_full else '1,100'} steps" in trained, trained
         found = _run(scripts / "python", "-I", ROOT / "tools" / "without_extras.py", cwd=folder)
-    print(f"{found}; --help took {seconds:.2f} s. {trained}", flush=True)
+    print(f"{found}. {trained}", flush=True)
 
 
 def _run(*command: object, cwd: str | pathlib.Path) -> str:
@@ -55,8 +60,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pythons", nargs="+", help="the interpreters to install for")
     parser.add_argument("--git", action="store_true", help="the last commit, and not a wheel")
+    parser.add_argument("--train-all", action="store_true", help="in full, not only on the first")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as place:
         wanted = f"git+{ROOT.as_uri()}" if flags.git else str(build_wheel(pathlib.Path(place)))
-        for interpreter in flags.pythons:
-            check(shutil.which(interpreter) or interpreter, wanted)
+        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            checks = [
+                pool.submit(check, shutil.which(name) or name, wanted, flags.train_all or i == 0)
+                for i, name in enumerate(flags.pythons)
+            ]
+        for done in checks:
+            done.result()

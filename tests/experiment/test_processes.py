@@ -16,16 +16,11 @@ from tests.processes import LONG, finish
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("compiled")
-
-
 @pytest.fixture
-def start(cache):
-    """Starts a process on one device, which compiles nothing that another has."""
+def start():
+    """Starts a process on one device, and kills it after the test."""
     started = []
-    yield lambda *x: started.append(processes.start(*x, cache=cache)) or started[-1]
+    yield lambda *x: started.append(processes.start(*x)) or started[-1]
     for process in started:
         process.kill()
         process.communicate()
