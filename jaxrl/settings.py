@@ -35,7 +35,8 @@ def setting(
     """Declares a field of `Settings` once: its check and its line in the docstring follow.
 
     The field's annotation says what is checked: `float`, `int`, `bool`, `str`, a `Literal`, a
-    `Callable`, a `tuple[int, ...]` of such, or any of those or `None`.
+    `Callable`, a `tuple[int, ...]` of such, or any of those or `None`. With another annotation,
+    only the range of the numbers in it is.
 
     Args:
         default: The value if none is given.
@@ -65,7 +66,8 @@ class Settings:
 
     Fields are leaves, so they can be traced and swept, unless declared static. Those declared with
     `setting` are checked, and then `validate` runs, when a user builds or replaces an instance; but
-    not when JAX rebuilds one around tracers or placeholders.
+    not when JAX rebuilds one around tracers or placeholders. A subclass's own `validate` keeps its
+    parent's checks by calling `super().validate()`.
     """
 
     def __init_subclass__(cls, *, kw_only: bool = False) -> None:
@@ -73,6 +75,7 @@ class Settings:
         dataclasses.dataclass(frozen=True, repr=False, kw_only=kw_only)(cls)
         if declared(cls):
             cls.__doc__ = _documented(cls, inspect.cleandoc(written or f"{cls.__name__}."))
+            cls.validate = _checking(cls)  # type: ignore[method-assign, assignment]
         cls.__init__ = suggesting(cls.__init__, cls.__name__)  # type: ignore[method-assign]
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         leaves = [f.name for f in fields if not is_static(f)]
@@ -102,7 +105,6 @@ class Settings:
             value = getattr(self, field.name)
             if declaration.static and isinstance(value, Mapping):
                 vars(self)[field.name] = FrozenDict({k: _by_value(v) for k, v in value.items()})
-            declaration.verify(field.name, value, annotation_of(type(self), field))
         self.validate()
 
     def validate(self) -> None:
@@ -121,6 +123,22 @@ class Settings:
         name, fields = _texts(self)
         lines = f"{name}(\n" + "".join(f"    {field},\n" for field in fields) + ")"
         printer.text(lines if len(repr(self)) > printer.max_width else repr(self))
+
+
+def _checking(cls: Any) -> Callable[[Any], None]:
+    """A class's `validate`, after the checks of the fields that the class itself declares."""
+    own = [pair for pair in declared(cls) if pair[0].name in inspect.get_annotations(cls)]
+    written = vars(cls).get("validate", lambda self: super(cls, self).validate())
+
+    @functools.wraps(cls.validate)
+    def validate(self: Any) -> None:
+        latest = {field.name: declaration for field, declaration in declared(self)}
+        for field, declaration in own:
+            if latest.get(field.name, declaration) is declaration:  # Or a subclass has its own.
+                declaration.verify(field.name, getattr(self, field.name), annotation_of(cls, field))
+        written(self)
+
+    return validate
 
 
 def _documented(cls: type, summary: str) -> str:

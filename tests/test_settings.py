@@ -82,13 +82,14 @@ class Mine(Settings):
     switch: bool = setting(True, "Whether.", static=True)
     kind: Literal["a", "b"] | Callable[[], None] = setting("a", "Which.", static=True)
     function: Callable[[], None] = setting(print, "What.", static=True)
+    betas: tuple[float, float] = setting((0.9, 0.99), "Two.", low=0, high=1)
     plain: float = 1.0
 
 
 def test_a_declared_setting_is_documented_and_is_a_leaf_unless_it_is_static():
     assert Mine.__doc__.startswith("My settings.\n\nAttributes:\n    rate: How fast.\n    limit:")
     mine = Mine(rate=np.array([0.1, 1]), limit=3, sizes=[1, 2], kind=print, plain="unchecked")
-    assert (len(jax.tree.leaves(mine)), mine.sizes) == (4, (1, 2))
+    assert (len(jax.tree.leaves(mine)), mine.sizes) == (6, (1, 2))
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,7 @@ def test_a_declared_setting_is_documented_and_is_a_leaf_unless_it_is_static():
         ({"sizes": 4}, "sizes must be a tuple"),
         ({"sizes": (4, 0)}, "each of sizes must be at least 1"),
         ({"sizes": (True,)}, "each of sizes must be an integer"),
+        ({"betas": (0.5, 2)}, "each of betas must be at most 1"),
         ({"switch": "no"}, "switch must be one of True, False"),
         ({"kind": "c"}, "kind, unless it is a function, must be one of 'a', 'b'"),
         ({"function": "print"}, "function must be a function"),
@@ -112,3 +114,20 @@ def test_a_declared_setting_is_documented_and_is_a_leaf_unless_it_is_static():
 def test_a_declared_setting_is_checked_by_its_type_and_range(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Mine(**changes)
+
+
+def test_a_subclass_keeps_its_parents_checks_unless_it_puts_others_in_their_place():
+    class Defaults(dqn.Config):
+        discount: float = 0.9
+
+    class Wider(dqn.Config):
+        discount: float = setting(0.9, "γ.", high=2)
+
+    class Unchecked(dqn.Config):
+        def validate(self):
+            pass
+
+    assert Wider(discount=1.5).discount == Unchecked(discount=1.5).discount == 1.5
+    for kind, changes in [(Defaults, {"discount": 1.5}), (Wider, {"epsilon_end": 1.5})]:
+        with pytest.raises(ValueError, match="must be at most 1"):
+            kind(**changes)

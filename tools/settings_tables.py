@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+from fractions import Fraction
 
 from jaxrl._helpers.declarations import declared
 from jaxrl.algorithms import BUILT_IN
@@ -33,13 +34,18 @@ def _table(name: str, *, static: bool) -> str:
         for field, own in declared(config)
         if own.static == static
     ]
-    lines = [("setting", "default", "range", "meaning"), ("---",) * 4, *rows]
+    lines = [
+        ("static setting" if static else "setting", "default", "range", "meaning"),
+        ("---",) * 4,
+        *rows,
+    ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _typed(value: object) -> str:
     if type(value) is float:
-        return f"{value:.4g}" if value < 10_000 else f"{value:_.0f}"
+        short = f"{value:_g}"
+        return short if float(short) == value else str(Fraction(value).limit_denominator())
     return f"{value:_}" if type(value) is int else value_text(value).replace("'", '"')
 
 

@@ -47,8 +47,7 @@ class Declaration:
             if not kinds:
                 raise TypeError(f"{name} must be a function, got {value!r}")
             name += ", unless it is a function,"
-        if len(kinds) == 1 or {*kinds} == {int, float}:
-            self._verify_one(name, value, float if kinds[1:] else kinds[0])
+        self._verify_one(name, value, Any if kinds[1:] else kinds[0])
 
     def _verify_one(self, name: str, value: Any, kind: Any) -> None:
         low = -math.inf if self.low is None else self.low
@@ -66,10 +65,14 @@ class Declaration:
             if not isinstance(value, tuple):
                 raise TypeError(f"{name} must be a tuple, got {value!r}")
             entries = typing.get_args(kind)
-            for entry in value if entries[1:] == (...,) else ():
-                self._verify_one(f"each of {name}", entry, entries[0])
+            for entry in value:
+                self._verify_one(f"each of {name}", entry, entries[0] if ... in entries else Any)
         elif kind is str and not isinstance(value, str):
             raise TypeError(f"{name} must be a string, got {value!r}")
+        elif self.bounds():
+            for leaf in jax.tree.leaves(value):
+                if not isinstance(leaf, str):
+                    self._verify_one(name, leaf, float)
 
 
 def declared(cls: Any) -> list[tuple[dataclasses.Field[Any], Declaration]]:
@@ -82,11 +85,8 @@ def annotation_of(cls: type, field: dataclasses.Field[Any]) -> Any:
     """A field's type, also under `from __future__ import annotations`."""
     if not isinstance(field.type, str):
         return field.type
-    owner = next(c for c in cls.__mro__ if field.name in getattr(c, "__annotations__", ()))
     alone = types.SimpleNamespace(__annotations__={field.name: field.type})
-    return typing.get_type_hints(alone, getattr(inspect.getmodule(owner), "__dict__", {}))[
-        field.name
-    ]
+    return typing.get_type_hints(alone, getattr(inspect.getmodule(cls), "__dict__", {}))[field.name]
 
 
 def _outer(kind: Any) -> Any:

@@ -81,7 +81,10 @@ class Config(Settings, kw_only=True):
     )
     predict_return: bool = setting(False, "The same for the next return-to-go.", static=True)
     loss: Callable[[Prediction, Prediction], jax.Array] | None = setting(
-        None, "From the predicted and the target `Prediction` to a loss for each step.", static=True
+        None,
+        "From the predicted and the target `Prediction` to a loss for each step.",
+        static=True,
+        check=common.check_loss,
     )
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     encoder: nn.Module | None = common.encoder()

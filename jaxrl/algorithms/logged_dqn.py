@@ -67,7 +67,9 @@ class Config(Settings, kw_only=True):
     max_grad_norm: float | None = common.max_grad_norm(None)
     discount: float = common.discount(0.99)
     time_gaps: bool = common.time_gaps(False)
-    n_step: int = common.n_step(1, doc="The steps of reward that y sums. R and V always take one.")
+    n_step: int = common.n_step(
+        1, doc="The steps of reward that y sums, within an episode. R and V always take one."
+    )
     reward_boost: tuple[tuple[str, float], ...] = setting(
         (),
         'Amounts to add to some actions\' rewards, as in `{"call": -0.5}`.',

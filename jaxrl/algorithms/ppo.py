@@ -122,7 +122,14 @@ class Rows(NamedTuple):
 
 
 class Minibatch(Transition, kw_only=True):
-    """What `update` hands the loss: raw steps, with the fields of Rows and `next_inputs`."""
+    """What `update` hands the loss: a Transition of raw steps, with more fields.
+
+    Attributes:
+        inputs: The normalised observations.
+        next_inputs: The normalised next observations.
+        advantage: A, before it is standardised.
+        target: V_old + A.
+    """
 
     inputs: PyTree
     next_inputs: PyTree

@@ -63,7 +63,7 @@ class Config(Settings, kw_only=True):
     decay_updates: int | None = common.actor_decay_updates(1_000_000)
     decay_to: float = common.decay_to(0.0)
     max_grad_norm: float | None = common.max_grad_norm(None)
-    discount: float = common.discount(0.99, doc="γ, below 1.")
+    discount: float = common.discount(0.99, doc="γ. It cannot be 1 itself.")
     target_rate: float = common.target_rate(0.005)
     value_temperature: float = setting(
         20.0, "τ. The lower it is, the nearer V is to the best Q, and the less stable.", above=0

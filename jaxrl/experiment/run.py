@@ -1,5 +1,6 @@
 """What `train` and `load` return."""
 
+import copy
 import dataclasses
 import inspect
 import os
@@ -216,7 +217,7 @@ class Run:
         return self
 
     def _part(self, **changes: Any) -> "Run":
-        return Run(dataclasses.replace(self._result, resume=None, **changes))
+        return copy.copy(self)._show(dataclasses.replace(self._result, resume=None, **changes))
 
 
 def history_of(run: Run) -> History:

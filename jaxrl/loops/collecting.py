@@ -88,7 +88,7 @@ def _episodes(rows: Transition, real: NDArray[np.bool_], spec: Spec) -> Episodes
 def _waves(
     env: Env, policy: Policy, key: jax.Array, episodes: int | None, max_steps: int, size: int
 ) -> Iterator[tuple[Transition, NDArray[np.bool_]]]:
-    """What `host_rollouts.waves` yields, stacked, for a functional env."""
+    """What `acting.waves` yields, stacked, for a functional env."""
     policy = jax.device_put(policy)
     for first in range(0, episodes, size) if episodes else itertools.count(0, size):
         numbers = first + np.arange(size, dtype=np.int32)

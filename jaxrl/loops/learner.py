@@ -113,7 +113,7 @@ def check_functions(algorithm: Any, how: Literal["online", "offline"]) -> None:
             f"like jaxrl.algorithms.{like}, got {algorithm!r}"
         )
     edits.check_in_use(algorithm)
-    edits.forget_if_edited(algorithm)
+    edits.notice_in_algorithm(algorithm)
 
 
 def checked_steps(steps: Any, clock: jax.Array, per_turn: int) -> jax.Array:

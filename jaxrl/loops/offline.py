@@ -12,7 +12,7 @@ from jaxrl._helpers import sharding
 from jaxrl._helpers.checks import check_choice, check_key
 from jaxrl.data import Episodes
 from jaxrl.data.episodes import check_episodes
-from jaxrl.loops import learner, streaming
+from jaxrl.loops import edits, learner, streaming
 from jaxrl.loops.tally import Tally
 from jaxrl.settings import as_arrays
 from jaxrl.types import Metrics, Sampler
@@ -69,6 +69,7 @@ class Offline:
         learner.check_functions(algorithm, "offline")
         check_data(data)
         check_choice("stream", stream, (None, True, False))
+        edits.notice_in_config(config)
         sampler = algorithm.sampler(config, data)
         self.stream = not streaming.fits_device(sampler) if stream is None else bool(stream)
         self._feed = Feed(algorithm.update, sampler if self.stream else jax.device_put(sampler))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.envs.registry import resolve
-from jaxrl.loops import learner, rollouts
+from jaxrl.loops import edits, learner, rollouts
 from jaxrl.loops.learner import Carry, Learner, turns
 from jaxrl.types import Metrics, Transition
 
@@ -42,6 +42,7 @@ class Online(Learner):
         learner.check_state(state)
         if getattr(state, "spec", self.env.spec) != self.env.spec:
             raise ValueError(f"state was made for {state.spec}, but env has {self.env.spec}")
+        edits.notice_in_config(state.config)
         return _init(self, key, state)
 
     def run(self, carry: Carry, steps: int | jax.Array) -> tuple[Carry, Metrics]:

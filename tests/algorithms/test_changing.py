@@ -1,6 +1,8 @@
 """Replacing a loss: by `overrides`, by assignment, in a namespace, and in a module of one's own."""
 
+import functools
 import inspect
+import pickle
 import re
 import types
 
@@ -12,6 +14,7 @@ import pytest
 
 import jaxrl
 from jaxrl.algorithms import BUILT_IN, dqn, ppo, sac
+from jaxrl.loops import edits
 from tests import probes
 from tests.datasets import tiny_case
 from tests.helpers import (
@@ -108,14 +111,39 @@ def test_a_bad_override_is_named(overrides, message):
         trace_update(sac, TINY_SAC.replace(overrides=overrides), spec, batch)
 
 
-def test_a_namespace_whose_loss_would_be_passed_over_is_refused():
-    copy = types.SimpleNamespace(**vars(sac))
+@pytest.mark.parametrize(
+    "update", [sac.update, functools.partial(sac.update), lambda *x: sac.update(*x)]
+)
+def test_a_namespace_whose_loss_would_be_passed_over_is_refused(update):
+    copy = types.SimpleNamespace(
+        **vars(sac) | {"update": update, "actor_loss": jax.jit(sac.actor_loss)}
+    )
     jaxrl.loops.Online(copy, "Pendulum-v1")
     copy.actor_loss = print
     with pytest.raises(
         TypeError, match=r"actor_loss would have no effect.*overrides=\{'actor_loss'"
     ):
         jaxrl.train(copy, env="Pendulum-v1", steps=1)
+
+
+def test_a_loss_under_a_name_that_is_never_called_or_in_the_wrong_setting_is_told_of():
+    with pytest.warns(RuntimeWarning, match="actor_loss has no effect"):
+        jaxrl.loops.Online(types.SimpleNamespace(**vars(ppo), actor_loss=print), "CartPole-v1")
+    with pytest.raises(TypeError, match="to replace the whole loss, pass overrides"):
+        dqn.Config(loss=motionless)
+
+
+def test_an_override_does_not_validate_a_subclass_while_it_is_traced():
+    class Config(dqn.Config):
+        def validate(self):
+            assert self.epsilon_end <= self.epsilon_start
+
+    _, spec, batch = tiny_case("dqn")
+    assert "mine" in trace_update(dqn, Config(overrides={"loss": motionless}), spec, batch)[1]
+
+
+def test_an_algorithm_can_be_sent_to_a_worker():
+    assert pickle.loads(pickle.dumps(dqn)) is dqn
 
 
 @pytest.mark.slow  # Like the next, it drops the programs that other tests have compiled.
@@ -131,14 +159,34 @@ def test_assigning_to_a_module_takes_effect_and_so_does_putting_it_back(tmp_path
     train(out=tmp_path, **options)  # With no warning.
 
 
+CELLS = """
+def update(state, batch): return spy.update(state, batch)[0], {"loss": Helper().loss()}
+class Helper:
+    def loss(self): return inner()
+def inner(): return jnp.float32(WEIGHT)
+WEIGHT = 1
+def override(*arguments):
+    loss, metrics = dqn.loss(*arguments)
+    return loss, metrics | {"loss": inner()}
+"""
+
+
 @pytest.mark.slow
-def test_a_helper_that_is_defined_again_takes_effect():
-    cells = {"spy": probes.spy, "jnp": jnp}
-    exec("def update(state, batch): return spy.update(state, batch)[0], report()", cells)
-    exec("def report(): return {'loss': loss()}", cells)
+@pytest.mark.parametrize("where", ["an algorithm", "an override"])
+def test_a_helper_or_a_number_that_is_defined_again_takes_effect(where):
+    exec(CELLS, cells := {"spy": probes.spy, "jnp": jnp, "dqn": dqn, "__name__": "notebook"})
     names = dict(inspect.getmembers(probes.spy)) | {"update": cells["update"]}
-    mine = types.SimpleNamespace(**names)
-    for value in (1, 2):
-        exec(f"def loss(): return jnp.float32({value})", cells)
-        run = jaxrl.train(mine, env=probes.OneState(), steps=2, eval_episodes=0, progress=False)
+    algorithm, config = types.SimpleNamespace(**names), None
+    if where == "an override":
+        algorithm, config = dqn, TINY.replace(overrides={"loss": cells["override"]})
+    options = {"config": config, "steps": 5, "eval_every": 5, "eval_episodes": 0, "progress": False}
+    for cell, value in [("", 1), ("WEIGHT = 2", 2), ("def inner(): return jnp.float32(3)", 3)]:
+        exec(cell, cells)
+        run = jaxrl.train(algorithm, env="CartPole-v1", **options)
         assert run.latest[0]["training/train_loss_mean"] == value
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_built_in_algorithm_uses_all_its_losses(name, recwarn):
+    edits.check_in_use(BUILT_IN[name])
+    assert not recwarn

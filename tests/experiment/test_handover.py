@@ -1,5 +1,6 @@
 """From one run to the next: resuming in memory, trained states, prefilled replay, and export."""
 
+import copy
 import subprocess
 import sys
 
@@ -46,6 +47,7 @@ class TestResume:
             run.resume(step=300)
         with pytest.raises(ValueError, match="only a whole run"):
             run.select(seed=0).resume(steps=300)
+        copy.copy(run).resume(steps=400)
         assert_identical(run.resume(steps=300).state, train(seeds=2, steps=300).state)
 
     def test_a_loaded_run_on_data_needs_its_data(self, tmp_path):

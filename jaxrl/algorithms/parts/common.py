@@ -1,6 +1,7 @@
 """Settings that several algorithms have. Each takes its default, and may take another `doc`."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,18 @@ def _check_optimizer(name: str, value: Any) -> None:
 def _check_network(name: str, value: Any) -> None:
     if not isinstance(value, nn.Module):
         raise TypeError(f"{name} must be a flax.linen.Module instance, got {value!r}")
+
+
+def check_loss(name: str, value: Any) -> None:
+    """Refuses an algorithm's whole loss, where a function of predictions and targets is due."""
+    if inspect.isfunction(value):
+        try:
+            inspect.signature(value).bind(0, 0)
+        except TypeError:
+            raise TypeError(
+                f"{name} must take predictions and targets; to replace the whole loss, pass "
+                "overrides={'loss': ...}"
+            ) from None
 
 
 def network(doc: str) -> Any:
@@ -62,6 +75,7 @@ target_rate = _shared("How far the targets move after each update.", above=0, hi
 loss = _shared(
     'ℓ: "mse", "huber" (δ = 1), or a function from predictions and targets to a loss each.',
     static=True,
+    check=check_loss,
 )
 
 # Networks.

@@ -1,12 +1,15 @@
 """Changing a built-in algorithm: by its config's `overrides`, or by assigning to its module."""
 
+import copy
 import functools
+import importlib
 import inspect
 import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from flax.core import FrozenDict
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -30,7 +33,9 @@ def replaceable(function: Callable[_P, _R]) -> Callable[_P, _R]:
         others = dict(state.config.overrides or {})
         if (own := others.pop(name, None)) is None:
             return function(*args, **keywords)
-        call.arguments["state"] = state.replace(config=state.config.replace(overrides=others))
+        config = copy.copy(state.config)  # `replace` would validate numbers that are being traced.
+        vars(config)["overrides"] = FrozenDict(others)
+        call.arguments["state"] = state.replace(config=config)
         call.apply_defaults()
         _check_takes(name, own, call)
         result: _R = own(*call.args)
@@ -91,6 +96,10 @@ class WatchedModule(types.ModuleType):
             # A reload has put back the module's own, unless the last assignment still stood.
             _ASSIGNED[self, name] = first if last is before else before, value
             jax.clear_caches()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name, as cloudpickle sends a plain module to the workers of joblib or Ray."""
+        return importlib.import_module, (self.__name__,)
 
 
 def assigned(algorithm: Any) -> dict[str, Any]:

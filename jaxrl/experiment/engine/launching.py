@@ -37,7 +37,7 @@ _DEFAULT_ITERATIONS = 20
 _ORIGINS = ("state", "prefill")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Earlier:
     """What a run is resumed from.
 
@@ -111,9 +111,7 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
         with Signals() as signals:
             driver = Driver(first, runners, plan, saver, hosts, signals, began)
             driver.open(start)
-            del start  # These hold a copy of the buffers.
-            if earlier:
-                earlier.progress = None
+            del start  # It holds a copy of the buffers.
             try:
                 driver.drive()
             finally:

@@ -24,7 +24,7 @@ from jaxrl.experiment.engine.runners import OfflineRunners, OnlineRunners, Runne
 from jaxrl.experiment.engine.scoring import open_eval_env
 from jaxrl.experiment.history.sweeps import Members, check_same_batches, checked_sweep
 from jaxrl.experiment.storage import descriptions
-from jaxrl.loops import learner, prefill
+from jaxrl.loops import edits, learner, prefill
 from jaxrl.loops.host.online import Hosted, HostOnline
 from jaxrl.loops.learner import Learner
 from jaxrl.loops.offline import Offline, check_data
@@ -185,6 +185,7 @@ def _members(call: Arguments, config: Any) -> tuple[Any, Members]:
         config = kind() if call.state is None else inheritance.config_of(call.state, call.sweep)
     elif isinstance(kind, type) and not isinstance(config, kind):
         raise TypeError(f"config must be an instance of the algorithm's Config, got {config!r}")
+    edits.notice_in_config(config)
     seeds = list(range(call.seed, call.seed + call.seeds))
     members = Members(seeds, checked_sweep(call.sweep, config))
     return dataclasses.replace(config, **members.points[0]), members

@@ -120,7 +120,10 @@ def rebuild_config(cls: Any, stored: Mapping[str, Any]) -> Any:
     values = {}
     for name, value in stored.items():
         if name not in defaults:
-            raise ValueError(f"the run has config.{name}, which {cls.__qualname__} lacks")
+            raise ValueError(
+                f"the run has config.{name}, which {cls.__qualname__} lacks; if its config was of "
+                "a subclass, pass that again, as jaxrl.load(path, config=...)"
+            )
         if not isinstance(value, dict):
             values[name] = _tuples(value)
         elif value != _describe(defaults[name], exact=True):
