@@ -55,6 +55,9 @@ def examples(page):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings(
+    "default:::tests.test_docs"
+)  # A page's warnings come through `briefly`.
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch, pytestconfig):
     if page not in ASSERTING_PROGRESS and not pytestconfig.getoption("--full-budgets"):

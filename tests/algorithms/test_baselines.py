@@ -56,7 +56,7 @@ def test_many_seeds_start_from_their_own_orthogonal_weights():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_ppo_learns_between_any_bounds():
     config = TINY_PPO.replace(learning_rate=0.01, decay_updates=300, rollout_steps=32)
     run = jaxrl.train(ppo, env=Aim(), config=config, steps=9600, **QUIET)
@@ -99,7 +99,7 @@ def test_ppo_in_a_vector_env_learns_from_whole_fresh_rollouts_also_after_resumin
     assert train(3 * 45).state.updates.tolist() == [10]  # The unfinished rollout was given up.
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_td3_clones_on_data_and_not_in_the_env():
     env = Aim()
     data = jaxrl.collect(env, lambda _: np.float32([2]), episodes=128)
@@ -122,7 +122,7 @@ def test_td3_clones_on_data_and_not_in_the_env():
     assert aimed(run) == pytest.approx(7, abs=0.3)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_iql_finds_the_expectile_on_data_and_the_best_action_online():
     env = probes.Match(first=5)
     data = jaxrl.collect(env, RandomPolicy(env.spec), episodes=900)

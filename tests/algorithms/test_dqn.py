@@ -127,7 +127,7 @@ class TestProbeEnvs:
         state = self.learn(TimeLimit(probes.OneState(terminates), 5))
         np.testing.assert_allclose(dqn.q_values(state, np.ones(1)), value, atol=0.01)
 
-    @pytest.mark.slow
+    @pytest.mark.thorough
     @pytest.mark.parametrize("replay", [{}, {"n_step": 2, "replay": "prioritized"}], ids=str)
     def test_rewards_are_discounted(self, replay):
         values = dqn.q_values(self.learn(probes.Delayed(), **replay), np.arange(3))

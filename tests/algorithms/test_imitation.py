@@ -67,7 +67,7 @@ def test_it_follows_a_demonstration_that_most_of_the_data_goes_against(algorithm
     assert second > (left + right) / 2
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("discount", [0.5, 0.9])
 def test_recoils_values_follow_the_discount(discount):
     """One state that leads to itself, one that ends, and one that is the expert's."""
@@ -195,7 +195,7 @@ def test_dicts_masks_and_a_users_networks_with_dropout(algorithm):
         assert algorithm.policy(state, explore=explore).act((), KEY, shown)[1] == 2
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_recoils_networks_start_orthogonal():
     state, _ = started(recoil, {"offline": counter(), "expert": counter()}, hidden=(8, 8))
     for params in (state.params["value"], state.params["actor"]["network"]):

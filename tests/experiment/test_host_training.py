@@ -88,6 +88,12 @@ def test_each_step_is_one_compiled_call_and_a_second_run_compiles_nothing(
     assert (len(calls), compilations) == (50, [])
 
 
+def test_a_state_with_no_key_trains_past_the_first_block_of_keys():
+    """The carry's key is then its only small uint32 array, which is donated as it is."""
+    config = spy.Config(buffer_size=1000)
+    assert train_spy(config=config, steps=300, eval_episodes=0).state.observed.tolist() == [300]
+
+
 class Endless(Counter):
     observation_space = spaces.Discrete(1, start=5)
 
@@ -295,7 +301,7 @@ class TestEvalEnv:
         assert [warning.filename for warning in got] == [__file__]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_it_trains_in_64_bit_mode():
     with jax.enable_x64(True):
         run = train(env=Nested, config=TINY.replace(n_step=2, replay="prioritized"), steps=20)

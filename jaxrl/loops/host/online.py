@@ -64,7 +64,7 @@ class HostRun:
 
     def __init__(self, loop: Learner, envs: HostEnvs, carry: Carry) -> None:
         self.turn, self.finished = int(carry.clock), int(carry.finished)
-        self._envs, self._key = envs, carry.key
+        self._envs, self._key = envs, jnp.copy(carry.key)  # The carry's own is donated.
         self._collector: acting.Collector | None = None
         self._block, self._waits = -1, 0
         rows, *others = jax.eval_shape(_blank_inputs, loop, carry.state)
