@@ -57,6 +57,7 @@ def test_a_step_s_keys_are_all_different_and_give_independent_draws():
         assert 50 < ((counts - counts.mean()) ** 2 / counts.mean()).sum() < 160
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("size", [1, 10, 100])
 def test_shuffles_are_permutations_that_put_any_row_anywhere(size):
     found = np.asarray(orders.shuffles(jax.random.key(0), 200 * size, size))

@@ -73,6 +73,7 @@ def test_tensorboard_reads_scalars_and_histograms_and_shows_no_step_twice(tmp_pa
     assert read("seed=1")[0] == [(4, 2.5), (8, 6.5), (12, -1)]
 
 
+@pytest.mark.slow
 def test_wandb_records_every_member_offline(tmp_path, monkeypatch):
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))

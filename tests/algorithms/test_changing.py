@@ -42,6 +42,7 @@ def trace_update(algorithm, config, spec, batch):
     return jax.eval_shape(algorithm.update, state, batch)
 
 
+@pytest.mark.tiers(quick=4)
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_public_loss_can_be_overridden_and_update_calls_it(name):
     algorithm, called = BUILT_IN[name], set()
@@ -150,9 +151,12 @@ def test_an_algorithm_can_be_sent_to_a_worker():
 def test_assigning_to_a_module_takes_effect_and_so_does_putting_it_back(tmp_path, monkeypatch):
     options, built_in = {"eval_episodes": 0, "steps": 20}, dqn.loss
     assert has_learned(train(out=tmp_path, **options))
+    assert "mine" not in trace_update(dqn, *tiny_case("dqn"))[1]
     with monkeypatch.context() as patch:
-        patch.setattr(dqn, "loss", lambda *x: (0.0, built_in(*x)[1]))
+        patch.setattr(dqn, "loss", lambda *x: (0.0, built_in(*x)[1] | {"mine": jnp.float32(7)}))
+        assert "mine" in trace_update(dqn, *tiny_case("dqn"))[1]  # With no loop to notice.
         assert not has_learned(train(**options))
+        patch.setattr(dqn, "loss", lambda *x: built_in(*x))
         with pytest.warns(RuntimeWarning, match="dqn.loss has changed since this run began"):
             train(out=tmp_path, **options)
     assert has_learned(train(**options))

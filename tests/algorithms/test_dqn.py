@@ -62,6 +62,7 @@ class TestTarget:
     def test_a_rows_discount_replaces_the_configs(self):
         assert error_of(constant_state([0, 9, 1], [0, 10, 100]), discount=0.25) == 3.5
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("double", [False, True])
     def test_illegal_actions_are_left_out(self, double):
         state = constant_state(
@@ -166,6 +167,7 @@ class TestTargetNetwork:
         copies, metrics = self.count_copies("CartPole-v1", 700, settings, target_period=4)
         assert (metrics["updates"], copies) == (30, 7)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("num_envs", "steps", "copies"), [(1, 2, 0), (1, 3, 1), (1, 32, 1), (1, 33, 2), (25, 75, 3)]
     )

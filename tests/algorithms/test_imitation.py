@@ -153,6 +153,7 @@ def test_marks_feed_only_the_diagnostics_and_an_empty_group_is_not_measured(algo
         )
 
 
+@pytest.mark.slow
 def test_rows_own_weights_and_discounts_count():
     data = {"offline": counter(terminated=np.zeros(10, bool)), "expert": counter()}
     own = {"discount": np.full(4, 0.5), "weight": np.full(4, 3.0)}
@@ -232,6 +233,7 @@ def test_observations_are_normalised_by_the_offline_data(algorithm):
     np.testing.assert_allclose(state.normalizer.mean, counter().observation.mean(axis=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("log_std", "expected"), [(-3, -3), (-9, -5)])
 def test_recoil_explores_by_its_spread_which_has_a_floor(log_std, expected):
     state, _ = started(recoil, {"offline": counter(), "expert": counter()})

@@ -114,6 +114,7 @@ class TestUpdate:
         )
         assert_close(loss, np.mean(discount * (q - target) ** 2))
 
+    @pytest.mark.slow
     def test_a_team_learns_as_its_agents_would_row_by_row(self):
         team = Spec(SPEC.observation, ACTIONS, num_agents=3)
         batch, noise = random_batch(team, 4), jax.random.normal(KEY, (2, 4, 3, 2))
@@ -130,6 +131,7 @@ class TestUpdate:
             sac.update(self.state, self.batch, noise=np.zeros((6, 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(), (2, 3)])
 def test_actions_of_any_shape_and_images_among_the_observations(shape):
     observation = {"camera": Box(0, 255, (36, 40, 3), np.uint8), "gear": Discrete(4, 1)}

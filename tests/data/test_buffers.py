@@ -154,6 +154,7 @@ class TestPrioritized:
         )
         assert sum_tree.find(tree, jnp.array([0.0, 1.0, 1.001])).tolist() == [17, 401, 401]
 
+    @pytest.mark.slow
     def test_an_infinite_priority_or_one_for_an_empty_slot_does_no_harm(self):
         buffer = PrioritizedBuffer(ReplayBuffer(9, 2))
         state = filled(buffer, rows_of([5, 6]))
@@ -161,6 +162,7 @@ class TestPrioritized:
         batch = buffer.sample(state, KEY)
         assert (batch.observation.tolist(), batch.weight.tolist()) == ([6, 6], [1, 1])
 
+    @pytest.mark.slow
     def test_it_draws_n_step_windows(self):
         buffer = PrioritizedBuffer(NStepBuffer(9, 1, 2, 0.5), exponent=1.0)
         state = filled(buffer, *(rows_of([i], i) for i in range(4)))

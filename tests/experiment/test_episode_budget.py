@@ -56,6 +56,7 @@ def test_it_equals_stepping_the_loop_by_hand():
     np.testing.assert_allclose([r["training/train_loss_mean"] for r in run.history], means, 1e-5)
 
 
+@pytest.mark.slow
 def test_each_seed_stops_at_its_own_last_episode_and_resumes_bit_for_bit(tmp_path):
     whole = by_episodes(6, seeds=2)
     assert [row["episodes"] for row in whole.latest] == [6, 6]

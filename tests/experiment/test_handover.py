@@ -50,6 +50,7 @@ class TestResume:
         copy.copy(run).resume(steps=400)
         assert_identical(run.resume(steps=300).state, train(seeds=2, steps=300).state)
 
+    @pytest.mark.slow
     def test_a_loaded_run_on_data_needs_its_data(self, tmp_path):
         options = {"env": None, "data": DATA, "held_out": 0.3}
         train(steps=5, out=tmp_path, **options)

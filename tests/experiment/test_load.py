@@ -33,6 +33,7 @@ def edit_manifest(folder, change):
     (folder / "run.json").write_text(json.dumps(manifest))
 
 
+@pytest.mark.slow
 def test_a_built_in_run_loads_from_a_relative_path_with_nothing_passed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     env = jaxrl.envs.make("CartPole-v1", gravity=3.3, max_episode_steps=20)

@@ -44,6 +44,7 @@ def test_with_no_env_it_logs_the_loss_and_reloads_without_the_data(tmp_path):
     plt.close(axes.figure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_resumed_run_equals_the_whole_and_a_seed_does_not_depend_on_the_others(stream, tmp_path):
     options = {"env": PENDULUM, "seed": 4, "seeds": 2, "stream": stream}

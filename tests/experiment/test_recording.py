@@ -47,6 +47,7 @@ def test_a_video_has_a_frame_for_each_observation(tmp_path, suffix):
     np.testing.assert_allclose(frames[:, :16, :32].mean(axis=(1, 2, 3)), [0, 60, 120, 180], atol=3)
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("id", BUILT_IN)
 def test_every_built_in_env_can_be_recorded(tmp_path, id):
     spec = jaxrl.envs.make(id).spec

@@ -20,6 +20,7 @@ from tests.helpers import TINY, TINY_BC, TINY_SAC, assert_close, assert_identica
 SWEEP = {"learning_rate": [0.01, 0.001], "discount": np.float32([0.9, 0.5, 0.1])}
 
 
+@pytest.mark.slow
 def test_each_member_trains_as_it_would_alone_and_all_compile_once(tmp_path, compilations):
     run = train(seed=3, seeds=2, sweep=SWEEP, out=tmp_path)
     assert compilations.count("jit(advance)") == 1

@@ -28,6 +28,7 @@ def stored_rows(carry):
     return jaxrl.data.ReplayBuffer(1, 1).gather(carry.buffer, jnp.arange(carry.buffer.size))
 
 
+@pytest.mark.tiers(quick=2)
 @pytest.mark.parametrize(
     ("settings", "batch_size", "observed", "updates"),
     [
@@ -110,6 +111,7 @@ def test_under_vmap_a_member_that_is_not_due_keeps_its_state_and_priorities():
 
 
 class TestWarmUp:
+    @pytest.mark.tiers(quick=1)
     @pytest.mark.parametrize(
         "space", [Box([0, -3], [10, -1]), Discrete(3, -1), Discrete(3, 5)], ids=str
     )

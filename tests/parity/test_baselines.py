@@ -98,6 +98,7 @@ def test_iql_over_50_updates():
     assert 0 < np.mean(capped) < 1
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("is_discrete", [True, False])
 def test_ppo_over_60_gradient_steps(is_discrete):
     def tanh_mlp(outputs):

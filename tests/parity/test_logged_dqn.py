@@ -82,6 +82,7 @@ def assert_same(ours, theirs, **tolerances):
         np.testing.assert_allclose(ours[name], value, err_msg=name, **tolerances)
 
 
+@pytest.mark.tiers(quick=2)
 @pytest.mark.parametrize("trainer", [Ours, Theirs])
 @pytest.mark.parametrize("name", CASES)
 def test_golden(name, trainer):
