@@ -48,12 +48,14 @@ def pytest_collection_modifyitems(items):
                     item.add_marker(marker)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def room_to_compile():
+@pytest.fixture(autouse=True)
+def room_to_compile(compilations):
     """Each compiled program takes memory maps, and XLA crashes at Linux's limit of 65,530."""
+    yield
     maps = pathlib.Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+    if compilations and maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
