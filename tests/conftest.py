@@ -16,9 +16,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _EMITT
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs default to TF32.
 jax.devices()  # Fixes the CPU at one device, whatever a test asks of the command.
-gc.set_threshold(
-    100_000
-)  # Tracing makes many objects; by default a sixth of it goes on collecting.
+gc.set_threshold(100_000)  # Tracing makes many objects, so collect less often.
 
 # The workers, and the processes and kernels that tests start, compile nothing that another has.
 _CACHE = pathlib.Path(__file__).parents[1] / ".pytest_cache" / "jax"
