@@ -183,6 +183,11 @@ class Buffer(Protocol):
 
     A buffer that links an env's consecutive rows also defines `interrupt(state) -> state`. It is
     called when the envs have been reset in mid-episode, as host envs are when a run resumes.
+
+    Define `when_ready(state, count) -> (first, period)` too, so that a loop can scan whole rounds
+    and need not ask `ready` at every step. `first` is the number of further adds of `count` rows,
+    at least 1, after which `ready` is next true. From then on it is true after every `period`
+    adds, which is a Python int.
     """
 
     def init(self, rows: PyTree) -> PyTree:

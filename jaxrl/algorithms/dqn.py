@@ -4,7 +4,7 @@
     y    = r + γ · (1 − terminated) · Q̄(s′, a*)
     loss = mean ℓ(Q(s, a), y)
 
-Q̄ is the target network, and no gradient flows through y.
+Q̄ is the target network, so y does not change with the weights that are learned.
 """
 
 from collections.abc import Callable, Mapping

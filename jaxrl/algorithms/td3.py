@@ -20,6 +20,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
+from jaxrl._helpers import control
 from jaxrl.algorithms.parts import actors, common, networks, off_policy, optimizing
 from jaxrl.algorithms.parts.actions import encode_action, float_actions
 from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
@@ -190,26 +191,14 @@ def update(
         state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
     metrics = off_policy.critic_metrics(losses, qs, y)
 
-    def step_actor() -> tuple[Any, ...]:
-        after, loss = descend(state, "actor", rate, actor_loss, batch, actor_key)
-        after = move_targets(after)
-        return after.params["actor"], after.optimizer_state["actor"], after.target_params, loss
-
-    def wait() -> tuple[Any, ...]:
-        kept = state.params["actor"], state.optimizer_state["actor"], state.target_params
-        return *kept, jnp.float32(jnp.nan)
+    def step_actor(before: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        after, loss = descend(before[0], "actor", rate, actor_loss, batch, actor_key)
+        return move_targets(after), loss
 
     left, due = countdown(state.until_actor, 1, config.actor_period)
-    actor, moments, followed, metrics["actor_loss"] = jax.lax.cond(due > 0, step_actor, wait)
-    state = state.replace(
-        params=state.params | {"actor": actor},
-        optimizer_state=state.optimizer_state | {"actor": moments},
-        target_params=followed,
-        updates=optax.safe_increment(state.updates),
-        until_actor=left,
-        key=key,
-    )
-    return state, metrics
+    state, metrics["actor_loss"] = control.when(due > 0, step_actor, (state, jnp.float32(jnp.nan)))
+    updates = optax.safe_increment(state.updates)
+    return state.replace(updates=updates, until_actor=left, key=key), metrics
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:

@@ -17,6 +17,9 @@ from jaxrl.loops.host import acting
 from jaxrl.loops.policies import as_policy
 from jaxrl.types import Env, Policy, PyTree
 
+# The steps between looks at whether any episode goes on. An accelerator has to stop for each look.
+_CHUNK = 10
+
 
 class Evaluation(struct.PyTreeNode):
     """The outcome of each episode.
@@ -78,13 +81,18 @@ def evaluate(
 def _evaluate(
     env: Env, policy: Policy, key: jax.Array, max_steps: jax.Array, episodes: int, num_envs: int
 ) -> Evaluation:
+    def goes_on(episode: rollouts.Episode) -> jax.Array:
+        return ~episode.ended & (episode.length < max_steps)
+
     def play(index: jax.Array) -> Evaluation:
         first, steps_key = rollouts.start_numbered(env, policy, key, index)
-        last = jax.lax.while_loop(
-            lambda episode: ~episode.ended & (episode.length < max_steps),
-            lambda episode: rollouts.step_numbered(env, policy, steps_key, episode)[0],
-            first,
-        )
+
+        def step(episode: rollouts.Episode, _: None) -> tuple[rollouts.Episode, None]:
+            after = rollouts.step_numbered(env, policy, steps_key, episode)[0]
+            choose = functools.partial(jnp.where, goes_on(episode))
+            return jax.tree.map(choose, after, episode), None
+
+        last = jax.lax.while_loop(goes_on, lambda x: jax.lax.scan(step, x, length=_CHUNK)[0], first)
         return Evaluation(last.total_reward, last.length, last.timestep.terminated)
 
     return jax.lax.map(play, jnp.arange(episodes), batch_size=num_envs)

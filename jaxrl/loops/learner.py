@@ -1,4 +1,4 @@
-"""What the training loops share: checks, and for online ones storing, updating and counting."""
+"""What the training loops share: checks, and for online ones storing and counting."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl._helpers import sharding
 from jaxrl._helpers.checks import INT32_MAX, check_number, check_size
 from jaxrl.algorithms.parts.schedules import count
 from jaxrl.loops import edits
@@ -39,6 +38,10 @@ class Carry(struct.PyTreeNode):
     updates: jax.Array
     update_tally: Tally
     episode_tally: Tally
+
+
+# What makes the updates of a turn.
+Learn = Callable[[Carry], Carry]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -129,6 +132,15 @@ def checked_steps(steps: Any, clock: jax.Array, per_turn: int) -> jax.Array:
     return jax.device_put(np.int32(steps))
 
 
+def checked_length(steps: Any, clock: jax.Array, per_turn: int) -> int:
+    """Checks the `steps` of a loop's `scan`, and returns its turns."""
+    if isinstance(steps, jax.core.Tracer):
+        raise TypeError("steps must be a Python int, as it decides the metrics' shape; or use run")
+    check_size("steps", steps)
+    checked_steps(steps, clock, per_turn)
+    return -(-int(steps) // per_turn)
+
+
 def check_turns(total: int) -> None:
     """Refuses a run that would overflow a carry's clock."""
     if total > INT32_MAX:
@@ -189,8 +201,8 @@ def behaviour(loop: Learner, carry: Carry) -> Policy:
     return WarmingUp(policy, RandomPolicy(loop.env.spec), carry.clock < turns(loop, loop.warmup))
 
 
-def absorb(loop: Learner, carry: Carry, rows: Transition, key: jax.Array) -> Carry:
-    """Stores one step of every env, makes the updates that are due, and tells the algorithm.
+def absorb(loop: Learner, carry: Carry, rows: Transition, learn: Learn | None) -> Carry:
+    """Stores one step of every env, calls any `learn`, and then tells the algorithm of the step.
 
     `carry.episodes` must hold each episode's `total_reward` and `length`, with this step counted.
     """
@@ -205,57 +217,10 @@ def absorb(loop: Learner, carry: Carry, rows: Transition, key: jax.Array) -> Car
         finished=count(carry.finished, ended.sum(dtype=jnp.int32)),
         episode_tally=carry.episode_tally.add(finished),
     )
-    carry = _learn(loop, carry, key)
+    carry = carry if learn is None else learn(carry)
     if loop.algorithm.observe is None:
         return carry
     return carry.replace(state=loop.algorithm.observe(carry.state, rows))
-
-
-def _learn(loop: Learner, carry: Carry, key: jax.Array) -> Carry:
-    """Makes the updates that are due.
-
-    Loops stand in for `cond`: they work in place, and under `vmap` they still do nothing when no
-    member is due. But there a loop whose trip count differs between members selects between two
-    copies of all that it changes. So the outer loop, which changes the buffer's priorities, has
-    one count for all, and the inner one, of one trip or none, leaves the buffer alone.
-    """
-    buffer = buffer_of(loop, carry.state)
-    traced_once = jax.jit(lambda state, batch: loop.algorithm.update(state, batch))
-    on_time = (carry.clock >= turns(loop, loop.warmup)) & (carry.clock % loop.update_every == 0)
-    due = jnp.where(on_time & buffer.ready(carry.buffer), loop.num_updates, 0).astype(jnp.int32)
-
-    def attempt(i: jax.Array, carry: Carry) -> Carry:
-        own_key = jax.random.clone(key) if loop.num_updates == 1 else jax.random.fold_in(key, i)
-        indices = buffer.draw(carry.buffer, own_key)
-        batch = sharding.split(buffer.gather(carry.buffer, indices))
-
-        def update(_: Any, learned: tuple[Any, Tally, Any]) -> tuple[Any, Tally, Any]:
-            state, metrics = traced_once(learned[0], batch)
-            priority = jax.tree.map(jnp.float32, metrics.get("priority"))
-            return state, learned[1].add(metrics), priority
-
-        reported = traced_once.eval_shape(carry.state, batch)[1].get("priority")
-        unreported = jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan, jnp.float32), reported)
-        learned = carry.state, carry.update_tally, unreported
-        state, tally, priority = jax.lax.fori_loop(0, jnp.minimum(due, 1), update, learned)
-        stored = carry.buffer
-        if priority is not None:
-            stored = buffer.prioritize(stored, indices, priority)
-        return carry.replace(state=state, buffer=stored, update_tally=tally)
-
-    carry = jax.lax.fori_loop(0, _most(due), attempt, carry)
-    return carry.replace(updates=count(carry.updates, due))
-
-
-@jax.custom_batching.custom_vmap
-def _most(x: jax.Array) -> jax.Array:
-    """`x`, or under `vmap` its largest value over the members."""
-    return x
-
-
-@_most.def_vmap
-def _most_of_members(size: int, mapped: Any, x: jax.Array) -> tuple[jax.Array, bool]:
-    return _most(x.max(axis=0)), False
 
 
 def scalar_names(metrics: Any) -> list[str]:

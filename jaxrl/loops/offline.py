@@ -1,5 +1,6 @@
 """Learning from data in one compiled loop."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl._helpers import sharding
+from jaxrl._helpers import control, sharding
 from jaxrl._helpers.checks import check_choice, check_key
 from jaxrl.data import Episodes
 from jaxrl.data.episodes import check_episodes
@@ -18,6 +19,9 @@ from jaxrl.settings import as_arrays
 from jaxrl.types import Metrics, Sampler
 
 Data = Episodes | Mapping[str, Episodes]
+
+# The updates in one scan.
+_BLOCK = 16
 
 
 class Carry(struct.PyTreeNode):
@@ -43,7 +47,7 @@ class Feed(struct.PyTreeNode):
 
 @jax.tree_util.register_pytree_node_class
 class Offline:
-    """Trains an algorithm on data. `init` and `run` are pure: jit or vmap them, unless it streams.
+    """Trains an algorithm on data. Its methods are pure: jit or vmap them, unless it streams.
 
     Each batch depends only on the key given to `init` and on the update's number, so a run gives
     the same bits however it is split into calls, and the same batches whether it streams or not.
@@ -97,16 +101,26 @@ class Offline:
         Returns:
             The new carry, and the mean over this call of each of the algorithm's metrics.
         """
-        if not isinstance(carry, Carry):
-            raise TypeError(f"carry must come from this loop's init, got {type(carry).__name__}")
-        if jnp.ndim(carry.clock):
-            raise ValueError("carry has a seed axis; use jax.vmap")
+        _check_carry(carry)
         steps = learner.checked_steps(steps, carry.clock, 1)
         if self.stream and any(isinstance(x, jax.core.Tracer) for x in (steps, carry.clock)):
             raise TypeError("a loop that streams runs on the host, so it cannot be traced")
         for i, (feed, length) in enumerate(feeds(self, carry.key, carry.clock, steps)):
             carry, metrics = _run(feed, carry, length, jax.device_put(np.bool_(i == 0)))
         return carry, metrics
+
+    def scan(self, carry: Carry, steps: int) -> tuple[Carry, Metrics]:
+        """Makes the updates that `run` would, in a way that `jax.grad` can pass through.
+
+        `steps` is a Python int, and a new one recompiles.
+
+        Returns:
+            The new carry, and each update's metrics, stacked along a leading axis.
+        """
+        _check_carry(carry)
+        if self.stream:
+            raise ValueError("scan needs the data on the device; make the loop with stream=False")
+        return _scan(self._feed, carry, learner.checked_length(steps, carry.clock, 1))
 
     def tree_flatten(self) -> tuple[tuple[Feed], tuple[Any, ...]]:
         return (self._feed,), (self.stream, self._prepare, self._structure)
@@ -136,6 +150,13 @@ def check_data(data: Any) -> None:
         if not isinstance(name, str):
             raise TypeError(f"data must have strings for keys, got {name!r}")
         check_episodes(f"data[{name!r}]", part)
+
+
+def _check_carry(carry: Any) -> None:
+    if not isinstance(carry, Carry):
+        raise TypeError(f"carry must come from this loop's init, got {type(carry).__name__}")
+    if jnp.ndim(carry.clock):
+        raise ValueError("carry has a seed axis; use jax.vmap")
 
 
 def prepared(loop: Offline, state: Any) -> Any:
@@ -173,19 +194,26 @@ def feeds(loop: Offline, key: Any, clock: Any, length: Any) -> Iterator[tuple[Fe
 
 def advance(feed: Feed, carry: Carry, length: jax.Array, clear: jax.Array) -> Carry:
     """Makes `length` updates, and adds their metrics to the tally, after emptying it if asked."""
+    carry = carry.replace(update_tally=carry.update_tally.cleared(clear))
+    return control.repeat(lambda carry: learn(feed, carry)[0], length, carry, _BLOCK)
 
-    def learn(_: jax.Array, carry: Carry) -> Carry:
-        batch = sharding.split(feed.sampler.gather(feed.sampler.draw(key, carry.clock)))
-        state, metrics = feed.update(carry.state, batch)
-        tally = carry.update_tally.add(metrics)
-        return carry.replace(state=state, clock=carry.clock + 1, update_tally=tally)
 
-    key, carry = carry.key, carry.replace(update_tally=carry.update_tally.cleared(clear))
-    after: Carry = jax.lax.fori_loop(0, length, learn, carry)
-    return after
+def learn(feed: Feed, carry: Carry) -> tuple[Carry, Metrics]:
+    """Makes one update, and returns the metrics that it has tallied."""
+    batch = sharding.split(feed.sampler.gather(feed.sampler.draw(carry.key, carry.clock)))
+    state, metrics = feed.update(carry.state, batch)
+    tally = carry.update_tally.add(metrics)
+    after = carry.replace(state=state, clock=carry.clock + 1, update_tally=tally)
+    return after, {name: metrics[name] for name in tally.names}
 
 
 @jax.jit
 def _run(feed: Feed, carry: Carry, length: jax.Array, clear: jax.Array) -> tuple[Carry, Metrics]:
     carry = advance(feed, carry, length, clear)
     return carry, {name: tally["mean"] for name, tally in carry.update_tally.summary().items()}
+
+
+@functools.partial(jax.jit, static_argnames="length")
+def _scan(feed: Feed, carry: Carry, length: int) -> tuple[Carry, Metrics]:
+    carry = carry.replace(update_tally=carry.update_tally.cleared(True))
+    return jax.lax.scan(lambda carry, _: learn(feed, carry), carry, length=length)

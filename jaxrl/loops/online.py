@@ -4,19 +4,15 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxrl.envs.registry import resolve
-from jaxrl.loops import edits, learner, rollouts
+from jaxrl.loops import edits, learner, rollouts, rounds
 from jaxrl.loops.learner import Carry, Learner, turns
 from jaxrl.types import Metrics, Transition
 
-# How many steps' keys are derived at once, outside the loop over those steps.
-_BLOCK = 64
-
 
 class Online(Learner):
-    """Trains an algorithm in vmapped envs. `init` and `run` are pure: jit or vmap them freely.
+    """Trains an algorithm in vmapped envs. Its methods are pure: jit or vmap them freely.
 
     Each turn steps every env with the exploring policy, stores the transitions, makes the updates
     that are due (none while the buffer is not ready), and then calls the algorithm's `observe`.
@@ -56,6 +52,25 @@ class Online(Learner):
             the mean `episode_return` and `episode_length` of the episodes that ended (NaN if there
             was none), and the numbers of `episodes` and `updates`.
         """
+        self._check(carry)
+        return _run(self, carry, learner.checked_steps(steps, carry.clock, self.num_envs))
+
+    def scan(self, carry: Carry, steps: int) -> tuple[Carry, Metrics]:
+        """Takes the steps that `run` would, in a way that `jax.grad` can pass through.
+
+        `steps` is a Python int, and a new one recompiles. A round is `update_every` turns, or a
+        whole rollout for an algorithm that learns from those.
+
+        Returns:
+            The new carry, and `run`'s metrics for each round, stacked along a leading axis whose
+            length is the turns divided by a round's, rounded up. A round with no update has NaN for
+            the algorithm's metrics. If the carry is in mid-round, the first row is for the rest of
+            that round, and the turns after the last row are in none.
+        """
+        self._check(carry)
+        return _scan(self, carry, learner.checked_length(steps, carry.clock, self.num_envs))
+
+    def _check(self, carry: Carry) -> None:
         if not isinstance(carry, Carry):
             raise TypeError(f"carry must come from this loop's init, got {type(carry).__name__}")
         if carry.episodes.length.shape != (self.num_envs,):
@@ -63,7 +78,6 @@ class Online(Learner):
                 f"carry holds envs of shape {carry.episodes.length.shape}, but num_envs is "
                 f"{self.num_envs}; for a carry with a seed axis, use jax.vmap"
             )
-        return _run(self, carry, learner.checked_steps(steps, carry.clock, self.num_envs))
 
     def _rows(self, state: Any) -> Transition:
         def step(state: Any) -> Transition:
@@ -79,37 +93,6 @@ class Online(Learner):
         return rows
 
 
-def advance(loop: Online, carry: Carry, length: jax.Array, until: jax.Array | None = None) -> Carry:
-    """Takes `length` turns, and adds what happens to the tallies.
-
-    It stops early once `until` episodes have ended. Under `vmap`, leave that out: a trip count
-    that depends on the carry differs between members, and JAX then selects between two copies of
-    the buffer each turn.
-    """
-
-    def repeat(times: jax.Array, body: Any, carry: Carry) -> Carry:
-        def goes_on(progress: tuple[jax.Array, Carry]) -> jax.Array:
-            in_time = progress[0] < times
-            return in_time if until is None else in_time & (progress[1].finished < until)
-
-        return jax.lax.while_loop(goes_on, lambda p: (p[0] + 1, body(*p)), (jnp.int32(0), carry))[1]
-
-    def keys_of_turn(turn: jax.Array) -> tuple[jax.Array, jax.Array]:
-        env_key, learn_key = jax.random.split(jax.random.fold_in(carry.key, turn))
-        return jax.random.split(env_key, (3, loop.num_envs)), learn_key
-
-    def block(i: jax.Array, carry: Carry) -> Carry:
-        env_keys, learn_keys = jax.vmap(keys_of_turn)(carry.clock + jnp.arange(_BLOCK))
-
-        def turn(j: jax.Array, carry: Carry) -> Carry:
-            # `clone` tells the key-reuse checker what it cannot see: each j gives other keys.
-            return _turn(loop, carry, jax.random.clone(env_keys[j]), learn_keys[j])
-
-        return repeat(jnp.minimum(length - i * _BLOCK, _BLOCK), turn, carry)
-
-    return repeat(-(-length // _BLOCK), block, carry)
-
-
 @jax.jit
 def _init(loop: Online, key: jax.Array, state: Any) -> Carry:
     start_key, key = jax.random.split(key)
@@ -120,20 +103,11 @@ def _init(loop: Online, key: jax.Array, state: Any) -> Carry:
 
 @jax.jit
 def _run(loop: Online, carry: Carry, steps: jax.Array) -> tuple[Carry, Metrics]:
-    updates = carry.updates
-    carry = advance(loop, learner.clear(carry), turns(loop, steps))
-    summary = carry.update_tally.summary() | carry.episode_tally.summary()
-    metrics = {name: statistics["mean"] for name, statistics in summary.items()}
-    counts = {"episodes": summary["episode_return"]["count"], "updates": carry.updates - updates}
-    return carry, metrics | counts
+    after = rounds.advance(loop, learner.clear(carry), turns(loop, steps))
+    made = after.updates - carry.updates
+    return after, rounds.report(after.update_tally, after.episode_tally, made)
 
 
-def _turn(loop: Online, carry: Carry, env_keys: jax.Array, learn_key: jax.Array) -> Carry:
-    """Steps every env, learns from that, and resets the envs whose episodes ended."""
-    policy_keys, step_keys, reset_keys = env_keys
-    policy = learner.behaviour(loop, carry)
-    step = jax.vmap(functools.partial(rollouts.step, loop.env, policy))
-    episodes, rows = step(carry.episodes, policy_keys, step_keys)
-    fresh = jax.vmap(functools.partial(rollouts.start, loop.env, policy))(reset_keys)
-    carry = learner.absorb(loop, carry.replace(episodes=episodes), rows, learn_key)
-    return carry.replace(episodes=jax.vmap(rollouts.autoreset)(episodes, fresh))
+@functools.partial(jax.jit, static_argnames="length")
+def _scan(loop: Online, carry: Carry, length: int) -> tuple[Carry, Metrics]:
+    return rounds.scan(loop, learner.clear(carry), length)

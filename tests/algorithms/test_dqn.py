@@ -188,7 +188,7 @@ class TestTargetNetwork:
     def test_the_accelerators_form_equals_the_cpus(self, monkeypatch, rate, times):
         arguments = (jnp.float32([1, -2]), jnp.float32([5, 3]), jnp.float32(rate), jnp.int32(times))
         on_cpu = targets.follow(*arguments)
-        monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
         assert_close(targets.follow(*arguments), on_cpu)
 
 

@@ -86,7 +86,7 @@ class TestNStep:
     def test_empty_slots_never_reach_a_window(self):
         buffer = NStepBuffer(5, 1, 3, 0.5)
         state = buffer.init(rows_of([0]))
-        state = state.replace(storage=jax.tree.map(lambda x: ~x, state.storage))  # All NaN.
+        state = state.replace(storage=jax.tree.map(lambda x: x + np.nan, state.storage))
         window = buffer.sample(buffer.add(state, rows_of([4], 2.0)), KEY)
         assert (window.reward, window.discount, window.next_observation) == (2, 0.5, -4)
 

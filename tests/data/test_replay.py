@@ -65,7 +65,7 @@ def test_images_take_one_byte_a_pixel(wrap):
 def test_filled_slots_are_sampled_evenly_and_empty_ones_never(added):
     buffer = ReplayBuffer(12, 10)
     state = buffer.init(numbered(0, 1))
-    state = state.replace(storage=jax.tree.map(lambda x: ~x, state.storage))  # All NaN.
+    state = state.replace(storage=jax.tree.map(lambda x: x + np.nan, state.storage))
     state = buffer.add(state, numbered(0, added))
     rows = jax.vmap(buffer.sample, (None, 0))(state, jax.random.split(KEY, 5000))
     numbers, counts = np.unique(rows["twice"][..., 0], return_counts=True)

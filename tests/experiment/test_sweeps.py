@@ -74,7 +74,7 @@ def test_sweeps_work_by_episodes_and_on_data():
         ({"loggers": [print]}, "each of loggers must have"),
         (
             {"config": TINY.replace(buffer_size=2**30), "seeds": 1000},
-            r"needs 111,669,15\d,\d+,\d+ bytes .* config.buffer_size",  # 2 × 13 words a row.
+            r"needs 120,259,08\d,\d+,\d+ bytes .* config.buffer_size",  # 2 × 14 floats a row.
         ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -160,7 +160,7 @@ class TestRepeatability:
     @pytest.mark.parametrize("steps", [0, 1, 3, 10])
     def test_empty_slots_never_reach_the_parameters(self, steps):
         carry = start_loop(self.loop, TINY)
-        poisoned = jax.tree.map(lambda x: ~x, carry.buffer.storage)  # All NaN.
+        poisoned = jax.tree.map(lambda x: x + np.nan, carry.buffer.storage)
         carry, _ = self.loop.run(
             carry.replace(buffer=carry.buffer.replace(storage=poisoned)), steps
         )

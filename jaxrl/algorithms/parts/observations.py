@@ -69,7 +69,8 @@ class Normalizer(struct.PyTreeNode):
             x = x.reshape(-1, *space.shape).astype(jnp.float32)
             gap = x.mean(axis=0) - mean
             variance = (1 - share) * (std**2 + share * gap**2) + share * x.var(axis=0)
-            return mean + share * gap, jnp.maximum(jnp.sqrt(variance), 0.01)
+            std = jnp.sqrt(jnp.maximum(variance, 1e-8))  # A root has no gradient at 0.
+            return mean + share * gap, jnp.maximum(std, 0.01)
 
         pairs = jax.tree.map(mixed, spec.observation, batch.observation, self.mean, self.std)
         mean, std = jax.tree.transpose(jax.tree.structure(self.mean), None, pairs)

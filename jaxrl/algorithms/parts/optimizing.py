@@ -1,5 +1,6 @@
 """Gradient steps, for a state with one optimiser or with one for each entry of its `params`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,10 @@ import optax
 
 from jaxrl.algorithms.parts import schedules
 from jaxrl.types import PyTree
+
+# A square root has no gradient at 0, which would make a gradient through a step NaN. This is too
+# small to change a float32 step.
+_UNDER_ROOT = 1e-34
 
 
 def gradient_step(
@@ -33,7 +38,8 @@ def gradient_step(
         shrink: If set, every parameter also loses this share of itself: decoupled weight decay.
     """
     if max_grad_norm is not None:
-        share = max_grad_norm / (optax.tree.norm(grads) + clip_epsilon)
+        norm = jnp.sqrt(optax.tree.norm(grads, squared=True) + _UNDER_ROOT)
+        share = max_grad_norm / (norm + clip_epsilon)
         grads = optax.tree.scale(jnp.minimum(share, 1), grads)
     steps, optimizer_state = optimizer.update(grads, optimizer_state, params)
     kept = params if shrink is None else optax.tree.scale(1 - shrink, params)
@@ -42,7 +48,7 @@ def gradient_step(
 
 def first_state(config: Any, params: PyTree) -> optax.OptState:
     """That of one optimiser for all parameters."""
-    return config.optimizer(config.learning_rate).init(params)
+    return _optimizer(config, config.learning_rate).init(params)
 
 
 def first_states(config: Any, params: dict[str, PyTree]) -> dict[str, optax.OptState]:
@@ -70,7 +76,7 @@ def step(state: Any, grads: PyTree, rate: Any, **options: Any) -> Any:
     params, optimizer_state = gradient_step(
         state.params,
         grads,
-        config.optimizer(rate),
+        _optimizer(config, rate),
         state.optimizer_state,
         max_grad_norm=config.max_grad_norm,
         **options,
@@ -101,3 +107,10 @@ def descend(state: Any, name: str, rate: Any, loss: Callable[..., Any], *args: A
 
     grads, result = jax.grad(objective, has_aux=True)(state.params[name])
     return step_entry(state, name, grads, rate), result
+
+
+def _optimizer(config: Any, rate: Any) -> optax.GradientTransformation:
+    """The config's optimiser. Adam and its kin divide by a root, which is 0 for a dead unit."""
+    eps_root = inspect.signature(config.optimizer).parameters.get("eps_root")
+    is_bare = eps_root is not None and eps_root.default == 0
+    return config.optimizer(rate, **{"eps_root": _UNDER_ROOT} if is_bare else {})

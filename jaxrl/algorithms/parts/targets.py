@@ -14,9 +14,12 @@ from jaxrl.types import PyTree, Transition
 
 
 def td_target(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
-    """Returns r + γ · (1 − terminated) · `next_value`, for each agent, with no gradient."""
-    later = future(batch, discount, next_value)
-    return jax.lax.stop_gradient(spread(batch.reward, next_value) + later)
+    """Returns r + γ · (1 − terminated) · `next_value`, for each agent.
+
+    It stops no gradient, since that would also cut one that is taken through a whole update. So
+    `next_value` must not come from the parameters that a loss is differentiated by.
+    """
+    return spread(batch.reward, next_value) + future(batch, discount, next_value)
 
 
 def future(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
@@ -26,9 +29,15 @@ def future(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array
 
 
 def lambda_returns(
-    batch: Transition, next_value: jax.Array, *, discount: Any, lambda_: Any, steps: int
+    batch: Transition,
+    next_value: jax.Array,
+    *,
+    discount: Any,
+    lambda_: Any,
+    steps: int,
+    stop_gradient: bool = True,
 ) -> jax.Array:
-    """Returns each row's λ-return, with no gradient. Less V(s), that is GAE's advantage.
+    """Returns each row's λ-return. Less V(s), that is GAE's advantage.
 
         Gₜ = rₜ + γ · (1 − terminatedₜ) · ((1 − λ) · V(s′ₜ) + λ · Gₜ₊₁)
 
@@ -41,6 +50,8 @@ def lambda_returns(
         discount: γ, unless the rows have their own.
         lambda_: λ. At 0 these are one-step targets, and at 1 sums to the episode's or batch's end.
         steps: The steps of each env in the batch.
+        stop_gradient: Whether the returns have no gradient. Where they are computed outside the
+            loss, turn it off, so that a meta-gradient passes through them.
     """
     check_size("steps", steps)
     for name in ("reward", "truncated"):
@@ -55,7 +66,8 @@ def lambda_returns(
         raise ValueError(f"next_value has shape {jnp.shape(next_value)}, for {rows} rows")
     decay = lambda_ * carried(batch, discount) * (jnp.arange(rows) < rows - rows // steps)
     own = td_target(batch, discount, next_value) - spread(decay, next_value) * next_value
-    return jax.lax.stop_gradient(running_sums(own, decay, steps, reverse=True))
+    returns = running_sums(own, decay, steps, reverse=True)
+    return jax.lax.stop_gradient(returns) if stop_gradient else returns
 
 
 def carried(batch: Transition, discount: Any) -> jax.Array:
@@ -94,15 +106,23 @@ def move_target_if_due(state: Any, events: Any) -> Any:
     return state.replace(target_params=target_params, until_target=left)
 
 
+@jax.custom_jvp
 def follow(target: PyTree, params: PyTree, rate: Any, times: jax.Array) -> PyTree:
     """Does what `mix` does, `times` times over (0 or more)."""
 
-    def by_looping() -> PyTree:
+    def by_looping(target: PyTree, params: PyTree, rate: Any, times: jax.Array) -> PyTree:
         return jax.lax.fori_loop(0, times, lambda _, tree: mix(tree, params, rate), target)
-
-    def by_arithmetic() -> PyTree:
-        return mix(target, params, jnp.where(times > 1, 1 - (1 - rate) ** times, times * rate))
 
     # Most steps move nothing. On a CPU, a loop of no turns then saves a pass over the weights;
     # an accelerator would have to stop to learn the number of turns.
-    return jax.lax.platform_dependent(cpu=by_looping, default=by_arithmetic)
+    arguments = target, params, rate, times
+    return jax.lax.platform_dependent(*arguments, cpu=by_looping, default=_follow_at_once)
+
+
+def _follow_at_once(target: PyTree, params: PyTree, rate: Any, times: jax.Array) -> PyTree:
+    often = 1 - (1 - rate) ** jnp.maximum(times, 2)
+    return mix(target, params, jnp.where(times > 1, often, times * rate))
+
+
+# A loop of unknown length has no reverse-mode gradient.
+follow.defjvp(lambda primals, tangents: jax.jvp(_follow_at_once, primals, tangents))

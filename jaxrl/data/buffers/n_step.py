@@ -62,6 +62,8 @@ class NStepBuffer(ReplayBuffer):
             )
         return added
 
+    when_ready = ReplayBuffer.when_ready  # Its own `add` only checks the rows.
+
     def gather(self, state: NStepState, indices: jax.Array) -> Transition:  # type: ignore[override]
         """Returns the windows that start in these slots."""
         offsets = jnp.arange(self.n_step, dtype=jnp.int32)[None] * state.num_envs

@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrl.types import PyTree
 
@@ -34,8 +35,9 @@ class _Column:
 class Layout:
     """Where each leaf of a row is kept.
 
-    Narrow leaves of 32 bits, and flags, lie side by side in one uint32 matrix, bit for bit. Every
-    other leaf, such as a uint8 image, keeps an array of its own dtype.
+    Narrow leaves of 32 bits, and flags, lie side by side in one float32 matrix, with nothing lost,
+    so gradients pass through it. Every other leaf, such as a uint8 image, keeps an array of its
+    own dtype.
     """
 
     structure: Any
@@ -63,7 +65,7 @@ class Layout:
                 f"rows has the fields {[c.name for c in given.columns]}, but the buffer was made "
                 f"for {[c.name for c in self.columns]}"
             )
-        arrays, words = {}, []
+        arrays, narrow = {}, []
         leaves = jax.tree.leaves(rows)
         for i, (column, other) in enumerate(zip(self.columns, given.columns, strict=True)):
             if other != column:
@@ -73,24 +75,48 @@ class Layout:
                 )
             leaf = jnp.asarray(leaves[i])
             if column.packed:
-                words.append(_to_words(leaf.reshape(len(leaf), column.width)))
+                narrow.append(_to_floats(leaf.reshape(len(leaf), column.width), jnp))
             else:
                 arrays[str(i)] = leaf
-        if words:
-            arrays["packed"] = jnp.concatenate(words, axis=1)
+        if narrow:
+            arrays["packed"] = jnp.concatenate(narrow, axis=1)
         return arrays
 
     def unpack(self, arrays: dict[str, jax.Array]) -> PyTree:
         """The inverse of `pack`."""
-        ends = itertools.accumulate(c.width if c.packed else 0 for c in self.columns)
-        leaves = []
-        for i, (column, end) in enumerate(zip(self.columns, ends, strict=True)):
-            if column.packed:
-                words = arrays["packed"][:, end - column.width : end]
-                leaves.append(_from_words(words, column.dtype).reshape(len(words), *column.shape))
-            else:
-                leaves.append(arrays[str(i)])
+        narrow = iter(self._narrow_leaves(arrays.get("packed")))
+        leaves = [
+            (x := next(narrow)).reshape(len(x), *column.shape) if column.packed else arrays[str(i)]
+            for i, column in enumerate(self.columns)
+        ]
         return jax.tree.unflatten(self.structure, leaves)
+
+    @property
+    def words(self) -> int:
+        """The width of what `to_words` gives."""
+        return sum(column.width for column in self._narrow)
+
+    def to_words(self, packed: NDArray[np.float32]) -> NDArray[np.uint32]:
+        """The packed matrix as a checkpoint holds it, with the bits of each entry in a uint32."""
+        leaves = self._narrow_leaves(packed)
+        return np.concatenate(
+            [x if x.dtype == bool else x.view(np.uint32) for x in leaves], -1, dtype=np.uint32
+        )
+
+    def from_words(self, words: NDArray[np.uint32]) -> NDArray[np.float32]:
+        """The inverse of `to_words`."""
+        parts = zip(self._narrow, _split(words, [c.width for c in self._narrow]), strict=True)
+        leaves = (x != 0 if column.dtype == bool else x.view(column.dtype) for column, x in parts)
+        return np.concatenate([_to_floats(leaf, np) for leaf in leaves], axis=-1)
+
+    @property
+    def _narrow(self) -> list[_Column]:
+        return [column for column in self.columns if column.packed]
+
+    def _narrow_leaves(self, packed: Any) -> list[Any]:
+        widths = [c.width * (2 if c.dtype.kind in "iu" else 1) for c in self._narrow]
+        parts = zip(self._narrow, _split(packed, widths), strict=True)
+        return [_from_floats(x, column.dtype) for column, x in parts]
 
 
 def fits_a_word(dtype: Any) -> bool:
@@ -98,9 +124,21 @@ def fits_a_word(dtype: Any) -> bool:
     return dtype in (np.float32, np.int32, np.uint32, np.bool_)
 
 
-def _to_words(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.uint32) if x.dtype == bool else jax.lax.bitcast_convert_type(x, jnp.uint32)
+def _to_floats(x: Any, xp: Any) -> Any:
+    """An integer becomes its two halves: its bits as a float could be flushed to 0, or be a NaN."""
+    if x.dtype.kind not in "iu":
+        return x.astype(np.float32, copy=False)
+    word = x.view(np.uint32)
+    return xp.concatenate([word & 0xFFFF, word >> 16], axis=-1).astype(np.float32)
 
 
-def _from_words(words: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
-    return words != 0 if dtype == np.bool_ else jax.lax.bitcast_convert_type(words, dtype)
+def _from_floats(x: Any, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind not in "iu":
+        return x.astype(dtype, copy=False)
+    halves, width = x.astype(np.uint32), x.shape[-1] // 2
+    return (halves[..., :width] | halves[..., width:] << 16).view(dtype)
+
+
+def _split(matrix: Any, widths: list[int]) -> list[Any]:
+    ends = itertools.accumulate(widths)
+    return [matrix[..., end - width : end] for width, end in zip(widths, ends, strict=True)]

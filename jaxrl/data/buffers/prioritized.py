@@ -6,7 +6,7 @@ from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_number
-from jaxrl.data.buffers import sum_tree
+from jaxrl.data.buffers import sum_tree, timing
 from jaxrl.data.buffers.uniform import ReplayBuffer, ReplayState
 from jaxrl.settings import Settings
 from jaxrl.types import Transition
@@ -74,6 +74,10 @@ class PrioritizedBuffer(Settings):
     def ready(self, state: PrioritizedState) -> jax.Array:
         """Whether the buffer holds at least one batch."""
         return self.buffer.ready(state.rows)
+
+    def when_ready(self, state: PrioritizedState, count: int) -> tuple[jax.Array, int] | None:
+        """What the inner buffer says."""
+        return timing.when_ready(self.buffer, state.rows, count)
 
     def draw(self, state: PrioritizedState, key: jax.Array) -> jax.Array:
         """Chooses a slot from each of `batch_size` equal shares of the total priority."""

@@ -58,6 +58,12 @@ class RecentBuffer(Settings):
         """Whether the buffer holds `steps` steps, and without `overlap` has just gone round."""
         return (state.size == self.steps) & (self.overlap | (state.head == 0))
 
+    def when_ready(self, state: ReplayState, count: int) -> tuple[jax.Array, int]:
+        """How many more adds make it ready, and how many lie between batches after that."""
+        if self.overlap:
+            return jnp.maximum(self.steps - state.size, 1), 1
+        return self.steps - state.head, self.steps
+
     def draw(self, state: ReplayState, key: jax.Array) -> jax.Array:
         """The places of all steps, oldest first. Nothing is random."""
         return (state.head + jnp.arange(self.steps, dtype=jnp.int32)) % self.steps

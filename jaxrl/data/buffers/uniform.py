@@ -79,6 +79,10 @@ class ReplayBuffer(Settings):
         """Whether the buffer holds at least one batch."""
         return state.size >= self.batch_size
 
+    def when_ready(self, state: ReplayState, count: int) -> tuple[jax.Array, int]:
+        """How many more adds of `count` rows make it ready, and 1, since it then stays so."""
+        return jnp.maximum(-((state.size - self.batch_size) // count), 1), 1
+
     def draw(self, state: ReplayState, key: jax.Array) -> jax.Array:
         """Chooses filled slots for a batch."""
         bits = draws.bits(key, (self.batch_size,))

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxrl._helpers import draws
 
-_ROUNDS = 6
+# A row is left in its place, or beside its neighbour, with a chance of 2⁻²⁰ more than is due.
+_ROUNDS = 20
 
 
 def with_replacement(key: jax.Array, step: Any, batch_size: int, size: int) -> jax.Array:
@@ -47,17 +48,15 @@ def _divided_product(x: jax.Array, factor: int, size: int) -> tuple[jax.Array, j
 
 
 def _permute(round_keys: jax.Array, places: jax.Array, size: int) -> jax.Array:
-    """A Feistel network permutes a power of 4; repeated until it lands below `size`, that range."""
-    half = max(-(-(size - 1).bit_length() // 2), 3)  # Narrower halves mix poorly.
-    low = np.uint32(2**half - 1)
+    """The swap-or-not shuffle (Hoang, Morris and Rogaway, 2012), whose work is fixed for any size.
 
-    def shuffle(x: jax.Array) -> jax.Array:
-        left, right = x >> half, x & low
-        for key in round_keys:
-            left, right = right, left ^ (draws.scramble(right ^ key) & low)
-        return left << half | right
+    Each round pairs x with pivot − x, and a coin that both can toss says whether they swap.
+    """
 
-    landed = jax.lax.while_loop(
-        lambda x: (x >= size).any(), lambda x: jnp.where(x >= size, shuffle(x), x), shuffle(places)
-    )
-    return landed.astype(jnp.int32)
+    def swap_or_not(x: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
+        pivot = key % np.uint32(size)
+        partner = jnp.where(x > pivot, np.uint32(size), 0) + pivot - x
+        coin = draws.scramble(jnp.maximum(x, partner) ^ key) >> 31
+        return jnp.where(coin == 1, partner, x), None
+
+    return jax.lax.scan(swap_or_not, places, round_keys)[0].astype(jnp.int32)

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxrl._helpers.trees import take
 from jaxrl.experiment.engine import inheritance
 from jaxrl.experiment.engine.devices import each
-from jaxrl.loops import learner, offline, online, prefill
+from jaxrl.loops import learner, offline, online, prefill, rounds
 from jaxrl.loops.evaluation import Evaluation, evaluate
 from jaxrl.types import Policy, PyTree, Spec, Transition
 
@@ -73,10 +73,10 @@ def advance(
     clear: jax.Array,
     mesh: Mesh | None,
 ) -> Carry:
-    """Does `online.advance` in place, after emptying the tallies if asked to."""
+    """Does `rounds.advance` in place, after emptying the tallies if asked to."""
 
     def one(carry: learner.Carry) -> Carry:
-        return online.advance(loop, learner.clear(carry, clear), length, until)
+        return rounds.advance(loop, learner.clear(carry, clear), length, until)
 
     return each(mesh, one, carry)
 

@@ -8,13 +8,15 @@ import json
 import pathlib
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl._helpers.checks import is_key
+from jaxrl.data.buffers.packing import Layout
+from jaxrl.data.buffers.uniform import ReplayState
 from jaxrl.data.files.places import drafting
 from jaxrl.types import PyTree
 
@@ -31,7 +33,7 @@ def save(
         (draft / _NOTES).write_text(f"[{text}, {zlib.crc32(text.encode())}]")
         for part, tree in parts.items():
             with zipfile.ZipFile(draft / f"{part}.npz", "w") as archive:
-                for name, leaf in by_name(tree).items():
+                for name, leaf in by_name(_repacked(tree, _as_words)).items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                         np.save(file, _stored(leaf), allow_pickle=False)
 
@@ -78,10 +80,11 @@ def restore(path: pathlib.Path, part: str, template: PyTree, config: Any = None)
             )
         return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
 
-    leaves = [restored(name, like) for name, like in by_name(template).items()]
+    stored = _repacked(template, _shape_of_words)
+    leaves = [restored(name, like) for name, like in by_name(stored).items()]
     if arrays:
         raise ValueError(f"the checkpoint {path} has {part}.{min(arrays)}, which is not expected")
-    return jax.tree.unflatten(jax.tree.structure(template), leaves)
+    return _repacked(jax.tree.unflatten(jax.tree.structure(stored), leaves), Layout.from_words)
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
@@ -93,6 +96,29 @@ def by_name(tree: PyTree) -> dict[str, Any]:
             raise ValueError(f"two arrays would both be saved as {name!r}")
         leaves[name] = leaf
     return leaves
+
+
+def _repacked(tree: PyTree, convert: Callable[[Layout, Any], Any]) -> PyTree:
+    """Converts each replay buffer's packed matrix, which is floats in use and words on disk."""
+
+    def is_replay(node: Any) -> bool:
+        return isinstance(node, ReplayState) and "packed" in node.storage
+
+    def one(node: Any) -> Any:
+        if not is_replay(node):
+            return node
+        packed = convert(node.layout, node.storage["packed"])
+        return node.replace(storage=node.storage | {"packed": packed})
+
+    return jax.tree.map(one, tree, is_leaf=is_replay)
+
+
+def _as_words(layout: Layout, packed: Any) -> Any:
+    return layout.to_words(np.asarray(packed))
+
+
+def _shape_of_words(layout: Layout, packed: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*packed.shape[:-1], layout.words), np.uint32)
 
 
 def _stored(leaf: Any) -> Any:

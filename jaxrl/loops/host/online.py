@@ -12,7 +12,7 @@ from flax import struct
 from numpy.typing import NDArray
 
 from jaxrl.envs.host.live import HostEnvs
-from jaxrl.loops import learner
+from jaxrl.loops import learner, updating
 from jaxrl.loops.host import acting
 from jaxrl.loops.host.bundles import Bundle, Message
 from jaxrl.loops.learner import Carry, Learner
@@ -151,7 +151,9 @@ def _turn(form: _Form, arrays: _Arrays, data: _Arrays) -> tuple[_Arrays, jax.Arr
     keys, ongoing = jax.random.wrap_key_data(words, dtype=carry.key.dtype), carry.episodes
     total, length = ongoing.total_reward + rows.reward, ongoing.length + 1
     carry = carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
-    carry = learner.absorb(form.loop, carry, rows, keys[-2])
+    carry = learner.absorb(
+        form.loop, carry, rows, functools.partial(updating.learn_if_due, form.loop, keys[-2])
+    )
 
     ended = rows.terminated | rows.truncated
     total, length = jnp.where(ended, 0, total), jnp.where(ended, 0, length)

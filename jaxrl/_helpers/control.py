@@ -1,0 +1,99 @@
+"""Loops and branches that an accelerator runs without stopping.
+
+On a GPU, XLA reads the predicate of each `cond`, and of each trip of a loop whose length it does
+not know, back to the host. On a CPU a predicate costs nothing, and work that is thrown away does.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl._helpers.checks import is_key
+
+_Tree = TypeVar("_Tree")
+
+
+def repeat(body: Callable[[_Tree], _Tree], times: Any, tree: _Tree, block: int) -> _Tree:
+    """Applies `body` a traced number of times: in scans of `block`, and the rest one by one.
+
+    Both loops have the very same body, so that a step rounds alike in either.
+    """
+    once = jax.jit(body)
+
+    def scanned(_: Any, tree: _Tree) -> _Tree:
+        return jax.lax.scan(lambda tree, _: (once(tree), None), tree, length=block)[0]
+
+    tree = jax.lax.fori_loop(0, times // block, scanned, tree)
+    after: _Tree = jax.lax.fori_loop(0, times % block, lambda _, tree: once(tree), tree)
+    return after
+
+
+def when(wanted: jax.Array, change: Callable[[_Tree], _Tree], tree: _Tree) -> _Tree:
+    """`change(tree)` if `wanted`, and otherwise `tree`. Only a CPU skips the work."""
+    once = jax.jit(change)
+    after: _Tree = jax.lax.platform_dependent(
+        cpu=lambda: branch(wanted, once, tree), default=lambda: select(wanted, once, tree)
+    )
+    return after
+
+
+def branch(wanted: jax.Array, change: Callable[[_Tree], _Tree], tree: _Tree) -> _Tree:
+    """As `when`, but any device skips the work, under `vmap` too if no member wants it."""
+    after: _Tree = jax.lax.cond(
+        most(wanted), lambda: select(agrees(wanted), change, tree), lambda: tree
+    )
+    return after
+
+
+def select(wanted: jax.Array, change: Callable[[_Tree], _Tree], tree: _Tree) -> _Tree:
+    """As `when`, but the work is always done."""
+
+    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+        if new is old:
+            return old
+        if is_key(old):  # As words, since the key-reuse checker takes `select` to spend both.
+            words = jax.lax.select(wanted, *map(jax.random.key_data, (new, old)))
+            return jax.random.wrap_key_data(words, dtype=old.dtype)
+        return jax.lax.select(wanted, new, old)
+
+    after: _Tree = jax.tree.map(choose, change(gated(wanted, tree)), tree)
+    return after
+
+
+def gated(wanted: jax.Array, tree: _Tree) -> _Tree:
+    """`tree`, with no gradient unless `wanted`: work that is thrown away may have a NaN for one."""
+
+    def gate(x: Any) -> Any:
+        is_float = jnp.issubdtype(jnp.result_type(x), jnp.floating)
+        return jax.lax.select(wanted, x, jax.lax.stop_gradient(x)) if is_float else x
+
+    after: _Tree = jax.tree.map(gate, tree)
+    return after
+
+
+def agrees(wanted: jax.Array) -> jax.Array:
+    """`wanted`, where some member is known to want it. Without `vmap`, XLA sees that it is true."""
+    return wanted == most(wanted)
+
+
+@jax.custom_batching.custom_vmap
+def most(x: jax.Array) -> jax.Array:
+    """`x`, or under `vmap` its largest value over the members.
+
+    A loop whose trip count differs between members selects between two copies of all that it
+    changes, and a `cond` runs both branches. With this, all members have one count.
+    """
+    return x
+
+
+@most.def_vmap
+def _most_of_members(size: int, mapped: Any, x: jax.Array) -> tuple[jax.Array, bool]:
+    return most(x.max(axis=0)), False
+
+
+def least(x: jax.Array) -> jax.Array:
+    """`x`, or under `vmap` its smallest value over the members."""
+    smallest: jax.Array = -most(-x)
+    return smallest

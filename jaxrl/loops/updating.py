@@ -1,0 +1,97 @@
+"""When an online loop's updates are due, and making them.
+
+A round is some turns that only collect, and one more that also updates.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl._helpers import control, sharding
+from jaxrl.algorithms.parts.schedules import count
+from jaxrl.data.buffers.timing import when_ready
+from jaxrl.loops.learner import Carry, Learner, buffer_of, turns
+
+
+class Rhythm(NamedTuple):
+    """Where a carry is in its rounds.
+
+    Attributes:
+        wait: The turns up to and including the next one that updates.
+        period: The turns in each round after that.
+        is_certain: Whether the buffer has promised to be ready then. If not, it must be asked.
+    """
+
+    wait: jax.Array
+    period: int
+    is_certain: bool
+
+
+def rhythm(loop: Learner, carry: Carry) -> Rhythm:
+    """Works that out from the loop's schedule, and from what the buffer says."""
+    promise = when_ready(buffer_of(loop, carry.state), carry.buffer, loop.num_envs)
+    if promise and promise[1] > 1 and loop.update_every > 1:
+        promise = None  # The two periods need never meet.
+    first, period = promise or (1, 1)
+    if period == 1:
+        period, earliest = loop.update_every, first
+        first = period - carry.clock % period
+    else:
+        earliest = 1
+    earliest = jnp.maximum(earliest, turns(loop, loop.warmup) - carry.clock)
+    wait = jnp.maximum(first, earliest + (first - earliest) % period)
+    return Rhythm(wait.astype(jnp.int32), period, promise is not None)
+
+
+def learn(loop: Learner, key: jax.Array, carry: Carry) -> Carry:
+    """Makes the updates of a turn that `rhythm` chose: under `vmap`, for some member."""
+    due = _is_due(loop, carry)
+    if rhythm(loop, carry).is_certain:
+        due = control.agrees(due)
+        return _updates(loop, key, carry, due, control.select, loop.num_updates)
+    times = jnp.where(control.most(due), loop.num_updates, 0)
+    return _updates(loop, key, carry, due, control.branch, times)
+
+
+def learn_if_due(loop: Learner, key: jax.Array, carry: Carry) -> Carry:
+    """Makes any turn's updates, if it has some, in a way that has reverse-mode gradients."""
+    guard = control.when if rhythm(loop, carry).is_certain else control.branch
+    return _updates(loop, key, carry, _is_due(loop, carry), guard, loop.num_updates)
+
+
+def _is_due(loop: Learner, carry: Carry) -> jax.Array:
+    on_time = (carry.clock >= turns(loop, loop.warmup)) & (carry.clock % loop.update_every == 0)
+    return on_time & buffer_of(loop, carry.state).ready(carry.buffer)
+
+
+def _updates(
+    loop: Learner, key: jax.Array, carry: Carry, due: jax.Array, guard: Any, times: Any
+) -> Carry:
+    """The buffer stays outside the guard, which would copy it."""
+    buffer = buffer_of(loop, carry.state)
+    update = jax.jit(lambda state, batch: loop.algorithm.update(state, batch))  # Traced once.
+
+    def attempt(i: Any, carry: Carry) -> Carry:
+        own_key = jax.random.clone(key) if loop.num_updates == 1 else jax.random.fold_in(key, i)
+        indices = buffer.draw(carry.buffer, own_key)
+
+        def batch() -> Any:
+            return sharding.split(control.gated(due, buffer.gather(carry.buffer, indices)))
+
+        def change(learned: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+            state, metrics = update(learned[0], batch())
+            priority = jax.tree.map(jnp.float32, metrics.get("priority"))
+            return state, learned[1].add(metrics), priority
+
+        reported = jax.eval_shape(lambda: update(carry.state, batch()))[1].get("priority")
+        unreported = jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan, jnp.float32), reported)
+        state, tally, priority = guard(due, change, (carry.state, carry.update_tally, unreported))
+        stored = carry.buffer
+        if priority is not None:
+            stored = buffer.prioritize(stored, indices, priority)
+        return carry.replace(state=state, buffer=stored, update_tally=tally)
+
+    is_once = isinstance(times, int) and times == 1
+    carry = attempt(0, carry) if is_once else jax.lax.fori_loop(0, times, attempt, carry)
+    return carry.replace(updates=count(carry.updates, due * loop.num_updates))
