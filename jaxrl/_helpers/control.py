@@ -30,6 +30,27 @@ def repeat(body: Callable[[_Tree], _Tree], times: Any, tree: _Tree, block: int) 
     return after
 
 
+def fixed_loop(body: Callable[[Any, _Tree], _Tree], times: int, tree: _Tree) -> _Tree:
+    """`fori_loop` for a Python int, with no loop at all for 1."""
+    after: _Tree = body(0, tree) if times == 1 else jax.lax.fori_loop(0, times, body, tree)
+    return after
+
+
+def known_loop(
+    body: Callable[[Any, _Tree], _Tree], times: int, traced_times: jax.Array, tree: _Tree
+) -> _Tree:
+    """`fixed_loop`, but a CPU gets the same count as a traced value, and so always keeps the loop.
+
+    XLA then neither fuses the body with its neighbours, which would change how it rounds, nor
+    spreads their many small operations over threads, which costs more than they do.
+    """
+    after: _Tree = jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.fori_loop(0, traced_times, body, tree),
+        default=lambda: fixed_loop(body, times, tree),
+    )
+    return after
+
+
 def when(wanted: jax.Array, change: Callable[[_Tree], _Tree], tree: _Tree) -> _Tree:
     """`change(tree)` if `wanted`, and otherwise `tree`. Only a CPU skips the work."""
     once = jax.jit(change)

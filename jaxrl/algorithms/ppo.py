@@ -245,19 +245,15 @@ def update(
         target=target,
     )
 
-    def step(learned: Any, draws: tuple[jax.Array, jax.Array]) -> tuple[Any, Metrics]:
-        now, (index, key) = state.replace(params=learned[0], optimizer_state=learned[1]), draws
-        minibatch = jax.tree.map(lambda x: jnp.take(x, index, axis=0, mode="clip"), rows)
-        grads, metrics = jax.grad(loss, has_aux=True)(now.params, state, minibatch, key)
-        now = optimizing.step(now, grads, rate)
-        return (now.params, now.optimizer_state), metrics
+    def minibatch_loss(params: PyTree, draws: Any) -> tuple[jax.Array, Metrics]:
+        minibatch = jax.tree.map(lambda x: jnp.take(x, draws[0], axis=0, mode="clip"), rows)
+        return loss(params, state, minibatch, draws[1])
 
     size = count // config.minibatches
     indices = orders[:, : size * config.minibatches].reshape(-1, size)
     draws = indices, jax.random.split(dropout_key, len(indices))
-    (params, moments), metrics = jax.lax.scan(step, (state.params, state.optimizer_state), draws)
-    updates = optax.safe_increment(state.updates)
-    state = state.replace(params=params, optimizer_state=moments, updates=updates, key=key)
+    state, metrics = optimizing.steps(state, minibatch_loss, draws, rate)
+    state = state.replace(updates=optax.safe_increment(state.updates), key=key)
     explained = jnp.where(target.var() > 0, 1 - advantage.var() / target.var(), jnp.nan)
     return state, jax.tree.map(jnp.mean, metrics) | {"explained_variance": explained}
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxrl._helpers import control
 from jaxrl._helpers.checks import INT32_MAX, check_number, check_size
 from jaxrl.algorithms.parts.schedules import count
 from jaxrl.loops import edits
@@ -215,7 +216,7 @@ def absorb(loop: Learner, carry: Carry, rows: Transition, learn: Learn | None) -
         clock=carry.clock + 1,
         buffer=buffer_of(loop, carry.state).add(carry.buffer, rows),
         finished=count(carry.finished, ended.sum(dtype=jnp.int32)),
-        episode_tally=carry.episode_tally.add(finished),
+        episode_tally=control.when(ended.any(), lambda own: own.add(finished), carry.episode_tally),
     )
     carry = carry if learn is None else learn(carry)
     if loop.algorithm.observe is None:

@@ -3,6 +3,7 @@
 A round is some turns that only collect, and one more that also updates.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -47,17 +48,20 @@ def rhythm(loop: Learner, carry: Carry) -> Rhythm:
 def learn(loop: Learner, key: jax.Array, carry: Carry) -> Carry:
     """Makes the updates of a turn that `rhythm` chose: under `vmap`, for some member."""
     due = _is_due(loop, carry)
-    if rhythm(loop, carry).is_certain:
-        due = control.agrees(due)
-        return _updates(loop, key, carry, due, control.select, loop.num_updates)
     times = jnp.where(control.most(due), loop.num_updates, 0)
-    return _updates(loop, key, carry, due, control.branch, times)
+    if not rhythm(loop, carry).is_certain:
+        update = _update(loop, key, due, control.branch)
+        return _counted(loop, jax.lax.fori_loop(0, times, update, carry), due)
+    update = jax.jit(_update(loop, key, control.agrees(due), control.select))
+    return _counted(loop, control.known_loop(update, loop.num_updates, times, carry), due)
 
 
 def learn_if_due(loop: Learner, key: jax.Array, carry: Carry) -> Carry:
     """Makes any turn's updates, if it has some, in a way that has reverse-mode gradients."""
     guard = control.when if rhythm(loop, carry).is_certain else control.branch
-    return _updates(loop, key, carry, _is_due(loop, carry), guard, loop.num_updates)
+    due = _is_due(loop, carry)
+    carry = control.fixed_loop(_update(loop, key, due, guard), loop.num_updates, carry)
+    return _counted(loop, carry, due)
 
 
 def _is_due(loop: Learner, carry: Carry) -> jax.Array:
@@ -65,14 +69,18 @@ def _is_due(loop: Learner, carry: Carry) -> jax.Array:
     return on_time & buffer_of(loop, carry.state).ready(carry.buffer)
 
 
-def _updates(
-    loop: Learner, key: jax.Array, carry: Carry, due: jax.Array, guard: Any, times: Any
-) -> Carry:
-    """The buffer stays outside the guard, which would copy it."""
-    buffer = buffer_of(loop, carry.state)
+def _counted(loop: Learner, carry: Carry, due: jax.Array) -> Carry:
+    return carry.replace(updates=count(carry.updates, due * loop.num_updates))
+
+
+def _update(
+    loop: Learner, key: jax.Array, due: jax.Array, guard: Any
+) -> Callable[[Any, Carry], Carry]:
+    """Makes a turn's i-th update. The buffer stays outside the guard, which would copy it."""
     update = jax.jit(lambda state, batch: loop.algorithm.update(state, batch))  # Traced once.
 
     def attempt(i: Any, carry: Carry) -> Carry:
+        buffer = buffer_of(loop, carry.state)
         own_key = jax.random.clone(key) if loop.num_updates == 1 else jax.random.fold_in(key, i)
         indices = buffer.draw(carry.buffer, own_key)
 
@@ -92,6 +100,4 @@ def _updates(
             stored = buffer.prioritize(stored, indices, priority)
         return carry.replace(state=state, buffer=stored, update_tally=tally)
 
-    is_once = isinstance(times, int) and times == 1
-    carry = attempt(0, carry) if is_once else jax.lax.fori_loop(0, times, attempt, carry)
-    return carry.replace(updates=count(carry.updates, due * loop.num_updates))
+    return attempt

@@ -1,5 +1,6 @@
 """Gradient steps, for a state with one optimiser or with one for each entry of its `params`."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from jaxrl.algorithms.parts import schedules
-from jaxrl.types import PyTree
+from jaxrl.types import Metrics, PyTree
 
 # A square root has no gradient at 0, which would make a gradient through a step NaN. This is too
 # small to change a float32 step.
 _UNDER_ROOT = 1e-34
+# With more parameters than this, joining them costs more copying than it saves operations.
+_MOST_JOINED = 50_000
 
 
 def gradient_step(
@@ -41,9 +45,9 @@ def gradient_step(
         norm = jnp.sqrt(optax.tree.norm(grads, squared=True) + _UNDER_ROOT)
         share = max_grad_norm / (norm + clip_epsilon)
         grads = optax.tree.scale(jnp.minimum(share, 1), grads)
-    steps, optimizer_state = optimizer.update(grads, optimizer_state, params)
+    changes, optimizer_state = optimizer.update(grads, optimizer_state, params)
     kept = params if shrink is None else optax.tree.scale(1 - shrink, params)
-    return optax.apply_updates(kept, steps), optimizer_state
+    return optax.apply_updates(kept, changes), optimizer_state
 
 
 def first_state(config: Any, params: PyTree) -> optax.OptState:
@@ -84,6 +88,24 @@ def step(state: Any, grads: PyTree, rate: Any, **options: Any) -> Any:
     return state.replace(params=params, optimizer_state=optimizer_state)
 
 
+def steps(state: Any, loss: Callable[..., Any], each: PyTree, rate: Any) -> tuple[Any, Metrics]:
+    """Steps `state.params` down `loss(params, row)` for each row of `each`, in a scan.
+
+    Returns:
+        The state, and the metrics that the loss returns after its value, stacked.
+    """
+    join, split = _as_one_vector(state.config, state.params)
+
+    def one(learned: Any, row: PyTree) -> tuple[Any, Metrics]:
+        grads, metrics = jax.grad(lambda own: loss(split(own), row), has_aux=True)(learned[0])
+        now = step(state.replace(params=learned[0], optimizer_state=learned[1]), grads, rate)
+        return (now.params, now.optimizer_state), metrics
+
+    learned, metrics = jax.lax.scan(one, join((state.params, state.optimizer_state)), each)
+    params, optimizer_state = split(learned)
+    return state.replace(params=params, optimizer_state=optimizer_state), metrics
+
+
 def step_entry(state: Any, name: str, grads: PyTree, rate: Any) -> Any:
     """Steps one entry of `state.params`."""
     alone = state.replace(params=state.params[name], optimizer_state=state.optimizer_state[name])
@@ -107,6 +129,33 @@ def descend(state: Any, name: str, rate: Any, loss: Callable[..., Any], *args: A
 
     grads, result = jax.grad(objective, has_aux=True)(state.params[name])
     return step_entry(state, name, grads, rate), result
+
+
+def _as_one_vector(config: Any, params: PyTree) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Functions that make each tree like `params` one vector, and that undo it.
+
+    A small network's step costs what its number of operations does, and Adam takes several for
+    each array. Another optimiser may treat each array on its own, so there they change nothing.
+    """
+    leaves, structure = jax.tree.flatten(params)
+    size = sum(leaf.size for leaf in leaves)
+    is_adam = getattr(config.optimizer, "func", config.optimizer) is optax.adam
+    if not is_adam or size > _MOST_JOINED or any(x.dtype != jnp.float32 for x in leaves):
+        return (lambda tree: tree), (lambda tree: tree)
+
+    def is_like_params(tree: PyTree) -> bool:
+        return bool(jax.tree.structure(tree) == structure)
+
+    def join(tree: PyTree) -> PyTree:
+        return ravel_pytree(tree)[0] if is_like_params(tree) else tree
+
+    def split(x: jax.Array) -> PyTree:
+        return ravel_pytree(params)[1](x) if x.ndim else x
+
+    return (
+        functools.partial(jax.tree.map, join, is_leaf=is_like_params),
+        functools.partial(jax.tree.map, split),
+    )
 
 
 def _optimizer(config: Any, rate: Any) -> optax.GradientTransformation:
