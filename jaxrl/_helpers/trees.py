@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -15,6 +16,13 @@ def take(tree: Any, index: Any) -> Any:
 def stack(trees: Sequence[Any]) -> Any:
     """Joins pytrees along a new leading axis, on the host."""
     return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
+
+
+def map_members(function: Callable[..., Any], *trees: Any) -> Any:
+    """`vmap`, but for one member, where that would only add selects to every loop."""
+    if len(jax.tree.leaves(trees)[0]) > 1:
+        return jax.vmap(function)(*trees)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(*take(trees, 0)))
 
 
 def in_pieces(function: Callable[[Any], Any], rows: Any, size: int = 4096) -> Any:

@@ -14,15 +14,17 @@ from gymnasium.envs.toy_text import TaxiEnv
 
 import jaxrl
 from jaxrl import cli
-from jaxrl.algorithms import dqn, sac
+from jaxrl._helpers import compiling
+from jaxrl.algorithms import dqn, ppo, sac
 from jaxrl.envs import TimeLimit
 from jaxrl.envs.host.opening import open_envs
 from jaxrl.experiment.engine import driver, setups
+from jaxrl.experiment.engine.devices import Devices
 from jaxrl.experiment.storage import descriptions
-from jaxrl.loops.host import online
+from jaxrl.loops.host import calls, online
 from tests import probes
 from tests.gym_probes import VECTOR_KINDS, Counter, Nested, counters, vector
-from tests.helpers import TINY, assert_identical, member, timeless, train
+from tests.helpers import TINY, assert_close, assert_identical, member, timeless, train
 from tests.probes import spy
 
 SAMPLE = pathlib.Path(__file__).parents[1] / "samples" / "run-v1-gymnasium"
@@ -75,17 +77,67 @@ def test_every_autoreset_mode_stores_the_same_rows(kind, mode, last_buffer):
     assert row["training/episode_return_mean"] == pytest.approx((6 * 3 + 4 * 6) / 10)
 
 
-def test_each_step_is_one_compiled_call_and_a_second_run_compiles_nothing(
-    monkeypatch, compilations
-):
-    train_spy()
-    compilations.clear()
-    calls, turn = [], online._turn
-    counting = functools.wraps(turn)(lambda *arguments: calls.append(0) or turn(*arguments))
-    counting.lower = turn.lower
-    monkeypatch.setattr(online, "_turn", counting)
-    train_spy(seed=3, steps=50, config=spy.Config(scale=2.0))
-    assert (len(calls), compilations) == (50, [])
+@pytest.fixture
+def called(monkeypatch):
+    """The names of a host run's compiled calls, as a growing list. An update is one of its own."""
+    names = []
+
+    def noting(name, function):
+        def call(*arguments):
+            names.append("update" if arguments[-1] is True else name)
+            return function(*arguments)
+
+        call.lower = function.lower
+        return call
+
+    for name in ("act", "store", "turn"):
+        monkeypatch.setattr(calls, name, noting(name, getattr(calls, name)))
+    return names
+
+
+def test_each_step_of_all_seeds_is_one_call_and_a_second_run_compiles_nothing(called, compilations):
+    train_spy(seeds=2)
+    called.clear(), compilations.clear()
+    train_spy(seed=3, seeds=2, steps=50, config=spy.Config(scale=2.0))
+    assert (called, compilations) == (["act"] + ["update"] * 50, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_no_call_copies_the_buffer(seeds, monkeypatch):
+    programs = []
+
+    def start(_, function, *arguments):
+        programs.append(function.lower(*arguments).compile().memory_analysis())
+
+    monkeypatch.setattr(compiling.Compiler, "start", start)
+    config = TINY.replace(buffer_size=100_000)
+    env = functools.partial(gymnasium.make, "CartPole-v1")
+    train(env=env, config=config, seeds=seeds, steps=50, eval_episodes=0)
+    assert len(programs) >= 3
+    assert max(program.temp_size_in_bytes for program in programs) < 100_000
+
+
+class TestTurnsThatOnlyCollect:
+    config = ppo.Config(hidden=(8,), rollout_steps=8, epochs=1, minibatches=1)
+
+    def train(self, **options):
+        options = {"steps": 40, "eval_every": 40, "eval_episodes": 0, "warmup": 3} | options
+        env = functools.partial(gymnasium.make, "CartPole-v1")
+        return jaxrl.train(ppo, env=env, config=self.config, progress=False, **options)
+
+    def test_they_only_act_and_their_rows_go_over_together(self, called, monkeypatch):
+        monkeypatch.setattr(driver, "_FIRST_TURNS", 100)
+        self.train(warmup=0, steps=16)
+        assert called == ["act"] + (["act"] * 6 + ["store", "act", "update"]) * 2
+
+    def test_holding_rows_back_changes_nothing(self, monkeypatch):
+        held, split = self.train(), self.train(eval_every=3)
+        assert_identical(held.state, split.state)
+        monkeypatch.setattr(online, "_LEAST_HELD", 100)
+        at_once = self.train()
+        assert_close(held.state, at_once.state)
+        assert held.latest[0]["episodes"] == at_once.latest[0]["episodes"] > 0
 
 
 def test_a_state_with_no_key_trains_past_the_first_block_of_keys():
@@ -172,10 +224,10 @@ class TestContinuousActions:
 
 class TestSeeds:
     @pytest.mark.slow
-    def test_a_seed_trains_the_same_alone_and_among_others_however_it_is_evaluated(self):
+    def test_a_seed_gets_the_same_draws_alone_and_among_others_however_it_is_evaluated(self):
         env = functools.partial(gymnasium.make, "CartPole-v1")
         together, alone = train(env=env, seed=5, seeds=2), train(env=env(), seed=6, eval_every=30)
-        assert_identical(member(together.state, 1), member(alone.state, 0))
+        assert_close(member(together.state, 1), member(alone.state, 0))
         key = "training/train_loss_mean"
         assert together.latest[0][key] != together.latest[1][key]
         assert (
@@ -194,6 +246,35 @@ class TestSeeds:
             train_spy(make, seeds=2, num_envs=2, steps=steps, eval_episodes=0, out=tmp_path)
         assert len({seed for env in made for seed in env.seeds}) == len(made) == 8
         assert [env.closed for env in made] == [1] * 8
+
+    def test_one_that_waits_for_its_envs_holds_no_other_up(self):
+        """A wrapped vector env spends a step on each reset, and the seeds' come at other steps."""
+
+        def run(*lengths):
+            made = iter(lengths)
+
+            def make():
+                own = functools.partial(Counter, next(made))
+                return gymnasium.vector.VectorWrapper(vector("sync", "NextStep", [own]))
+
+            return train_spy(make, seeds=len(lengths), eval_episodes=0, eval_every=12)
+
+        both = run(2, 5)
+        for i, length in enumerate((2, 5)):
+            assert both.latest[i]["episodes"] == 12 // length
+            assert_close(member(both.state, i), member(run(length).state, 0))
+
+    def test_those_that_were_saved_at_different_steps_resume(self, tmp_path, monkeypatch):
+        """As seeds on several devices may be, after an error."""
+        fails_at = iter([None, 7])
+        monkeypatch.setattr(Devices, "by_device", Devices.apart)
+        with pytest.raises(ZeroDivisionError):
+            train_spy(
+                lambda: Counter(fails_at=next(fails_at)), seeds=2, eval_episodes=0, out=tmp_path
+            )
+        monkeypatch.undo()
+        assert np.ptp(jaxrl.load(tmp_path, algorithm=spy).state.observed) > 0
+        assert train_spy(seeds=2, eval_episodes=0, out=tmp_path).state.observed.tolist() == [12, 12]
 
     def test_one_env_cannot_serve_twice(self):
         env = Counter()
@@ -216,7 +297,7 @@ class TestWhenTheEnvRaises:
             train_spy(make, seeds=2, eval_every=5, out=tmp_path)
         assert raised.traceback[-1].name == "step"
         assert [env.closed for env in made] == [1, 1, 1]
-        assert jaxrl.load(tmp_path, algorithm=spy).state.observed.tolist() == [10, 7]
+        assert jaxrl.load(tmp_path, algorithm=spy).state.observed.tolist() == [7, 7]
 
         resumed = train_spy(seeds=2, eval_every=5, out=tmp_path)
         assert [(r["step"], r["updates"]) for r in resumed.history[1::2]] == [

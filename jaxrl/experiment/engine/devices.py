@@ -1,6 +1,7 @@
 """Which devices train which members, and moving their arrays there and back."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxrl._helpers.checks import is_key
 from jaxrl._helpers.sharding import BATCH
-from jaxrl._helpers.trees import take
+from jaxrl._helpers.trees import map_members
 from jaxrl.data.files import memory
 from jaxrl.data.summaries import size
 from jaxrl.types import PyTree
@@ -82,12 +83,7 @@ class Layout:
 def each(mesh: Mesh | None, function: Callable[..., PyTree], *trees: PyTree) -> PyTree:
     """Maps a function over members. Each row of the mesh maps over its own, and waits for none."""
 
-    def locally(*trees: PyTree) -> PyTree:
-        if len(jax.tree.leaves(trees)[0]) > 1:
-            return jax.vmap(function)(*trees)
-        # For one member, `vmap` would only add selects to every loop.
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(*take(trees, 0)))
-
+    locally = functools.partial(map_members, function)
     if mesh is None:
         return locally(*trees)
     rows = jax.P(MEMBERS)
@@ -129,6 +125,12 @@ class Devices:
         """A layout for each member."""
         grid = self._grid(count)
         return [Layout(1, _mesh(grid[None, i % len(grid)])) for i in range(count)]
+
+    def by_device(self, count: int) -> list[Layout]:
+        """A layout for each device, or each set that splits a batch, with its share of members."""
+        grid = self._grid(count)
+        shares = np.array_split(np.arange(count), len(grid))
+        return [Layout(len(share), _mesh(grid[None, i])) for i, share in enumerate(shares)]
 
     def _grid(self, count: int) -> Any:
         """Members come first, as they need no communication. A batch splits over what is left."""

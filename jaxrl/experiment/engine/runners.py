@@ -1,9 +1,8 @@
 """Running the loop for a run's members. A Runner has a group of them, who take turns together.
 
-Members in a functional env with a budget of steps are one group, over all devices. With a budget
-of episodes they stop at different steps, and in host envs each has envs of its own, so then each
-member is a group, and the groups are dealt out to the devices. Members that learn from data are
-one group, unless the data streams.
+Members in a functional env are one group, over all devices. In host envs, each device has a group.
+With a budget of episodes, members stop at different steps, so each is a group, and the groups are
+dealt out to the devices. Members that learn from data are one group, unless the data streams.
 """
 
 import abc
@@ -23,7 +22,7 @@ from jaxrl._helpers.trees import take
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.experiment.engine import compiled
 from jaxrl.experiment.engine.compiled import Carry, Start
-from jaxrl.experiment.engine.devices import Devices, Layout, check_fits, through_words
+from jaxrl.experiment.engine.devices import Devices, Layout, check_fits
 from jaxrl.loops import offline
 from jaxrl.loops.host.online import HostRun
 from jaxrl.types import PyTree, Spec, Transition
@@ -69,22 +68,24 @@ class _FromData(_Compiled):
 
 
 class _Hosted(HostRun):
-    """One member in host envs. All that it gives is on the host, with a leading member axis."""
+    """Members in host envs. All that it gives is on the host, with a leading member axis."""
 
-    def __init__(self, loop: Any, envs: HostEnvs, layout: Layout, carry: Any) -> None:
-        super().__init__(loop, envs, carry)
-        self.layout, self._arrays = layout, layout.share(self._arrays)
+    def __init__(self, loop: Any, envs: Sequence[HostEnvs], layout: Layout, carry: Any) -> None:
+        super().__init__(loop, envs, carry, lambda arrays: layout.share(jax.device_put(arrays)))
+        self.layout = layout
 
     def advance(self, length: int, until: int | None, clear: bool) -> None:
-        mesh = self.layout.mesh
-        with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
+        with self._on_mesh():
             super().advance(length, until, clear)
 
     def look(self, function: Callable[..., PyTree]) -> PyTree:
-        return _with_member_axis(super().look(function))
+        with self._on_mesh():
+            found = super().look(function)
+        return self.layout.fetch(found)
 
-    def carry(self) -> Any:
-        return _with_member_axis(super().carry())
+    def _on_mesh(self) -> Any:
+        mesh = self.layout.mesh
+        return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 
 Runner = _Compiled | _Hosted
@@ -99,16 +100,15 @@ class Runners(Sequence[Runner]):
         template: The shapes of all members' carries, along a leading axis.
     """
 
-    def __init__(self, starts: Start, template: Carry, apart: bool, devices: Devices) -> None:
-        self._starts, self.template, count = starts, template, len(starts.seed)
-        self._layouts = devices.apart(count) if apart else [devices.together(count)]
+    def __init__(self, starts: Start, template: Carry, layouts: list[Layout]) -> None:
+        self._starts, self.template, self._layouts = starts, template, layouts
         self._runners: list[Runner] = []
         check_fits(template, self._layouts)
 
     def open(self, saved: Carry | None) -> None:
         """Starts afresh, or from all members' carries."""
-        for i, layout in enumerate(self._layouts):
-            part = slice(i, i + layout.count)
+        for layout in self._layouts:
+            part = slice(len(self.turns), len(self.turns) + layout.count)
             self._runners.append(self._runner(part, layout, take(saved, part)))
 
     @abc.abstractmethod
@@ -121,14 +121,15 @@ class Runners(Sequence[Runner]):
         return [runner.turn for runner in self for _ in range(runner.layout.count)]
 
     def each(self, function: Callable[[int, Runner], None]) -> None:
-        """Calls a function for every runner: at once, for those on different devices."""
+        """Calls `function(first member, runner)` for each: at once, on different devices."""
+        firsts = np.cumsum([0] + [layout.count for layout in self._layouts]).tolist()
         queues: dict[Any, list[int]] = {}
         for i, layout in enumerate(self._layouts):
             queues.setdefault(layout.mesh, []).append(i)
 
         def work(queue: list[int]) -> None:
             for i in queue:
-                function(i, self[i])
+                function(firsts[i], self[i])
 
         if len(queues) == 1:
             work(*queues.values())
@@ -176,17 +177,24 @@ class OnlineRunners(Runners):
         apart: bool,
         devices: Devices,
     ) -> None:
-        if apart:
+        if apart or envs:
             _check_one_host(devices, "gymnasium envs" if envs else "a budget of episodes")
         self._start, self._loop, self._envs = (init, loop, prefill), loop, envs
         template = compiled.start.eval_shape(None, *self._start, starts)
-        super().__init__(starts, template, apart, devices)
+        self._devices, count = devices, len(starts.seed)
+        together = devices.by_device(count) if envs else [devices.together(count)]
+        super().__init__(starts, template, devices.apart(count) if apart else together)
+
+    def open(self, saved: Carry | None) -> None:
+        if saved and self._envs and np.ptp(saved.clock):  # An error stopped some before others.
+            self._layouts = self._devices.apart(len(saved.clock))
+        super().open(saved)
 
     def _runner(self, part: slice, layout: Layout, saved: Carry | None) -> Runner:
         starts = take(self._starts, part)
         if self._envs:
-            carry = take(saved, 0) if saved else compiled.start_one(*self._start, take(starts, 0))
-            return _Hosted(self._loop, self._envs[part][0], layout, carry)
+            carry = saved or compiled.start(None, *self._start, starts)
+            return _Hosted(self._loop, self._envs[part], layout, carry)
         if saved:
             return _Compiled(self._loop, layout, layout.place(saved))
         carry = compiled.start(layout.mesh, *self._start, layout.place(starts))
@@ -208,7 +216,9 @@ class OfflineRunners(Runners):
             _check_one_host(devices, "data that streams")
         self._start, self._loop = (init, offline.outline(loop), spec), loop
         template = compiled.start_offline.eval_shape(*self._start, starts)
-        super().__init__(starts, template, loop.stream, devices)
+        count = len(starts.seed)
+        layouts = devices.apart(count) if loop.stream else [devices.together(count)]
+        super().__init__(starts, template, layouts)
 
     def _runner(self, part: slice, layout: Layout, saved: Carry | None) -> Runner:
         carry = saved or compiled.start_offline(*self._start, take(self._starts, part))
@@ -239,7 +249,3 @@ def _joined(trees: list[PyTree]) -> Any:
     if len(trees) == 1:
         return trees[0]
     return jax.tree.map(lambda *x: (jnp if is_key(x[0]) else np).concatenate(x), *trees)
-
-
-def _with_member_axis(tree: PyTree) -> PyTree:
-    return jax.tree.map(through_words(lambda leaf: np.asarray(leaf)[None]), tree)

@@ -104,7 +104,7 @@ def online(call: Arguments, closing: contextlib.ExitStack) -> Setup:
         arena = open_eval_env(eval_env, loop.env.spec, hosts, closing)
     starts = _starts(call, loop.env.spec, config, members)
     turns = None if call.prefill is None else prefill.arranged(loop, config, call.prefill)
-    apart = bool(hosts) or (call.episodes is not None and len(members) > 1)
+    apart = call.episodes is not None and len(members) > 1
     return Setup(
         config=config,
         members=members,

@@ -4,24 +4,25 @@ On a CPU a call costs a few microseconds for each array, more for one from NumPy
 more again to walk a pytree of dataclasses. For a small network that is more than the update.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._helpers.checks import is_key
+from jaxrl._helpers.trees import take
 from jaxrl.data.buffers.packing import fits_a_word
 from jaxrl.types import PyTree
 
-# A larger leaf stays apart, so that it is updated in place.
+# A leaf that is larger, for each member, stays apart, so that it is updated in place.
 _MAX_JOINED_SIZE = 512
 
 
 class Bundle:
     """Joins the small leaves of pytrees like `example` into one vector for each dtype."""
 
-    def __init__(self, example: PyTree) -> None:
+    def __init__(self, example: PyTree, members: int = 1) -> None:
         leaves, self._structure = jax.tree.flatten(example)
         self._leaves = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
         self._keys = [i for i, x in enumerate(leaves) if is_key(x)]
@@ -30,7 +31,7 @@ class Bundle:
         ]
         groups: dict[Any, list[int]] = {}
         for i, x in enumerate(self._raw):
-            is_small = x.size <= _MAX_JOINED_SIZE
+            is_small = x.size <= _MAX_JOINED_SIZE * members
             groups.setdefault(self._kind(x.dtype) if is_small else i, []).append(i)
         self._groups = list(groups.values())
 
@@ -75,18 +76,54 @@ class Bundle:
         return hash(self._leaves)
 
 
+class Alone(Bundle):
+    """A bundle of one member, kept without its member axis. With it, XLA copies whole buffers."""
+
+    def __init__(self, example: PyTree) -> None:
+        super().__init__(jax.eval_shape(lambda tree: take(tree, 0), example))
+
+    def pack(self, tree: PyTree) -> list[Any]:
+        return super().pack(take(tree, 0))
+
+    def unpack(self, arrays: list[Any]) -> PyTree:
+        return take(super().unpack(arrays), None)
+
+
 class Message(Bundle):
     """A bundle from the host to the device, whose flags and 32-bit numbers share one vector."""
+
+    def blank(self, *leading: int) -> "Sheet":
+        """Room for such messages along some leading axes."""
+        arrays, views = [], {}
+        for group in self._groups:
+            first, sizes = self._raw[group[0]], [self._raw[i].size for i in group]
+            if not group[1:]:
+                arrays.append(np.zeros((*leading, *first.shape), first.dtype))
+                views[group[0]] = arrays[-1]
+                continue
+            dtype = np.uint32 if fits_a_word(first.dtype) else first.dtype
+            arrays.append(np.zeros((*leading, sum(sizes)), dtype))
+            parts = np.split(arrays[-1], np.cumsum(sizes)[:-1], axis=-1)
+            for i, part in zip(group, parts, strict=True):
+                like = self._raw[i]
+                typed = part if like.dtype == np.bool_ else part.view(like.dtype)
+                views[i] = typed.reshape(*leading, *like.shape)
+        return Sheet(arrays, [views[i] for i in range(len(views))])
 
     def _kind(self, dtype: Any) -> str:
         return "word" if fits_a_word(dtype) else str(dtype)
 
-    def _join(self, leaves: list[Any]) -> Any:
-        if self._kind(leaves[0].dtype) != "word":
-            return super()._join(leaves)
-        words = [(x if x.itemsize == 4 else x.astype(np.uint32)).tobytes() for x in leaves]
-        return np.frombuffer(b"".join(words), np.uint32)
-
     def _restore(self, part: Any, like: Any) -> Any:
         part = part.view(like.dtype) if like.dtype.kind == "f" else part.astype(like.dtype)
         return part.reshape(like.shape)
+
+
+class Sheet(NamedTuple):
+    """Messages being written: the arrays to send, and a view of them for each leaf."""
+
+    arrays: list[Any]
+    views: list[Any]
+
+    def write(self, place: Any, tree: PyTree) -> None:
+        for view, leaf in zip(self.views, jax.tree.leaves(tree), strict=True):
+            view[place] = leaf

@@ -1,28 +1,29 @@
-"""The online loop for envs that step on the host, with one compiled call per step."""
+"""The online loop for envs that step on the host: the same rounds, with one call for each step."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from numpy.typing import NDArray
 
+from jaxrl._helpers import compiling
+from jaxrl._helpers.trees import take
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.loops import learner, updating
-from jaxrl.loops.host import acting
-from jaxrl.loops.host.bundles import Bundle, Message
+from jaxrl.loops.host import acting, calls
+from jaxrl.loops.host.bundles import Alone, Bundle, Message
+from jaxrl.loops.host.calls import Question
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.settings import Settings, static
-from jaxrl.types import Box, PyTree, Spec, TimeStep, Transition, link
+from jaxrl.types import Box, PyTree, Spec, Transition
 
 # How many turns' keys are derived at once.
 _BLOCK = 256
-
-_Arrays = list[jax.Array]
+# The host holds back at most this many turns, and bytes of a member's. Fewer than the least would
+# not pay for the call that hands them over.
+_MOST_HELD, _MOST_HELD_BYTES, _LEAST_HELD = 128, 2**24, 4
 
 
 class Hosted(Settings):
@@ -31,197 +32,187 @@ class Hosted(Settings):
     spec: Spec = static()
 
 
-class _Ongoing(struct.PyTreeNode):
-    """The episodes in progress."""
-
-    memory: PyTree
-    total_reward: jax.Array
-    length: jax.Array
-
-
 class HostOnline(Learner):
     """The settings of an online loop whose `env` is `Hosted`."""
 
     def init(self, key: jax.Array, state: Any) -> Carry:
         """Allocates the buffer, around a state from the algorithm's `init`."""
         learner.check_state(state)
-        return learner.start(self, key, state, _fresh(self, state))
+        return learner.start(self, key, state, calls.Ongoing.fresh(self, state))
 
     def _rows(self, state: Any) -> Transition:
-        rows: Transition = jax.eval_shape(_blank_inputs, self, state)[0]
+        rows: Transition = jax.eval_shape(calls.blank_turn, self, state)[0]
         return rows
 
 
 class HostRun:
-    """Trains as `Online` does, in host envs. It is not pure: it consumes the carry and keeps it.
+    """Trains members as `Online` does, each in host envs of its own, and all in the same calls.
 
-    The envs are reset at the first step, with a seed that depends on the carry's key and clock.
+    It is not pure: it consumes the carry, which has a leading member axis, and keeps it. The envs
+    are reset at the first step, with a seed that depends on the member's key and clock.
+
+    Between updates the policy stays as it is, so a step only acts, and the host holds the rows
+    back. An algorithm's `observe` may change the policy, so such a one gets each turn at once.
 
     Attributes:
-        turn: The carry's clock.
-        finished: The episodes that have ended.
+        turn: The members' clock.
+        finished: The episodes that the first member has ended.
     """
 
-    def __init__(self, loop: Learner, envs: HostEnvs, carry: Carry) -> None:
-        self.turn, self.finished = int(carry.clock), int(carry.finished)
-        self._envs, self._key = envs, jnp.copy(carry.key)  # The carry's own is donated.
-        self._collector: acting.Collector | None = None
-        self._block, self._waits = -1, 0
-        rows, *others = jax.eval_shape(_blank_inputs, loop, carry.state)
-        self._inputs = rows, *others, self._keys()
-        self._form = _form(loop, Bundle(carry), Message(self._inputs), Message(self._inputs[1:]))
-        self._arrays = jax.device_put(self._form.carry.pack(carry))
+    def __init__(
+        self, loop: Learner, envs: Sequence[HostEnvs], carry: Carry, place: Callable[[Any], Any]
+    ) -> None:
+        self.turn, self.finished = (int(np.asarray(x)[0]) for x in (carry.clock, carry.finished))
+        self._envs, self._space = envs, loop.env.spec.action
+        self._keys = _Keys(carry.key, loop.num_envs + 2)
+        self._collectors: list[acting.Collector] = []
+        self._held = self._waits = 0
+
+        periods = []
+
+        def shapes(carry: Carry) -> Any:
+            periods.append(updating.rhythm(loop, take(carry, 0)).period)
+            return calls.blank_turn(loop, take(carry.state, 0))
+
+        rows, shown, first = jax.eval_shape(shapes, carry)
+        words, zero = self._keys.at(self.turn)[0], np.int32(0)
+        question = Question(shown, first, words, zero, zero, np.True_)
+        messages = Message(rows), Message(question), Message((rows, question))
+        bundle = Bundle(carry, len(envs)) if envs[1:] else Alone(carry)
+        self._form = calls.form_of(loop, bundle, *messages)
+        self._arrays = place(self._form.carry.pack(carry))
+
+        self._period = periods[0]
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(rows))
+        room = min(self._period - 1, _MOST_HELD, _MOST_HELD_BYTES // size)
+        self._room = room if room >= _LEAST_HELD and loop.algorithm.observe is None else 0
+        self._rows = self._form.rows.blank(len(envs), self._room)
+        self._questions, self._both = (message.blank(len(envs)) for message in messages[1:])
 
     def carry(self) -> Carry:
-        """The carry so far, on the host."""
+        """The carries so far, on the host."""
+        self._hand_over()
         carry: Carry = self._form.carry.unpack(jax.device_get(self._arrays))
         return carry
 
     def look(self, function: Callable[[Carry], PyTree]) -> PyTree:
-        """Applies a function to the carry, in one compiled call."""
-        return _look(self._form, self._arrays, function)
+        """Applies a function to each member's carry, in one compiled call."""
+        self._hand_over()
+        return calls.look(self._form, self._arrays, function)
 
     def advance(self, length: int, until: int | None, clear: bool) -> None:
         """Takes `length` turns, or fewer if `until` episodes have ended before that.
 
         With `clear`, the tallies are emptied first.
         """
-        self._arrays = _clear(self._form, self._arrays, np.bool_(clear))
-        if self._collector is None:
-            self._arrays = _restart(self._form, self._arrays)
-            seed = acting.env_seed(jax.random.key(self._keys()[-1, 0]))
-            self._collector = acting.Collector(self._envs, seed)
-            self._call(self._collector, None)
-            blank = self._form.turn.pack(
-                jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._inputs)
-            )
-            _turn.lower(self._form, self._arrays, blank).compile()  # So that no step is slow.
+        self._hand_over()
+        self._arrays = calls.clear(self._form, self._arrays, np.bool_(clear))
+        if not self._collectors:
+            self._begin()
         end = self.turn + length
         while self.turn < end and (until is None or self.finished < until):
-            self._call(self._collector, self._collector.step(self._action, self._log_prob))
+            self._take_in(self._collect())
 
-    def _call(self, collector: acting.Collector, rows: Transition | None) -> None:
-        form = self._form
-        if rows is None:
+    def _begin(self) -> None:
+        form, count = self._form, len(self._envs)
+        self._arrays, self._memory, wait = calls.restart(form, self._arrays)
+        self._next_updates = (self.turn + np.asarray(wait)).tolist()
+
+        now = form, self._arrays, self._memory
+        with compiling.Compiler() as compiler:  # So that no step is slow.
+            compiler.start(calls.turn, *now, self._both.arrays, True)
+            compiler.start(calls.act, *now, self._questions.arrays)
+            if self._room:
+                compiler.start(calls.store, form, self._arrays, self._rows.arrays, np.int32(0))
+            elif max(self._next_updates) > self.turn + 1 or self._period > 1:
+                compiler.start(calls.turn, *now, self._both.arrays, False)
+
+        seeds = [acting.env_seed(jax.random.key(own[-1, 0])) for own in self._keys.at(self.turn)]
+        self._collectors = list(map(acting.Collector, self._envs, seeds))
+        self._waits = 1
+        self._choices = self._act([True] * count)
+
+    def _collect(self) -> list[Any]:
+        """Each member's next turn. Its envs may take several steps for that, while others wait."""
+        pairs = zip(self._collectors, self._choices, strict=True)
+        turns = [collector.step(*choice) for collector, choice in pairs]
+        while any(waiting := [rows is None for rows in turns]):
             self._waits += 1
-            data = form.wait.pack((collector.shown, collector.first, self._keys()))
-            self._arrays, action, log_prob = _wait(form, self._arrays, data, self._waits)
-        else:
-            self.turn, self._waits = self.turn + 1, 0
-            data = form.turn.pack((rows, collector.shown, collector.first, self._keys()))
-            self._arrays, action, log_prob = _turn(form, self._arrays, data)
-            self.finished += int(np.count_nonzero(rows.terminated | rows.truncated))
-        self._action, self._log_prob = np.asarray(action), np.asarray(log_prob)
-        if isinstance(space := form.loop.env.spec.action, Box) and np.isnan(self._action).any():
-            # The learner has diverged. An env that failed on NaN would stop the other seeds too.
-            self._action = np.nan_to_num(self._action).clip(space.low, space.high)
-            self._action = self._action.astype(space.dtype)
+            choices = self._act(waiting)
+            for i in np.flatnonzero(waiting):
+                turns[i] = self._collectors[i].step(*choices[i])
+        return turns
 
-    def _keys(self) -> NDArray[np.uint32]:
-        """This turn's keys, as words: one for each env's action, the updates', and the seed's."""
-        block, place = divmod(self.turn, _BLOCK)
+    def _take_in(self, turns: list[Transition]) -> None:
+        """Passes a turn on or holds it back, and gets the next actions."""
+        self.turn, self._waits = self.turn + 1, 0
+        self.finished += int(np.count_nonzero(turns[0].terminated | turns[0].truncated))
+        updates = self.turn in self._next_updates
+        if self._room and not updates:
+            for i, rows in enumerate(turns):
+                self._rows.write((i, self._held), rows)
+            self._held += 1
+            if self._held == self._room:
+                self._hand_over()
+            self._choices = self._act([True] * len(turns))
+            return
+        self._hand_over()
+        for i, rows in enumerate(turns):
+            self._both.write(i, (rows, self._question(i, True)))
+        self._arrays, self._memory, answers = calls.turn(
+            self._form, self._arrays, self._memory, self._both.arrays, updates
+        )
+        self._next_updates = [at + self._period * (at == self.turn) for at in self._next_updates]
+        self._choices = self._read(answers)
+
+    def _hand_over(self) -> None:
+        """Stores the turns that were held back."""
+        if self._held:
+            turns = [array.copy() for array in self._rows.arrays]  # No answer is waited for.
+            self._arrays = calls.store(self._form, self._arrays, turns, np.int32(self._held))
+            self._held = 0
+
+    def _act(self, wanted: list[bool]) -> list[tuple[Any, Any]]:
+        for i, is_wanted in enumerate(wanted):
+            self._questions.write(i, self._question(i, is_wanted))
+        questions = self._questions.arrays
+        self._memory, answers = calls.act(self._form, self._arrays, self._memory, questions)
+        return self._read(answers)
+
+    def _question(self, member: int, is_wanted: bool) -> Question:
+        collector, words = self._collectors[member], self._keys.at(self.turn)[member]
+        return Question(collector.shown, collector.first, words, self._held, self._waits, is_wanted)
+
+    def _read(self, answers: jax.Array) -> list[tuple[Any, Any]]:
+        """Each member's actions and their log-probabilities."""
+        words, space = np.asarray(answers), self._space
+        log_prob = words[..., 0].view(np.float32)
+        action = words[..., 1:].view(space.dtype).reshape(log_prob.shape + space.shape)
+        if isinstance(space, Box) and np.isnan(action).any():
+            # The learner has diverged. An env that failed on NaN would stop the other seeds too.
+            action = np.nan_to_num(action).clip(space.low, space.high).astype(space.dtype)
+        return [(action[i], log_prob[i]) for i in range(len(words))]
+
+
+class _Keys:
+    """The members' keys for each turn, as words on the host."""
+
+    def __init__(self, keys: jax.Array, count: int) -> None:
+        words = np.array(jax.random.key_data(keys))  # A copy, as the carry's own are donated.
+        self._keys = jax.random.wrap_key_data(words, dtype=keys.dtype)
+        self._count, self._block = count, -1
+
+    def at(self, turn: int) -> NDArray[np.uint32]:
+        block, place = divmod(turn, _BLOCK)
         if block != self._block:
             self._block = block
-            self._block_keys = np.asarray(_keys_of_block(self._key, block, self._envs.num_envs + 2))
-        return self._block_keys[place]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Form:
-    """The loop and the forms of its arguments, as one static argument.
-
-    It compares by identity, as comparing its parts would take longer than a step. So that equal
-    runs still share their compiled code, `_form` gives them the same one.
-    """
-
-    loop: Learner
-    carry: Bundle
-    turn: Message
-    wait: Message
-
-
-_form = functools.lru_cache(_Form)
-_in_place = functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-
-
-@_in_place
-def _turn(form: _Form, arrays: _Arrays, data: _Arrays) -> tuple[_Arrays, jax.Array, jax.Array]:
-    """Learns from a turn, and then chooses the next actions."""
-    carry, (rows, shown, first, words) = form.carry.unpack(arrays), form.turn.unpack(data)
-    keys, ongoing = jax.random.wrap_key_data(words, dtype=carry.key.dtype), carry.episodes
-    total, length = ongoing.total_reward + rows.reward, ongoing.length + 1
-    carry = carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
-    carry = learner.absorb(
-        form.loop, carry, rows, functools.partial(updating.learn_if_due, form.loop, keys[-2])
-    )
-
-    ended = rows.terminated | rows.truncated
-    total, length = jnp.where(ended, 0, total), jnp.where(ended, 0, length)
-    carry = carry.replace(episodes=_Ongoing(ongoing.memory, total, length))
-    return _choose(form, carry, keys[:-2], shown, first)
-
-
-@_in_place
-def _wait(
-    form: _Form, arrays: _Arrays, data: _Arrays, waits: int
-) -> tuple[_Arrays, jax.Array, jax.Array]:
-    """Chooses the next actions, for the `waits`-th time in a row with no turn to learn from."""
-    carry, (shown, first, words) = form.carry.unpack(arrays), form.wait.unpack(data)
-    keys = jax.random.wrap_key_data(words[:-2], dtype=carry.key.dtype)
-    return _choose(form, carry, jax.vmap(jax.random.fold_in, (0, None))(keys, waits), shown, first)
-
-
-def _choose(
-    form: _Form, carry: Carry, keys: jax.Array, shown: TimeStep, first: jax.Array
-) -> tuple[_Arrays, jax.Array, jax.Array]:
-    spec, policy = form.loop.env.spec, learner.behaviour(form.loop, carry)
-    ongoing = carry.episodes
-    memory, action, log_prob = acting.act(spec, policy, ongoing.memory, keys, shown, first)
-    return form.carry.pack(carry.replace(episodes=ongoing.replace(memory=memory))), action, log_prob
-
-
-@_in_place
-def _clear(form: _Form, arrays: _Arrays, wanted: Any) -> _Arrays:
-    return form.carry.pack(learner.clear(form.carry.unpack(arrays), wanted))
-
-
-@_in_place
-def _restart(form: _Form, arrays: _Arrays) -> _Arrays:
-    """Gives up the episodes in progress."""
-    loop, carry = form.loop, form.carry.unpack(arrays)
-    interrupt = getattr(learner.buffer_of(loop, carry.state), "interrupt", lambda stored: stored)
-    carry = carry.replace(episodes=_fresh(loop, carry.state), buffer=interrupt(carry.buffer))
-    return form.carry.pack(carry)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _look(form: _Form, arrays: _Arrays, function: Callable[[Carry], PyTree]) -> PyTree:
-    return function(form.carry.unpack(arrays))
-
-
-def _blank_inputs(loop: Learner, state: Any) -> tuple[Transition, TimeStep, jax.Array]:
-    """Arrays like those that the host sends with a turn."""
-    spec, count = loop.env.spec, loop.num_envs
-    flags = jnp.zeros(count, bool)
-    shown = TimeStep(
-        jax.tree.map(lambda space: jnp.zeros((count, *space.shape), space.dtype), spec.observation),
-        jnp.zeros(count, jnp.float32),
-        flags,
-        flags,
-        jnp.ones((count, spec.action.n), bool) if spec.masked else None,
-    )
-    policy, memory = loop.algorithm.policy(state, explore=True), _fresh(loop, state).memory
-    keys = jax.random.split(jax.random.key(0), count)
-    _, action, log_prob = acting.act(spec, policy, memory, keys, shown, flags)
-    return link(shown, action, log_prob, shown), shown, flags
-
-
-def _fresh(loop: Learner, state: Any) -> _Ongoing:
-    count = loop.num_envs
-    memory = acting.first_memory(loop.algorithm.policy(state, explore=True), count)
-    return _Ongoing(memory, jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.int32))
+            self._words = np.asarray(_keys_of_block(self._keys, block, self._count))
+        return self._words[:, place]
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _keys_of_block(key: jax.Array, block: int, count: int) -> jax.Array:
-    return jax.random.key_data(jax.random.split(jax.random.fold_in(key, block), (_BLOCK, count)))
+def _keys_of_block(keys: jax.Array, block: int, count: int) -> jax.Array:
+    def one(key: jax.Array) -> jax.Array:
+        return jax.random.split(jax.random.fold_in(key, block), (_BLOCK, count))
+
+    return jax.random.key_data(jax.vmap(one)(keys))

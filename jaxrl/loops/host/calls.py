@@ -1,0 +1,192 @@
+"""The compiled calls of a run in host envs. Each serves all of the run's members at once."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl._helpers import control
+from jaxrl._helpers.trees import map_members
+from jaxrl.loops import learner, updating
+from jaxrl.loops.host import acting
+from jaxrl.loops.host.bundles import Bundle, Message
+from jaxrl.loops.learner import Carry, Learner
+from jaxrl.types import PyTree, TimeStep, Transition, link
+
+Arrays = list[Any]
+
+
+class Ongoing(struct.PyTreeNode):
+    """The episodes in progress. `memory` is the policy's first: the calls pass on the latest."""
+
+    memory: PyTree
+    total_reward: jax.Array
+    length: jax.Array
+
+    @classmethod
+    def fresh(cls, loop: Learner, state: Any) -> "Ongoing":
+        count = loop.num_envs
+        memory = acting.first_memory(loop.algorithm.policy(state, explore=True), count)
+        return cls(memory, jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.int32))
+
+
+class Question(NamedTuple):
+    """What one member's policy is to act on.
+
+    Attributes:
+        shown: What the envs show.
+        first: Where that starts an episode.
+        words: The turn's keys: one for each env's action, the updates', and the envs' seed's.
+        held: How many turns the host holds back.
+        waits: How many times in a row the member has acted with no turn to show for it.
+        is_wanted: If not, the policy's memory stays as it is.
+    """
+
+    shown: TimeStep
+    first: Any
+    words: Any
+    held: Any
+    waits: Any
+    is_wanted: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Form:
+    """The loop and the forms of its arguments, as one static argument.
+
+    It compares by identity, as comparing its parts would take longer than a step. So that equal
+    runs still share their compiled code, `form_of` gives them the same one.
+    """
+
+    loop: Learner
+    carry: Bundle
+    rows: Message
+    question: Message
+    both: Message
+
+
+form_of = functools.lru_cache(Form)
+
+
+def blank_turn(loop: Learner, state: Any) -> tuple[Transition, TimeStep, jax.Array]:
+    """Arrays like a turn's rows, and like a Question's `shown` and `first`."""
+    spec, count = loop.env.spec, loop.num_envs
+    flags = jnp.zeros(count, bool)
+    shown = TimeStep(
+        jax.tree.map(lambda space: jnp.zeros((count, *space.shape), space.dtype), spec.observation),
+        jnp.zeros(count, jnp.float32),
+        flags,
+        flags,
+        jnp.ones((count, spec.action.n), bool) if spec.masked else None,
+    )
+    policy, memory = loop.algorithm.policy(state, explore=True), Ongoing.fresh(loop, state).memory
+    keys = jax.random.split(jax.random.key(0), count)
+    _, action, log_prob = acting.act(spec, policy, memory, keys, shown, flags)
+    return link(shown, action, log_prob, shown), shown, flags
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def act(form: Form, arrays: Arrays, memory: PyTree, questions: Arrays) -> tuple[PyTree, jax.Array]:
+    """Chooses actions, and changes nothing of the carry. Returns the memory and the answers."""
+
+    def one(carry: Carry, memory: PyTree, data: Arrays) -> tuple[PyTree, jax.Array]:
+        question = form.question.unpack(data)
+
+        def varied(keys: jax.Array) -> jax.Array:
+            return jax.vmap(jax.random.fold_in, (0, None))(keys, question.waits)
+
+        keys = control.when(question.waits > 0, varied, _keys(carry, question)[:-2])
+        carry = carry.replace(clock=carry.clock + question.held)
+        after, answer = _answer(form.loop, carry, memory, keys, question)
+        keep = functools.partial(jnp.where, question.is_wanted)
+        return jax.tree.map(keep, after, memory), answer
+
+    answers: tuple[PyTree, jax.Array] = map_members(
+        one, form.carry.unpack(arrays), memory, questions
+    )
+    return answers
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def store(form: Form, arrays: Arrays, turns: Arrays, count: Any) -> Arrays:
+    """Takes in the first `count` of some turns, none of which has an update."""
+
+    def one(carry: Carry, turns: Arrays) -> Any:
+        def take_in(i: jax.Array, carry: Carry) -> Carry:
+            return _absorb(form.loop, carry, form.rows.unpack([x[i] for x in turns]), None)
+
+        return jax.lax.fori_loop(0, count, take_in, carry)
+
+    return form.carry.pack(map_members(one, form.carry.unpack(arrays), turns))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=1)
+def turn(
+    form: Form, arrays: Arrays, memory: PyTree, both: Arrays, updates: bool
+) -> tuple[Arrays, PyTree, jax.Array]:
+    """Takes in one turn, makes its updates if it has `updates`, and chooses the next actions."""
+
+    def one(carry: Carry, memory: PyTree, data: Arrays) -> Any:
+        rows, question = form.both.unpack(data)
+        keys = _keys(carry, question)
+        learn = functools.partial(updating.learn, form.loop, keys[-2]) if updates else None
+        carry = _absorb(form.loop, carry, rows, learn)
+        return carry, *_answer(form.loop, carry, memory, keys[:-2], question)
+
+    carry, memory, answers = map_members(one, form.carry.unpack(arrays), memory, both)
+    return form.carry.pack(carry), memory, answers
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def clear(form: Form, arrays: Arrays, wanted: Any) -> Arrays:
+    """Empties the tallies, if `wanted`."""
+    cleared = map_members(lambda carry: learner.clear(carry, wanted), form.carry.unpack(arrays))
+    return form.carry.pack(cleared)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def restart(form: Form, arrays: Arrays) -> tuple[Arrays, PyTree, jax.Array]:
+    """Gives up the episodes in progress. It also returns the memory, and the rhythm's `wait`."""
+
+    def one(carry: Carry) -> Any:
+        buffer = learner.buffer_of(form.loop, carry.state)
+        fresh = Ongoing.fresh(form.loop, carry.state)
+        stored = buffer.interrupt(carry.buffer) if hasattr(buffer, "interrupt") else carry.buffer
+        carry = carry.replace(episodes=fresh, buffer=stored)
+        return carry, fresh.memory, updating.rhythm(form.loop, carry).wait
+
+    carry, memory, wait = map_members(one, form.carry.unpack(arrays))
+    return form.carry.pack(carry), memory, wait
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def look(form: Form, arrays: Arrays, function: Callable[[Carry], PyTree]) -> PyTree:
+    """Applies a function to each member's carry."""
+    return map_members(function, form.carry.unpack(arrays))
+
+
+def _absorb(loop: Learner, carry: Carry, rows: Transition, learn: learner.Learn | None) -> Carry:
+    ongoing, ended = carry.episodes, rows.terminated | rows.truncated
+    total, length = ongoing.total_reward + rows.reward, ongoing.length + 1
+    carry = carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
+    carry = learner.absorb(loop, carry, rows, learn)
+    total, length = jnp.where(ended, 0, total), jnp.where(ended, 0, length)
+    return carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
+
+
+def _keys(carry: Carry, question: Question) -> jax.Array:
+    return jax.random.wrap_key_data(question.words, dtype=carry.key.dtype)
+
+
+def _answer(
+    loop: Learner, carry: Carry, memory: PyTree, keys: jax.Array, question: Question
+) -> tuple[PyTree, jax.Array]:
+    """The new memory, and for each env a row of words: its log-probability, then its action."""
+    policy, shown, first = learner.behaviour(loop, carry), question.shown, question.first
+    memory, action, log_prob = acting.act(loop.env.spec, policy, memory, keys, shown, first)
+    parts = [x.reshape(len(x), -1).view(jnp.uint32) for x in (log_prob, action)]
+    return memory, jnp.concatenate(parts, axis=1)
