@@ -1,5 +1,6 @@
 """Pytrees with a leading axis, of envs or of seeds."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,11 @@ def take(tree: Any, index: Any) -> Any:
 def stack(trees: Sequence[Any]) -> Any:
     """Joins pytrees along a new leading axis, on the host."""
     return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
+
+
+def byte_count(tree: Any) -> int:
+    """The size of some arrays, or of arrays of some shapes."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def map_members(function: Callable[..., Any], *trees: Any) -> Any:

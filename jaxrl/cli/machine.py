@@ -18,7 +18,9 @@ class Machine:
     Attributes:
         tensorboard: A folder for TensorBoard's event files.
         wandb: A Weights & Biases project to log to.
-        compile_cache: A folder in which JAX keeps compiled programs for later commands.
+        compile_cache: A folder in which JAX keeps compiled programs for later commands; by
+            default JAX's own setting, or else jaxrl in your cache folder.
+        keep_compiled: Whether compiled programs are kept.
         distributed: Join the other processes of a SLURM, Open MPI or Cloud TPU job.
         split_batch: Whether a batch is split over the devices that the seeds leave free; by
             default, if it is large.
@@ -27,15 +29,21 @@ class Machine:
     tensorboard: pathlib.Path | None = None
     wandb: str | None = None
     compile_cache: pathlib.Path | None = None
+    keep_compiled: bool = True
     distributed: bool = False
     split_batch: bool | None = None
 
 
 def set_up(options: dict[str, Any], members: int) -> None:
     """Turns those flags into `train`'s arguments. It must come before JAX computes anything."""
-    if (cache := options.pop("compile_cache")) is not None:
-        jax.config.update("jax_compilation_cache_dir", str(cache.expanduser()))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    cache = options.pop("compile_cache")
+    if options.pop("keep_compiled"):
+        _keep_compiled(cache)
+    else:
+        jax.config.update("jax_enable_compilation_cache", False)
+    # Each step of a gymnasium env waits for its action, so another thread could only delay it.
+    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
     if options.pop("distributed"):
         try:
             jax.distributed.initialize()
@@ -49,6 +57,19 @@ def set_up(options: dict[str, Any], members: int) -> None:
     folder, project = options.pop("tensorboard"), options.pop("wandb")
     options["loggers"] = [] if folder is None else [loggers.TensorBoard(folder)]
     options["loggers"] += [] if project is None else [loggers.WandB(project=project)]
+
+
+def _keep_compiled(folder: pathlib.Path | None) -> None:
+    if folder is None and jax.config.jax_compilation_cache_dir:
+        return
+    if folder is None:
+        try:
+            home = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
+            (folder := pathlib.Path(home, "jaxrl")).mkdir(parents=True, exist_ok=True)
+        except (OSError, RuntimeError):  # A container may have no home, or one that is read-only.
+            return
+    jax.config.update("jax_compilation_cache_dir", str(folder.expanduser()))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _are_cpu_devices_chosen() -> bool:

@@ -49,19 +49,23 @@ def first_state(init: Callable[..., Any], spec: Spec, start: Start) -> Any:
     return inheritance.adopt(state, start.learned)
 
 
-@functools.partial(jax.jit, static_argnames="init")
-def start_one(init: Callable[..., Any], loop: Any, turns: Transition | None, start: Start) -> Carry:
-    """A member's first carry, with any `turns` in its buffer."""
-    carry = loop.init(Keys.of(start.seed).loop, first_state(init, loop.env.spec, start))
-    return carry if turns is None else prefill.fill(loop, carry, turns)
-
-
-@functools.partial(jax.jit, static_argnames=("mesh", "init"))
-def start(
+def _start(
     mesh: Mesh | None, init: Callable[..., Any], loop: Any, turns: Transition | None, starts: Start
 ) -> Carry:
-    """Each member's first carry."""
-    return each(mesh, functools.partial(start_one, init, loop, turns), starts)
+    """Each member's first carry, with any `turns` in its buffer."""
+
+    def one(start: Start) -> Carry:
+        carry = loop.init(Keys.of(start.seed).loop, first_state(init, loop.env.spec, start))
+        return carry if turns is None else prefill.fill(loop, carry, turns)
+
+    return each(mesh, one, starts)
+
+
+start = jax.jit(_start, static_argnames=("mesh", "init"))
+# It runs once, so for a small carry on a CPU, optimising it would take longer than it saves.
+start_unoptimized = jax.jit(
+    _start, static_argnames=("mesh", "init"), compiler_options={"xla_backend_optimization_level": 0}
+)
 
 
 @functools.partial(jax.jit, static_argnames="mesh", donate_argnames="carry")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxrl._helpers.checks import is_key
 from jaxrl._helpers.sharding import BATCH
-from jaxrl._helpers.trees import map_members
+from jaxrl._helpers.trees import byte_count, map_members
 from jaxrl.data.files import memory
 from jaxrl.data.summaries import size
 from jaxrl.types import PyTree
@@ -56,6 +55,14 @@ class Layout:
             return jax.make_array_from_callback((self.padded, *leaf.shape[1:]), sharding, shard)
 
         return jax.tree.map(through_words(place), tree)
+
+    def shapes(self, template: PyTree) -> PyTree:
+        """Those of what `place` returns, given those of any number of members."""
+        sharding = self.mesh and NamedSharding(self.mesh, jax.P(MEMBERS))
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((self.padded, *x.shape[1:]), x.dtype, sharding=sharding),
+            template,
+        )
 
     def share(self, tree: PyTree) -> PyTree:
         """Gives every device all of some arrays."""
@@ -147,7 +154,7 @@ def check_fits(template: Any, layouts: Sequence[Layout]) -> None:
     """Refuses carries that the devices cannot hold, given the shapes of all members'."""
 
     def per_member(tree: PyTree) -> int:
-        return sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+        return byte_count(tree) // sum(layout.count for layout in layouts)
 
     # The host holds a copy of all members to save them, and CPU devices share its memory.
     default = jax.local_devices()[0]

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxrl._helpers.alerts import Alerts
+from jaxrl._helpers.compiling import Compiler
 from jaxrl._helpers.trees import take
 from jaxrl.experiment.engine.bar import Bar
 from jaxrl.experiment.engine.held_out import HeldOut
@@ -84,7 +85,7 @@ class Driver:
         self._seconds_before = (self._history or [{}])[-1].get("time/total", 0.0)
         self._state: Any = None
         self._state_steps, self._is_saved, self._interrupted = 0, False, False
-        self._alert = Alerts()
+        self._alert, self._compiler = Alerts(), Compiler()
         self._doubts: list[str] = []
         self._setup_seconds: float | None = None
         self._call_turns = _FIRST_TURNS
@@ -92,6 +93,8 @@ class Driver:
 
     def open(self, start: Progress | None) -> None:
         """Starts afresh, or from where the run had come to."""
+        if not start:
+            self._runners.compile(self._compiler, self._plan.unit == "episodes")
         self._runners.open(start.loop.replace(state=start.state) if start else None)
         self._saver.write_history(self._history)
         self._saver.mark(self._position)
@@ -179,9 +182,12 @@ class Driver:
         """Trains up to the next row, and returns whether to go on."""
         plan, compile_seconds = self._plan, 0.0
         if self._setup_seconds is None:
-            self._train(0)
             self._publish()
+            if plan.scorer:
+                plan.scorer.compile(self._state)
             self._runners.figures()
+            self._compiler.wait()
+            self._train(0)
             compile_seconds = self._setup_seconds = time.perf_counter() - self._began
             self._bar.restart_clock()
 

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._helpers.checks import is_key
-from jaxrl._helpers.trees import take
+from jaxrl._helpers.compiling import Compiler
+from jaxrl._helpers.trees import byte_count, take
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.experiment.engine import compiled
 from jaxrl.experiment.engine.compiled import Carry, Start
@@ -26,6 +27,9 @@ from jaxrl.experiment.engine.devices import Devices, Layout, check_fits
 from jaxrl.loops import offline
 from jaxrl.loops.host.online import HostRun
 from jaxrl.types import PyTree, Spec, Transition
+
+# The most that all members' carries may take to be filled by code that is not optimised.
+_SMALL_BYTES = 2**25
 
 
 class _Compiled:
@@ -43,7 +47,10 @@ class _Compiled:
         self._count()
 
     def look(self, function: Callable[[Carry], PyTree]) -> PyTree:
-        return self.layout.fetch(compiled.look(function, self._carry, self.layout.mesh))
+        return self.layout.fetch(self.look_on_device(function))
+
+    def look_on_device(self, function: Callable[[Carry], PyTree]) -> PyTree:
+        return compiled.look(function, self._carry, self.layout.mesh)
 
     def carry(self) -> Carry:
         carry: Carry = self.layout.fetch(self._carry)
@@ -111,6 +118,9 @@ class Runners(Sequence[Runner]):
             part = slice(len(self.turns), len(self.turns) + layout.count)
             self._runners.append(self._runner(part, layout, take(saved, part)))
 
+    def compile(self, compiler: Compiler, by_episodes: bool) -> None:
+        """Starts to compile the training, if its arguments' shapes are known before `open`."""
+
     @abc.abstractmethod
     def _runner(self, part: slice, layout: Layout, saved: Carry | None) -> Runner:
         """Some of the members."""
@@ -147,6 +157,8 @@ class Runners(Sequence[Runner]):
 
     def state(self) -> Any:
         """A copy of the algorithm's state, which further training will not consume."""
+        if len(self) == 1 and isinstance(self[0], _Compiled) and self[0].layout.mesh is None:
+            return self[0].look_on_device(compiled.state)
         return jax.device_put(_joined([runner.look(compiled.state) for runner in self]))
 
     def figures(self) -> dict[str, Any]:
@@ -185,6 +197,14 @@ class OnlineRunners(Runners):
         together = devices.by_device(count) if envs else [devices.together(count)]
         super().__init__(starts, template, devices.apart(count) if apart else together)
 
+    def compile(self, compiler: Compiler, by_episodes: bool) -> None:
+        if self._envs:
+            return
+        length, until = np.int32(0), np.int32(0) if by_episodes else None
+        for layout in dict.fromkeys(self._layouts):
+            arguments = layout.shapes(self.template), length, until, np.False_, layout.mesh
+            compiler.start(compiled.advance, self._loop, *arguments)
+
     def open(self, saved: Carry | None) -> None:
         if saved and self._envs and np.ptp(saved.clock):  # An error stopped some before others.
             self._layouts = self._devices.apart(len(saved.clock))
@@ -192,12 +212,15 @@ class OnlineRunners(Runners):
 
     def _runner(self, part: slice, layout: Layout, saved: Carry | None) -> Runner:
         starts = take(self._starts, part)
+        is_small = self._start[2] is None and byte_count(self.template) <= _SMALL_BYTES
+        is_quick = is_small and jax.default_backend() == "cpu"
+        start = compiled.start_unoptimized if is_quick else compiled.start
         if self._envs:
-            carry = saved or compiled.start(None, *self._start, starts)
+            carry = saved or start(None, *self._start, starts)
             return _Hosted(self._loop, self._envs[part], layout, carry)
         if saved:
             return _Compiled(self._loop, layout, layout.place(saved))
-        carry = compiled.start(layout.mesh, *self._start, layout.place(starts))
+        carry = start(layout.mesh, *self._start, layout.place(starts))
         return _Compiled(self._loop, layout, carry)
 
 

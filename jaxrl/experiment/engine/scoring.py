@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.checks import check_number
+from jaxrl._helpers.compiling import Compiler
 from jaxrl._helpers.trees import stack, take
 from jaxrl.envs.host import opening
 from jaxrl.envs.host.live import HostEnvs
@@ -47,36 +48,42 @@ class Scorer:
         target_returns: Sequence[float],
         layout: Layout,
     ) -> None:
-        self._layout = layout
+        self._layout, self._compiler = layout, Compiler()
         self._policy, self.episodes, self.max_steps = policy, episodes, max_steps
         self._env = env if isinstance(env, HostEnvs) else as_arrays(env)
         self.target_returns = target_returns
         targets = np.array(target_returns, np.float32)
         self._options: Any = {"target_return": targets} if target_returns else {}
 
+    def compile(self, state: Any) -> None:
+        """Starts to compile for states like this one, so that training need not wait for it."""
+        if not isinstance(self._env, HostEnvs):
+            zeros = [0] * self._layout.count
+            self._compiler.start(compiled.score, *self._arguments(state, zeros, zeros))
+
     def __call__(
         self, state: Any, numbers: Sequence[int], turns: Sequence[int], wanted: Sequence[bool]
     ) -> list[Evaluation | None]:
         """Each wanted member's arrays, with axes for targets (one, if none) and episodes."""
-        limits, layout = (self.episodes, self.max_steps), self._layout
         if not isinstance(self._env, HostEnvs):
-            inputs = state, np.array(numbers, np.int32), np.array(turns, np.int32)
-            inputs = inputs if layout.mesh is None else layout.place(inputs)
-            found = layout.fetch(
-                compiled.score(
-                    layout.mesh, self._policy, self._env, *inputs, self._options, *limits
-                )
-            )
+            self._compiler.wait()
+            found = self._layout.fetch(compiled.score(*self._arguments(state, numbers, turns)))
             return [take(found, i) if wanted[i] else None for i in range(len(numbers))]
 
         def play(i: int) -> Evaluation:
             own, key, played = take(state, i), compiled.evaluation_key(numbers[i], turns[i], 0), []
             for target in range(len(self.target_returns) or 1):
                 policy = self._policy(own, explore=False, **take(self._options, target))
-                played.append(acting.play(self._env, policy, key, *limits))
+                played.append(acting.play(self._env, policy, key, self.episodes, self.max_steps))
             return Evaluation(*stack(played))
 
         return [play(i) if wanted[i] else None for i in range(len(numbers))]
+
+    def _arguments(self, state: Any, numbers: Sequence[int], turns: Sequence[int]) -> Any:
+        mesh, limits = self._layout.mesh, (self.episodes, self.max_steps)
+        inputs = state, np.array(numbers, np.int32), np.array(turns, np.int32)
+        inputs = inputs if mesh is None else self._layout.place(inputs)
+        return mesh, self._policy, self._env, *inputs, self._options, *limits
 
 
 def add_evaluators(row: Row, evaluators: Mapping[str, Evaluator], state: Any, turn: int) -> None:

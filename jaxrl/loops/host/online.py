@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl._helpers import compiling
-from jaxrl._helpers.trees import take
+from jaxrl._helpers.trees import byte_count, take
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.loops import learner, updating
 from jaxrl.loops.host import acting, calls
@@ -83,8 +83,7 @@ class HostRun:
         self._arrays = place(self._form.carry.pack(carry))
 
         self._period = periods[0]
-        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(rows))
-        room = min(self._period - 1, _MOST_HELD, _MOST_HELD_BYTES // size)
+        room = min(self._period - 1, _MOST_HELD, _MOST_HELD_BYTES // byte_count(rows))
         self._room = room if room >= _LEAST_HELD and loop.algorithm.observe is None else 0
         self._rows = self._form.rows.blank(len(envs), self._room)
         self._questions, self._both = (message.blank(len(envs)) for message in messages[1:])
@@ -118,14 +117,14 @@ class HostRun:
         self._arrays, self._memory, wait = calls.restart(form, self._arrays)
         self._next_updates = (self.turn + np.asarray(wait)).tolist()
 
-        now = form, self._arrays, self._memory
-        with compiling.Compiler() as compiler:  # So that no step is slow.
-            compiler.start(calls.turn, *now, self._both.arrays, True)
-            compiler.start(calls.act, *now, self._questions.arrays)
-            if self._room:
-                compiler.start(calls.store, form, self._arrays, self._rows.arrays, np.int32(0))
-            elif max(self._next_updates) > self.turn + 1 or self._period > 1:
-                compiler.start(calls.turn, *now, self._both.arrays, False)
+        now, compiler = (form, self._arrays, self._memory), compiling.Compiler()
+        compiler.start(calls.turn, *now, self._both.arrays, True)
+        compiler.start(calls.act, *now, self._questions.arrays)
+        if self._room:
+            compiler.start(calls.store, form, self._arrays, self._rows.arrays, np.int32(0))
+        elif max(self._next_updates) > self.turn + 1 or self._period > 1:
+            compiler.start(calls.turn, *now, self._both.arrays, False)
+        compiler.wait()  # So that no step is slow.
 
         seeds = [acting.env_seed(jax.random.key(own[-1, 0])) for own in self._keys.at(self.turn)]
         self._collectors = list(map(acting.Collector, self._envs, seeds))
