@@ -81,7 +81,8 @@ notebooks: $(VENV)/.with-dev
 
 bench: $(VENV)/.with-bench .venv-peers/.ready
 	$(MAKE) VENV=.venv-gymnax .venv-gymnax/.with-gymnax
-	$(foreach venv,$(VENV) .venv-peers .venv-gymnax,$(call accelerate,$(venv)))
+	$(MAKE) PYTHON=$(NEWER) VENV=.venv-newer .venv-newer/.with-test
+	$(foreach venv,$(VENV) .venv-peers .venv-gymnax .venv-newer,$(call accelerate,$(venv)))
 	$(VENV)/bin/python -m bench speed $(FLAGS)
 
 bench-learning: $(VENV)/.with-bench

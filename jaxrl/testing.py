@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._helpers.checks import check_choice, is_key
+from jaxrl._helpers.programs import Program
 from jaxrl._helpers.trees import take
 from jaxrl.data import Episodes
 from jaxrl.envs.registry import resolve
 from jaxrl.experiment.exporting import export
 from jaxrl.experiment.training import train
-from jaxrl.loops import Offline, Online, learner, rollout
+from jaxrl.loops import Offline, Online, learner, offline, rollout, rounds, updating
 from jaxrl.loops.offline import Data, prepared
 from jaxrl.networks.distributions import pick
 from jaxrl.settings import as_arrays
@@ -38,6 +39,7 @@ def check_algorithm(
     config: Any = None,
     data: Data | None = None,
     checks: Sequence[str] | None = None,
+    strict: bool = False,
 ) -> None:
     """Checks that an algorithm keeps the contract. It does not check that it learns.
 
@@ -47,6 +49,7 @@ def check_algorithm(
         config: By default `algorithm.Config()`. A small one is quicker, and rounds less.
         data: Episodes in that env's spaces, or a dict of them, to check it offline instead.
         checks: Some of `CHECKS`; by default all.
+        strict: Whether `scanned` fails. It is about speed alone, so by default it only warns.
 
     Raises:
         AssertionError: At the first check that fails, with its name and what it demands.
@@ -63,7 +66,10 @@ def check_algorithm(
                 _CHECKS[name](case)
         except Exception as error:
             demand = " ".join(str(_CHECKS[name].__doc__).split())
-            raise AssertionError(f"the check {name!r} failed. {demand}\n{error}") from error
+            message = f"the check {name!r} failed. {demand}\n{error}"
+            if name != "scanned" or strict:
+                raise AssertionError(message) from error
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 @dataclasses.dataclass
@@ -187,6 +193,21 @@ def _accelerators(case: _Case) -> None:
     jax.export.export(jax.jit(run), platforms=["cuda", "tpu"])(leaves, 100)
 
 
+def _scanned(case: _Case) -> None:
+    """Once learning has begun, a round must have no `cond` and no loop of unknown length, as a GPU
+    waits for the host at each. Use `jnp.where`, and `lax.scan`."""
+    loop = case.loop()
+    carry = case.carry(loop)
+    if case.data is not None:
+        program = Program(offline.learn, loop._feed, carry)
+    else:
+        is_certain = updating.rhythm(loop, carry).is_certain
+        assert is_certain, "its buffer has no `when_ready`, so the loop must ask it at each round"
+        program = Program(rounds.steady_round, loop, carry)
+    stops = program.stops()
+    assert not stops, f"its program for CUDA has {', '.join(stops)}"
+
+
 def _policy(case: _Case) -> None:
     """The policy must act in the spec, report its own log-probability, and export."""
     state, spec, key = case.state(), case.env.spec, jax.random.key(0)
@@ -265,6 +286,9 @@ def _assert_close(a: PyTree, b: PyTree) -> None:
 
 _CHECKS: dict[str, Callable[[_Case], None]] = {
     check.__name__[1:]: check
-    for check in (_init, _update, _compiles_once, _sweep, _keys, _accelerators, _policy, _resume)
+    for check in (
+        *(_init, _update, _compiles_once, _sweep, _keys, _accelerators, _policy, _resume),
+        _scanned,
+    )
 }
 CHECKS = tuple(_CHECKS)

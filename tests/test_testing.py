@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from flax import struct
 
+from jaxrl.data import ReplayBuffer
 from jaxrl.testing import CHECKS, check_algorithm
 from tests.probes import Spy, spy
 
@@ -36,6 +37,16 @@ def twice(state):
     )
 
 
+def doubled(x):
+    """A loop with a constant start and end, whose steps depend on the data."""
+    return jax.lax.while_loop(lambda i: i < 9, lambda i: i + 1 + x**2, 0)
+
+
+class Moody(ReplayBuffer):
+    def ready(self, state):
+        return state.size % 3 == 0
+
+
 def on_host(state):
     return state.replace(updates=jax.pure_callback(np.negative, jax.typeof(state.updates), 1))
 
@@ -59,6 +70,10 @@ FAULTS = [
     ("policy", {"policy": lambda state, explore: Boastful(0 * state.action)}),
     ("policy", {"policy": spy.policy}),  # It explores with the action 99.
     ("resume", after(lambda s: s.replace(action=jax.pure_callback(tick, jax.typeof(s.action), 1)))),
+    ("scanned", after(lambda s: jax.lax.cond(s.updates > 3, lambda: twice(s), lambda: s))),
+    ("scanned", after(lambda s: jax.lax.fori_loop(0, s.updates, lambda _, s: twice(s), s))),
+    ("scanned", after(lambda s: s.replace(action=doubled(s.action)))),
+    ("scanned", {"buffer": lambda config, spec: Moody(10, 1)}),
 ]
 
 
@@ -74,7 +89,7 @@ def changed(**faults):
 
 @pytest.mark.slow
 def test_an_algorithm_that_is_not_made_of_our_classes_passes():
-    check_algorithm(changed(), env="CartPole-v1")
+    check_algorithm(changed(), env="CartPole-v1", strict=True)
     assert {check for check, _ in FAULTS} == set(CHECKS)
 
 
@@ -82,4 +97,9 @@ def test_an_algorithm_that_is_not_made_of_our_classes_passes():
 @pytest.mark.parametrize(("check", "faults"), FAULTS, ids=[check for check, _ in FAULTS])
 def test_a_fault_is_found(check, faults):
     with pytest.raises(AssertionError, match=f"the check '{check}' failed"):
-        check_algorithm(changed(**faults), env="CartPole-v1", checks=[check])
+        check_algorithm(changed(**faults), env="CartPole-v1", checks=[check], strict=True)
+
+
+def test_a_branch_only_warns_unless_strict():
+    with pytest.warns(RuntimeWarning, match="'scanned' failed(.|\n)*for CUDA has cond"):
+        check_algorithm(changed(**FAULTS[-4][1]), env="CartPole-v1", checks=["scanned"])

@@ -1,5 +1,6 @@
 """What the benchmarks run on."""
 
+import functools
 import os
 import pathlib
 import platform
@@ -11,8 +12,10 @@ from collections.abc import Sequence
 from typing import Any
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# The environments that `make bench` sets up: for bench/speed/peers.txt, and for the current gymnax.
-PYTHONS = {"": sys.executable} | {name: f".venv-{name}/bin/python" for name in ("peers", "gymnax")}
+# The environments that `make bench` sets up: for bench/speed/peers.txt, for the current gymnax, and
+# for a newer Python, which gets a newer JAX.
+PYTHONS = {"": sys.executable}
+PYTHONS |= {name: f".venv-{name}/bin/python" for name in ("peers", "gymnax", "newer")}
 
 
 def describe(libraries: Sequence[str]) -> str:
@@ -23,10 +26,16 @@ def describe(libraries: Sequence[str]) -> str:
     versions = [f"Python {platform.python_version()}"]
     for library in ("jaxrl", "jax", *libraries):
         where, _, name = library.rpartition(":")
-        version = _ask(where, f"from importlib.metadata import version; print(version({name!r}))")
-        versions.append(f"{name} {version}")
+        versions.append(f"{name} {version(name, where)}")
     processor = f"{CORES} cores of {model[1] if model else platform.processor()}"
     return f"{processor}, {'no accelerator' if device == 'cpu' else device}; {', '.join(versions)}"
+
+
+def version(library: str, where: str = "") -> str:
+    """A library's, in one of `PYTHONS`. jaxrl may be a checkout that is not installed."""
+    if library == "jaxrl":
+        return _ask(where, "import jaxrl; print(jaxrl.__version__)")
+    return _ask(where, f"from importlib.metadata import version; print(version({library!r}))")
 
 
 def peak_memory() -> int:
@@ -37,10 +46,12 @@ def peak_memory() -> int:
 
 
 def torch_device(threads: int) -> Any:
-    """Has PyTorch use so many threads, and returns its GPU if it has one."""
+    """Has PyTorch use so many threads and its fused Adam, and returns its GPU if it has one."""
     import torch
 
     torch.set_num_threads(threads)
+    for kind in (torch.optim.Adam, torch.optim.AdamW):  # Some libraries have no setting for it.
+        kind.__init__ = functools.partialmethod(kind.__init__, fused=True)
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 

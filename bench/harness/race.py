@@ -5,6 +5,7 @@ that many steps and returns when they are done. The processes take turns, so tha
 a time and a noisy machine slows all alike.
 """
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import importlib
@@ -43,11 +44,13 @@ def threaded(name: str, entry: Entry) -> dict[str, Entry]:
     }
 
 
-def race(entries: dict[str, Entry], rounds: int) -> dict[str, Times]:
-    """Returns each entry's times."""
+def race(entries: dict[str, Entry], rounds: int, together: bool = False) -> dict[str, Times]:
+    """Returns each entry's times. With `together`, the untimed first rounds run all at once."""
     with contextlib.ExitStack() as stack:
         workers, times = {}, {name: Times() for name in entries}
-        for name, entry in entries.items():
+
+        def begin(name: str) -> None:
+            entry = entries[name]
             python = machine.PYTHONS[entry.environment]
             command = [python, "-m", __name__, entry.workload, json.dumps(entry.arguments)]
             workers[name] = stack.enter_context(
@@ -56,9 +59,12 @@ def race(entries: dict[str, Entry], rounds: int) -> dict[str, Times]:
             began = time.perf_counter()
             _turn(name, workers[name])
             times[name].first_round = time.perf_counter() - began
+
+        with concurrent.futures.ThreadPoolExecutor(machine.CORES if together else 1) as pool:
+            list(pool.map(begin, entries))
         for _ in range(rounds):
-            for name, worker in workers.items():
-                times[name].append(_turn(name, worker))
+            for name in entries:
+                times[name].append(_turn(name, workers[name]))
         return times
 
 

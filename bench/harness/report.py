@@ -21,14 +21,15 @@ def spread(values: Sequence[float], digits: int = 0) -> str:
     return f"{middle:,.{digits}f} ({low:,.{digits}f}–{high:,.{digits}f})"
 
 
-def compare(title: str, times: dict[str, list[float]]) -> None:
+def compare(title: str, times: dict[str, list[float]], in_seconds: bool = False) -> None:
     """Ratios are to the first entry, round by round, so that slow spells of the machine cancel."""
     first, ours = next(iter(times.items()))
     unit, scale = ("ns", 1000) if np.median(ours) < 5 else ("µs", 1)
-    header = [title, f"{unit} per step", f"time ÷ {first}"]
-    rows = [
-        [k, spread(np.multiply(t, scale)), spread(np.divide(t, ours), 2)] for k, t in times.items()
-    ]
+    header = [title, "seconds" if in_seconds else f"{unit} per step", f"time ÷ {first}"]
+    own = {
+        k: spread(t, 1) if in_seconds else spread(np.multiply(t, scale)) for k, t in times.items()
+    }
+    rows = [[k, own[k], spread(np.divide(t, ours), 2)] for k, t in times.items()]
     if hasattr(ours, "first_round"):
         header.append("first round, s")
         rows = [[*row, f"{times[row[0]].first_round:.0f}"] for row in rows]

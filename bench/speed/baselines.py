@@ -32,10 +32,13 @@ def main(
             "jaxrl": entry("jaxrl_ppo", rollouts=30, how="loop", **sizes),
             "jaxrl, through `train`": entry("jaxrl_ppo", rollouts=30, how="train", **sizes),
             "rejax": entry("rejax_ppo", rollouts=30, **sizes),
-            "jaxrl, in gymnasium's envs": entry("jaxrl_ppo", rollouts=8, how="hosted", **sizes),
-            **threaded("Stable-Baselines3", entry("sb3_ppo", **sizes)),
         }
-        report.compare("PPO", race(entries, rounds))
+        report.compare("PPO in 8 JAX CartPoles", race(entries, 3 * rounds))
+        entries = {
+            "jaxrl": entry("jaxrl_ppo", rollouts=16, how="hosted", **sizes),
+            **threaded("Stable-Baselines3", entry("sb3_ppo", rollouts=4, **sizes)),
+        }
+        report.compare("PPO in 8 of gymnasium's CartPoles", race(entries, rounds))
     for title, name in {"IQL": "iql", "TD3+BC": "td3"}.items() if "offline" in parts else ():
         entries = {
             "jaxrl": entry("jaxrl_offline", name=name, steps=150),
@@ -44,8 +47,9 @@ def main(
         report.compare(title, race(entries, rounds))
     lengths = {1: 20_000, 16: 5000, 256: 1000, 4096: 200}
     for envs, length in lengths.items() if "rollouts" in parts else ():
-        libraries = ("jaxrl", "gymnax", "gymnasium")
-        entries = {name: entry(f"{name}_rollouts", envs=envs, length=length) for name in libraries}
+        kinds = {name: name for name in ("jaxrl", "gymnax")}
+        kinds |= {"gymnax, draws made before the scan": "gymnax_drawn", "gymnasium": "gymnasium"}
+        entries = {k: entry(f"{v}_rollouts", envs=envs, length=length) for k, v in kinds.items()}
         report.compare(f"rollouts in {envs:,} env{'s' * (envs > 1)}", race(entries, 3 * rounds))
 
 

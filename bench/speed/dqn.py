@@ -6,13 +6,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 import jax
 import tyro
 
 import jaxrl
-from bench.harness import report
+from bench.harness import machine, report
 from bench.harness.race import Entry, race, threaded
 from bench.harness.report import compare
 from bench.speed.workloads.dqn import jaxrl_config
@@ -30,8 +31,10 @@ def against_peers(rounds: int) -> None:
     for width, batch_size, steps in [(64, 64, 10_000), (256, 128, 1_500)]:
         sizes = {"width": width, "batch_size": batch_size, "buffer_size": 100_000}
         small_buffer = sizes | {"buffer_size": 1000}
+        ours, newer = entry("jaxrl_loop", steps=steps, **sizes), machine.version("jax", "newer")
         entries = {
-            "jaxrl": entry("jaxrl_loop", steps=steps, **sizes),
+            "jaxrl": ours,
+            f"jaxrl on JAX {newer}": replace(ours, environment="newer"),
             "rejax, 1k buffer": entry("rejax", steps=steps, **small_buffer),
             "rejax": entry("rejax", steps=1000, **sizes),
             **threaded("Stable-Baselines3", entry("sb3", steps=400, **sizes)),
@@ -49,6 +52,11 @@ def on_the_host(rounds: int) -> None:
         "sbx": entry("sbx", steps=500, **sizes),
     }
     compare("DQN in gymnasium's CartPole-v1", race(entries, rounds))
+    entries = {
+        "in one call of `train`": entry("jaxrl_host_seeds", steps=1500, seeds=8),
+        "one after another": entry("jaxrl_host_seeds", steps=1500, seeds=8, one_by_one=True),
+    }
+    compare("8 seeds of it on one device, per seed", race(entries, 3))
 
 
 def against_capacity(rounds: int) -> None:

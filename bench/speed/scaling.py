@@ -1,7 +1,5 @@
-"""What `train` gains from several cores and a compile cache, and what a long run costs."""
+"""What `train` gains from several cores, and what a long run costs."""
 
-import subprocess
-import sys
 import tempfile
 import time
 from typing import Literal
@@ -17,41 +15,23 @@ from bench.speed.workloads.dqn import jaxrl_config
 from jaxrl.algorithms import dqn
 from jaxrl.experiment.engine.saving import Saver
 
-Part = Literal["seeds", "cache", "checkpoints", "memory"]
+Part = Literal["seeds", "checkpoints", "memory"]
 _QUIET = {"env": "CartPole-v1", "progress": False}
 
 
 def many_seeds(rounds: int, cores: int, seeds: int = 16) -> None:
     sizes = {"width": 64, "batch_size": 64, "buffer_size": 100_000, "seeds": seeds}
     ours, small = {"steps": 4000, **sizes}, sizes | {"buffer_size": 1000}
-    entries = {
-        "jaxrl": entry("jaxrl_seeds", devices=cores, **ours),
-        "jaxrl on one device": entry("jaxrl_seeds", **ours),
-        "jaxrl, one after another": entry("jaxrl_seeds", one_by_one=True, **ours),
-        "rejax under vmap, 1k buffer": entry("rejax", steps=1000, **small),
-        "rejax under vmap": entry("rejax", steps=100, **sizes),
-    }
-    report.compare(f"{seeds} seeds of DQN, per seed", race(entries, rounds))
-
-
-def compile_cache(rounds: int) -> None:
-    def seconds(cache: str) -> tuple[float, float]:
-        with tempfile.TemporaryDirectory() as out:
-            flags = f"--env CartPole-v1 --steps 2000 --out {out} --compile-cache {cache}"
-            command, began = [sys.executable, "-m", "jaxrl", "train", "dqn"], time.perf_counter()
-            subprocess.run([*command, *flags.split()], check=True, capture_output=True)
-            whole, first = time.perf_counter() - began, jaxrl.load(out).history[0]
-        return first["time/compile"] + first["time/evaluation"], whole
-
-    pairs = []
-    for _ in range(rounds):
-        with tempfile.TemporaryDirectory() as cache:
-            pairs.append((seconds(cache), seconds(cache)))
-    rows = [
-        [name, *(report.spread([pair[i][j] for pair in pairs], 1) for j in range(2))]
-        for i, name in enumerate(["the first process", "the second"])
-    ]
-    report.table(["seconds", "setting up, tracing and compiling", "the whole command"], rows)
+    for devices in sorted({1, cores}):
+        entries = {
+            "jaxrl": entry("jaxrl_seeds", devices=devices, **ours),
+            "rejax under vmap, 1k buffer": entry("rejax", steps=1000, devices=devices, **small),
+            "rejax under vmap": entry("rejax", steps=100, devices=devices, **sizes),
+        }
+        if devices == 1:
+            entries["jaxrl, one after another"] = entry("jaxrl_seeds", one_by_one=True, **ours)
+        title = f"{seeds} seeds of DQN on {devices} device{'s' * (devices > 1)}, per seed"
+        report.compare(title, race(entries, rounds))
 
 
 def _checkpoint_cost(job: tuple[int, int]) -> list[str]:
@@ -89,7 +69,7 @@ def _peak_memory(steps: int) -> list[str]:
 def main(
     rounds: int = 3,
     cores: int = machine.CORES,
-    parts: tuple[Part, ...] = ("seeds", "cache", "checkpoints", "memory"),
+    parts: tuple[Part, ...] = ("seeds", "checkpoints", "memory"),
 ) -> None:
     """Prints medians over the rounds, with the quartiles. Run nothing else meanwhile.
 
@@ -100,8 +80,6 @@ def main(
     """
     if "seeds" in parts:
         many_seeds(rounds, cores)
-    if "cache" in parts:
-        compile_cache(rounds)
     if "checkpoints" in parts:
         rows = workers.each(_checkpoint_cost, [(1, 100_000), (16, 1_000_000)], cores)
         report.table(["seeds and replay", "MB", "seconds", "interval", "% added"], rows)

@@ -57,7 +57,8 @@ def main(rounds: int = 5, evaluation_rounds: int = 3) -> None:
         # PyTorch plays one episode after another, so its cost per step is the same for any number.
         entries = contestants("evaluation", env=env, episodes=5)
         entries["jaxrl"].arguments["episodes"] = 100
-        report.compare(f"Decision Transformer acting in {env}", race(entries, evaluation_rounds))
+        title = f"Decision Transformer acting in {env}, batched against unbatched"
+        report.compare(title, race(entries, evaluation_rounds))
 
 
 if __name__ == "__main__":

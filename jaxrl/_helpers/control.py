@@ -43,11 +43,17 @@ def known_loop(
 
     XLA then neither fuses the body with its neighbours, which would change how it rounds, nor
     spreads their many small operations over threads, which costs more than they do.
+    Other devices get barriers, which a CPU would ignore.
     """
     after: _Tree = jax.lax.platform_dependent(
         cpu=lambda: jax.lax.fori_loop(0, traced_times, body, tree),
-        default=lambda: fixed_loop(body, times, tree),
+        default=lambda: _fenced(fixed_loop(body, times, _fenced(tree))),
     )
+    return after
+
+
+def _fenced(tree: _Tree) -> _Tree:
+    after: _Tree = jax.tree.map(lambda x: x if is_key(x) else jax.lax.optimization_barrier(x), tree)
     return after
 
 
@@ -71,7 +77,7 @@ def branch(wanted: jax.Array, change: Callable[[_Tree], _Tree], tree: _Tree) -> 
 def select(wanted: jax.Array, change: Callable[[_Tree], _Tree], tree: _Tree) -> _Tree:
     """As `when`, but the work is always done."""
 
-    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+    def choose(new: Any, old: Any) -> Any:
         if new is old:
             return old
         if is_key(old):  # As words, since the key-reuse checker takes `select` to spend both.

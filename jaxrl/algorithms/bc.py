@@ -15,7 +15,7 @@ from flax import linen as nn
 from flax import struct
 
 from jaxrl._helpers import draws
-from jaxrl.algorithms.parts import actions, common, optimizing, supervised
+from jaxrl.algorithms.parts import actions, common, networks, optimizing, supervised
 from jaxrl.algorithms.parts.actions import (
     action_size,
     check_clonable,
@@ -53,6 +53,7 @@ class Config(Settings, kw_only=True):
         1, "K. Before an episode's start, observations are raw zeros.", low=1, static=True
     )
     hidden: tuple[int, ...] = common.hidden((256, 256))
+    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     encoder: nn.Module | None = common.encoder()
     batch_size: int = common.batch_size(256, doc="Windows per update.")
@@ -163,6 +164,7 @@ class _Network(nn.Module):
 
     hidden: tuple[int, ...]
     outputs: int
+    dtype: Any
 
     @nn.compact
     def __call__(self, features: jax.Array, noise: Dropout | None) -> jax.Array:
@@ -170,12 +172,14 @@ class _Network(nn.Module):
         for i, width in enumerate((*self.hidden, self.outputs)):
             if i > 0:
                 x = drop(noise, i, nn.relu(x))
-            x = nn.Dense(width, name=f"model.{3 * i}", **torch_init(x.shape[1]))(x)
+            dtype = self.dtype if i < len(self.hidden) else None
+            x = nn.Dense(width, name=f"model.{3 * i}", dtype=dtype, **torch_init(x.shape[1]))(x)
         return x
 
 
 def _network(state: State) -> _Network:
-    return _Network(state.config.hidden, action_size(state.spec.action))
+    config, outputs = state.config, action_size(state.spec.action)
+    return _Network(config.hidden, outputs, networks.compute_dtype(config))
 
 
 class _Cloned(Policy):

@@ -21,7 +21,7 @@ from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_number, check_scalars
-from jaxrl.algorithms.parts import actions, common, optimizing, supervised
+from jaxrl.algorithms.parts import actions, common, networks, optimizing, supervised
 from jaxrl.algorithms.parts.actions import (
     action_size,
     check_clonable,
@@ -88,6 +88,7 @@ class Config(Settings, kw_only=True):
     )
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     encoder: nn.Module | None = common.encoder()
+    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     batch_size: int = common.batch_size(64, doc="Windows per update.")
     top_fraction: float = common.top_fraction(1.0)
     delayed: bool = setting(
@@ -252,6 +253,7 @@ def _network(state: State, states: jax.Array) -> DecisionNetwork:
         discrete=isinstance(space, Discrete),
         predicted_state=observed.size if config.predict_state else 0,
         predict_return=config.predict_return,
+        dtype=networks.compute_dtype(config),
     )
 
 

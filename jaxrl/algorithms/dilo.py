@@ -86,6 +86,7 @@ class Config(Settings, kw_only=True):
     )
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     hidden: tuple[int, ...] = common.hidden((256, 256))
+    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     actor: nn.Module | None = common.network(
         "From observations to logits, or to actions before a tanh."
     )

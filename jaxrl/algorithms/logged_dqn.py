@@ -105,6 +105,7 @@ class Config(Settings, kw_only=True):
     loss: Literal["huber", "mse"] | Callable[..., jax.Array] = common.loss("mse")
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     hidden: tuple[int, ...] = common.hidden((64, 64))
+    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     dueling: bool = setting(True, "Whether the default Q-network is a dueling one.", static=True)
     network: nn.Module | None = common.network(
         "Q: from normalised observations to a value for each action."

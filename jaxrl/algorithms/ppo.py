@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +77,7 @@ class Config(Settings, kw_only=True):
     hidden: tuple[int, ...] = common.hidden(
         (64, 64), doc="The widths of each default network's tanh layers, which start orthogonal."
     )
+    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     actor: nn.Module | None = common.network(
         "From normalised observations to logits, or to mean actions where the bounds are ±1."
     )

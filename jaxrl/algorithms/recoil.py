@@ -83,6 +83,7 @@ class Config(Settings, kw_only=True):
     hidden: tuple[int, ...] = common.hidden(
         (256, 256), doc="The widths of each default network's ReLU layers, which start orthogonal."
     )
+    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     actor: nn.Module | None = common.network(
         "From observations to logits, or to means before a tanh."
     )

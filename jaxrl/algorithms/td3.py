@@ -65,6 +65,7 @@ class Config(Settings, kw_only=True):
     normalize_observations: bool = common.normalize_observations(True)
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     hidden: tuple[int, ...] = common.hidden((256, 256))
+    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     actor: nn.Module | None = common.network("From observations to actions before a tanh.")
     critic: nn.Module | None = common.network("From (observations, actions in [−1, 1]) to a value.")
     batch_size: int = common.batch_size(256)

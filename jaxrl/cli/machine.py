@@ -60,7 +60,7 @@ def set_up(options: dict[str, Any], members: int) -> None:
 
 
 def _keep_compiled(folder: pathlib.Path | None) -> None:
-    if folder is None and jax.config.jax_compilation_cache_dir:
+    if folder is None and jax.config.values["jax_compilation_cache_dir"]:
         return
     if folder is None:
         try:

@@ -29,6 +29,9 @@ _LONGEST_STRETCH = 128
 # Each env's keys for acting, stepping and resetting; and the key of the turn's updates.
 _Keys = tuple[jax.Array, jax.Array]
 _Turn = Callable[[Carry, _Keys], Carry]
+# How many of some turns' keys have been used, and the carry.
+_Place = tuple[jax.Array, Carry]
+_Next = Callable[[_Place], _Place]
 
 
 def advance(
@@ -41,7 +44,7 @@ def advance(
     members would stop at different turns, and JAX then selects between two copies of the buffer.
     """
     _, period, is_certain = updating.rhythm(loop, carry)
-    collect, learn = _turns(loop, updating.learn)
+    turns = _turns(loop, updating.learn)
     is_short = period <= _LONGEST_SHORT_ROUND
     if is_short:
         block = span = _BLOCK // period * period
@@ -61,42 +64,35 @@ def advance(
         is_astray = updating.rhythm(loop, carry).wait != period
         return (left >= block) & ~control.most(is_astray)
 
-    def scan_block(keys: _Keys, carry: Carry) -> Carry:
-        if not is_short:
-            return _scan(collect, carry, take(keys, slice(block)))
-        by_round = jax.tree.map(lambda x: x.reshape(-1, period, *x.shape[1:]), keys)
-        one = functools.partial(_round_of_two, loop) if period == 2 else _round
-        return _scan(functools.partial(one, collect, learn), carry, by_round)
-
     def within_budget(carry: Carry) -> Any:
         return True if until is None else carry.finished < until
 
-    def one_by_one(turn: _Turn, keys: _Keys, end: jax.Array, *start: Any) -> Any:
-        return jax.lax.while_loop(
-            lambda now: (now[0] < end) & within_budget(now[1]),
-            lambda now: (now[0] + 1, turn(now[1], take(keys, now[0]))),
-            start,
-        )
+    def one_by_one(turn: _Next, end: jax.Array, now: _Place) -> _Place:
+        return jax.lax.while_loop(lambda now: (now[0] < end) & within_budget(now[1]), turn, now)
 
     def stretch(progress: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
         """Takes a block if one fits, and then turns until one does or the keys run out."""
         left, carry = progress
-        keys, end, taken = _keys(loop, carry, span), jnp.minimum(left, span), jnp.int32(0)
-        if has_blocks:
-            blocks = block_fits(carry, left).astype(jnp.int32)
-            carry = jax.lax.fori_loop(0, blocks, lambda _, now: scan_block(keys, now), carry)
-            taken = blocks * block
+        collect, learn = _with_keys(loop, turns, carry, span)
+        end, now = jnp.minimum(left, span), (jnp.int32(0), carry)
 
-        def goes_on(now: tuple[jax.Array, Carry]) -> jax.Array:
+        def scan_block(_: Any, now: _Place) -> _Place:
+            one = functools.partial(_round, loop, collect, learn) if is_short else collect
+            length = block // period if is_short else block
+            return jax.lax.scan(lambda now, _: (one(now), None), now, length=length)[0]
+
+        def goes_on(now: _Place) -> jax.Array:
             taken, carry = now
             return (taken < end) & within_budget(carry) & ~block_fits(carry, left - taken)
 
-        def part_of_round(now: tuple[jax.Array, Carry]) -> Any:
+        def part_of_round(now: _Place) -> _Place:
             last = now[0] + jnp.minimum(wait(now[1]), span + 1)
-            now = one_by_one(collect, keys, jnp.minimum(last - 1, end), *now)
-            return one_by_one(learn, keys, jnp.minimum(last, end), *now)
+            now = one_by_one(collect, jnp.minimum(last - 1, end), now)
+            return one_by_one(learn, jnp.minimum(last, end), now)
 
-        taken, carry = jax.lax.while_loop(goes_on, part_of_round, (taken, carry))
+        if has_blocks:
+            now = jax.lax.fori_loop(0, block_fits(carry, left).astype(jnp.int32), scan_block, now)
+        taken, carry = jax.lax.while_loop(goes_on, part_of_round, now)
         return left - taken, carry
 
     start = jnp.asarray(length, jnp.int32), carry
@@ -105,8 +101,9 @@ def advance(
 
 def steady_round(loop: Learner, carry: Carry) -> Carry:
     """One round as `advance` takes it once learning has begun, for checks of its program."""
-    keys = _keys(loop, carry, updating.rhythm(loop, carry).period)
-    return _round(*_turns(loop, updating.learn), carry, keys)
+    period = updating.rhythm(loop, carry).period
+    collect, learn = _with_keys(loop, _turns(loop, updating.learn), carry, period)
+    return _round(loop, collect, learn, (jnp.int32(0), carry))[1]
 
 
 def scan(loop: Learner, carry: Carry, length: int) -> tuple[Carry, Metrics]:
@@ -119,7 +116,9 @@ def scan(loop: Learner, carry: Carry, length: int) -> tuple[Carry, Metrics]:
     collect, learn = _turns(loop, updating.learn_if_due)
 
     def whole_round(carry: Carry) -> Carry:
-        return _round(collect, learn, carry, _keys(loop, carry, period))
+        keys = _keys(loop, carry, period)
+        carry = _scan(collect, carry, take(keys, slice(-1))) if period > 1 else carry
+        return learn(carry, take(keys, -1))
 
     def collect_some(times: jax.Array, carry: Carry) -> Carry:
         def turn(carry: Carry, own: tuple[jax.Array, _Keys]) -> Carry:
@@ -135,6 +134,7 @@ def scan(loop: Learner, carry: Carry, length: int) -> tuple[Carry, Metrics]:
         return _reported(whole_round, carry, length)
     rounds, beyond = divmod(length, period)
     first = jnp.minimum((wait - 1) % period + 1, length)
+    parts: list[tuple[Callable[[Carry], Carry], int]]
     parts = [(functools.partial(partial_round, first), 1), (whole_round, rounds - 1)]
     left = length - first - max(rounds - 1, 0) * period
     if rounds and beyond:
@@ -180,26 +180,24 @@ def _reported(
     return jax.lax.scan(one, carry, length=times)
 
 
-def _round(collect: _Turn, learn: _Turn, carry: Carry, keys: _Keys) -> Carry:
-    if len(keys[1]) > 1:
-        carry = _scan(collect, carry, take(keys, slice(-1)))
-    return learn(carry, take(keys, -1))
+def _round(loop: Learner, collect: _Next, learn: _Next, now: _Place) -> _Place:
+    """A whole round. Each kind of turn has a loop of its own, as it has outside the blocks."""
+    wait, period, _ = updating.rhythm(loop, now[1])
+    if period == 1:
+        return learn(now)
+    now = control.known_loop(lambda _, now: collect(now), period - 1, control.least(wait) - 1, now)
+    once = control.least(updating.rhythm(loop, now[1]).wait)
+    return control.known_loop(lambda _, now: learn(now), 1, once, now)
 
 
-def _round_of_two(loop: Learner, collect: _Turn, learn: _Turn, carry: Carry, keys: _Keys) -> Carry:
-    """A scan of one turn is no loop, so XLA would fuse it with the next and round it otherwise.
+def _with_keys(loop: Learner, turns: tuple[_Turn, _Turn], carry: Carry, count: int) -> list[_Next]:
+    """Has each kind of turn look its keys up among those of the next `count` turns."""
+    keys = _keys(loop, carry, count)
 
-    A CPU ignores the barrier that prevents that, and gets a loop whose length XLA cannot see.
-    """
+    def take_next(turn: _Turn, now: _Place) -> _Place:
+        return now[0] + 1, turn(now[1], take(keys, now[0]))
 
-    def looped() -> Any:
-        once = control.least(updating.rhythm(loop, carry).wait) - 1
-        return jax.lax.fori_loop(0, once, lambda i, now: collect(now, take(keys, i)), carry)
-
-    def fenced() -> Any:
-        return jax.lax.optimization_barrier(collect(carry, take(keys, 0)))
-
-    return learn(jax.lax.platform_dependent(cpu=looped, default=fenced), take(keys, 1))
+    return [functools.partial(take_next, turn) for turn in turns]
 
 
 def _scan(turn: Callable[[Carry, Any], Carry], carry: Carry, each: Any) -> Carry:

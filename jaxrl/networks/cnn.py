@@ -28,10 +28,12 @@ class CNN(nn.Module):
     Attributes:
         layers: Each convolution's channels, kernel size and stride.
         outputs: The width of the linear layer.
+        dtype: What the layers compute in, such as "bfloat16". Weights and outputs stay in float32.
     """
 
     layers: Sequence[tuple[int, int, int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
     outputs: int = 512
+    dtype: Any = None
 
     def __post_init__(self) -> None:
         self.layers = tuple((c, k, s) for c, k, s in self.layers)  # Lists are unhashable.
@@ -64,11 +66,12 @@ class CNN(nn.Module):
         x = as_floats(x.reshape(*x.shape[:3], math.prod(x.shape[3:])))
         for i, (channels, kernel, stride) in enumerate(self.layers):
             options = {"conv_general_dilated": _convolve, **torch_init(kernel**2 * x.shape[-1])}
-            layer = nn.Conv(channels, (kernel, kernel), stride, "VALID", name=str(2 * i), **options)
-            x = nn.relu(layer(x))
+            options |= {"name": str(2 * i), "dtype": self.dtype}
+            x = nn.relu(nn.Conv(channels, (kernel, kernel), stride, "VALID", **options)(x))
         x = flatten(jnp.moveaxis(x, 3, 1))
         name = str(2 * len(self.layers) + 1)
-        return nn.relu(nn.Dense(self.outputs, name=name, **torch_init(x.shape[1]))(x))
+        layer = nn.Dense(self.outputs, name=name, dtype=self.dtype, **torch_init(x.shape[1]))
+        return nn.relu(layer(x)).astype(jnp.float32)
 
 
 class Encoder(nn.Module):
@@ -92,9 +95,9 @@ class Encoder(nn.Module):
         return jnp.concatenate(features, axis=1)
 
 
-def with_encoder(head: nn.Module, spaces: PyTree) -> nn.Module:
+def with_encoder(head: nn.Module, spaces: PyTree, dtype: Any = None) -> nn.Module:
     """Puts an Encoder before a network, if the observation has an image that it can take."""
-    return nn.Sequential((Encoder(), head)) if has_image(spaces) else head
+    return nn.Sequential((Encoder(CNN(dtype=dtype)), head)) if has_image(spaces) else head
 
 
 def has_image(spaces: PyTree) -> bool:

@@ -40,6 +40,7 @@ class DecisionNetwork(nn.Module):
         discrete: Whether actions come as one-hot vectors.
         predicted_state: The size of the next-observation head, or 0 for none.
         predict_return: Whether there is a head for the next return.
+        dtype: What the transformer computes in.
     """
 
     width: int
@@ -51,6 +52,7 @@ class DecisionNetwork(nn.Module):
     discrete: bool
     predicted_state: int
     predict_return: bool
+    dtype: str | None = None
 
     def setup(self) -> None:
         width, normal = self.width, nn.initializers.normal(1)
@@ -62,7 +64,7 @@ class DecisionNetwork(nn.Module):
             else _linear(self.actions, width)
         )
         self.embed_ln = layer_norm("embed_ln")
-        self.transformer = Transformer(self.layers, self.heads)
+        self.transformer = Transformer(self.layers, self.heads, self.dtype)
         self.action_head = _linear(width, self.actions, "predict_action.0")
         self.state_head = _linear(width, self.predicted_state, "predict_state")
         self.return_head = _linear(width, 1, "predict_return")

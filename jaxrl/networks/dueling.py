@@ -1,6 +1,7 @@
 """The dueling network (Wang et al., 2016)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from flax import linen as nn
@@ -17,10 +18,12 @@ class Dueling(nn.Module):
     Attributes:
         hidden: The widths of the hidden layers.
         outputs: The number of actions.
+        dtype: As for an `MLP`. The last shared layer stays in float32 too.
     """
 
     hidden: Sequence[int]
     outputs: int
+    dtype: Any = None
 
     def __post_init__(self) -> None:
         self.hidden = tuple(self.hidden)  # A list would make the module unhashable.
@@ -30,7 +33,7 @@ class Dueling(nn.Module):
     def __call__(self, inputs: PyTree) -> jax.Array:
         shared, own = self.hidden[:-1], self.hidden[-1:]
         if shared:
-            inputs = nn.relu(MLP(shared[:-1], shared[-1], name="shared")(inputs))
-        value = MLP(own, 1, name="value")(inputs)
-        advantage = MLP(own, self.outputs, name="advantage")(inputs)
+            inputs = nn.relu(MLP(shared[:-1], shared[-1], dtype=self.dtype, name="shared")(inputs))
+        value = MLP(own, 1, dtype=self.dtype, name="value")(inputs)
+        advantage = MLP(own, self.outputs, dtype=self.dtype, name="advantage")(inputs)
         return value + advantage - advantage.mean(axis=1, keepdims=True)

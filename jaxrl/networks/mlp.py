@@ -25,11 +25,14 @@ class MLP(nn.Module):
         hidden: The widths of the hidden layers.
         outputs: The width of the last layer, which has no activation.
         activation: Applied after each hidden layer.
+        dtype: What the hidden layers compute in, such as "bfloat16". The weights and the last
+            layer stay in float32.
     """
 
     hidden: Sequence[int]
     outputs: int
     activation: Callable[[jax.Array], jax.Array] = nn.relu
+    dtype: Any = None
 
     def __post_init__(self) -> None:
         self.hidden = tuple(self.hidden)  # A list would make the module unhashable.
@@ -41,7 +44,8 @@ class MLP(nn.Module):
         for i, width in enumerate((*self.hidden, self.outputs)):
             if i > 0:
                 x = self.activation(x)
-            x = nn.Dense(width, name=str(2 * i), **torch_init(x.shape[1]))(x)
+            dtype = self.dtype if i < len(self.hidden) else None
+            x = nn.Dense(width, name=str(2 * i), dtype=dtype, **torch_init(x.shape[1]))(x)
         return x
 
 
@@ -55,6 +59,7 @@ class OrthogonalMLP(nn.Module):
         dropout: The rate after each activation, in updates.
         activation: Applied after each hidden layer.
         last_gain: The last layer's gain.
+        dtype: As for an `MLP`.
     """
 
     hidden: tuple[int, ...]
@@ -63,6 +68,7 @@ class OrthogonalMLP(nn.Module):
     dropout: float = 0.0
     activation: Callable[[jax.Array], jax.Array] = nn.relu
     last_gain: float = math.sqrt(2)
+    dtype: Any = None
 
     @nn.compact
     def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
@@ -71,8 +77,9 @@ class OrthogonalMLP(nn.Module):
             if i > 0:
                 x = nn.LayerNorm(name=f"norm{i - 1}")(x) if self.layer_norm else x
                 x = nn.Dropout(self.dropout, deterministic=not train)(self.activation(x))
-            gain = math.sqrt(2) if i < len(self.hidden) else self.last_gain
-            x = nn.Dense(width, name=str(2 * i), kernel_init=_orthogonal(gain))(x)
+            is_last = i == len(self.hidden)
+            gain, dtype = (self.last_gain, None) if is_last else (math.sqrt(2), self.dtype)
+            x = nn.Dense(width, name=str(2 * i), dtype=dtype, kernel_init=_orthogonal(gain))(x)
         return x
 
 

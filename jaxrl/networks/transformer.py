@@ -1,5 +1,6 @@
 """GPT-2's blocks, with its names and first weights, and no position embedding of their own."""
 
+import functools
 import math
 from typing import Any
 
@@ -23,10 +24,12 @@ class Transformer(nn.Module):
     Attributes:
         layers: The number of blocks.
         heads: The attention heads of each.
+        dtype: That of the blocks' products. Sums over blocks, norms and softmaxes stay in float32.
     """
 
     layers: int
     heads: int
+    dtype: Any = None
 
     @nn.compact
     def __call__(
@@ -41,7 +44,7 @@ class Transformer(nn.Module):
         earlier, own = (places[:, None] > places)[None], (places[:, None] == places)[None]
         seen = earlier & valid[:, None] | own
         for i in range(self.layers):
-            block = _Block(self.heads, name=f"h.{i}")
+            block = _Block(self.heads, self.dtype, name=f"h.{i}")
             x = block(
                 x, seen, noise and noise.at(i), wanted if i == self.layers - 1 else slice(None)
             )
@@ -50,22 +53,24 @@ class Transformer(nn.Module):
 
 class _Block(nn.Module):
     heads: int
+    dtype: Any
 
     @nn.compact
     def __call__(
         self, x: jax.Array, seen: jax.Array, noise: Dropout | None, wanted: slice
     ) -> jax.Array:
         width, tokens = x.shape[2], np.arange(x.shape[1])[wanted]
-        normed, project = layer_norm("ln_1")(x), _Projection(3 * width, name="attn.c_attn")
+        linear = functools.partial(_Projection, dtype=self.dtype)
+        normed, project = layer_norm("ln_1")(x), linear(3 * width, name="attn.c_attn")
         query, key, value = (
             project(inputs, slice(i * width, (i + 1) * width))
             for i, inputs in enumerate((normed[:, wanted], normed, normed))
         )
         mixed = self._attend(query, key, value, seen[:, wanted], noise, tokens)
-        x = x[:, wanted] + drop(noise, 1, _Projection(width, name="attn.c_proj")(mixed), tokens)
+        x = x[:, wanted] + drop(noise, 1, linear(width, name="attn.c_proj")(mixed), tokens)
 
-        inner = nn.relu(_Projection(4 * width, name="mlp.c_fc")(layer_norm("ln_2")(x)))
-        return x + drop(noise, 2, _Projection(width, name="mlp.c_proj")(inner), tokens)
+        inner = nn.relu(linear(4 * width, name="mlp.c_fc")(layer_norm("ln_2")(x)))
+        return x + drop(noise, 2, linear(width, name="mlp.c_proj")(inner), tokens)
 
     def _attend(
         self,
@@ -77,9 +82,9 @@ class _Block(nn.Module):
         tokens: NDArray[Any],
     ) -> jax.Array:
         q, k, v = (x.reshape(*x.shape[:2], self.heads, -1) for x in (query, key, value))
-        scores = jnp.einsum("bqhd,bkhd->bqhk", q, k) / math.sqrt(q.shape[3])
+        scores = jnp.einsum("bqhd,bkhd->bqhk", q, k).astype(jnp.float32) / math.sqrt(q.shape[3])
         weights = jax.nn.softmax(jnp.where(seen[:, :, None], scores, -jnp.inf))
-        mixed = jnp.einsum("bqhk,bkhd->bqhd", drop(noise, 0, weights, tokens), v)
+        mixed = jnp.einsum("bqhk,bkhd->bqhd", drop(noise, 0, weights, tokens).astype(v.dtype), v)
         return mixed.reshape(query.shape)
 
 
@@ -87,11 +92,13 @@ class _Projection(nn.Module):
     """A linear layer whose weight is (in, out) in PyTorch too. It can give some of its outputs."""
 
     outputs: int
+    dtype: Any
 
     @nn.compact
     def __call__(self, x: jax.Array, part: slice = slice(None)) -> jax.Array:
         weight = self.param("weight", nn.initializers.normal(0.02), (x.shape[-1], self.outputs))
         bias = self.param("bias", nn.initializers.zeros, (self.outputs,))
+        x, weight, bias = nn.dtypes.promote_dtype(x, weight, bias, dtype=self.dtype)
         # With all tokens along one axis, the weight's gradient is one plain product.
         rows = x.reshape(-1, x.shape[-1]) @ weight[:, part] + bias[None, part]
         return rows.reshape(*x.shape[:-1], -1)

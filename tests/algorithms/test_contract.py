@@ -120,7 +120,7 @@ def test_every_built_in_algorithm_has_a_case():
 @pytest.mark.parametrize("name", CASES)
 def test_the_contract(name):
     case = CASES[name]
-    jaxrl.testing.check_algorithm(case.algorithm, env=case.env, config=case.config, data=case.data)
+    jaxrl.testing.check_algorithm(**vars(case), strict=True)
 
 
 @pytest.mark.tiers(quick=1)

@@ -4,6 +4,7 @@ PPO plays CartPole with two tanh networks of 64-64, and no normalisation. IQL an
 papers' 256-256 and batch 256, on data of Hopper's shapes. Each function imports its own library.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -34,15 +35,15 @@ def jaxrl_ppo(envs: int, length: int, rollouts: int, how: str) -> Workload:
     return lambda: jaxrl.train(ppo, env=env, config=config, num_envs=envs, **options), steps
 
 
-def sb3_ppo(threads: int, envs: int, length: int) -> Workload:
+def sb3_ppo(threads: int, envs: int, length: int, rollouts: int) -> Workload:
     import stable_baselines3
-    import torch
     from stable_baselines3.common.env_util import make_vec_env
 
-    torch.set_num_threads(threads)
+    machine.torch_device(threads)
     sizes = {"n_steps": length, "n_epochs": EPOCHS, "batch_size": envs * length // MINIBATCHES}
     model = stable_baselines3.PPO("MlpPolicy", make_vec_env("CartPole-v1", envs), seed=0, **sizes)
-    return lambda: model.learn(envs * length, reset_num_timesteps=False), envs * length
+    steps = envs * length * rollouts
+    return lambda: model.learn(steps, reset_num_timesteps=False), steps
 
 
 def rejax_ppo(envs: int, length: int, rollouts: int) -> Workload:
@@ -126,6 +127,31 @@ def gymnax_rollouts(envs: int, length: int) -> Workload:
     def one_env(key: jax.Array) -> Any:
         start_key, key = jax.random.split(key)
         return jax.lax.scan(step, env.reset(start_key, params), jax.random.split(key, length))[1]
+
+    run, keys = jax.jit(jax.vmap(one_env, out_axes=1)), jax.random.split(jax.random.key(0), envs)
+    return lambda: jax.block_until_ready(run(keys)), envs * length
+
+
+def gymnax_drawn_rollouts(envs: int, length: int) -> Workload:
+    """With all actions and first states drawn before the scan. The draws are timed too."""
+    import gymnax
+    import jax
+
+    env, params = gymnax.make("CartPole-v1")
+
+    def step(carry: Any, drawn: Any) -> Any:
+        (observation, state), (action, fresh) = carry, drawn
+        following, state, reward, terminated, _ = env.step_env(None, state, action, params)
+        truncated = env.is_truncated(state, params)
+        choose = functools.partial(jax.lax.select, terminated | truncated)
+        row = observation, action, following, reward, terminated, truncated
+        return jax.tree.map(choose, fresh, (following, state)), row
+
+    def one_env(key: jax.Array) -> Any:
+        start_key, action_key, reset_key = jax.random.split(key, 3)
+        actions = jax.random.randint(action_key, (length,), 0, env.num_actions)
+        fresh = jax.vmap(env.reset_env, (0, None))(jax.random.split(reset_key, length), params)
+        return jax.lax.scan(step, env.reset(start_key, params), (actions, fresh))[1]
 
     run, keys = jax.jit(jax.vmap(one_env, out_axes=1)), jax.random.split(jax.random.key(0), envs)
     return lambda: jax.block_until_ready(run(keys)), envs * length

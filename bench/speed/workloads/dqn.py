@@ -7,6 +7,7 @@ the squared error. Each function imports its own library, as they live in differ
 
 from typing import Any
 
+from bench.harness import machine
 from bench.harness.race import Workload, whole_train
 
 LEARNING_RATE, DISCOUNT, TARGET_PERIOD, MAX_GRAD_NORM = 1e-3, 0.99, 250, 10.0
@@ -99,6 +100,19 @@ def jaxrl_seeds(
     return lambda: [jaxrl.train(dqn, **options, **call) for call in calls], steps * seeds
 
 
+def jaxrl_host_seeds(steps: int, seeds: int, one_by_one: bool = False) -> Workload:
+    """The same in gymnasium's CartPole, on one device."""
+    import gymnasium
+
+    import jaxrl
+    from jaxrl.algorithms import dqn
+
+    options = {"env": lambda: gymnasium.make("CartPole-v1"), "config": jaxrl_config()}
+    options |= {"steps": steps, "eval_every": steps, "eval_episodes": 0, "progress": False}
+    calls = [{"seed": seed} for seed in range(seeds)] if one_by_one else [{"seeds": seeds}]
+    return lambda: [jaxrl.train(dqn, **options, **call) for call in calls], steps * seeds
+
+
 def _learn(library: Any, steps: int, width: int, **settings: Any) -> Workload:
     model = library.DQN(
         "MlpPolicy",
@@ -120,9 +134,8 @@ def _learn(library: Any, steps: int, width: int, **settings: Any) -> Workload:
 
 def sb3(threads: int, **settings: Any) -> Workload:
     import stable_baselines3
-    import torch
 
-    torch.set_num_threads(threads)
+    machine.torch_device(threads)
     return _learn(stable_baselines3, max_grad_norm=MAX_GRAD_NORM, **settings)
 
 
@@ -133,8 +146,11 @@ def sbx(**settings: Any) -> Workload:
 
 
 def rejax(
-    steps: int, width: int, batch_size: int, buffer_size: int, seeds: int | None = None
+    steps: int, width: int, batch_size: int, buffer_size: int, seeds: int = 0, devices: int = 1
 ) -> Workload:
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", devices)
     import rejax
 
     algorithm = rejax.DQN.create(
@@ -159,16 +175,20 @@ def rejax(
     return rejax_workload(algorithm.replace(agent=agent), steps, seeds)
 
 
-def rejax_workload(algorithm: Any, steps: int, seeds: int | None = None) -> Workload:
+def rejax_workload(algorithm: Any, steps: int, seeds: int = 0) -> Workload:
+    """Seeds are spread over all devices, as `jaxrl.train` spreads them."""
     import jax
 
     algorithm = algorithm.replace(eval_callback=lambda *_: ())
     each, key = jax.vmap if seeds else lambda function: function, jax.random.PRNGKey(0)
     state = each(algorithm.init_state)(jax.random.split(key, seeds) if seeds else key)
     # Its settings are constants here, which lets XLA drop the branch for double DQN.
-    train = (
-        jax.jit(each(lambda state: algorithm.train(train_state=state)[0])).lower(state).compile()
-    )
+    train = each(lambda state: algorithm.train(train_state=state)[0])
+    if seeds and jax.device_count() > 1:
+        mesh, rows = jax.sharding.Mesh(jax.devices(), ("seeds",)), jax.P("seeds")
+        train = jax.shard_map(train, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+        state = jax.device_put(state, jax.NamedSharding(mesh, rows))
+    train = jax.jit(train).lower(state).compile()
 
     def advance() -> None:
         nonlocal state

@@ -6,6 +6,7 @@ Each function imports its own library, as they live in different environments.
 
 from typing import Any
 
+from bench.harness import machine
 from bench.harness.race import Workload, whole_train
 
 LEARNING_RATE, DISCOUNT, TARGET_RATE = 3e-4, 0.99, 0.005
@@ -67,9 +68,8 @@ def _learn(library: Any, env: str, steps: int) -> Workload:
 
 def sb3(threads: int, env: str, steps: int) -> Workload:
     import stable_baselines3
-    import torch
 
-    torch.set_num_threads(threads)
+    machine.torch_device(threads)
     return _learn(stable_baselines3, env, steps)
 
 

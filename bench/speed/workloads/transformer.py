@@ -34,13 +34,13 @@ def _gymnasium(env: str) -> Any:
     return gymnasium.make(env, max_episode_steps=EPISODE_STEPS, **options)
 
 
-def _jaxrl(env: str) -> tuple[Any, Any]:
+def _jaxrl(env: str, dtype: str = "float32") -> tuple[Any, Any]:
     import jax
 
     import jaxrl
     from jaxrl.algorithms import decision_transformer as dt
 
-    episodes, config = _episodes(env), dt.Config(return_scale=1000)
+    episodes, config = _episodes(env), dt.Config(return_scale=1000, compute_dtype=dtype)
     columns = {key[:-1]: np.concatenate([e[key] for e in episodes]) for key in episodes[0]}
     data = jaxrl.data.Episodes.from_arrays(**columns, lengths=[len(e["rewards"]) for e in episodes])
     loop = jaxrl.loops.Offline(dt, data, config)
@@ -57,10 +57,10 @@ def _torch(env: str, threads: int) -> tuple[Any, Any, Any]:
     return reference, model, reference.Dataset(_episodes(env), settings)
 
 
-def jaxrl_updates(steps: int) -> Workload:
+def jaxrl_updates(steps: int, dtype: str = "float32") -> Workload:
     import jax
 
-    loop, carry = _jaxrl("Hopper-v5")
+    loop, carry = _jaxrl("Hopper-v5", dtype)
     held = [carry]
 
     def advance() -> None:

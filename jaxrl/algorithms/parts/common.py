@@ -80,6 +80,10 @@ loss = _shared(
 
 # Networks.
 hidden = _shared("The widths of each default network's ReLU layers.", low=1, static=True)
+compute_dtype = _shared(
+    "What the default networks' hidden layers compute in. Weights and outputs stay in float32.",
+    static=True,
+)
 scale_observations = _shared(
     "Whether observations that have finite bounds are mapped onto [−1, 1] first.", static=True
 )

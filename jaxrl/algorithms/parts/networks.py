@@ -39,10 +39,18 @@ def network(
         default: The default network's class.
         types: The fitted types of a table's features.
     """
-    module = getattr(config, name, None) or with_encoder(default(config.hidden, outputs), spaces)
+    if (module := getattr(config, name, None)) is None:
+        head, dtype = default(config.hidden, outputs), compute_dtype(config)
+        module = with_encoder(head.clone(dtype=dtype) if dtype else head, spaces, dtype)
     demand = f"{name} must give {_MEANINGS.get(name, 'one value per row')}"
     scale = getattr(config, "scale_observations", False)
     return Function.of(params, module, spaces, scale, outputs, demand, types)
+
+
+def compute_dtype(config: Any) -> str | None:
+    """The `dtype` of default networks: None leaves them in float32."""
+    chosen = getattr(config, "compute_dtype", "float32")
+    return None if chosen == "float32" else chosen
 
 
 def actor(config: Any, spec: Spec, params: PyTree, default: Any = MLP) -> Function:

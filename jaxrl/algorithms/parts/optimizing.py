@@ -144,7 +144,8 @@ def _as_one_vector(config: Any, params: PyTree) -> tuple[Callable[..., Any], Cal
         return (lambda tree: tree), (lambda tree: tree)
 
     def is_like_params(tree: PyTree) -> bool:
-        return bool(jax.tree.structure(tree) == structure)
+        own: Any = jax.tree.structure(tree)
+        return bool(own == structure)
 
     def join(tree: PyTree) -> PyTree:
         return ravel_pytree(tree)[0] if is_like_params(tree) else tree

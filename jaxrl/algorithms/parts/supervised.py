@@ -11,13 +11,13 @@ import optax
 from flax import linen as nn
 
 from jaxrl._helpers import sharding
-from jaxrl.algorithms.parts import optimizing
+from jaxrl.algorithms.parts import networks, optimizing
 from jaxrl.algorithms.parts.actions import encode_action
 from jaxrl.algorithms.parts.observations import batched, blank_inputs
 from jaxrl.data import Window
 from jaxrl.data.steps import where
 from jaxrl.networks import Encoder, calling
-from jaxrl.networks.cnn import has_image
+from jaxrl.networks.cnn import CNN, has_image
 from jaxrl.networks.distributions import allowed
 from jaxrl.networks.mlp import flatten
 from jaxrl.types import Box, Discrete, PyTree, Spec
@@ -63,7 +63,8 @@ def cleaned(space: Box | Discrete, batch: Window) -> Window:
 
 
 def _encoder(spec: Spec, config: Any) -> nn.Module | None:
-    return config.encoder or (Encoder() if has_image(spec.observation) else None)
+    default = Encoder(CNN(dtype=networks.compute_dtype(config)))
+    return config.encoder or (default if has_image(spec.observation) else None)
 
 
 def action_losses(

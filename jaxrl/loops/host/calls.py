@@ -178,7 +178,7 @@ def _absorb(loop: Learner, carry: Carry, rows: Transition, learn: learner.Learn 
     return carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
 
 
-def _keys(carry: Carry, question: Question) -> jax.Array:
+def _keys(carry: Any, question: Question) -> jax.Array:
     return jax.random.wrap_key_data(question.words, dtype=carry.key.dtype)
 
 

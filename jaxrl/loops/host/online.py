@@ -196,8 +196,8 @@ class HostRun:
 class _Keys:
     """The members' keys for each turn, as words on the host."""
 
-    def __init__(self, keys: jax.Array, count: int) -> None:
-        words = np.array(jax.random.key_data(keys))  # A copy, as the carry's own are donated.
+    def __init__(self, keys: Any, count: int) -> None:
+        words: Any = np.array(jax.random.key_data(keys))  # A copy, as the carry is donated.
         self._keys = jax.random.wrap_key_data(words, dtype=keys.dtype)
         self._count, self._block = count, -1
 

@@ -1,0 +1,1 @@
+"""One short command that tries jaxrl on an accelerator."""
