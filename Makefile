@@ -21,7 +21,7 @@ export UV
 PYTEST = $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow test-all test-newer test-gymnax test-wheel test-floors
-.PHONY: lint docs notebooks bench bench-learning
+.PHONY: lint docs notebooks bench bench-accelerator bench-learning
 
 # Several seeds, because about one DQN run in eight ends on a poor policy.
 demo: $(VENV)/.with-plot
@@ -84,6 +84,10 @@ bench: $(VENV)/.with-bench .venv-peers/.ready
 	$(MAKE) PYTHON=$(NEWER) VENV=.venv-newer .venv-newer/.with-test
 	$(foreach venv,$(VENV) .venv-peers .venv-gymnax .venv-newer,$(call accelerate,$(venv)))
 	$(VENV)/bin/python -m bench speed $(FLAGS)
+
+bench-accelerator: $(VENV)/.with-dev
+	$(call accelerate,$(VENV))
+	$(VENV)/bin/python -m bench.accelerator $(FLAGS)
 
 bench-learning: $(VENV)/.with-bench
 	$(VENV)/bin/python -m bench learning $(FLAGS)

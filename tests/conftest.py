@@ -14,8 +14,7 @@ os.environ["SDL_VIDEODRIVER"] = "dummy"
 _EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _EMITTERS)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-_PRECISION = os.environ.get("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # GPUs default to TF32.
-jax.config.update("jax_default_matmul_precision", _PRECISION)
+jax.config.update("jax_default_matmul_precision", "highest")  # GPUs default to TF32.
 jax.devices()  # Fixes the CPU at one device, whatever a test asks of the command.
 gc.set_threshold(100_000)  # Tracing makes many objects, so collect less often.
 

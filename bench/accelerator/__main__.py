@@ -17,6 +17,7 @@ from bench.harness import machine
 from bench.harness.report import markdown
 
 _ROOT = pathlib.Path(__file__).parents[2]
+PARITY = [x.stem.removeprefix("test_") for x in sorted(_ROOT.glob("tests/parity/test_*.py"))]
 _PRECISIONS = ("highest", "default")
 _KERNELS = {"deterministic": "--xla_gpu_deterministic_ops=true", "default": ""}
 # The share of the time that the checks may take, so that the races get the rest.
@@ -33,10 +34,14 @@ class Outcome:
 
     @property
     def verdict(self) -> str:
-        return {0: "passes", None: "**out of time**"}.get(self.status, "**fails**")
+        """A check may print its own."""
+        if self.status is None:
+            return "**out of time**"
+        own = self.output.strip()
+        return f"**{own or 'fails'}**" if self.status else own or "passes"
 
     def details(self, title: str) -> str:
-        lines = "\n".join((self.errors + self.output).strip().splitlines()[-40:])
+        lines = "\n".join(self.errors.strip().splitlines()[-40:])
         return f"### {title}\n\n````text\n{lines}\n````\n" if self.status else ""
 
 
@@ -62,20 +67,16 @@ def checks(deadline: float, small: bool) -> tuple[str, str, bool]:
     """Their tables, the failures' output, and whether all pass in the first column's setting."""
 
     def parity(name: str, precision: str) -> Outcome:
-        options = ["-q", "--tb=line", "-p", "no:cacheprovider", "-k", "not the_reference"]
-        options += ["-m", "not slow" if small else ""]
-        arguments = ["pytest", f"tests/parity/test_{name}.py", *options]
-        flags = {} if small else {"XLA_FLAGS": os.environ.get("XLA_FLAGS", "")}  # Not the suite's.
-        return run(arguments, deadline, JAX_DEFAULT_MATMUL_PRECISION=precision, **flags)
+        arguments = ["bench.accelerator.parts", "parity", name, *["--small"] * small]
+        return run(arguments, deadline, JAX_DEFAULT_MATMUL_PRECISION=precision)
 
     def resume(name: str, kernels: str) -> Outcome:
         flags = f"{os.environ.get('XLA_FLAGS', '')} {_KERNELS[kernels]}".strip()
         arguments = ["bench.accelerator.parts", "resume", name, *["--small"] * small]
         return run(arguments, deadline, XLA_FLAGS=flags)
 
-    tested = [x.stem.removeprefix("test_") for x in sorted(_ROOT.glob("tests/parity/test_*.py"))]
     tables = [
-        ("parity with PyTorch", "precision", parity, tested, _PRECISIONS),
+        ("parity with PyTorch", "precision", parity, PARITY, _PRECISIONS),
         ("resuming bit for bit", "kernels", resume, list(RESUMED), tuple(_KERNELS)),
     ]
     # The first column is what jaxrl promises, so it goes first.

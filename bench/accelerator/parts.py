@@ -3,6 +3,9 @@
 import sys
 from typing import Any
 
+import numpy as np
+
+from bench.accelerator import parity
 from bench.accelerator.workloads import ROLLOUT_STEPS
 from bench.harness import machine, report
 from bench.harness.race import Entry, race
@@ -24,7 +27,7 @@ def resume(name: str, small: bool) -> None:
 
 
 def races(name: str, small: bool) -> None:
-    """The first row is one seed in float32. Times are for each seed's step in each env."""
+    """The first row is one seed in float32. Steps are summed over seeds and envs."""
     seeds, envs = ((4,), (64,)) if small else ((64, 1024), (256, 4096))
 
     def loop(turns: int, **sizes: Any) -> Entry:
@@ -56,8 +59,21 @@ def races(name: str, small: bool) -> None:
         if name == "dqn":
             updates = Entry("bench.accelerator.workloads:torch_dqn_updates", {"turns": 256})
             entries["PyTorch, its updates alone"] = updates
-    report.compare(title, race(entries, rounds=3, together=True))
+    times = race(entries, rounds=3, together=True)
+    report.table(
+        [title, "steps per second", "÷ the first row's", "first round, s"],
+        [
+            [
+                label,
+                report.spread(np.divide(1e6, own), digits=int(name == "transformer")),
+                report.spread(np.divide(times["jaxrl"], own), 2),
+                f"{own.first_round:.0f}",
+            ]
+            for label, own in times.items()
+        ],
+    )
 
 
 if __name__ == "__main__":
-    {"resume": resume, "races": races}[sys.argv[1]](sys.argv[2], "--small" in sys.argv)
+    part = {"parity": parity.run, "resume": resume, "races": races}[sys.argv[1]]
+    part(sys.argv[2], "--small" in sys.argv)
