@@ -69,6 +69,7 @@ def at_a_prompt():
             os.kill(os.getpid(), signal.SIGINT)
         return advance(loop, carry, length, *others)
 
+    interrupted.lower = advance.lower
     compiled.advance, saving.Saver.save = interrupted, hurried
     run = train(**LONG)
     assert run.interrupted and 0 < run.steps < 50  # noqa: PT018
@@ -104,7 +105,7 @@ def four_devices(out):
         return advance(*arguments)
 
     def layout_of(**options):
-        compiled.advance = spied
+        compiled.advance, spied.lower = spied, advance.lower
         run, (mesh, program) = train(**options), held.pop()
         return run, tuple(mesh.shape.values()), "all-reduce" in program
 

@@ -255,6 +255,7 @@ class TestResuming:
                 signal.raise_signal(signal.SIGINT)
             return carry
 
+        interrupted.lower = advance.lower
         with monkeypatch.context() as patch:
             patch.setattr(seeding, "advance", interrupted)
             with pytest.raises(KeyboardInterrupt):
@@ -265,6 +266,7 @@ class TestResuming:
     def test_the_first_call_after_a_quick_warmup_is_short(self, monkeypatch):
         advance, lengths = seeding.advance, []
         monkeypatch.setattr(seeding, "advance", lambda *x: lengths.append(x[2]) or advance(*x))
+        seeding.advance.lower = advance.lower
         train_spy(steps=6000, eval_every=6000, warmup=5000)
         assert lengths[np.cumsum(lengths).tolist().index(5000) + 1] == 8
 
