@@ -16,6 +16,7 @@ from jaxrl._helpers.checks import check_choice, is_key
 from jaxrl._helpers.programs import Program
 from jaxrl._helpers.trees import take
 from jaxrl.data import Episodes
+from jaxrl.data.buffers.timing import when_ready
 from jaxrl.envs.registry import resolve
 from jaxrl.experiment.exporting import export
 from jaxrl.experiment.training import train
@@ -193,6 +194,32 @@ def _accelerators(case: _Case) -> None:
     jax.export.export(jax.jit(run), platforms=["cuda", "tpu"])(leaves, 100)
 
 
+def _buffer(case: _Case) -> None:
+    """A buffer's `when_ready`, if it has one, must foretell its `ready` at any time."""
+    if case.data is not None:
+        return
+    loop = case.loop()
+    carry = case.carry(loop)
+    buffer, count = learner.buffer_of(loop, carry.state), loop.num_envs
+    if (promise := when_ready(buffer, carry.buffer, count)) is None:
+        return
+    rows = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), loop._rows(carry.state))
+
+    def add(stored: PyTree, _: None) -> tuple[PyTree, Any]:
+        after = buffer.add(stored, rows)
+        said: Any = when_ready(buffer, stored, count)
+        return after, (said[0], buffer.ready(after))
+
+    first, period = int(promise[0]), promise[1]
+    adds = np.arange(1, max(first, 1) + 2 * period + 1)
+    said, ready = jax.device_get(jax.lax.scan(add, carry.buffer, length=len(adds))[1])
+    due = adds[(adds >= first) & ((adds - first) % period == 0)]
+    assert np.array_equal(due, adds[ready]), f"it is ready after {adds[ready]} adds, not {due}"
+    for done in range(due[-1]):
+        left = due[due > done][0] - done
+        assert said[done] == left, f"after {done} adds, `first` is {said[done]} and not {left}"
+
+
 def _scanned(case: _Case) -> None:
     """Once learning has begun, a round must have no `cond` and no loop of unknown length, as a GPU
     waits for the host at each. Use `jnp.where`, and `lax.scan`."""
@@ -288,7 +315,7 @@ _CHECKS: dict[str, Callable[[_Case], None]] = {
     check.__name__[1:]: check
     for check in (
         *(_init, _update, _compiles_once, _sweep, _keys, _accelerators, _policy, _resume),
-        _scanned,
+        *(_buffer, _scanned),
     )
 }
 CHECKS = tuple(_CHECKS)

@@ -4,13 +4,14 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 
 import jax
 import pytest
 
 import jaxrl
 from jaxrl.algorithms import dilo, dqn, tuned
-from jaxrl.cli import main
+from jaxrl.cli import machine, main
 from tests.datasets import counter, random_episodes
 from tests.helpers import TINY_DILO, assert_identical
 from tools.samples import SAMPLES
@@ -174,3 +175,25 @@ def test_bad_input_gets_a_message_and_status_2(arguments, message, capsys):
         main(arguments.split())
     assert exit.value.code == 2
     assert message in capsys.readouterr().err
+
+
+def test_compiled_programs_are_kept_in_the_users_cache_unless_told_otherwise(tmp_path, monkeypatch):
+    def settings(known=None, **flags):
+        made = {}
+        config = types.SimpleNamespace(
+            values={"jax_compilation_cache_dir": known}, update=made.__setitem__
+        )
+        monkeypatch.setattr(machine, "jax", types.SimpleNamespace(config=config))
+        machine.set_up(vars(machine.Machine(**flags)).copy(), members=1)
+        return made.get("jax_compilation_cache_dir"), made.get("jax_enable_compilation_cache", True)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert settings() == (str(tmp_path / "jaxrl"), True)
+    assert settings(known="elsewhere") == (None, True)
+    assert settings(known="elsewhere", compile_cache=tmp_path) == (str(tmp_path), True)
+    assert settings(keep_compiled=False) == (None, False)
+    with pytest.raises(ValueError, match="not both"):
+        settings(keep_compiled=False, compile_cache=tmp_path)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert settings() == (None, True)

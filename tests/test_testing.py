@@ -47,6 +47,11 @@ class Moody(ReplayBuffer):
         return state.size % 3 == 0
 
 
+class Hasty(ReplayBuffer):
+    def when_ready(self, state, count):
+        return jnp.int32(1), 1
+
+
 def on_host(state):
     return state.replace(updates=jax.pure_callback(np.negative, jax.typeof(state.updates), 1))
 
@@ -70,6 +75,7 @@ FAULTS = [
     ("policy", {"policy": lambda state, explore: Boastful(0 * state.action)}),
     ("policy", {"policy": spy.policy}),  # It explores with the action 99.
     ("resume", after(lambda s: s.replace(action=jax.pure_callback(tick, jax.typeof(s.action), 1)))),
+    ("buffer", {"buffer": lambda config, spec: Hasty(10, 7)}),
     ("scanned", after(lambda s: jax.lax.cond(s.updates > 3, lambda: twice(s), lambda: s))),
     ("scanned", after(lambda s: jax.lax.fori_loop(0, s.updates, lambda _, s: twice(s), s))),
     ("scanned", after(lambda s: s.replace(action=doubled(s.action)))),

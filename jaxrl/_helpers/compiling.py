@@ -3,6 +3,8 @@
 import concurrent.futures
 from typing import Any
 
+import jax
+
 
 class Compiler:
     """Compiles jitted functions in the background, so that calling them later compiles nothing."""
@@ -12,6 +14,8 @@ class Compiler:
 
     def start(self, function: Any, *args: Any) -> None:
         """Takes what the call will, or its shapes. It traces here, where JAX's settings hold."""
+        if jax.config.values["jax_disable_jit"]:  # Scans would be unrolled, and never used.
+            return
         lowered, pool = function.lower(*args), concurrent.futures.ThreadPoolExecutor(1)
         self._tasks.append(pool.submit(lowered.compile))
         pool.shutdown(wait=False)

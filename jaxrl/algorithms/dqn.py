@@ -4,7 +4,7 @@
     y    = r + γ · (1 − terminated) · Q̄(s′, a*)
     loss = mean ℓ(Q(s, a), y)
 
-Q̄ is the target network, so y does not change with the weights that are learned.
+Q̄ is the target network, and no gradient of the loss flows through y.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ from jaxrl.algorithms.parts.observations import with_feature_types
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.policies import EpsilonGreedy, best, exploring
 from jaxrl.algorithms.parts.schedules import count, exponential, linear
-from jaxrl.algorithms.parts.targets import move_target_if_due, td_target
+from jaxrl.algorithms.parts.targets import move_target_if_due, td_target, uncut
 from jaxrl.data.sampling import decisions
 from jaxrl.networks import MLP, Dueling
 from jaxrl.networks.distributions import pick
@@ -165,7 +165,8 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     absolute error. All are from before the step.
     """
     dropout_key = jax.random.fold_in(state.key, state.updates)
-    grads, metrics = jax.grad(loss, has_aux=True)(state.params, state, batch, dropout_key)
+    gradient = jax.grad(uncut(state.config, loss), has_aux=True)
+    grads, metrics = gradient(state.params, state, batch, dropout_key)
     state = optimizing.step(state, grads, optimizing.decayed(state), clip_epsilon=0)
     state = state.replace(updates=optax.safe_increment(state.updates))
     if state.config.target_unit == "updates":

@@ -27,7 +27,7 @@ from jaxrl.algorithms.parts.initializing import initializer
 from jaxrl.algorithms.parts.observations import Normalizer, normalized, with_statistics
 from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.targets import move_targets, td_target
+from jaxrl.algorithms.parts.targets import bootstrapped, move_targets
 from jaxrl.data.sampling import decisions
 from jaxrl.settings import Settings, setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
@@ -172,7 +172,7 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     key, actor_key, value_key, *critic_keys = jax.random.split(state.key, 5)
 
     next_value = _v(state, state.params["value"], batch.next_observation)
-    losses, qs, y = {}, {}, td_target(batch, config.discount, next_value)
+    losses, qs, y = {}, {}, bootstrapped(batch, config.discount, next_value)
     for name, q_key in zip(_CRITICS, critic_keys, strict=True):
         state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
     metrics = off_policy.critic_metrics(losses, qs, y)

@@ -33,7 +33,7 @@ from jaxrl.algorithms.parts.observations import Normalizer, input_spaces, normal
 from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.policies import best, softened
-from jaxrl.algorithms.parts.targets import future, move_targets, td_target
+from jaxrl.algorithms.parts.targets import future, move_targets, td_target, uncut
 from jaxrl.data import DecisionSampler, Episodes
 from jaxrl.data.sampling import decisions
 from jaxrl.networks import MLP, Categorical, Dueling
@@ -238,7 +238,7 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     """
     config, rate = state.config, optimizing.decayed(state)
     dropout_key = jax.random.fold_in(state.key, state.updates)
-    state, (_, metrics) = descend(state, "q", rate, loss, batch, dropout_key)
+    state, (_, metrics) = descend(state, "q", rate, uncut(config, loss), batch, dropout_key)
 
     rows = _one_step(state, batch)
     if config.learn_models:

@@ -29,7 +29,7 @@ from jaxrl.algorithms.parts.batches import check_shape, check_transitions
 from jaxrl.algorithms.parts.initializing import initializer
 from jaxrl.algorithms.parts.observations import Normalizer, normalized
 from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.targets import carried, running_sums, td_target
+from jaxrl.algorithms.parts.targets import carried, running_sums, td_target, uncut
 from jaxrl.data import RecentBuffer
 from jaxrl.data.sampling.orders import shuffles
 from jaxrl.networks.distributions import check_bounded, pick
@@ -234,7 +234,7 @@ def update(
     if config.normalize_rewards:
         square = (1 - share) * state.reward_square + share * _reward_square(config, batch)
         state = state.replace(reward_square=square)
-    advantage, value = advantages(state, batch)
+    advantage, value = uncut(config, advantages)(state, batch)
     if config.normalize_observations:  # Only now, since V was learned with the old statistics.
         state = state.replace(normalizer=state.normalizer.toward(state.spec, batch, share))
     target, rate = advantage + value, optimizing.decayed(state)

@@ -32,7 +32,7 @@ from jaxrl.algorithms.parts.observations import with_feature_types
 from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.policies import SquashedPolicy
-from jaxrl.algorithms.parts.targets import move_targets, td_target
+from jaxrl.algorithms.parts.targets import move_targets, td_target, uncut
 from jaxrl.data.sampling import decisions
 from jaxrl.networks import SquashedNormal
 from jaxrl.networks.distributions import to_unit
@@ -212,7 +212,7 @@ def update(
     key, noise_key, actor_key, value_key, *critic_keys = jax.random.split(state.key, 4 + len(names))
     next_noise, noise = checked_noise(noise, noise_key, (2, *batch.action.shape))
 
-    losses, qs, y = {}, {}, critic_target(state, batch, next_noise)
+    losses, qs, y = {}, {}, uncut(config, critic_target)(state, batch, next_noise)
     for name, q_key in zip(names, critic_keys, strict=True):
         state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
     metrics = off_policy.critic_metrics(losses, qs, y)

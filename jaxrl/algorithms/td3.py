@@ -29,7 +29,7 @@ from jaxrl.algorithms.parts.observations import Normalizer, normalized, with_sta
 from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.schedules import countdown
-from jaxrl.algorithms.parts.targets import move_targets, td_target
+from jaxrl.algorithms.parts.targets import move_targets, td_target, uncut
 from jaxrl.data import Decision
 from jaxrl.data.sampling import decisions
 from jaxrl.settings import Settings, setting
@@ -187,7 +187,7 @@ def update(
     key, noise_key, actor_key, *critic_keys = jax.random.split(state.key, 5)
     noise = checked_noise(noise, noise_key, batch.action.shape)
 
-    losses, qs, y = {}, {}, critic_target(state, batch, noise)
+    losses, qs, y = {}, {}, uncut(config, critic_target)(state, batch, noise)
     for name, q_key in zip(_CRITICS, critic_keys, strict=True):
         state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
     metrics = off_policy.critic_metrics(losses, qs, y)

@@ -39,6 +39,8 @@ def set_up(options: dict[str, Any], members: int) -> None:
     cache = options.pop("compile_cache")
     if options.pop("keep_compiled"):
         _keep_compiled(cache)
+    elif cache is not None:
+        raise ValueError("give --compile-cache or --no-keep-compiled, and not both")
     else:
         jax.config.update("jax_enable_compilation_cache", False)
     # Each step of a gymnasium env waits for its action, so another thread could only delay it.

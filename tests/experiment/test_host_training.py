@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.envs.toy_text import TaxiEnv
+from gymnasium.vector import VectorWrapper
 
 import jaxrl
 from jaxrl import cli
@@ -255,7 +256,7 @@ class TestSeeds:
 
             def make():
                 own = functools.partial(Counter, next(made))
-                return gymnasium.vector.VectorWrapper(vector("sync", "NextStep", [own]))
+                return VectorWrapper(vector("sync", "NextStep", [own]))
 
             return train_spy(make, seeds=len(lengths), eval_episodes=0, eval_every=12)
 
@@ -263,6 +264,24 @@ class TestSeeds:
         for i, length in enumerate((2, 5)):
             assert both.latest[i]["episodes"] == 12 // length
             assert_close(member(both.state, i), member(run(length).state, 0))
+
+    def test_a_policys_memory_stays_while_another_seed_waits(self):
+        class Counting(jaxrl.Policy):
+            def initial_memory(self):
+                return 0
+
+            def act(self, memory, key, timestep):
+                return memory + 1, memory, 0.0
+
+        class Remembering(probes.Spy):
+            def policy(self, state, *, explore=False):
+                return Counting()
+
+        envs = [Counter(length, action_space=spaces.Discrete(9)) for length in (2, 5)]
+        made = (VectorWrapper(vector("sync", "NextStep", [lambda env=env: env])) for env in envs)
+        options = {"seeds": 2, "steps": 10, "eval_episodes": 0, "progress": False}
+        jaxrl.train(Remembering(), env=made.__next__, **options)
+        assert [env.actions for env in envs] == [[0, 1] * 5, [0, 1, 2, 3, 4] * 2]
 
     def test_those_that_were_saved_at_different_steps_resume(self, tmp_path, monkeypatch):
         """As seeds on several devices may be, after an error."""

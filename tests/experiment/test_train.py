@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl._helpers.compiling import Compiler
 from jaxrl.algorithms import dqn, sac, tuned
 from jaxrl.envs import TimeLimit
 from jaxrl.envs.registry import BUILT_IN
@@ -327,3 +328,13 @@ def test_bad_arguments_are_named_before_anything_is_compiled_or_written(
         train(**{"out": tmp_path / "run"} | options)
     assert compilations == []
     assert os.listdir(tmp_path) == []
+
+
+def test_what_is_compiled_ahead_is_used_and_with_jit_turned_off_nothing_is(compilations):
+    with jax.disable_jit():
+        Compiler().start(jax.jit(lambda: pytest.fail("it was traced")))
+    compiler, double = Compiler(), jax.jit(lambda x: 2 * x)
+    compiler.start(double, jax.ShapeDtypeStruct((3,), np.float32))
+    compiler.wait()
+    assert double(np.ones(3, np.float32)).tolist() == [2, 2, 2]
+    assert len(compilations) == 1

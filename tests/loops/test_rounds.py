@@ -132,3 +132,27 @@ def test_only_turns_that_are_due_reach_the_update():
     loop = Online(algorithm, probes.Counter(), warmup=50, update_every=4)
     jax.block_until_ready(loop.run(start_loop(loop, probes.spy.Config(), algorithm=algorithm), 200))
     assert [int(observed) + 1 for observed in made] == list(range(52, 201, 4))
+
+
+class EveryThird(jaxrl.data.ReplayBuffer):
+    def ready(self, state):
+        return state.size % 3 == 0
+
+
+@pytest.mark.parametrize("period", [None, 3, 0, jnp.int32(3)], ids=repr)
+def test_a_users_buffer_gets_its_updates_with_or_without_a_promise(period):
+    class Promising(EveryThird):
+        def when_ready(self, state, count):
+            return 3 - state.size % 3, period
+
+    class Own(probes.Spy):
+        def buffer(self, config, spec):
+            return (EveryThird if period is None else Promising)(1000, 1)
+
+    loop = Online(algorithm := Own(), probes.Counter())
+    carry = start_loop(loop, probes.spy.Config(), algorithm=algorithm)
+    if period is None or repr(period) == "3":
+        assert loop.run(carry, 200)[0].state.updates == 66
+    else:
+        with pytest.raises((TypeError, ValueError), match="when_ready"):
+            loop.run(carry, 200)

@@ -19,6 +19,7 @@ from tests.helpers import (
     TINY_SAC,
     assert_close,
     assert_identical,
+    random_batch,
     start_loop,
 )
 from tests.probes import spy
@@ -108,13 +109,25 @@ def test_the_slope_in_the_learning_rate_passes_through_the_targets(optimizer):
 
 @pytest.mark.slow
 def test_adam_has_a_slope_where_a_unit_is_dead_and_offline():
-    loop, carry = offline(TINY_IQL)
+    loop, carry = offline(TINY_IQL.replace(optimizer=lambda rate: optax.adam(rate)))
 
     def outcome(rate):
         state = carry.state.replace(config=carry.state.config.replace(learning_rate=rate))
         return loop.scan(carry.replace(state=state), 6)[1]["value_loss"][-1]
 
     assert_slope(outcome, 0.003, 3e-5)
+
+
+def test_a_users_own_gradient_of_the_loss_still_stops_at_the_target():
+    spec = jaxrl.envs.make("CartPole-v1").spec
+    state, batch = dqn.init(KEY, spec, TINY), random_batch(spec, 4)
+
+    def without_target_network(params, state, batch, key=None):
+        return dqn.loss(params, state.replace(target_params=params), batch)
+
+    own = state.replace(config=state.config.replace(overrides={"loss": without_target_network}))
+    update = jax.jit(dqn.update)
+    assert_close(update(own, batch)[0].optimizer_state, update(state, batch)[0].optimizer_state)
 
 
 class Slide(jaxrl.Settings):

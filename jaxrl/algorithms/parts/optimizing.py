@@ -1,7 +1,6 @@
 """Gradient steps, for a state with one optimiser or with one for each entry of its `params`."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +12,8 @@ from jax.flatten_util import ravel_pytree
 from jaxrl.algorithms.parts import schedules
 from jaxrl.types import Metrics, PyTree
 
-# A square root has no gradient at 0, which would make a gradient through a step NaN. This is too
-# small to change a float32 step.
-_UNDER_ROOT = 1e-34
+# Too small to change a float32 step, and large enough for its square not to be 0.
+_TINY = 1e-15
 # With more parameters than this, joining them costs more copying than it saves operations.
 _MOST_JOINED = 50_000
 
@@ -42,9 +40,9 @@ def gradient_step(
         shrink: If set, every parameter also loses this share of itself: decoupled weight decay.
     """
     if max_grad_norm is not None:
-        norm = jnp.sqrt(optax.tree.norm(grads, squared=True) + _UNDER_ROOT)
-        share = max_grad_norm / (norm + clip_epsilon)
+        share = max_grad_norm / (optax.tree.norm(jax.tree.map(_off_zero, grads)) + clip_epsilon)
         grads = optax.tree.scale(jnp.minimum(share, 1), grads)
+    grads = jax.tree.map(_off_zero, grads)
     changes, optimizer_state = optimizer.update(grads, optimizer_state, params)
     kept = params if shrink is None else optax.tree.scale(1 - shrink, params)
     return optax.apply_updates(kept, changes), optimizer_state
@@ -52,7 +50,7 @@ def gradient_step(
 
 def first_state(config: Any, params: PyTree) -> optax.OptState:
     """That of one optimiser for all parameters."""
-    return _optimizer(config, config.learning_rate).init(params)
+    return config.optimizer(config.learning_rate).init(params)
 
 
 def first_states(config: Any, params: dict[str, PyTree]) -> dict[str, optax.OptState]:
@@ -80,7 +78,7 @@ def step(state: Any, grads: PyTree, rate: Any, **options: Any) -> Any:
     params, optimizer_state = gradient_step(
         state.params,
         grads,
-        _optimizer(config, rate),
+        config.optimizer(rate),
         state.optimizer_state,
         max_grad_norm=config.max_grad_norm,
         **options,
@@ -159,8 +157,17 @@ def _as_one_vector(config: Any, params: PyTree) -> tuple[Callable[..., Any], Cal
     )
 
 
-def _optimizer(config: Any, rate: Any) -> optax.GradientTransformation:
-    """The config's optimiser. Adam and its kin divide by a root, which is 0 for a dead unit."""
-    eps_root = inspect.signature(config.optimizer).parameters.get("eps_root")
-    is_bare = eps_root is not None and eps_root.default == 0
-    return config.optimizer(rate, **{"eps_root": _UNDER_ROOT} if is_bare else {})
+@jax.custom_jvp
+def _off_zero(gradient: jax.Array) -> jax.Array:
+    """The same gradient. But where a step is itself differentiated, none of its entries is 0.
+
+    Adam and its kin take the root of a gradient's square, and a root has no slope at 0. So one
+    dead unit would make a meta-gradient NaN.
+    """
+    return gradient
+
+
+@_off_zero.defjvp
+def _off_zero_with_slope(primals: Any, tangents: Any) -> Any:
+    (gradient,), (tangent,) = primals, tangents
+    return gradient + jnp.where(jnp.abs(gradient) < _TINY, 2 * _TINY, 0), tangent

@@ -1,5 +1,7 @@
 """What values are fitted to: one-step targets, λ-returns, and target networks."""
 
+import contextvars
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,16 +12,39 @@ import optax
 from jaxrl._helpers.checks import check_size
 from jaxrl.algorithms.parts import schedules
 from jaxrl.algorithms.parts.batches import spread
+from jaxrl.algorithms.parts.overriding import is_built_in
 from jaxrl.types import PyTree, Transition
+
+# False while an update calls a function whose targets it does not differentiate.
+_IS_CUT = contextvars.ContextVar("is_cut", default=True)
 
 
 def td_target(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
-    """Returns r + γ · (1 − terminated) · `next_value`, for each agent.
+    """Returns `bootstrapped` with no gradient, except within `uncut`."""
+    target = bootstrapped(batch, discount, next_value)
+    return jax.lax.stop_gradient(target) if _IS_CUT.get() else target
 
-    It stops no gradient, since that would also cut one that is taken through a whole update. So
-    `next_value` must not come from the parameters that a loss is differentiated by.
-    """
+
+def bootstrapped(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
+    """Returns r + γ · (1 − terminated) · `next_value`, for each agent."""
     return spread(batch.reward, next_value) + future(batch, discount, next_value)
+
+
+def uncut(config: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A built-in function as `update` calls it, with a `td_target` that lets gradients through.
+
+    The update's own gradient never reaches that target, and a stop would cut one that is taken
+    through the whole update. A user's function may count on the stop, so it keeps it.
+    """
+
+    def call(*args: Any) -> Any:
+        token = _IS_CUT.set(not is_built_in(config, function))
+        try:
+            return function(*args)
+        finally:
+            _IS_CUT.reset(token)
+
+    return call
 
 
 def future(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
@@ -65,7 +90,7 @@ def lambda_returns(
     if jnp.shape(next_value) not in [(rows,), np.shape(batch.log_prob) or (rows,)]:
         raise ValueError(f"next_value has shape {jnp.shape(next_value)}, for {rows} rows")
     decay = lambda_ * carried(batch, discount) * (jnp.arange(rows) < rows - rows // steps)
-    own = td_target(batch, discount, next_value) - spread(decay, next_value) * next_value
+    own = bootstrapped(batch, discount, next_value) - spread(decay, next_value) * next_value
     returns = running_sums(own, decay, steps, reverse=True)
     return jax.lax.stop_gradient(returns) if stop_gradient else returns
 

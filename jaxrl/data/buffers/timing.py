@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jaxrl._helpers.checks import check_size
 from jaxrl.types import PyTree
 
 
@@ -14,8 +15,18 @@ def when_ready(buffer: Any, state: PyTree, count: int) -> tuple[jax.Array, int] 
     """
     for kind in type(buffer).__mro__:
         if "when_ready" in vars(kind):
-            answer: tuple[jax.Array, int] | None = buffer.when_ready(state, count)
-            return answer
+            answer = buffer.when_ready(state, count)
+            return None if answer is None else _checked(answer)
         if vars(kind).keys() & {"ready", "add"}:
             break
     return None
+
+
+def _checked(answer: Any) -> tuple[jax.Array, int]:
+    if not isinstance(answer, tuple) or len(answer) != 2 or not isinstance(answer[1], int):
+        raise TypeError(
+            "the buffer's when_ready must return (first, period), where period is a Python int; "
+            f"got {answer!r}"
+        )
+    check_size("the period that the buffer's when_ready returns", answer[1])
+    return answer
