@@ -32,7 +32,9 @@ def repeat(body: Callable[[_Tree], _Tree], times: Any, tree: _Tree, block: int) 
 
 def fixed_loop(body: Callable[[Any, _Tree], _Tree], times: int, tree: _Tree) -> _Tree:
     """`fori_loop` for a Python int, with no loop at all for 1."""
-    after: _Tree = body(0, tree) if times == 1 else jax.lax.fori_loop(0, times, body, tree)
+    after: _Tree = (
+        body(jnp.int32(0), tree) if times == 1 else jax.lax.fori_loop(0, times, body, tree)
+    )
     return after
 
 
@@ -53,7 +55,10 @@ def known_loop(
 
 
 def _fenced(tree: _Tree) -> _Tree:
-    after: _Tree = jax.tree.map(lambda x: x if is_key(x) else jax.lax.optimization_barrier(x), tree)
+    """Keys go round the barrier, since the key-reuse checker takes it to spend them."""
+    arrays = [x for x in jax.tree.leaves(tree) if not is_key(x)]
+    passed = iter(jax.lax.optimization_barrier(arrays))
+    after: _Tree = jax.tree.map(lambda x: x if is_key(x) else next(passed), tree)
     return after
 
 

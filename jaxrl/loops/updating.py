@@ -52,7 +52,13 @@ def learn(loop: Learner, key: jax.Array, carry: Carry) -> Carry:
     if not rhythm(loop, carry).is_certain:
         update = _update(loop, key, due, control.branch)
         return _counted(loop, jax.lax.fori_loop(0, times, update, carry), due)
-    update = jax.jit(_update(loop, key, control.agrees(due), control.select))
+
+    def apart(due: jax.Array, change: Callable[[Any], Any], tree: Any) -> Any:
+        """Ends the batch's reading before any priority is written, or XLA would copy them all."""
+        once = jax.jit(lambda _, tree: control.select(due, change, tree))
+        return control.known_loop(once, 1, jnp.minimum(times, 1), tree)
+
+    update = jax.jit(_update(loop, key, control.agrees(due), apart))
     return _counted(loop, control.known_loop(update, loop.num_updates, times, carry), due)
 
 

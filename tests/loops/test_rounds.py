@@ -68,7 +68,7 @@ def test_so_do_the_offline_loop_with_an_epochs_order_and_evaluation():
 @pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("name", LOOPS)
 def test_blocks_and_single_turns_give_the_same_bits(name):
-    """Compiled as users compile. With the suite's own flags, two equal kernels can round apart."""
+    """With the optimisation that users get and the suite does not, as that decides the rounding."""
     options = {"xla_backend_optimization_level": 3}
     options |= {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
     loop, first = started(name)
