@@ -9,12 +9,9 @@ import pytest
 
 os.environ["MPLBACKEND"] = "agg"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
-# Tests spend their time compiling, and not running. XLA's older emitters compile in about half the
-# time; but an unknown flag is fatal, so later versions of JAX keep their default.
-_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-# With those, XLA would optimise some parts of a program and not others, which then round apart.
-_ONE_PART = " --xla_cpu_parallel_codegen_split_count=1"
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _EMITTERS + _ONE_PART)
+# Tests spend their time compiling, and not running. XLA's older emitters compile faster still,
+# but without optimisation they round equal kernels apart, and can even give NaN.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs default to TF32.
 jax.devices()  # Fixes the CPU at one device, whatever a test asks of the command.

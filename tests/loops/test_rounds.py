@@ -70,7 +70,6 @@ def test_so_do_the_offline_loop_with_an_epochs_order_and_evaluation():
 def test_blocks_and_single_turns_give_the_same_bits(name):
     """With the optimisation that users get and the suite does not, as that decides the rounding."""
     options = {"xla_backend_optimization_level": 3}
-    options |= {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
     loop, first = started(name)
     run = jax.jit(Online.run, compiler_options=options)
     whole, split = run(loop, first, 300 * loop.num_envs)[0], first
