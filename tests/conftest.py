@@ -7,6 +7,8 @@ import pathlib
 import jax
 import pytest
 
+from jaxrl._helpers.compiling import make_room
+
 os.environ["MPLBACKEND"] = "agg"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 # Tests spend their time compiling, and not running. XLA's older emitters compile faster still,
@@ -47,12 +49,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def room_to_compile(compilations):
-    """Each compiled program takes memory maps, and XLA crashes at Linux's limit of 65,530."""
+    """`train` does this by itself, but most tests compile without it."""
     yield
-    maps = pathlib.Path("/proc/self/maps")
-    if compilations and maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
-        jax.clear_caches()
-        gc.collect()
+    if compilations:
+        make_room()
 
 
 @pytest.fixture

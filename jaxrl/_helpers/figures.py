@@ -26,3 +26,12 @@ def check_format(name: str, path: pathlib.Path) -> None:
     formats = pyplot().Figure().canvas.get_supported_filetypes()
     if path.suffix[1:].lower() not in formats:
         raise ValueError(f"{name} must end in one of {', '.join(formats)}; got {path}")
+
+
+def as_written(*panels: Any) -> None:
+    """Keeps Matplotlib from reading users' names, in titles, labels and legends, as formulas."""
+    for axes in panels:
+        legend = axes.get_legend()
+        texts = [axes.title, axes.xaxis.label, axes.yaxis.label, *(legend.texts if legend else ())]
+        for text in texts:
+            text.set_parse_math(False)

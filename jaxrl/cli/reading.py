@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import pathlib
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -11,6 +10,7 @@ from typing import Any, Literal
 import tyro
 
 import jaxrl
+from jaxrl.experiment.engine.console import say
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,9 +71,7 @@ def plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         for kind in (UserWarning, RuntimeWarning):
             warnings.simplefilter("default", kind)
-        warnings.showwarning = lambda message, *_, **__: print(
-            f"jaxrl: warning: {message}", file=sys.stderr
-        )
+        warnings.showwarning = lambda message, *_, **__: say(f"jaxrl: warning: {message}")
         yield
 
 

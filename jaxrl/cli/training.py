@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import math
 import pathlib
-import sys
 import typing
 from typing import Any, Literal
 
@@ -16,6 +15,7 @@ import jaxrl
 from jaxrl._helpers import figures
 from jaxrl.algorithms import BUILT_IN, tuned
 from jaxrl.cli import machine, reading
+from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.history import summaries
 from jaxrl.experiment.run import history_of, is_saved
 from jaxrl.experiment.storage.descriptions import rebuild_config
@@ -195,7 +195,7 @@ def _train(name: str, argv: list[str]) -> None:
     if preset and options["config"] == config:
         options["config"] = None
     elif preset:
-        print("Using the tuned settings for all that was not given.", file=sys.stderr)
+        say("Using the tuned settings for all that was not given.")
     how = reading.pop_reading(options)
     if options.get("data") is not None:
         options["data"] = reading.load(options["data"], env=options["env"], **how)

@@ -121,11 +121,12 @@ class Comparison(Mapping[str, Score]):
         curves.set_title(self._texts["title"], fontsize="medium")
         finals.set_title(f"IQM, {100 * self.confidence:g}% interval", fontsize="medium")
         finals.set(xlabel=f"last {self._texts['up']}", ylim=(len(self) - 0.5, -0.5))
-        finals.set_yticks(range(len(self)), names)
+        finals.set_yticks(range(len(self)), names, parse_math=False)
         finals.tick_params(axis="y", length=0, labelleft=False, labelright=True)
         finals.locator_params(axis="x", nbins=4)
         finals.spines[["top", "right", "left"]].set_visible(False)
         finals.grid(axis="x", alpha=0.25)
+        figures.as_written(curves, finals)
         if path is not None:
             figures.save(figure, path, close=True)
         return curves, finals

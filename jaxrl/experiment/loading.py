@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl import algorithms, envs
+from jaxrl._helpers.compiling import make_room
 from jaxrl.data import stored_spaces
 from jaxrl.envs.host import opening
 from jaxrl.envs.registry import resolve
@@ -43,6 +44,7 @@ def load(
     Raises:
         ValueError: If something passed differs from what the run was trained with.
     """
+    make_room()
     folder = Folder(path)
     stored = folder.read_settings()
     history = History.of(stored, folder.read_history())
@@ -93,7 +95,8 @@ def _rebuild(found: dict[str, Any], folder: Folder, history: History) -> None:
     template = jax.eval_shape(init, np.zeros(count, np.int32))
     if (saved := progress.read(folder, template, None, config)) is None:
         raise ValueError(f"{folder.path} has no checkpoint yet")
-    found.update(state=jax.device_put(saved.state), best=saved.best, steps=saved.steps // count)
+    best = progress.best_before_diverging(folder, template, config) or saved.best
+    found.update(state=jax.device_put(saved.state), best=best, steps=saved.steps // count)
 
 
 def _arguments(result: Result, folder: Folder) -> Arguments:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl._helpers.checks import check_size, key_or_default
+from jaxrl._helpers.limits import check_count
 from jaxrl._helpers.trees import stack
 from jaxrl.data import columns
 from jaxrl.data.episodes import Episodes, build
@@ -55,7 +56,7 @@ def collect(
         raise TypeError("give episodes or steps, and not both")
     for name, value in (("episodes", episodes), ("steps", steps), ("num_envs", num_envs)):
         if value is not None:
-            check_size(name, value)
+            check_count(name, value)
     check_size("max_steps", max_steps)
     key = key_or_default(key)
 

@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 
 from jaxrl._helpers.checks import check_size, key_or_default
+from jaxrl._helpers.limits import check_count
 from jaxrl.envs.host import opening
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import rollouts
@@ -19,6 +20,8 @@ from jaxrl.types import Env, Policy, PyTree
 
 # The steps between looks at whether any episode goes on. An accelerator has to stop for each look.
 _CHUNK = 10
+# By default no more episodes than this run at once, so that memory does not grow with their number.
+_ENVS = 2**14
 
 
 class Evaluation(struct.PyTreeNode):
@@ -61,20 +64,20 @@ def evaluate(
         policy: A Policy, or a function from an observation to an action.
         episodes: How many episodes to run.
         key: The source of all randomness; by default `jax.random.key(0)`.
-        num_envs: How many episodes run at once: by default all of them in a functional env,
+        num_envs: How many episodes run at once: by default up to 16,384 in a functional env,
             and otherwise one, or as many as a vector env has.
         max_steps: Where an episode is cut, so that an env with no time limit cannot hang.
     """
-    check_size("episodes", episodes)
+    check_count("episodes", episodes)
     check_size("max_steps", max_steps)
     if num_envs is not None:
-        check_size("num_envs", num_envs)
+        check_count("num_envs", num_envs)
     key = key_or_default(key)
     if opening.is_hosted(env):
         with opening.open_envs(env, num_envs) as envs:
             return Evaluation(*acting.play(envs, policy, key, episodes, max_steps))
     env, policy = resolve(env), as_policy(policy)
-    return _evaluate(env, policy, key, max_steps, episodes, min(num_envs or episodes, episodes))
+    return _evaluate(env, policy, key, max_steps, episodes, min(num_envs or _ENVS, episodes))
 
 
 @functools.partial(jax.jit, static_argnames=("episodes", "num_envs"))

@@ -11,6 +11,7 @@ from flax import struct
 
 from jaxrl._helpers import control
 from jaxrl._helpers.checks import INT32_MAX, check_number, check_size
+from jaxrl._helpers.limits import check_count
 from jaxrl.algorithms.parts.schedules import count
 from jaxrl.loops import edits
 from jaxrl.loops.policies import RandomPolicy, WarmingUp
@@ -82,7 +83,7 @@ class Learner(Settings):
 
     def validate(self) -> None:
         for name in ("num_envs", "update_every", "num_updates"):
-            check_size(name, getattr(self, name))
+            check_count(name, getattr(self, name))
         check_size("warmup", self.warmup, low=0)
         if self.warmup:
             RandomPolicy(self.env.spec)  # Refuses actions that cannot be drawn uniformly.

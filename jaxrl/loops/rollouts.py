@@ -10,6 +10,7 @@ from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size, key_or_default
+from jaxrl._helpers.limits import check_count
 from jaxrl.envs import calling
 from jaxrl.envs.host import opening
 from jaxrl.envs.registry import resolve
@@ -102,7 +103,7 @@ def rollout(
     check_size("length", length)
     key = key_or_default(key)
     if num_envs is not None:
-        check_size("num_envs", num_envs)
+        check_count("num_envs", num_envs)
     if opening.is_hosted(env):
         with opening.open_envs(env, num_envs) as envs:
             return acting.rollout(envs, policy, key, length)

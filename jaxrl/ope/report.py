@@ -90,11 +90,12 @@ class Report(Mapping[str, Estimate]):
                 axes.plot([own.low, own.high], [y, y], color="C0", linewidth=2)
                 axes.plot(own.value, y, "o", color="C0", markerfacecolor=face)
             logged = axes.axvline(own.logged, color="0.3", linestyle="--", linewidth=1)
-            axes.set_yticks(range(len(part)), map(_label, part))
+            axes.set_yticks(range(len(part)), map(_label, part), parse_math=False)
             axes.set(xlabel=unit, ylim=(len(part) - 0.5, -0.5))
             axes.locator_params(axis="x", nbins=6)
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(axis="x", alpha=0.25)
+        figures.as_written(*panels[:, 0])
         doubted = ", with warnings" * bool(self.warnings)
         figure.suptitle(f"Estimates and {100 * self.confidence:g}% intervals{doubted}")
         figure.legend(

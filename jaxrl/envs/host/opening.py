@@ -4,6 +4,7 @@ import copy
 import inspect
 from typing import Any
 
+from jaxrl._helpers.limits import check_host_envs
 from jaxrl.envs import registry
 from jaxrl.envs.host.faults import call_env, raised_by_env
 from jaxrl.envs.host.live import HostEnvs, SingleEnvs, VectorEnvs, close_all, has_workers
@@ -56,10 +57,11 @@ def open_envs(source: Any, num_envs: int | None = None) -> HostEnvs:
         if is_vector(envs[0]):
             if num_envs not in (None, envs[0].num_envs):
                 raise ValueError(f"num_envs is {num_envs}, but env has {envs[0].num_envs} envs")
+            check_apart(envs, f"env is a vector of {envs[0].num_envs}")
             return VectorEnvs(envs[0], owned=owned)
-        while len(envs) < (num_envs or 1):
-            envs.append(build(source))
-            check_apart(envs, f"num_envs is {num_envs}")
+        check_host_envs(num_envs or 1, "num_envs")
+        envs.extend(build(source) for _ in range(1, num_envs or 1))
+        check_apart(envs, f"num_envs is {num_envs}")
         return SingleEnvs(envs, owned=owned)
     except BaseException as error:
         if owned or raised_by_env(error):
@@ -79,11 +81,20 @@ def spec_of(env: Any) -> Spec:
 
 def check_apart(envs: list[Any], reason: str) -> None:
     """Refuses one env in two roles."""
-    if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
+    cores = [core for env in envs for core in _cores(env)]
+    if len(set(map(id, cores))) < len(cores):
         raise ValueError(
             f"{reason}, which takes more than one env; pass an id, or a function that makes a new "
             "env each time"
         )
+
+
+def _cores(env: Any) -> list[Any]:
+    """The envs that do the stepping, under any wrappers and inside a vector env of this process."""
+    base = getattr(env, "unwrapped", env)
+    if is_vector(base) and isinstance(getattr(base, "envs", None), list):
+        return [core for inner in base.envs for core in _cores(inner)]
+    return [base]
 
 
 def another(source: Any) -> Any:
@@ -100,7 +111,7 @@ def another(source: Any) -> Any:
         return source.env_fns[0]
     if type(source) is SyncVectorEnv:
         twin = build(source.env_fns[0])
-        if any(twin is env for env in source.envs):
+        if {*map(id, _cores(twin))} & {*map(id, _cores(source))}:
             return None
     elif _is_gymnasiums(source) and source.render_mode is None:
         try:

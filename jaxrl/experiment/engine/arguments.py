@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxrl._helpers.checks import INT32_MAX, check_choice, check_size
+from jaxrl._helpers.limits import LIMITS
 from jaxrl.data import Episodes
 from jaxrl.experiment.engine import inheritance
 from jaxrl.experiment.engine.scoring import Evaluator, check_target_returns
@@ -97,7 +98,7 @@ def _checked_counts(call: Arguments) -> dict[str, int]:
     given = [name for name in optional if getattr(call, name) is not None]
     for name in (*given, "seeds", "seed", "eval_episodes", "eval_max_steps"):
         low = 0 if name in ("warmup", "seed", "eval_episodes") else 1
-        high = sys.maxsize if name in ("steps", "checkpoint_every") else INT32_MAX
+        high = sys.maxsize if name in ("steps", "checkpoint_every") else LIMITS.get(name, INT32_MAX)
         check_size(
             name, getattr(call, name), low, high - (counts["seeds"] - 1 if name == "seed" else 0)
         )

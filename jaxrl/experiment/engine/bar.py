@@ -2,15 +2,22 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any, Self
 
 from tqdm import tqdm
 
+from jaxrl.experiment.engine import console
 from jaxrl.experiment.engine.signals import ipython
 from jaxrl.experiment.history.history import Row
 from jaxrl.experiment.history.statistics import interquartile_mean
 
+# Where stderr is a file or a pipe, a line like this is printed every so many seconds.
+_LINE = (
+    "{desc}: {percentage:.0f}%, {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
+)
+_LINE_SECONDS = 30
 # The bar shows the first of these that a row has.
 _SHOWN = {
     "evaluation/return_mean": "return {:.1f}",
@@ -27,6 +34,7 @@ class Bar:
         self, title: str, position: int, total: int, unit: str, scale: int, shown: bool
     ) -> None:
         self._scale, self._in_cell = scale, shown and hasattr(ipython(), "kernel")
+        self._lines = None if self._in_cell or console.is_terminal() else _Lines()
         self._bar = tqdm(
             desc=title,
             total=scale * total,
@@ -34,7 +42,8 @@ class Bar:
             unit=unit,
             unit_scale=unit != "episode",
             disable=not shown,
-            file=_Cell() if self._in_cell else None,
+            file=_Cell() if self._in_cell else self._lines,
+            bar_format=_LINE if self._lines else None,
         )
 
     def move_to(self, position: int) -> None:
@@ -57,7 +66,7 @@ class Bar:
 
     def aside(self) -> contextlib.AbstractContextManager[Any]:
         """A block that may print. In a terminal, the bar moves below that."""
-        if self._bar.disable or self._in_cell or not sys.stderr.isatty():
+        if self._bar.disable or self._in_cell or self._lines:
             return contextlib.nullcontext()
         return tqdm.external_write_mode(sys.stderr, nolock=True)
 
@@ -66,6 +75,28 @@ class Bar:
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
+        if self._lines:
+            self._lines.print_latest()
+
+
+class _Lines:
+    """A file that passes a frame of the bar on to stderr now and then, as a plain line."""
+
+    def __init__(self) -> None:
+        self._latest, self._printed = "", time.monotonic()
+
+    def write(self, text: str) -> None:
+        self._latest = text.strip() or self._latest
+        if time.monotonic() - self._printed >= _LINE_SECONDS:
+            self.print_latest()
+
+    def print_latest(self) -> None:
+        if self._latest:
+            console.say(self._latest)
+        self._latest, self._printed = "", time.monotonic()
+
+    def flush(self) -> None:
+        pass
 
 
 class _Cell:

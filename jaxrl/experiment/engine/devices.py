@@ -21,6 +21,11 @@ from jaxrl.types import PyTree
 MEMBERS = "members"
 # Unless asked for, a batch is split only as far as leaves each device this many rows.
 _ROWS_PER_DEVICE = 512
+# The parts of a carry, other than its envs, and what makes each smaller.
+_PARTS = {
+    "state": ("networks and optimisers", "use smaller ones, as with config.hidden"),
+    "buffer": ("buffer", "lower config.buffer_size, or for a rollout its steps or num_envs"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,12 +174,14 @@ def check_fits(template: Any, layouts: Sequence[Layout]) -> None:
         stats = pool and pool.memory_stats()
         free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else memory.available()
         if (needed := members * per_member(template)) > free:
-            buffer = size(per_member(getattr(template, "buffer", None)))
+            parts = {name: per_member(part) for name, part in vars(template).items()}
+            largest = max(parts, key=parts.__getitem__)
+            what, remedy = _PARTS.get(largest, ("envs", "lower num_envs"))
             raise ValueError(
                 f"this run needs {needed:,} bytes ({size(needed)}) on "
                 f"{pool or 'the host, with the copy that is saved'}, but {size(max(free, 0))} are "
-                f"free. Each seed's replay takes {buffer}; lower config.buffer_size, or train "
-                "fewer seeds at once"
+                f"free. Most goes to each seed's {what}, at {size(parts[largest])}; {remedy}, or "
+                "train fewer seeds at once"
             )
 
 

@@ -32,6 +32,8 @@ _NO_UPDATES = (
     "the run ended before its first update, which waits for the warm-up and for a whole batch or "
     "rollout; train for longer"
 )
+_CUT = "evaluation cut an episode at eval_max_steps = {}; raise that, or give the env a time limit"
+_NOT_FINITE = "the env's rewards in an episode of evaluation add up to {}; they must be finite"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -293,9 +295,11 @@ class Driver:
                 new[i] |= entries.evaluation(scores, scorer.target_returns)
                 returns[i] = scores.returns[0]
                 if np.any((scores.lengths == scorer.max_steps) & ~scores.terminated):
-                    cut = f"evaluation cut an episode at eval_max_steps = {scorer.max_steps}"
                     with self._bar.aside():
-                        self._alert("cut", cut)
+                        self._alert("cut", _CUT.format(scorer.max_steps))
+                for value in scores.returns[~np.isfinite(scores.returns)][:1]:
+                    with self._bar.aside():
+                        self._alert("reward", _NOT_FINITE.format(value))
         self._doubts.clear()
         for i in np.flatnonzero(is_sound).tolist():
             if self._plan.held_out:
@@ -355,7 +359,8 @@ class Driver:
         return Progress(sum(self._steps), carry.state, loop, list(self._history), self._best)
 
     def _save(self) -> bool:
-        is_saved = self._saver.save(sum(self._steps), self._history, self._progress)
+        is_sound = self._saver.folder is None or self._runners.figures()["finite"].any()
+        is_saved = self._saver.save(sum(self._steps), self._history, self._progress, is_sound)
         self._saver.mark(self._position)
         return is_saved
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +11,10 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.checks import INT32_MAX, check_keywords
+from jaxrl._helpers.compiling import make_room
 from jaxrl.experiment.engine import compiled, inheritance, setups
 from jaxrl.experiment.engine.arguments import BUDGETS, Arguments, checked
+from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.devices import Devices
 from jaxrl.experiment.engine.driver import Driver, Plan
 from jaxrl.experiment.engine.hosts import Hosts
@@ -72,6 +73,7 @@ def resume(earlier: Earlier, changes: Mapping[str, Any], deliver: Deliver) -> Ru
 def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
     """Trains, perhaps on from `earlier`. What it comes to is delivered, even after an error."""
     call = checked(call)
+    make_room()
     began, writer = time.perf_counter(), Writer(*call.loggers)
     with contextlib.ExitStack() as closing:
         setup = (setups.online if call.data is None else setups.offline)(call, closing)
@@ -231,6 +233,8 @@ def _check_start(
     for name in _ORIGINS:
         if name in stored and getattr(call, name) is None:
             raise ValueError(f"{name} is needed again, since {call.out} has no checkpoint yet")
+    if folder and stored and (aside := folder.make_way()):
+        say(f"There is no checkpoint, so this run starts again. Its history is kept in {aside}.")
 
 
 def _resumable(driver: Driver, call: Arguments, setup: setups.Setup) -> Result:
@@ -255,9 +259,12 @@ def _announce(
     call: Arguments, setup: setups.Setup, plan: Plan, title: str, start: Progress | None
 ) -> None:
     if setup.tuned_steps:
-        print(f"Using the tuned settings for {title}.", file=sys.stderr)
+        say(f"Using the tuned settings for {title}.")
     if call.eval_episodes and setup.arena is None and call.data is None:
-        print("Not evaluating: env cannot safely be copied. Pass eval_env.", file=sys.stderr)
+        say("Not evaluating: env cannot safely be copied. Pass eval_env.")
+    last = start.history[-len(setup.members) :] if start else ()
+    if last and all(row.get("diverged") for row in last):
+        say("This run has diverged, so nothing is left to train. To start again, change out.")
     steps = start.steps // len(setup.members) if start else 0
     if plan.unit == "step" and steps >= plan.total + plan.num_envs:
-        print(f"This run is past that budget: it has {steps:,} steps.", file=sys.stderr)
+        say(f"This run is past that budget: it has {steps:,} steps.")

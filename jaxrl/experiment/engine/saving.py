@@ -45,7 +45,8 @@ class Saver:
         if self.folder is None or not self._hosts.is_writer:
             return True
         try:
-            if self._rows is None:
+            self.folder.mend()
+            if self._rows is None or not self.folder.has_history():
                 self.folder.rewrite_history(history)
             else:
                 self.folder.append_history(history[self._rows :])
@@ -55,24 +56,35 @@ class Saver:
         self._rows = len(history)
         return True
 
-    def save(self, steps: int, history: Sequence[Row], progress: Callable[[], Progress]) -> bool:
-        """Writes a checkpoint if there are new steps, and returns whether the folder has all."""
+    def save(
+        self, steps: int, history: Sequence[Row], progress: Callable[[], Progress], is_sound: bool
+    ) -> bool:
+        """Writes a checkpoint if there are new steps, and returns whether the folder has all.
+
+        If no member is sound, an earlier checkpoint stays the one to load and to resume.
+        """
         if self.folder is None:
             return False
         # A checkpoint must never be ahead of the history, or its rows would be lost.
         if self._hosts.any(not self.write_history(history)):
             return False
+        if self._hosts.any(self._hosts.is_writer and not self.folder.latest_checkpoint()):
+            self._steps = 0
+        if self._steps and not is_sound and steps > self._steps:
+            return not self._hosts.any(not self._write(self.folder, progress(), aside=True))
         began = time.perf_counter()
         if steps > self._steps and not self._hosts.any(not self._write(self.folder, progress())):
             self._steps, self._cost = steps, time.perf_counter() - began
         return steps <= self._steps
 
-    def _write(self, folder: Folder, now: Progress) -> bool:
-        parts = {"state": now.state, "loop": now.loop}
+    def _write(self, folder: Folder, now: Progress, aside: bool = False) -> bool:
+        parts = {"state": now.state} | ({} if aside else {"loop": now.loop})
         parts |= {"best": now.best.state} if now.best and now.best.rows else {}
         notes = {"rows": len(now.history), "best": now.best and [now.best.rule, now.best.rows]}
         try:
-            if self._hosts.is_writer:
+            if self._hosts.is_writer and aside:
+                folder.save_diverged(parts, notes)
+            elif self._hosts.is_writer:
                 folder.save_checkpoint(now.steps, parts, notes)
         except OSError as error:
             self._warn(error)

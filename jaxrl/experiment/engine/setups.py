@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxrl._helpers.limits import LIMITS, check_host_envs
 from jaxrl.algorithms import tuned
 from jaxrl.data import Episodes
 from jaxrl.data.mixing import aligned, as_read
@@ -92,8 +94,11 @@ def online(call: Arguments, closing: contextlib.ExitStack) -> Setup:
         schedule = {**preset.loop, **schedule}
     config, members = _members(call, preset.config if preset else call.config)
     loop = loop.replace(env=as_arrays(loop.env), **schedule)
-    while hosts and len(hosts) < len(members):
-        hosts.append(closing.enter_context(opening.open_envs(env, copies)))
+    if hosts and len(members) > 1:
+        check_host_envs(len(members) * len(hosts[0].members), "seeds × sweep × num_envs")
+        hosts += (
+            closing.enter_context(opening.open_envs(env, copies)) for _ in members.numbers[1:]
+        )
         why = f"the sweep has {len(members)} members" if members.sweep else f"seeds is {call.seeds}"
         opening.check_apart([member for envs in hosts for member in envs.members], why)
 
@@ -187,7 +192,10 @@ def _members(call: Arguments, config: Any) -> tuple[Any, Members]:
         raise TypeError(f"config must be an instance of the algorithm's Config, got {config!r}")
     edits.notice_in_config(config)
     seeds = list(range(call.seed, call.seed + call.seeds))
-    members = Members(seeds, checked_sweep(call.sweep, config))
+    sweep = checked_sweep(call.sweep, config)
+    if (count := call.seeds * math.prod(map(len, sweep.values()))) > LIMITS["seeds"]:
+        raise ValueError(f"seeds × sweep is {count:,} members; the limit is {LIMITS['seeds']:,}")
+    members = Members(seeds, sweep)
     return dataclasses.replace(config, **members.points[0]), members
 
 

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
+from jaxrl.experiment.engine.console import say
+
 
 class Signals:
     """Notes the signals that arrive in its block. A second Ctrl-C gets through, for a hung env.
@@ -54,7 +56,7 @@ class Signals:
         elif self.heard != signal.SIGINT:
             raise SystemExit(128 + self.heard)
         elif hasattr(sys, "ps1") or ipython():
-            print(f"Interrupted at step {run.steps:,}; run.resume() goes on.", file=sys.stderr)
+            say(f"Interrupted at step {run.steps:,}; run.resume() goes on.")
         else:
             interrupt: Any = KeyboardInterrupt()
             interrupt.run = run

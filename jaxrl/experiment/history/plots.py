@@ -45,6 +45,7 @@ def learning_curve(
     axes.set_title(history.title + several + failed)
     if metric is None or len(points) > 1:
         axes.legend(frameon=False)
+    figures.as_written(axes)
     if path is not None:
         figures.save(axes.figure, path, close=is_ours)
     return axes

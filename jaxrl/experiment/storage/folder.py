@@ -1,6 +1,7 @@
 """The files of a saved run. docs/resuming.md describes the format."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -47,6 +48,10 @@ class Folder:
         self._options = self.path / "options.json"
         self._history = self.path / "history.jsonl"
         self._checkpoints = self.path / "checkpoints"
+        self.diverged = self._checkpoints / "diverged"
+        self._lock, self._locks = self.path / ".lock", contextlib.ExitStack()
+        self._settings: Mapping[str, Any] = {}
+        self._kept_options: Mapping[str, Any] = {}
 
     def holds_run(self) -> bool:
         """Whether a run has been started here."""
@@ -55,12 +60,18 @@ class Folder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Makes the folder, and keeps other writers out. The lock ends with its process."""
+        with self._locks:
+            self._locks.enter_context(self._locking())
+            yield
+
+    @contextlib.contextmanager
+    def _locking(self) -> Iterator[None]:
         import filelock
 
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"out must be a folder, but {self.path} is a file")
         self.path.mkdir(parents=True, exist_ok=True)
-        lock, holder = filelock.FileLock(self.path / ".lock"), self.path / ".writer"
+        lock, holder = filelock.FileLock(self._lock), self.path / ".writer"
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -71,6 +82,7 @@ class Folder:
                 f"{who} is training in {self.path}; wait for it, or choose another out"
             ) from None
         try:
+            self._locked_file = self._lock.stat()
             with contextlib.suppress(OSError):
                 holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
             yield
@@ -83,6 +95,27 @@ class Folder:
         for taken in (self._history, self._checkpoints):
             if taken.exists():
                 raise FileExistsError(f"out has {taken} but no run.json; choose another folder")
+        self._write_manifest(settings)
+
+    def mend(self) -> None:
+        """Puts back the lock and the settings, if they have been deleted since training began.
+
+        Raises:
+            OSError: If another run has taken the place meanwhile.
+        """
+        if self.holds_run() and self._is_locked():
+            return
+        if self.holds_run() and self.read_settings() != self._settings:
+            raise FileExistsError("it was deleted, and now holds another run")
+        if not self._is_locked():
+            self._locks.enter_context(self._locking())
+        self._write_manifest(self._settings)
+        self._write_options()
+
+    def _is_locked(self) -> bool:
+        return self._lock.exists() and os.path.samestat(self._lock.stat(), self._locked_file)
+
+    def _write_manifest(self, settings: Mapping[str, Any]) -> None:
         manifest = {
             "format": FORMAT,
             "version": VERSION,
@@ -118,18 +151,25 @@ class Folder:
 
     def keep_options(self, options: Mapping[str, Any]) -> None:
         """Notes how the run is being trained. A full disk is told of by the next save."""
+        self._settings, self._kept_options = self.read_settings(), options
+        self._write_options()
+
+    def _write_options(self) -> None:
+        options = {**self._kept_options, "has_checkpoint": bool(self._saved())}
         with contextlib.suppress(OSError):
             _replace(self._options, json.dumps(options, indent=2) + "\n")
 
     def read_options(self) -> dict[str, Any]:
         """What `keep_options` was last given, unchecked."""
+        return {name: value for name, value in self._read_options().items() if name in OPTIONS}
+
+    def _read_options(self) -> dict[str, Any]:
         try:
-            options = dict(json.loads(self._options.read_bytes()))
+            return dict(json.loads(self._options.read_bytes()))
         except FileNotFoundError:
             return {}
         except (ValueError, TypeError) as error:
             raise ValueError(f"{self._options} is damaged: {error}; delete it") from None
-        return {name: options[name] for name in OPTIONS if name in options}
 
     def _check(self, value: Any, schema: Any, name: str = "") -> None:
         if not isinstance(value, dict if isinstance(schema, dict) else schema):
@@ -174,6 +214,22 @@ class Folder:
         """Replaces all rows."""
         _replace(self._history, _lines(rows))
 
+    def make_way(self) -> pathlib.Path | None:
+        """Before a start with no checkpoint, moves any history aside, and returns where to."""
+        if not self.read_history():
+            return None
+        if self._read_options().get("has_checkpoint"):
+            raise FileNotFoundError(
+                f"{self.path} has a history, but its checkpoint is gone; put {self._checkpoints} "
+                f"back to resume, or to start again delete {self._history} or choose another out"
+            )
+        names = (self.path / f"history.{number}.jsonl" for number in itertools.count(1))
+        return self._history.rename(next(name for name in names if not name.exists()))
+
+    def has_history(self) -> bool:
+        """Whether the file is there to append to."""
+        return self._history.exists()
+
     def latest_checkpoint(self) -> tuple[int, pathlib.Path] | None:
         """The steps, summed over seeds, and the place of the last whole checkpoint."""
         return max(self._saved(), default=None)
@@ -189,6 +245,14 @@ class Folder:
         checkpoints.save(self._checkpoints / str(step), parts, notes)
         for _, path in earlier:
             shutil.rmtree(path)
+        shutil.rmtree(self.diverged, ignore_errors=True)
+        if not earlier:
+            self._write_options()
+
+    def save_diverged(self, parts: Mapping[str, PyTree], notes: Mapping[str, Any]) -> None:
+        """Writes what is left of a run that has diverged, beside its last sound checkpoint."""
+        shutil.rmtree(self.diverged, ignore_errors=True)
+        checkpoints.save(self.diverged, parts, notes)
 
     def _remove_drafts(self) -> None:
         """Those of a process that was killed."""

@@ -71,3 +71,14 @@ def _read(
             best = best.after(history, jax.device_put(state))
     rest = None if loop is None else checkpoints.restore(path, "loop", loop)
     return Progress(steps, state, rest, history, best)
+
+
+def best_before_diverging(folder: Folder, template: Any, config: Any) -> Best | None:
+    """The best states of a run that diverged after its last checkpoint, if it kept any."""
+    notes = checkpoints.notes(folder.diverged) if folder.diverged.exists() else {}
+    if not notes.get("best") or notes["rows"] > len(folder.read_history()):
+        return None
+    if not (best := Best(*notes["best"])).rows:
+        return None
+    kept = checkpoints.restore(folder.diverged, "best", template, config)
+    return dataclasses.replace(best, state=jax.device_put(kept))
