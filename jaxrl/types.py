@@ -84,7 +84,9 @@ class Transition(struct.PyTreeNode, kw_only=True):
     extras: PyTree = None
 
 
-def link(before: TimeStep, action: Any, log_prob: Any, after: TimeStep) -> Transition:
+def link(
+    before: TimeStep, action: Any, log_prob: Any, after: TimeStep, extras: PyTree = None
+) -> Transition:
     """The transition that an action made, from what the env showed before and after it."""
     return Transition(
         observation=before.observation,
@@ -96,7 +98,7 @@ def link(before: TimeStep, action: Any, log_prob: Any, after: TimeStep) -> Trans
         mask=before.mask,
         next_mask=after.mask,
         log_prob=log_prob,
-        extras=after.extras,
+        extras=after.extras if extras is None else extras,
     )
 
 

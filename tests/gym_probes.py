@@ -106,3 +106,51 @@ VECTOR_KINDS = [
     for kind in ("sync", "async", "wrapped")
     for mode in ("NextStep", "SameStep", "Disabled")
 ]
+
+
+class Days(gymnasium.Env):
+    """Moves to the next of six days at each reset. Day d lasts d + 1 steps, and earns d."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self):
+        self.day, self.calls = -1, []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.day = (self.day + 1) % 6
+        self.left = self.day + 1
+        self.calls.append("reset")
+        return float(self.day), {}
+
+    def step(self, action):
+        self.left -= 1
+        self.calls.append("step")
+        return [self.day], self.day * (self.left == 0), self.left == 0, False, {}
+
+
+class Codes(gymnasium.Env):
+    """A grid of codes from 0 to 10, declared as MiniGrid's is. Odd first codes forbid action 0."""
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, dtype=np.uint8, high=255):
+        self.observation_space, self.illegal = spaces.Box(0, high, (2, 2), dtype), 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.show(), {}
+
+    def step(self, action):
+        self.illegal += not self.action_masks()[action]
+        self.time += 1
+        reward = float(action == self.grid[1, 1] % 3)
+        return self.show(), reward, False, self.time == 5, {}
+
+    def show(self):
+        self.grid = self.np_random.integers(0, 11, (2, 2))
+        return self.grid.astype(self.observation_space.dtype)
+
+    def action_masks(self):
+        return [self.grid[0, 0] % 2 == 0, True, True]

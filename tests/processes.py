@@ -13,12 +13,16 @@ import warnings
 import jax
 import numpy as np
 import optax
+import psutil
+import pytest
+from flax import linen as nn
 
 import jaxrl
-from jaxrl.algorithms import decision_transformer
+from jaxrl._helpers import compiling
+from jaxrl.algorithms import decision_transformer, dqn
 from jaxrl.experiment.engine import compiled, saving
 from tests.datasets import random_episodes
-from tests.helpers import TINY, TINY_DT, assert_close, assert_identical, timeless, train
+from tests.helpers import TINY, TINY_DT, assert_close, assert_identical, member, timeless, train
 
 ROOT = pathlib.Path(__file__).parents[1]
 # With a rate of 1, an SGD step is the raw gradient. Adam would hide a wrong factor.
@@ -94,6 +98,57 @@ def full_disk(out):
     resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
     run.resume()
     _assert_same(jaxrl.load(out), train(config=config, steps=600))
+
+
+def too_much(_):
+    """Each is refused by name, within a cap on memory and on processor time."""
+    train(steps=100)
+    used = psutil.Process()
+    resource.setrlimit(resource.RLIMIT_DATA, (used.memory_info().data + 2**29,) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (int(sum(used.cpu_times()[:2])) + 30,) * 2)
+    for env in ("CartPole-v1", "Taxi-v4"):
+        for name in ("num_envs", "seeds", "eval_episodes"):
+            with pytest.raises(ValueError, match=name):
+                train(env=env, **{name: 10**9})
+        for play in (jaxrl.evaluate, jaxrl.collect):
+            with pytest.raises(ValueError, match="episodes must"):
+                play(env, lambda _: 0, episodes=10**9)
+    with pytest.raises(ValueError, match="episodes must"):
+        train(steps=None, episodes=10**9)
+    with pytest.raises(ValueError, match="num_envs asks for 100,000 gymnasium envs"):
+        train(env="Taxi-v4", num_envs=100_000)
+    with pytest.raises(ValueError, match=r"networks and optimisers.*config\.hidden"):
+        train(config=TINY.replace(hidden=(500_000, 500_000)))
+
+
+def many_networks(_):
+    """Where the limit on memory maps is near, training new networks stays below it."""
+    train(steps=100)
+    count, seen = compiling.memory_maps, []
+    limit = 2 * count()[0] + 200
+    compiling.memory_maps = lambda: (count()[0], limit)
+    for width in range(2, 7):
+        train(steps=100, config=TINY.replace(hidden=(width,)))
+        seen.append(count()[0])
+    assert seen[-1] - seen[0] < 500, seen
+
+
+def either_width(out):
+    """A run that was saved with 64-bit JAX loads without it, and the other way round."""
+    for wide in (True, False):
+        with jax.enable_x64(wide):
+            run = train(config=TINY.replace(network=_Wide()), out=f"{out}/{wide}", steps=100)
+            values = dqn.q_values(member(run.state, 0), np.ones(4))
+        with jax.enable_x64(not wide):
+            saved = jaxrl.load(f"{out}/{wide}", config=run.config)
+            assert_close(dqn.q_values(member(saved.state, 0), np.ones(4)), values)
+            assert saved.resume(steps=200, progress=False).steps == 200
+
+
+class _Wide(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(2, param_dtype=float)(x)
 
 
 def four_devices(out):

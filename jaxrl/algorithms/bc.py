@@ -53,6 +53,7 @@ class Config(Settings, kw_only=True):
         1, "K. Before an episode's start, observations are raw zeros.", low=1, static=True
     )
     hidden: tuple[int, ...] = common.hidden((256, 256))
+    divide_bytes: bool | None = common.divide_bytes(None)
     compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     encoder: nn.Module | None = common.encoder()
@@ -90,7 +91,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         config=config,
         params=supervised.init_encoder(encoder_key, spec, config),
         optimizer_state=None,
-        normalizer=Normalizer.neutral(spec),
+        normalizer=Normalizer.neutral(spec, config.divide_bytes),
         updates=jnp.int32(0),
         key=key,
         spec=spec,
@@ -103,7 +104,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def prepare(state: State, data: Episodes) -> State:
     """Takes the statistics of all the data, whatever `top_fraction` is."""
-    return state.replace(normalizer=Normalizer.fit(state.spec, data))
+    return state.replace(normalizer=Normalizer.fit(state.spec, data, state.config.divide_bytes))
 
 
 def sampler(config: Config, data: Episodes) -> Sampler:

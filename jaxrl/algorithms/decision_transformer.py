@@ -88,6 +88,7 @@ class Config(Settings, kw_only=True):
     )
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     encoder: nn.Module | None = common.encoder()
+    divide_bytes: bool | None = common.divide_bytes(None)
     compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     batch_size: int = common.batch_size(64, doc="Windows per update.")
     top_fraction: float = common.top_fraction(1.0)
@@ -137,7 +138,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         config=config,
         params=supervised.init_encoder(encoder_key, spec, config),
         optimizer_state=None,
-        normalizer=Normalizer.neutral(spec),
+        normalizer=Normalizer.neutral(spec, config.divide_bytes),
         return_scale=jnp.array(scale, jnp.float32),
         best_return=jnp.float32(0),
         updates=jnp.int32(0),
@@ -154,7 +155,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def prepare(state: State, data: Episodes) -> State:
     """Takes the statistics of all the data, whatever `top_fraction` is."""
-    normalizer = Normalizer.fit(state.spec, data)
+    normalizer = Normalizer.fit(state.spec, data, state.config.divide_bytes)
     state = state.replace(normalizer=normalizer, best_return=jnp.float32(data.returns.max()))
     if state.config.return_scale is not None:
         return state

@@ -86,6 +86,7 @@ class Config(Settings, kw_only=True):
     )
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     hidden: tuple[int, ...] = common.hidden((256, 256))
+    divide_bytes: bool | None = common.divide_bytes(None)
     compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     actor: nn.Module | None = common.network(
         "From observations to logits, or to actions before a tanh."
@@ -140,7 +141,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         params=params,
         target_params=twins,
         optimizer_state=optimizing.first_states(config, params),
-        normalizer=Normalizer.neutral(spec),
+        normalizer=Normalizer.neutral(spec, config.divide_bytes),
         updates=jnp.int32(0),
         key=key,
         spec=spec,

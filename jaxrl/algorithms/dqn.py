@@ -66,6 +66,7 @@ class Config(Settings, kw_only=True):
     loss: Literal["huber", "mse"] | Callable[..., jax.Array] = common.loss("mse")
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     hidden: tuple[int, ...] = common.hidden((64, 64))
+    divide_bytes: bool | None = common.divide_bytes(None)
     compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     dueling: bool = setting(False, "Whether the default network is a dueling one.", static=True)
     network: nn.Module | None = common.network("From observations to a value for each action.")

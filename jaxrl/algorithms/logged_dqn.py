@@ -105,6 +105,7 @@ class Config(Settings, kw_only=True):
     loss: Literal["huber", "mse"] | Callable[..., jax.Array] = common.loss("mse")
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     hidden: tuple[int, ...] = common.hidden((64, 64))
+    divide_bytes: bool | None = common.divide_bytes(None)
     compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     dueling: bool = setting(True, "Whether the default Q-network is a dueling one.", static=True)
     network: nn.Module | None = common.network(
@@ -166,7 +167,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         params=params,
         target_params={n: params[n] for n in names if n in ("q", "value")},
         optimizer_state=optimizing.first_states(config, params),
-        normalizer=Normalizer.neutral(spec),
+        normalizer=Normalizer.neutral(spec, config.divide_bytes),
         units=jnp.ones(len(_metrics(config)), jnp.float32),
         default_conservatism=jnp.float32(0),
         updates=jnp.int32(0),
@@ -177,7 +178,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def prepare(state: State, data: Episodes) -> State:
     """Types a table's features, or takes other statistics; sizes the rewards and the penalty."""
-    normalizer = Normalizer.fit(state.spec, data)
+    normalizer = Normalizer.fit(state.spec, data, state.config.divide_bytes)
     decisions.check_data(data)
     outcomes = [decisions.outcome(data._steps.rows, name) for name in _metrics(state.config)]
     sizes = [np.abs(x, dtype=np.float64) * state.config.scale_rewards for x in outcomes]

@@ -77,6 +77,7 @@ class Config(Settings, kw_only=True):
     hidden: tuple[int, ...] = common.hidden(
         (64, 64), doc="The widths of each default network's tanh layers, which start orthogonal."
     )
+    divide_bytes: bool | None = common.divide_bytes(None)
     compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     actor: nn.Module | None = common.network(
         "From normalised observations to logits, or to mean actions where the bounds are ±1."
@@ -156,7 +157,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         config=config,
         params=params,
         optimizer_state=optimizing.first_state(config, params),
-        normalizer=Normalizer.neutral(spec),
+        normalizer=Normalizer.neutral(spec, config.divide_bytes),
         reward_square=jnp.float32(0),
         updates=jnp.int32(0),
         key=key,

@@ -64,6 +64,7 @@ class Config(Settings, kw_only=True):
     learn_value: bool = setting(False, "Whether there is a value network.", static=True)
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     hidden: tuple[int, ...] = common.hidden((256, 256))
+    divide_bytes: bool | None = common.divide_bytes(None)
     compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     actor: nn.Module | None = common.network("From observations to means, then their log σ.")
     critic: nn.Module | None = common.network("From (observations, actions in [−1, 1]) to a value.")

@@ -4,7 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxrl.algorithms import dqn, ppo, sac, td3
+from jaxrl.algorithms.parts.observations import holds_pixels
+from jaxrl.types import Spec
+
+# A grid with a shorter side than this is no picture. MiniGrid declares its codes as 0 to 255.
+_LEAST_PICTURE = 28
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +28,25 @@ class Tuned:
     config: Any
     steps: int
     loop: Mapping[str, int]
+
+
+def holds_codes(space: Any) -> bool:
+    """Whether a space is uint8, but too narrow or too small a grid to be intensities."""
+    if space.dtype != np.uint8:
+        return False
+    is_grid = len(space.shape) > 1 and sorted(space.shape)[-2] < _LEAST_PICTURE
+    return is_grid or bool(space.high.min() < 255)
+
+
+def wants_bytes_whole(config: Any, spec: Spec) -> bool:
+    """Whether `divide_bytes` is best turned off.
+
+    Standardising suits any numbers. An algorithm that does none needs intensities divided.
+    """
+    spaces = [space for space in jax.tree.leaves(spec.observation) if space.dtype == np.uint8]
+    if hasattr(config, "scale_observations"):
+        return any(map(holds_codes, spaces))
+    return not all(map(holds_pixels, spaces))
 
 
 def tuned(algorithm: Any, env: str) -> Tuned | None:

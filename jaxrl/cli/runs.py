@@ -65,7 +65,7 @@ def evaluate(argv: list[str]) -> None:
     check_size("--seed", flags.seed, low=0)
     run = jaxrl.load(flags.run)
     run = run.best if flags.best else run
-    _ = run.state  # It raises the reason, if the run could not be rebuilt.
+    run.policy()  # It raises the reason, if the run could not be rebuilt.
     if (env := flags.env or run.env or registered_env(history_of(run).settings)) is None:
         raise ValueError(f"--env is needed, since {flags.run} names no env that is registered")
     if flags.env is None:

@@ -192,7 +192,7 @@ def _train(name: str, argv: list[str]) -> None:
     if options["state"] is not None:
         options["state"] = jaxrl.load(options["state"]).state
     options["config"] = dataclasses.replace(config, **options["config"])
-    if preset and options["config"] == config:
+    if options["config"] == config and not known.state:
         options["config"] = None
     elif preset:
         say("Using the tuned settings for all that was not given.")
@@ -252,7 +252,7 @@ def _config_flags(config: Any) -> type:
     for name, hint in typing.get_type_hints(type(config)).items():
         options = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
         names = [option for option in options if typing.get_origin(option) is Literal]
-        plain = (bool, int, float, str, int | None, float | None)
+        plain = (bool, int, float, str, bool | None, int | None, float | None)
         if names or hint in plain or typing.get_origin(hint) is tuple:
             default = dataclasses.field(default=getattr(config, name))
             fields.append((name, names[0] if names else hint, default))

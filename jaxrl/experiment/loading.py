@@ -12,17 +12,20 @@ import numpy as np
 
 from jaxrl import algorithms, envs
 from jaxrl._helpers.compiling import make_room
-from jaxrl.data import stored_spaces
 from jaxrl.envs.host import opening
 from jaxrl.envs.registry import resolve
 from jaxrl.experiment.engine import launching
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.history.history import History
 from jaxrl.experiment.run import Result, Run
-from jaxrl.experiment.storage import descriptions, progress
+from jaxrl.experiment.storage import checkpoints, descriptions, progress
 from jaxrl.experiment.storage.folder import Folder
 from jaxrl.experiment.training import train
 from jaxrl.settings import as_arrays
+
+# The fields of built-in algorithms' configs that their policies do not read.
+_CRITICS = {"critic", "value", "baseline"}
+_ONLY_FOR_TRAINING = {"optimizer", "loss", "overrides", *_CRITICS}
 
 
 def load(
@@ -30,16 +33,16 @@ def load(
 ) -> Run:
     """Opens a run that `train` saved. Nothing is unpickled, and no code comes from the files.
 
-    Built-in algorithms and envs, and settings that are numbers or names, are rebuilt, and a
-    gymnasium env is not needed, nor is data. What else you supplied has to be passed again. Without
-    it the history and plots still work, and `run.state` and `run.policy()` raise an error that
-    names it.
+    Built-in algorithms and envs, and settings that are numbers or names, are rebuilt. The history
+    and plots need nothing more. `run.policy()` needs your own algorithm again, and a config that
+    held the network that acts. `run.state` and `run.resume` need any config that held a function or
+    a network. Each raises an error that names what it lacks.
 
     Args:
         path: The `out` folder of the run.
         algorithm: The algorithm, if it was your own.
         config: The config, if it held a network, loss or optimiser of your choice.
-        env: The env, if it was a functional env of your own.
+        env: The env, to resume in one that is neither built in nor registered with gymnasium.
 
     Raises:
         ValueError: If something passed differs from what the run was trained with.
@@ -49,7 +52,7 @@ def load(
     stored = folder.read_settings()
     history = History.of(stored, folder.read_history())
     if env is not None and opening.is_hosted(env):
-        with opening.open_envs(env) as opened:
+        with opening.open_envs(env, like=descriptions.spec_in(stored)) as opened:
             given = descriptions.describe(algorithm, config, opened)
     else:
         env = None if env is None else resolve(env)
@@ -71,9 +74,8 @@ def load(
 def _rebuild(found: dict[str, Any], folder: Folder, history: History) -> None:
     """Fills in the fields of a Result, as far as it gets."""
     stored, count = history.settings, len(history.members)
-    env = stored.get("env", {})
-    spaces = stored.get("data", env).get("spaces")
-    for part, given in (("algorithm", found["algorithm"]), ("env", spaces or found["env"])):
+    env, spec = stored.get("env", {}), descriptions.spec_in(stored)
+    for part, given in (("algorithm", found["algorithm"]), ("env", spec or found["env"])):
         if given is None and not stored[part]["built_in"]:
             raise ValueError(
                 f"the {part} {stored[part]['name']} is not built in, so it cannot be rebuilt from "
@@ -86,17 +88,42 @@ def _rebuild(found: dict[str, Any], folder: Folder, history: History) -> None:
         found["algorithm"] = algorithms.BUILT_IN[name]
     if found["env"] is None and env and env["built_in"]:
         found["env"] = envs.make(env["name"], "jax", **env["settings"])
-    if found["config"] is None:
-        found["config"] = descriptions.rebuild_config(found["algorithm"].Config, stored["config"])
 
-    spec = stored_spaces.rebuild(spaces) if spaces else found["env"].spec
-    config = as_arrays(found["config"])
+    config, left_out = _config(found, stored)
+    config, spec = as_arrays(config), spec or found["env"].spec
     init = jax.vmap(lambda seed: found["algorithm"].init(jax.random.key(seed), spec, config))
-    template = jax.eval_shape(init, np.zeros(count, np.int32))
-    if (saved := progress.read(folder, template, None, config)) is None:
+    restore = functools.partial(
+        checkpoints.restore,
+        template=jax.eval_shape(init, np.zeros(count, np.int32)),
+        config=config,
+        is_skipped=functools.partial(_depends_on, left_out),
+    )
+    if (saved := progress.read(folder, count, restore, None)) is None:
         raise ValueError(f"{folder.path} has no checkpoint yet")
-    best = progress.best_before_diverging(folder, template, config) or saved.best
+    best = progress.best_before_diverging(folder, restore) or saved.best
     found.update(state=jax.device_put(saved.state), best=best, steps=saved.steps // count)
+
+
+def _config(found: dict[str, Any], stored: Mapping[str, Any]) -> tuple[Any, set[str]]:
+    """A config that acts as the run's did, and the fields that are left at their defaults."""
+    kind, fields = found["algorithm"].Config, stored["config"]
+    try:
+        found["config"] = found["config"] or descriptions.rebuild_config(kind, fields)
+        return found["config"], set()
+    except ValueError as problem:
+        if not stored["algorithm"]["built_in"]:
+            raise
+        found["problem"] = problem
+    left_out = {name for name in _ONLY_FOR_TRAINING if isinstance(fields.get(name), dict)}
+    kept = {name: value for name, value in fields.items() if name not in left_out}
+    return descriptions.rebuild_config(kind, kept), left_out
+
+
+def _depends_on(left_out: set[str], name: str) -> bool:
+    """Whether the shape of a state's array may depend on one of these fields. No policy's does."""
+    if left_out & _CRITICS and name.startswith(("params.", "target_params.")):
+        return not name.startswith(("params.actor", "params.log_std"))
+    return bool(left_out) and name.startswith("optimizer_state")
 
 
 def _arguments(result: Result, folder: Folder) -> Arguments:

@@ -33,7 +33,7 @@ class Result:
 
     Attributes:
         best: What `keep_best` has kept, if it is in use.
-        problem: Why `load` could not rebuild the state.
+        problem: Why `load` could not rebuild the state. Any `state` is then fit only to act.
         is_saved: Whether `out` holds all of it.
         writer: The run's loggers.
         resume: Trains on, given `train`'s changed arguments. None for a part of a run.
@@ -108,8 +108,7 @@ class Run:
     @property
     def best(self) -> "Run":
         """A Run of the states that `keep_best` kept. Its history is the row of each."""
-        if self._result.problem is not None:
-            raise self._result.problem
+        self._check_policy()
         if (best := self._result.best) is None or not best.rows:
             raise ValueError("this run has no best state: that takes keep_best, and an iteration")
         rows = [self.history[i] for i in best.rows]
@@ -138,11 +137,12 @@ class Run:
             seed: One of `seeds`: a value, not a position.
             **options: Passed to the algorithm's `policy`, such as `explore=True`.
         """
+        self._check_policy()
         for name in options.keys() & self.sweep.keys():
             if name not in inspect.signature(self.algorithm.policy).parameters:
                 raise TypeError(f"{name} is swept; choose with run.select({name}=...).policy()")
         place = self._result.history.members.narrowed({} if seed is None else {"seed": seed})[1][0]
-        state = take(self.state, place)
+        state = take(self._result.state, place)
         return self.algorithm.policy(state, **options)
 
     def resume(self, **changes: Any) -> "Run":
@@ -215,6 +215,10 @@ class Run:
         self.env: Any = result.env
         self.interrupted: bool = result.interrupted
         return self
+
+    def _check_policy(self) -> None:
+        if self._result.problem is not None and self._result.state is None:
+            raise self._result.problem
 
     def _part(self, **changes: Any) -> "Run":
         return copy.copy(self)._show(dataclasses.replace(self._result, resume=None, **changes))

@@ -6,9 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.checks import key_or_default
+from jaxrl._helpers.trees import take
+from jaxrl.envs.host import arrays
+from jaxrl.envs.host.reading import MASK
 from jaxrl.loops.policies import as_policy
-from jaxrl.types import Policy, PyTree, TimeStep
+from jaxrl.types import Policy, PyTree, Spec, TimeStep
+
+_NO_MASK = (
+    "this policy learned with action masks and was given none, so it may choose an illegal action; "
+    "call act(observation, mask=...)"
+)
 
 
 class Actor:
@@ -28,7 +37,7 @@ class Actor:
         self, policy: Policy | Callable[[PyTree], Any], *, key: jax.Array | None = None
     ) -> None:
         self._policy = as_policy(policy)
-        self._key = key_or_default(key)
+        self._key, self._alert = key_or_default(key), Alerts()
         self.reset()
 
     def reset(self) -> None:
@@ -36,16 +45,43 @@ class Actor:
         self._memory, self._is_first = self._policy.initial_memory(), True
 
     def __call__(self, observation: PyTree, reward: float | None = None, mask: Any = None) -> Any:
-        """Returns the action, as NumPy, given the observation and the reward that came with it."""
+        """Returns the action, as NumPy, given the observation and the reward that came with it.
+
+        The observation may have any form that `train` takes from an env, such as a list.
+        """
         if reward is None and self._policy._needs_rewards and not self._is_first:
             raise TypeError(
                 "reward is needed by this policy after an episode's first step: call "
                 "act(observation, reward), or act.reset() if a new episode has started"
             )
+        observation, mask = self._read(observation, mask)
         timestep = TimeStep(observation, np.float32(0 if reward is None else reward), mask=mask)
         self._memory, self._key, action = _act(self._policy, self._memory, self._key, timestep)
         self._is_first = False
         return np.array(action)[()]
+
+    def _read(self, observation: PyTree, mask: Any) -> tuple[PyTree, Any]:
+        """Reads an observation and its mask as training does."""
+        if mask is not None:
+            mask = np.asarray(mask, bool)
+        if not isinstance(spec := getattr(self._policy, "spec", None), Spec):
+            return jax.tree.map(_as_array, observation, is_leaf=_is_numbers), mask
+        observation = take(arrays.read("observation", spec.observation, [observation], None), 0)
+        if spec.masked and mask is None and isinstance(observation, dict) and MASK in observation:
+            mask = observation[MASK] != 0
+        if spec.masked and mask is None:
+            self._alert("mask", _NO_MASK)
+        elif mask is not None and mask.shape[-1:] != (count := getattr(spec.action, "n", 0),):
+            raise ValueError(f"mask has shape {mask.shape}, but there are {count} actions")
+        return observation, mask
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(map(np.isscalar, jax.tree.leaves(value)))
+
+
+def _as_array(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, list) else value
 
 
 @jax.jit

@@ -62,9 +62,9 @@ def collect(
 
     with contextlib.ExitStack() as closing:
         if opening.is_hosted(env):
-            env = closing.enter_context(opening.open_envs(env, num_envs))
+            env = closing.enter_context(opening.open_envs(env, num_envs)).apart()
             waves = acting.waves(env, policy, key, episodes, max_steps)
-            played: Iterator[Any] = (stack(list(wave)) for wave in waves)
+            played: Iterator[Any] = (stack([turn[:2] for turn in wave]) for wave in waves)
         else:
             env, size = as_arrays(resolve(env)), num_envs or min(episodes or _ENVS, _ENVS)
             played = _waves(env, as_policy(policy), key, episodes, max_steps, size)
@@ -89,7 +89,7 @@ def _episodes(rows: Transition, real: NDArray[np.bool_], spec: Spec) -> Episodes
 def _waves(
     env: Env, policy: Policy, key: jax.Array, episodes: int | None, max_steps: int, size: int
 ) -> Iterator[tuple[Transition, NDArray[np.bool_]]]:
-    """What `acting.waves` yields, stacked, for a functional env."""
+    """The rows of `acting.waves` and which count, stacked, for a functional env."""
     policy = jax.device_put(policy)
     for first in range(0, episodes, size) if episodes else itertools.count(0, size):
         numbers = first + np.arange(size, dtype=np.int32)

@@ -11,7 +11,7 @@ from flax import struct
 
 from jaxrl._helpers.checks import check_size, key_or_default
 from jaxrl._helpers.limits import check_count
-from jaxrl.envs.host import opening
+from jaxrl.envs.host import conventions, opening
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import rollouts
 from jaxrl.loops.host import acting
@@ -75,6 +75,8 @@ def evaluate(
     key = key_or_default(key)
     if opening.is_hosted(env):
         with opening.open_envs(env, num_envs) as envs:
+            for doubt in conventions.doubts(envs.members[0], is_trained_in=False):
+                envs.alert(doubt, doubt)
             return Evaluation(*acting.play(envs, policy, key, episodes, max_steps))
     env, policy = resolve(env), as_policy(policy)
     return _evaluate(env, policy, key, max_steps, episodes, min(num_envs or _ENVS, episodes))

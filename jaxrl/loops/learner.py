@@ -40,6 +40,7 @@ class Carry(struct.PyTreeNode):
     updates: jax.Array
     update_tally: Tally
     episode_tally: Tally
+    fault: jax.Array
 
 
 # What makes the updates of a turn.
@@ -184,6 +185,7 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
         updates=jnp.int32(0),
         update_tally=Tally.empty(scalar_names(metrics)),
         episode_tally=Tally.empty(_EPISODE_METRICS),
+        fault=jnp.float32(0),
     )
 
 
@@ -213,7 +215,10 @@ def absorb(loop: Learner, carry: Carry, rows: Transition, learn: Learn | None) -
         "episode_return": jnp.where(ended, carry.episodes.total_reward, jnp.nan),
         "episode_length": jnp.where(ended, carry.episodes.length, jnp.nan),
     }
+    # `fault` keeps any reward that is not finite, unless an action from diverged weights earned it.
+    is_fair = jnp.isfinite(rows.action).reshape(len(ended), -1).all(axis=1)
     carry = carry.replace(
+        fault=carry.fault + jnp.where(is_fair & ~jnp.isfinite(rows.reward), rows.reward, 0).sum(),
         clock=carry.clock + 1,
         buffer=buffer_of(loop, carry.state).add(carry.buffer, rows),
         finished=count(carry.finished, ended.sum(dtype=jnp.int32)),

@@ -54,7 +54,7 @@ class Folds:
     @functools.cached_property
     def inputs(self) -> PyTree:
         spec = self.data.spec
-        encode = functools.partial(_encode, Normalizer.fit(spec, self.data), spec)
+        encode = functools.partial(_encode, Normalizer.fit(spec, self.data, False), spec)
         return jax.device_put(in_pieces(encode, self.data.observation))
 
     def predict(self, fitted: Callable[["Fold"], Callable[[Any], Any]]) -> Floats:

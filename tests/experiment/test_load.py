@@ -63,15 +63,14 @@ def test_what_the_user_supplied_must_be_passed_again_but_history_needs_nothing(t
     config = TINY.replace(network=MLP((8,), 3, jnp.tanh))
     run = train(env=env, config=config, out=tmp_path)
 
-    for given, message in [
-        ({"config": config}, r"the env Team .* jaxrl.load\(path, env=...\)"),
-        ({"env": env}, r"config.network was MLP\(activation=tanh, .*config=...\)"),
-    ]:
-        partial = jaxrl.load(tmp_path, **given)
-        np.testing.assert_equal(partial.history, run.history)
-        assert len(partial.plot(path=tmp_path / "curve.png").lines) == 2
-        with pytest.raises(ValueError, match=message):
-            partial.policy()
+    partial = jaxrl.load(tmp_path)
+    np.testing.assert_equal(partial.history, run.history)
+    assert len(partial.plot(path=tmp_path / "curve.png").lines) == 2
+    with pytest.raises(
+        ValueError, match=r"config.network was MLP\(activation=tanh, .*config=...\)"
+    ):
+        partial.policy()
+    assert_identical(jaxrl.load(tmp_path, config=config).state, run.state)
 
     with pytest.raises(
         ValueError, match=r"config.network was MLP\(activation=tanh, .* now MLP\(hid"

@@ -43,3 +43,9 @@ def test_a_missing_extra_names_itself(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="`plot` extra"):
         run.plot()
+
+
+def test_a_name_with_dollar_signs_stays_text(run, tmp_path):
+    run.history = [row | {"profit_$_per_$": 1.0} for row in run.history]
+    axes = run.plot("profit_$_per_$", path=tmp_path / "curve.png")
+    assert axes.get_ylabel() == "profit_$_per_$"

@@ -87,6 +87,11 @@ compute_dtype = _shared(
 scale_observations = _shared(
     "Whether observations that have finite bounds are mapped onto [−1, 1] first.", static=True
 )
+divide_bytes = _shared(
+    "Whether uint8 observations other than images are divided by 255, or are numbers like any "
+    "others. Unset, they are divided; `train` without a config chooses by the space.",
+    static=True,
+)
 normalize_observations = _shared(
     "Whether observations are standardised by the data that it starts on, if any.", static=True
 )

@@ -6,7 +6,7 @@ from typing import Any
 from flax import linen as nn
 
 from jaxrl.algorithms.parts.actions import action_size
-from jaxrl.algorithms.parts.observations import input_spaces
+from jaxrl.algorithms.parts.observations import as_read, input_spaces
 from jaxrl.networks import MLP
 from jaxrl.networks.cnn import with_encoder
 from jaxrl.networks.feature_types import FeatureTypes
@@ -44,6 +44,7 @@ def network(
         module = with_encoder(head.clone(dtype=dtype) if dtype else head, spaces, dtype)
     demand = f"{name} must give {_MEANINGS.get(name, 'one value per row')}"
     scale = getattr(config, "scale_observations", False)
+    spaces = as_read(spaces, getattr(config, "divide_bytes", None))
     return Function.of(params, module, spaces, scale, outputs, demand, types)
 
 

@@ -21,17 +21,19 @@ from jaxrl.types import Box, Discrete, Features, PyTree, Spec, Transition
 class Normalizer(struct.PyTreeNode):
     """The statistics by which `inputs` standardises observations. Keep it in a state.
 
-    Each entry of a Box has its `mean` subtracted, and is divided by its `std`. Images and uint8 are
-    left to the network, and Discrete observations become one-hot: they have a scalar 0 and 1 here.
-    So have a table's features, which `fit` gives a type each.
+    Each entry of a Box has its `mean` subtracted, and is divided by its `std`. Images are left to
+    the network, and Discrete observations become one-hot: they have a scalar 0 and 1 here. So have
+    a table's features, which `fit` gives a type each. All other uint8 is left to the network too,
+    unless `divide_bytes` is False.
     """
 
     mean: PyTree
     std: PyTree
     types: FeatureTypes | None = None
+    divide_bytes: bool | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
-    def neutral(cls, spec: Spec) -> Self:
+    def neutral(cls, spec: Spec, divide_bytes: bool | None = None) -> Self:
         """One that changes nothing."""
 
         def filled(value: float) -> PyTree:
@@ -39,23 +41,23 @@ class Normalizer(struct.PyTreeNode):
                 lambda space: jnp.full(
                     space.shape if _is_scaled(space) else (), value, jnp.float32
                 ),
-                spec.observation,
+                as_read(spec.observation, divide_bytes),
             )
 
-        return cls(filled(0), filled(1), feature_typing.neutral(spec))
+        return cls(filled(0), filled(1), feature_typing.neutral(spec), divide_bytes)
 
     @classmethod
-    def fit(cls, spec: Spec, data: Episodes) -> Self:
+    def fit(cls, spec: Spec, data: Episodes, divide_bytes: bool | None = None) -> Self:
         """The data's mean, and its standard deviation plus 1e-6; or 1, where that is constant."""
         check_episodes("data", data)
         column = columns.conform("data.observation", data.observation, spec.observation, ())
-        means, stds = [], []
-        for space, array in zip(*map(jax.tree.leaves, (spec.observation, column)), strict=True):
+        spaces, means, stds = as_read(spec.observation, divide_bytes), [], []
+        for space, array in zip(*map(jax.tree.leaves, (spaces, column)), strict=True):
             mean, std = columns.mean_and_std(array) if _is_scaled(space) else (0.0, 0.0)
             means.append(jnp.array(mean, jnp.float32))
             stds.append(jnp.array(np.where(std > 0, std + 1e-6, 1), jnp.float32))
         mean, std = (jax.tree.unflatten(jax.tree.structure(column), x) for x in (means, stds))
-        return cls(mean, std, feature_typing.fit(spec, data))
+        return cls(mean, std, feature_typing.fit(spec, data), divide_bytes)
 
     def toward(self, spec: Spec, batch: Transition, share: Any) -> Self:
         """The statistics of a mix of all rows so far with a batch, which makes up this share.
@@ -72,7 +74,8 @@ class Normalizer(struct.PyTreeNode):
             std = jnp.sqrt(jnp.maximum(variance, 1e-8))  # A root has no gradient at 0.
             return mean + share * gap, jnp.maximum(std, 0.01)
 
-        pairs = jax.tree.map(mixed, spec.observation, batch.observation, self.mean, self.std)
+        spaces = as_read(spec.observation, self.divide_bytes)
+        pairs = jax.tree.map(mixed, spaces, batch.observation, self.mean, self.std)
         mean, std = jax.tree.transpose(jax.tree.structure(self.mean), None, pairs)
         return self.replace(mean=mean, std=std)
 
@@ -107,14 +110,13 @@ def batched(
     spec: Spec, observation: PyTree, normalizer: Normalizer
 ) -> tuple[PyTree, tuple[int, ...]]:
     """Returns `inputs`, and the leading axes that were merged into their batch axis."""
-    encoded, leading = calling.inputs(
-        spec.observation, observation, scale=False, types=normalizer.types
-    )
+    spaces = as_read(spec.observation, normalizer.divide_bytes)
+    encoded, leading = calling.inputs(spaces, observation, scale=False, types=normalizer.types)
 
     def scaled(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
         return (x.astype(jnp.float32) - mean[None]) / std[None] if _is_scaled(space) else x
 
-    return jax.tree.map(scaled, spec.observation, encoded, normalizer.mean, normalizer.std), leading
+    return jax.tree.map(scaled, spaces, encoded, normalizer.mean, normalizer.std), leading
 
 
 def normalized(state: Any, observation: PyTree) -> PyTree:
@@ -125,16 +127,35 @@ def normalized(state: Any, observation: PyTree) -> PyTree:
 
 @functools.cache
 def input_spaces(spec: Spec) -> PyTree:
-    """The spaces of what `normalized` gives."""
+    """The spaces of what `normalized` gives, with uint8 left as it is for `as_read` to settle."""
+
+    def space_of(space: Box | Discrete, x: Any) -> Box | Discrete:
+        return space if x.dtype == np.uint8 else Box(-np.inf, np.inf, x.shape[1:], x.dtype)
+
     shapes = jax.eval_shape(lambda: blank_inputs(spec))
-    return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape[1:], x.dtype), shapes)
+    return jax.tree.map(space_of, spec.observation, shapes)
+
+
+def as_read(spaces: PyTree, divide_bytes: bool | None) -> PyTree:
+    """The spaces as networks are given them: they divide by 255 what is still uint8 here."""
+
+    def as_numbers(space: Any) -> Box | Discrete:
+        is_kept = space.dtype != np.uint8 or holds_pixels(space)
+        return space if is_kept else Box(space.low, space.high, space.shape)
+
+    return jax.tree.map(as_numbers, spaces) if divide_bytes is False else spaces
+
+
+def holds_pixels(space: Box) -> bool:
+    """Whether a uint8 space is an image for the default CNN, with values up to 255."""
+    return has_image(space) and bool(space.high.min() >= 255)
 
 
 def with_statistics(state: Any, data: Episodes) -> Any:
     """Takes the observations' statistics, if the config asks for them."""
     if not state.config.normalize_observations:
         return state
-    return state.replace(normalizer=Normalizer.fit(state.spec, data))
+    return state.replace(normalizer=Normalizer.fit(state.spec, data, state.config.divide_bytes))
 
 
 def with_feature_types(state: Any, data: Episodes) -> Any:

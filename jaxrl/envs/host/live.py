@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +11,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.trees import take
+from jaxrl.envs.host.conventions import has_workers, reported_return
 from jaxrl.envs.host.faults import call_env, raised_by_env
 from jaxrl.envs.host.reading import Reader, check_playable
 from jaxrl.types import PyTree, Spec, TimeStep
@@ -24,28 +27,60 @@ class Outcome(NamedTuple):
         shown: What to act on next.
         first: Where `shown` starts an episode.
         real: Where the step was a transition, and not just a reset. None if all were.
+        returns: The returns that the envs report for the episodes that ended, and NaN elsewhere.
     """
 
     after: TimeStep
     shown: TimeStep
     first: NDArray[np.bool_]
     real: NDArray[np.bool_] | None = None
+    returns: Any = np.float32(np.nan)
 
 
 class HostEnvs(abc.ABC):
-    """Envs whose episodes follow one another. Making one resets them, to learn their spec.
+    """Envs whose episodes follow one another.
 
     As a context manager it closes the envs that it owns. If an env has raised, it closes any.
+
+    Attributes:
+        has_ended: Whether `finish` has seen an episode end.
     """
 
     _reader: Reader
 
     def __init__(self, members: Sequence[Any], num_envs: int, owned: bool) -> None:
         self.members, self.num_envs, self._owned = members, num_envs, owned
+        self.has_ended = False
+        self._begun: tuple[int, TimeStep] | None = None
 
     @property
     def spec(self) -> Spec:
+        """If only a reset can tell whether the envs are masked, this makes one."""
+        if not self.knows_masks:
+            self.reset(None)
         return self._reader.spec
+
+    @property
+    def knows_masks(self) -> bool:
+        return self._reader.knows_masks
+
+    @property
+    def alert(self) -> Alerts:
+        return self._reader.alert
+
+    def follow(self, spec: Spec) -> None:
+        """See `Reader.follow`."""
+        self._reader.follow(spec)
+
+    def begin(self, seed: int) -> TimeStep:
+        """Resets the envs, unless the last `begin` did so with this seed."""
+        if self._begun is None or self._begun[0] != seed:
+            self._begun = seed, self.reset(seed)
+        return self._begun[1]
+
+    def apart(self) -> "HostEnvs":
+        """These envs in a form that can step each alone, if there is one."""
+        return self
 
     @functools.cached_property
     def origin(self) -> tuple[str, Any]:
@@ -63,12 +98,16 @@ class HostEnvs(abc.ABC):
         )
 
     @abc.abstractmethod
-    def reset(self, seed: int | None) -> TimeStep:
-        """Starts an episode in every env. Env i gets the seed `seed + i`."""
+    def reset(self, seed: int | None, count: int | None = None) -> TimeStep:
+        """Starts an episode in every env, or at least `count`. Env i gets the seed `seed + i`."""
 
     @abc.abstractmethod
     def step(self, actions: NDArray[Any]) -> Outcome:
         """Steps every env."""
+
+    @abc.abstractmethod
+    def finish(self, actions: NDArray[Any], going: NDArray[np.bool_]) -> Outcome:
+        """Steps the envs whose last episode is `going`. The others' rows mean nothing."""
 
     def __enter__(self) -> Self:
         return self
@@ -76,13 +115,6 @@ class HostEnvs(abc.ABC):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self._owned or raised_by_env(error):
             close_all(self.members, after_error=error is not None)
-
-
-def has_workers(env: Any) -> bool:
-    """Whether an env, under any wrappers, steps in processes of its own."""
-    from gymnasium.vector import AsyncVectorEnv
-
-    return isinstance(getattr(env, "unwrapped", env), AsyncVectorEnv)
 
 
 def close_all(envs: Sequence[Any], *, after_error: bool) -> None:
@@ -102,31 +134,44 @@ def close_all(envs: Sequence[Any], *, after_error: bool) -> None:
 class SingleEnvs(HostEnvs):
     """Plain envs, stepped one after another."""
 
-    def __init__(self, envs: Sequence[Any], *, owned: bool) -> None:
+    def __init__(self, envs: Sequence[Any], reader: Reader | None = None, *, owned: bool) -> None:
         super().__init__(envs, len(envs), owned)
-        self._reader, *others = map(Reader, envs)
-        if other := next((r.spec for r in others if r.spec != self.spec), None):
-            raise ValueError(f"env made envs with different spaces: {self.spec} and {other}")
-        self.reset(None)
+        self._reader, *others = [reader] if reader else map(Reader, envs)
+        if other := next((r.spec for r in others if r.spec != self._reader.spec), None):
+            raise ValueError(
+                f"env made envs with different spaces: {self._reader.spec} and {other}"
+            )
 
-    def reset(self, seed: int | None) -> TimeStep:
-        seeds = [None if seed is None else seed + i for i in range(self.num_envs)]
-        return self._reset(dict(enumerate(seeds)))
+    def reset(self, seed: int | None, count: int | None = None) -> TimeStep:
+        count = min(count or self.num_envs, self.num_envs)
+        shown = self._reset({i: None if seed is None else seed + i for i in range(count)})
+        return _spread(shown, np.arange(self.num_envs) < count)
 
     def step(self, actions: NDArray[Any]) -> Outcome:
-        pairs = zip(self.members, self._reader.actions(actions), strict=True)
-        after = self._reader.step([call_env(env.step, action) for env, action in pairs])
-        check_playable(after)
-        ended = after.terminated | after.truncated
-        if not np.count_nonzero(ended):
-            return Outcome(after, after, ended)
+        outcome = self._step(self.members, actions)
+        if not np.count_nonzero(ended := outcome.first):
+            return outcome
         fresh = self._reset(dict.fromkeys(np.flatnonzero(ended).tolist()))
-        places = np.cumsum(ended) - 1
-        return Outcome(after, _where(ended, take(fresh, places), after), ended)
+        return outcome._replace(shown=_where(ended, _spread(fresh, ended), outcome.after))
+
+    def finish(self, actions: NDArray[Any], going: NDArray[np.bool_]) -> Outcome:
+        envs = list(itertools.compress(self.members, going))
+        outcome: Outcome = _spread(self._step(envs, actions[going]), going)
+        return outcome
+
+    def _step(self, envs: Sequence[Any], actions: NDArray[Any]) -> Outcome:
+        pairs = zip(envs, self._reader.actions(actions), strict=True)
+        results = [call_env(env.step, action) for env, action in pairs]
+        check_playable(after := self._reader.step(envs, results))
+        if not np.count_nonzero(ended := after.terminated | after.truncated):
+            return Outcome(after, after, ended)
+        returns = np.array([reported_return(result[4]) for result in results], np.float32)
+        return Outcome(after, after, ended, returns=np.where(ended, returns, np.nan))
 
     def _reset(self, seeds: dict[int, int | None]) -> TimeStep:
+        envs = [self.members[i] for i in seeds]
         results = [call_env(self.members[i].reset, seed=seed) for i, seed in seeds.items()]
-        check_playable(shown := self._reader.reset(results))
+        check_playable(shown := self._reader.reset(envs, results))
         return shown
 
 
@@ -160,20 +205,49 @@ class VectorEnvs(HostEnvs):
             self._conclude = self._reset_ended
         else:
             self._conclude = self._after_next_step
-        self.reset(None)
 
-    def reset(self, seed: int | None) -> TimeStep:
-        shown = take(self._reader.reset([call_env(self._env.reset, seed=seed)]), 0)
-        check_playable(shown)
+    def apart(self) -> HostEnvs:
+        return self._singles or self
+
+    @functools.cached_property
+    def _singles(self) -> SingleEnvs | None:
+        from gymnasium.vector import SyncVectorEnv
+
+        if type(self._env) is not SyncVectorEnv:
+            return None
+        reader = Reader(self._env.envs[0])
+        if self.knows_masks:
+            reader.follow(self.spec)
+        return SingleEnvs(self._env.envs, reader, owned=False)
+
+    def reset(self, seed: int | None, count: int | None = None) -> TimeStep:
+        check_playable(shown := self._reset(seed=seed))
         self._ended = np.zeros(self.num_envs, bool)
         return shown
 
     def step(self, actions: NDArray[Any]) -> Outcome:
+        return self._step(actions, None)
+
+    def finish(self, actions: NDArray[Any], going: NDArray[np.bool_]) -> Outcome:
+        return self._step(actions, going)
+
+    def _step(self, actions: NDArray[Any], going: NDArray[np.bool_] | None) -> Outcome:
         result = call_env(self._env.step, self._reader.actions(actions))
-        after = take(self._reader.step([result]), 0)
-        outcome = self._conclude(after, after.terminated | after.truncated, result[4])
+        after = take(self._reader.step(self.members, [result]), 0)
+        ended = after.terminated | after.truncated
+        if going is not None and ended[going].all() and self._conclude == self._reset_ended:
+            outcome = Outcome(after, after, ended)  # No step follows, so none needs a reset.
+        else:
+            outcome = self._conclude(after, ended, result[4])
         check_playable(outcome.shown)
-        return outcome
+        if not ended.any():
+            return outcome
+        return outcome._replace(returns=np.where(ended, reported_return(result[4]), np.nan))
+
+    def _reset(self, **arguments: Any) -> TimeStep:
+        result = call_env(self._env.reset, **arguments)
+        shown: TimeStep = take(self._reader.reset(self.members, [result]), 0)
+        return shown
 
     def _after_same_step(self, given: TimeStep, ended: NDArray[np.bool_], info: Any) -> Outcome:
         if not ended.any():
@@ -183,10 +257,9 @@ class VectorEnvs(HostEnvs):
             rows = [final[i] if ended[i] else take(given.observation, i) for i in range(len(ended))]
         else:  # Some native vector envs give a whole batch.
             rows = [jax.tree.map(lambda _, x, i=i: x[i], spaces, final) for i in range(len(ended))]
-        last = given.replace(
-            observation=self._reader.observations(rows),
-            mask=take(self._reader.masks([info.get("final_info", {})]), 0),
-        )
+        observation = self._reader.observations(rows)
+        masks = self._reader.masks([info.get("final_info", {})], take(observation, None))
+        last = given.replace(observation=observation, mask=take(masks, 0))
         no = np.zeros_like(ended)
         fresh = given.replace(reward=np.zeros_like(given.reward), terminated=no, truncated=no)
         return Outcome(_where(ended, last, given), _where(ended, fresh, given), ended)
@@ -194,13 +267,21 @@ class VectorEnvs(HostEnvs):
     def _reset_ended(self, after: TimeStep, ended: NDArray[np.bool_], info: Any) -> Outcome:
         if not ended.any():
             return Outcome(after, after, ended)
-        result = call_env(self._env.reset, options={"reset_mask": ended.copy()})
-        return Outcome(after, _where(ended, take(self._reader.reset([result]), 0), after), ended)
+        fresh = self._reset(options={"reset_mask": ended.copy()})
+        return Outcome(after, _where(ended, fresh, after), ended)
 
     def _after_next_step(self, after: TimeStep, ended: NDArray[np.bool_], info: Any) -> Outcome:
         reset, self._ended = self._ended, ended & ~self._ended
         shown = after.replace(reward=np.where(reset, np.float32(0), after.reward))
         return Outcome(after, shown, reset, ~reset)
+
+
+def _spread(rows: PyTree, chosen: NDArray[np.bool_]) -> Any:
+    """Puts some envs' rows in their places among all envs'. The others get a copy of one."""
+    if chosen.all():
+        return rows
+    places = np.maximum(np.cumsum(chosen) - 1, 0)
+    return jax.tree.map(lambda x: x[places] if x.ndim else x, rows)
 
 
 def _where(chosen: NDArray[np.bool_], tree: PyTree, other: PyTree) -> PyTree:

@@ -6,8 +6,9 @@ from typing import Any
 
 from jaxrl._helpers.limits import check_host_envs
 from jaxrl.envs import registry
+from jaxrl.envs.host.conventions import has_workers
 from jaxrl.envs.host.faults import call_env, raised_by_env
-from jaxrl.envs.host.live import HostEnvs, SingleEnvs, VectorEnvs, close_all, has_workers
+from jaxrl.envs.host.live import HostEnvs, SingleEnvs, VectorEnvs, close_all
 from jaxrl.types import Spec
 
 
@@ -45,11 +46,13 @@ def build(source: Any, **options: Any) -> Any:
     return env
 
 
-def open_envs(source: Any, num_envs: int | None = None) -> HostEnvs:
-    """Returns `num_envs` envs: by default one, or as many as a vector env has.
+def open_envs(source: Any, num_envs: int | None = None, like: Spec | None = None) -> HostEnvs:
+    """Returns `num_envs` envs: by default one, or as many as a vector env has. None is reset yet.
 
-    The result owns the envs that were made here, and not one that the caller passed.
+    The result owns the envs that were made here, and not one that the caller passed. `like` is the
+    spec of the run that they serve, if it has one already.
     """
+    opened: HostEnvs
     envs, owned = [build(source)], not is_instance(source)
     try:
         if any(map(inspect.iscoroutinefunction, (envs[0].reset, envs[0].step))):
@@ -58,11 +61,15 @@ def open_envs(source: Any, num_envs: int | None = None) -> HostEnvs:
             if num_envs not in (None, envs[0].num_envs):
                 raise ValueError(f"num_envs is {num_envs}, but env has {envs[0].num_envs} envs")
             check_apart(envs, f"env is a vector of {envs[0].num_envs}")
-            return VectorEnvs(envs[0], owned=owned)
-        check_host_envs(num_envs or 1, "num_envs")
-        envs.extend(build(source) for _ in range(1, num_envs or 1))
-        check_apart(envs, f"num_envs is {num_envs}")
-        return SingleEnvs(envs, owned=owned)
+            opened = VectorEnvs(envs[0], owned=owned)
+        else:
+            check_host_envs(num_envs or 1, "num_envs")
+            envs.extend(build(source) for _ in range(1, num_envs or 1))
+            check_apart(envs, f"num_envs is {num_envs}")
+            opened = SingleEnvs(envs, owned=owned)
+        if like is not None:
+            opened.follow(like)
+        return opened
     except BaseException as error:
         if owned or raised_by_env(error):
             close_all(envs, after_error=True)
@@ -70,7 +77,10 @@ def open_envs(source: Any, num_envs: int | None = None) -> HostEnvs:
 
 
 def spec_of(env: Any) -> Spec:
-    """The Spec of an env in any form that `train` takes. A gymnasium env is reset once."""
+    """The Spec of an env in any form that `train` takes.
+
+    A gymnasium env with discrete actions may be reset once, to see whether its `info` has masks.
+    """
     if isinstance(env, Spec):
         return env
     if not is_hosted(env):

@@ -1,13 +1,17 @@
 """What a gymnasium env declares and returns, read as jaxrl's spaces and TimeSteps."""
 
+import dataclasses
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.spaces import check_within
+from jaxrl._helpers.alerts import Alerts
+from jaxrl.envs.host import arrays, conventions
 from jaxrl.types import Box, Discrete, PyTree, Spec, TimeStep
 
 MASK = "action_mask"
@@ -17,10 +21,15 @@ _OLD_API = (
     "info) and step returns (observation, reward, terminated, truncated, info), or wrap it in "
     "shimmy.GymV21CompatibilityV0 (GymV26CompatibilityV0 for gym 0.26)"
 )
+_MASKS_IGNORED = (
+    "env offers action masks, but the run began without them, so it may choose illegal actions; "
+    "to use them, start another run, with state=run.state if you like"
+)
+_NOT_FINITE = "the env's observation has the value {}, from which no network can learn or act"
 
 
 class Reader:
-    """Converts between an env's values and jaxrl's. It learns of masks from the first reset.
+    """Converts between an env's values and jaxrl's.
 
     It reads what several like envs returned, and stacks that along a new leading axis. All of it
     is copied, as an env may reuse its arrays.
@@ -28,6 +37,11 @@ class Reader:
     Args:
         env: Anything with gymnasium's interface.
         rows: For a vector env, its number of envs: its values have that axis already.
+
+    Attributes:
+        spec: The env's spaces.
+        knows_masks: Whether `spec.masked` is settled. Masks in `info` show only at the first reset.
+        alert: Warns once of each topic.
     """
 
     def __init__(self, env: Any, rows: int | None = None) -> None:
@@ -40,55 +54,101 @@ class Reader:
         if not takes_seed or type(action).__module__.partition(".")[0] == "gym":
             raise TypeError(_OLD_API)
         self.spec = spec_of(observation, action, "env.")
-        self._action_dtype = action.dtype
+        self._action_dtype, self._own_actions = action.dtype, self.spec.action
         self._leading = () if rows is None else (rows,)
+        self.alert = Alerts()
+
+        space, parts = self.spec.action, self.spec.observation
+        self._masks_observed = self._masks_asked = False
+        if isinstance(space, Discrete):
+            part = parts.get(MASK) if isinstance(parts, dict) else None
+            self._masks_observed = isinstance(part, Box) and part.shape == (space.n,)
+            self._masks_asked = not self._masks_observed and conventions.has_mask_method(env)
+            masked = self._masks_observed or self._masks_asked
+            self.spec = dataclasses.replace(self.spec, masked=masked)
+        elif not space.bounded.all() and (inner := conventions.clipped_to(env)) is not None:
+            self.spec = dataclasses.replace(self.spec, action=_action_space("env", inner))
+        self.knows_masks = self.spec.masked or not isinstance(space, Discrete)
         self._was_reset = False
 
-    def reset(self, results: Sequence[Any]) -> TimeStep:
-        """Reads what `env.reset` returned."""
+    def follow(self, spec: Spec) -> None:
+        """Reads the env as a run that has this spec does, which takes no reset to find out."""
+        if spec.action == self._own_actions:
+            self.spec = dataclasses.replace(self.spec, action=spec.action)
+        if not isinstance(self.spec.action, Discrete):
+            return
+        if self.spec.masked and not spec.masked:
+            self.alert("masks", _MASKS_IGNORED)
+        self.spec, self.knows_masks = dataclasses.replace(self.spec, masked=spec.masked), True
+
+    def reset(self, envs: Sequence[Any], results: Sequence[Any]) -> TimeStep:
+        """Reads what each env's `reset` returned."""
         for result in results:
             if not isinstance(result, tuple) or len(result) != 2:
                 raise TypeError(_OLD_API)
             if not isinstance(result[1], Mapping):
                 raise TypeError(f"the env's info must be a dict, got {type(result[1]).__name__}")
         if not self._was_reset and isinstance(self.spec.action, Discrete):
-            self.spec = Spec(self.spec.observation, self.spec.action, masked=MASK in results[0][1])
+            self._settle_masks(MASK in results[0][1])
         self._was_reset = True
         zero = np.zeros(self._leading)
-        return self.step([(observation, zero, zero, zero, info) for observation, info in results])
+        return self.step(envs, [(shown, zero, zero, zero, info) for shown, info in results])
 
-    def step(self, results: Sequence[Any]) -> TimeStep:
-        """Reads what `env.step` returned."""
+    def step(self, envs: Sequence[Any], results: Sequence[Any]) -> TimeStep:
+        """Reads what each env's `step` returned."""
         try:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         except (TypeError, ValueError):
             raise TypeError(_OLD_API) from None
-        return TimeStep(
-            _read("observation", self.spec.observation, observations, self._leading),
-            _array("reward", rewards, self._leading, np.float32),
-            _array("terminated", terminated, self._leading, bool),
-            _array("truncated", truncated, self._leading, bool),
-            self.masks(infos),
-        )
+        observation = self.observations(observations, self._leading)
+        reward = arrays.array("the env's reward", rewards, self._leading, np.float32)
+        if not math.isfinite(sum(reward.ravel().tolist())):
+            raise ValueError(
+                f"the env's reward is {reward[~np.isfinite(reward)][0]}, but must be a finite "
+                "float32; mend the env, and any saved run goes on from the step before"
+            )
+        ends = arrays.array("the env's terminated", terminated, self._leading, bool)
+        cuts = arrays.array("the env's truncated", truncated, self._leading, bool)
+        if self._masks_asked and self.spec.masked:
+            infos = tuple(map(_with_mask, infos, envs, ends))
+        return TimeStep(observation, reward, ends, cuts, self.masks(infos, observation))
 
-    def observations(self, values: Sequence[Any]) -> PyTree:
-        """Reads observations of single envs."""
-        return _read("observation", self.spec.observation, values, ())
+    def observations(self, values: Sequence[Any], leading: tuple[int, ...] = ()) -> PyTree:
+        """Reads observations, by default of single envs."""
+        found = arrays.read("the env's observation", self.spec.observation, values, leading)
+        for leaf in jax.tree.leaves(found):
+            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+                self.alert("observation", _NOT_FINITE.format(leaf[~np.isfinite(leaf)][0]))
+        return found
 
-    def masks(self, infos: Sequence[Mapping[str, Any]]) -> NDArray[np.bool_] | None:
-        """Reads the masks in infos. Where a masked env gives none, no action is legal."""
+    def masks(
+        self, infos: Sequence[Mapping[str, Any]], observation: PyTree
+    ) -> NDArray[np.bool_] | None:
+        """Reads the masks that go with observations. Where none is given, no action is legal."""
         space = self.spec.action
         if not isinstance(space, Discrete):
             return None
+        is_given = any(MASK in info for info in infos)
         if not self.spec.masked:
-            if any(MASK in info for info in infos):
+            if is_given:
                 raise ValueError(f"env gives info[{MASK!r}] now, so its first reset must do so too")
             return None
+        if self._masks_observed and not is_given:
+            return np.asarray(observation[MASK] != 0)
         shape = (*self._leading, space.n)
         masks = [info[MASK] if MASK in info else np.zeros(shape) for info in infos]
         if getattr(masks[0], "dtype", None) == np.object_:  # A vector env's form for lists.
             masks = [[np.zeros(space.n) if row is None else row for row in m] for m in masks]
-        return _array(f"info[{MASK!r}]", masks, shape, bool)
+        return arrays.array("the env's action mask", masks, shape, bool)
+
+    def _settle_masks(self, is_in_info: bool) -> None:
+        masked = is_in_info or (self.spec.masked and (self._masks_asked or self._masks_observed))
+        if self.knows_masks and masked != self.spec.masked:
+            raise ValueError(
+                f"this env gives {'' if masked else 'no '}action masks, unlike the one that the "
+                f"run began in: masked was {self.spec.masked}, and is now {masked}"
+            )
+        self.spec, self.knows_masks = dataclasses.replace(self.spec, masked=masked), True
 
     def actions(self, actions: NDArray[Any]) -> Any:
         """Actions, along a leading axis, as the envs expect them."""
@@ -109,8 +169,15 @@ def check_playable(shown: TimeStep) -> None:
         return
     if not np.all(shown.mask.any(axis=-1) | shown.terminated | shown.truncated):
         raise ValueError(
-            f"the env's info[{MASK!r}] is missing or allows no action, but its episode goes on"
+            "the env's action mask is missing or allows no action, but its episode goes on"
         )
+
+
+def _with_mask(info: Any, env: Any, terminated: Any) -> Any:
+    """An info with the mask from the env's method, unless it has one or nothing is left to do."""
+    if MASK in info or (terminated.ndim == 0 and terminated):
+        return info
+    return {MASK: conventions.ask_for_mask(env)}
 
 
 def _observation_space(name: str, space: Any) -> PyTree:
@@ -159,37 +226,3 @@ def _narrowed(space: Any) -> Any:
     widest = np.iinfo(np.int32)
     fits = (space.low >= widest.min).all() and (space.high <= widest.max).all()
     return np.int32 if fits and space.dtype.kind in "iu" else np.float32
-
-
-def _read(name: str, space: PyTree, values: Sequence[Any], leading: tuple[int, ...]) -> PyTree:
-    if not isinstance(space, dict | tuple):
-        if space.dtype.kind == "f":
-            return _array(name, values, leading + space.shape, space.dtype)
-        given = _array(name, values, leading + space.shape, None)
-        array = given.astype(space.dtype, copy=False)
-        if array is not given and (array != given).any():
-            raise ValueError(f"the env's {name} has values that {space.dtype} cannot hold")
-        check_within(f"the env's {name}", space, array)
-        return array
-    parts = {}
-    for key, part in space.items() if isinstance(space, dict) else enumerate(space):
-        try:
-            inner = [value[key] for value in values]
-        except (KeyError, IndexError, TypeError):
-            raise ValueError(f"the env's {name} has no part {key!r}, but its space has") from None
-        parts[key] = _read(f"{name}[{key!r}]", part, inner, leading)
-    return parts if isinstance(space, dict) else tuple(parts.values())
-
-
-def _array(name: str, values: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-    try:
-        array = np.array(values, dtype)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"the env's {name} is not an array of numbers: {error}") from None
-    if values[0] is None:  # NumPy would make it NaN or False.
-        raise ValueError(f"the env's {name} is None")
-    if array.shape[1:] == shape:
-        return array
-    if array.size == len(array) and not shape:  # Rewards often keep a one-entry action's axis.
-        return array.ravel()
-    raise ValueError(f"the env's {name} has shape {array.shape[1:]}, expected {shape}")

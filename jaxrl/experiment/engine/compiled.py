@@ -115,10 +115,11 @@ def state(carry: Carry) -> Any:
 
 
 def figures(carry: Carry) -> dict[str, Any]:
-    """The counts and tallies, whether the parameters are finite, and if the rate is 0 for good."""
+    """The counts and tallies, whether all is finite, and whether the rate is 0 for good."""
     # A config may hold an infinite number on purpose.
     in_config = {id(leaf) for leaf in jax.tree.leaves(carry.state.config)}
-    finite = jnp.bool_(True)
+    fault = getattr(carry, "fault", jnp.float32(0))
+    finite = jnp.isfinite(fault)
     for leaf in jax.tree.leaves(getattr(carry.state, "params", carry.state)):
         if id(leaf) not in in_config and jnp.issubdtype(leaf.dtype, jnp.floating):
             finite &= jnp.isfinite(leaf).all()
@@ -126,7 +127,8 @@ def figures(carry: Carry) -> dict[str, Any]:
     config, is_frozen = carry.state.config, jnp.bool_(False)
     if getattr(config, "decay_updates", None) is not None:
         is_frozen = (updates > config.decay_updates) & (getattr(config, "decay_to", 0) == 0)
-    found = {"finite": finite, "is_frozen": is_frozen, "metrics": carry.update_tally.summary()}
+    found: dict[str, Any] = {"finite": finite, "fault": fault, "is_frozen": is_frozen}
+    found["metrics"] = carry.update_tally.summary()
     if isinstance(carry, offline.Carry):
         return found | {"counts": {"updates": carry.clock}, "episodes": {}}
     counts = {"updates": carry.updates, "episodes": carry.finished}

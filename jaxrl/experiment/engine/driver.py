@@ -336,7 +336,9 @@ class Driver:
             if not (row["diverged"] or diagnose):
                 continue
             name, step = sweeps.name_of(label), row["step"]
-            if row["diverged"]:
+            if fault := figures["fault"][i]:
+                self._alert(i, f"{name} failed by step {step}: the env gave a reward of {fault}")
+            elif row["diverged"]:
                 self._alert(i, f"{name} diverged: its parameters are not finite at step {step}")
             elif diagnose:
                 means = {key: float(own["mean"][i]) for key, own in figures["metrics"].items()}

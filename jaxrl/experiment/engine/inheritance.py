@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl._helpers.checks import is_key
 from jaxrl.experiment.history.sweeps import Members, plain
 from jaxrl.experiment.storage.checkpoints import by_name
+from jaxrl.types import Spec
 
 
 def check(state: Any) -> None:
@@ -35,7 +36,7 @@ def learned(state: Any, template: Any, members: Members) -> dict[str, Any]:
 
     `template` has the shapes of the members' fresh states.
     """
-    if getattr(state, "spec", None) != getattr(template, "spec", None):
+    if _spaces(state) != _spaces(template):
         raise ValueError(
             f"state was made for {state.spec}, but this run has {template.spec}; train both with "
             "the same env, which gives data its spaces"
@@ -60,6 +61,12 @@ def learned(state: Any, template: Any, members: Members) -> dict[str, Any]:
         return leaf[np.arange(len(members)) % len(leaf)]
 
     return {name: spread(name) for name in wanted}
+
+
+def _spaces(state: Any) -> Any:
+    """A state's spec, less whether there are masks, which change no weights."""
+    spec = getattr(state, "spec", None)
+    return dataclasses.replace(spec, masked=False) if isinstance(spec, Spec) else spec
 
 
 def adopt(fresh: Any, arrays: dict[str, Any]) -> Any:

@@ -26,7 +26,7 @@ from jaxrl.experiment.history import entries
 from jaxrl.experiment.history.best import Best
 from jaxrl.experiment.history.history import History
 from jaxrl.experiment.run import Deliver, Result, Run
-from jaxrl.experiment.storage import descriptions, progress
+from jaxrl.experiment.storage import checkpoints, descriptions, progress
 from jaxrl.experiment.storage.folder import OPTIONS, Folder
 from jaxrl.experiment.storage.progress import Progress
 from jaxrl.loggers import Writer
@@ -76,12 +76,14 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
     make_room()
     began, writer = time.perf_counter(), Writer(*call.loggers)
     with contextlib.ExitStack() as closing:
-        setup = (setups.online if call.data is None else setups.offline)(call, closing)
+        folder = None if call.out is None else Folder(call.out)
+        stored = folder.read_settings() if folder and folder.holds_run() else {}
+        set_up = setups.online if call.data is None else setups.offline
+        setup = set_up(call, earlier.settings if earlier else stored, closing)
         batch_size = setup.batch_size or getattr(setup.config, "batch_size", None)
         devices = Devices.of(call.devices, call.split_batch, batch_size)
         hosts, plan = Hosts(devices.span_hosts), _plan(call, setup, devices)
         settings = _settings(call, setup, plan)
-        folder = None if call.out is None else Folder(call.out)
         if earlier:
             settings = _continued(earlier, settings, setup.config)
         with hosts.together():
@@ -217,8 +219,13 @@ def _starting_point(
         return held
     if not latest and earlier and earlier.call.out:
         folder = Folder(earlier.call.out)
-    shapes = runners.template.state, runners.template.replace(state=None)
-    saved = progress.read(folder, *shapes, config) if folder else None
+    shapes = runners.template
+    restore = functools.partial(checkpoints.restore, template=shapes.state, config=config)
+    saved = (
+        progress.read(folder, len(shapes.clock), restore, shapes.replace(state=None))
+        if folder
+        else None
+    )
     if earlier and earlier.steps and not saved:
         raise FileNotFoundError(f"this run's checkpoint is no longer in {earlier.call.out}")
     return saved

@@ -129,7 +129,7 @@ def open_eval_env(
     """Returns the env to evaluate in, after checking that a policy for `spec` can act there."""
     env: Any
     if opening.is_hosted(source):
-        env = closing.enter_context(opening.open_envs(source))
+        env = closing.enter_context(opening.open_envs(source, like=spec))
         members = [member for envs in (*in_use, env) for member in envs.members]
         opening.check_apart(members, "evaluation needs an eval_env that is not trained in")
     else:

@@ -14,12 +14,12 @@ from jaxrl._helpers.limits import LIMITS, check_host_envs
 from jaxrl.algorithms import tuned
 from jaxrl.data import Episodes
 from jaxrl.data.mixing import aligned, as_read
-from jaxrl.envs.host import opening
+from jaxrl.envs.host import conventions, opening
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.registry import identify, resolve
-from jaxrl.experiment.engine import inheritance
+from jaxrl.experiment.engine import inheritance, preprocessing
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
-from jaxrl.experiment.engine.compiled import Start, first_state
+from jaxrl.experiment.engine.compiled import Keys, Start, first_state
 from jaxrl.experiment.engine.devices import Devices
 from jaxrl.experiment.engine.held_out import HeldOut, split
 from jaxrl.experiment.engine.runners import OfflineRunners, OnlineRunners, Runners
@@ -27,7 +27,7 @@ from jaxrl.experiment.engine.scoring import open_eval_env
 from jaxrl.experiment.history.sweeps import Members, check_same_batches, checked_sweep
 from jaxrl.experiment.storage import descriptions
 from jaxrl.loops import edits, learner, prefill
-from jaxrl.loops.host.online import Hosted, HostOnline
+from jaxrl.loops.host.online import Hosted, HostOnline, first_env_seed
 from jaxrl.loops.learner import Learner
 from jaxrl.loops.offline import Offline, check_data
 from jaxrl.loops.online import Online
@@ -36,6 +36,9 @@ from jaxrl.types import Spec
 
 # The most copies of a gymnasium env that are made from its id, to evaluate an offline run.
 _EVAL_ENVS = 16
+
+# The stored settings of the run that is resumed; empty for a new one.
+Stored = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +74,7 @@ class Setup:
     epoch: int | None = None
 
 
-def online(call: Arguments, closing: contextlib.ExitStack) -> Setup:
+def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Setup:
     """A run that learns in an env, given `train`'s arguments."""
     algorithm, env, eval_env = call.algorithm, call.env, call.eval_env
     schedule = {name: value for name in SCHEDULE if (value := getattr(call, name)) is not None}
@@ -82,7 +85,11 @@ def online(call: Arguments, closing: contextlib.ExitStack) -> Setup:
     if copies is None and is_tunable and isinstance(env, str) and (preset := tuned(algorithm, env)):
         copies = preset.loop.get("num_envs")
     if opening.is_hosted(env):
-        hosts.append(closing.enter_context(opening.open_envs(env, copies)))
+        like = descriptions.spec_in(stored)
+        hosts.append(closing.enter_context(opening.open_envs(env, copies, like)))
+        if not hosts[0].knows_masks:
+            _first_observation(hosts[0], call.seed)  # Training starts on this same reset.
+        _warn_of_wrappers(hosts[0], is_trained_in=True)
         loop, id = HostOnline(algorithm, Hosted(hosts[0].spec)), hosts[0].origin[0]
         schedule["num_envs"] = hosts[0].num_envs
     else:
@@ -93,11 +100,14 @@ def online(call: Arguments, closing: contextlib.ExitStack) -> Setup:
     if preset:
         schedule = {**preset.loop, **schedule}
     config, members = _members(call, preset.config if preset else call.config)
+    sample = functools.partial(_first_observation, hosts[0] if hosts else env, call.seed)
+    config = preprocessing.settled(config, call, stored, loop.env.spec, sample)
     loop = loop.replace(env=as_arrays(loop.env), **schedule)
     if hosts and len(members) > 1:
         check_host_envs(len(members) * len(hosts[0].members), "seeds × sweep × num_envs")
         hosts += (
-            closing.enter_context(opening.open_envs(env, copies)) for _ in members.numbers[1:]
+            closing.enter_context(opening.open_envs(env, copies, loop.env.spec))
+            for _ in members.numbers[1:]
         )
         why = f"the sweep has {len(members)} members" if members.sweep else f"seeds is {call.seeds}"
         opening.check_apart([member for envs in hosts for member in envs.members], why)
@@ -107,6 +117,8 @@ def online(call: Arguments, closing: contextlib.ExitStack) -> Setup:
     arena = None
     if call.eval_episodes and eval_env is not None:
         arena = open_eval_env(eval_env, loop.env.spec, hosts, closing)
+        if call.eval_env is not None:
+            _warn_of_wrappers(arena, is_trained_in=False)
     starts = _starts(call, loop.env.spec, config, members)
     turns = None if call.prefill is None else prefill.arranged(loop, config, call.prefill)
     apart = call.episodes is not None and len(members) > 1
@@ -119,6 +131,7 @@ def online(call: Arguments, closing: contextlib.ExitStack) -> Setup:
         described={
             "env": descriptions.describe_env(hosts[0] if hosts else env),
             "loop": {name: getattr(loop, name) for name in SCHEDULE},
+            **({} if hosts else descriptions.describe_spaces(loop.env.spec)),
         },
         num_envs=loop.num_envs,
         idle_turns=learner.turns(loop, max(loop.warmup, getattr(config, "batch_size", 0))),
@@ -126,7 +139,7 @@ def online(call: Arguments, closing: contextlib.ExitStack) -> Setup:
     )
 
 
-def offline(call: Arguments, closing: contextlib.ExitStack) -> Setup:
+def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Setup:
     """A run that learns from data, and takes its spaces from the env that it is evaluated in."""
     algorithm, env = call.algorithm, call.env
     data: Any = call.data
@@ -137,7 +150,8 @@ def offline(call: Arguments, closing: contextlib.ExitStack) -> Setup:
     arena: Any = None
     if env is not None and opening.is_hosted(env):
         copies = min(max(call.eval_episodes, 1), _EVAL_ENVS) if isinstance(env, str) else None
-        arena = closing.enter_context(opening.open_envs(env, copies))
+        arena = closing.enter_context(opening.open_envs(env, copies, descriptions.spec_in(stored)))
+        _warn_of_wrappers(arena, is_trained_in=False)
     elif env is not None:
         arena = env = resolve(env)
     if arena is not None:
@@ -146,12 +160,14 @@ def offline(call: Arguments, closing: contextlib.ExitStack) -> Setup:
         data = _with_spec("data", data, learned_in, "state")
     if isinstance(data, Mapping):
         data = aligned("data", data)
+    first = next(iter(data.values())) if isinstance(data, Mapping) else data
+    spec = first.spec
+    config = preprocessing.settled(config, call, stored, spec, lambda: first.observation)
     held_out = None
     if call.held_out is not None:
         data, scored = split(data, call.held_out)
         held_out = HeldOut(algorithm, config, scored, call.held_out)
 
-    spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
     loop = Offline(algorithm, data, config, stream=call.stream)
     check_same_batches(algorithm, config, members.sweep, data)
     starts = _starts(call, spec, config, members)
@@ -170,6 +186,19 @@ def offline(call: Arguments, closing: contextlib.ExitStack) -> Setup:
         batch_size=batch_size,
         epoch=-(-size // batch_size) if size and batch_size else None,
     )
+
+
+def _first_observation(env: Any, seed: int) -> Any:
+    """In host envs, this reset is also the one that a fresh run starts on."""
+    if isinstance(env, HostEnvs):
+        return env.begin(first_env_seed(Keys.of(seed).loop, env.num_envs)).observation
+    return env.reset(jax.random.key(seed))[1].observation
+
+
+def _warn_of_wrappers(envs: Any, *, is_trained_in: bool) -> None:
+    if isinstance(envs, HostEnvs):
+        for doubt in conventions.doubts(envs.members[0], is_trained_in=is_trained_in):
+            envs.alert(doubt, doubt)
 
 
 def _with_spec(name: str, data: Any, spec: Spec, owner: str = "env") -> Any:

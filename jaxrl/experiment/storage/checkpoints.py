@@ -49,10 +49,17 @@ def notes(path: pathlib.Path) -> dict[str, Any]:
         raise ValueError(f"the checkpoint {path} is damaged: {error}") from None
 
 
-def restore(path: pathlib.Path, part: str, template: PyTree, config: Any = None) -> PyTree:
+def restore(
+    path: pathlib.Path,
+    part: str,
+    template: PyTree,
+    config: Any = None,
+    is_skipped: Callable[[str], bool] = lambda name: False,
+) -> PyTree:
     """Reads one pytree onto the host. It must have the names, shapes and dtypes of `template`.
 
-    A setting that is newer than the checkpoint is taken from `config`.
+    A setting that is newer than the checkpoint is taken from `config`. Widths may differ as
+    `jax_enable_x64` makes them. An array whose name `is_skipped` is not read, and becomes zeros.
     """
     try:
         with (path / f"{part}.npz").open("rb") as file:
@@ -62,17 +69,23 @@ def restore(path: pathlib.Path, part: str, template: PyTree, config: Any = None)
     except Exception as error:  # A changed byte can give an error of almost any class.
         raise ValueError(f"the checkpoint {path} is damaged: in its {part}, {error}") from None
 
-    settings = by_name({"config": config})
+    newer = by_name({"config": config, "fault": 0})
+    arrays = {name: array for name, array in arrays.items() if not is_skipped(name)}
 
     def restored(name: str, like: Any) -> Any:
-        if name not in arrays and name in settings:
-            return np.full(like.shape, settings[name], like.dtype)
+        if is_skipped(name) or (name not in arrays and name in newer):
+            return np.full(like.shape, newer.get(name, 0), like.dtype)
         if name not in arrays:
             raise ValueError(f"the checkpoint {path} has no {part}.{name}")
         array: Any = np.asarray(arrays.pop(name))
         wanted = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
         if array.dtype.kind == "V" and array.dtype.itemsize == wanted.dtype.itemsize:
             array = array.view(wanted.dtype)
+        if array.dtype.kind == wanted.dtype.kind and {array.itemsize, wanted.dtype.itemsize} == {
+            4,
+            8,
+        }:
+            array = array.astype(wanted.dtype)
         if (array.shape, array.dtype) != (wanted.shape, wanted.dtype):
             raise ValueError(
                 f"the checkpoint {path} has {part}.{name} as {array.dtype}{list(array.shape)}, "

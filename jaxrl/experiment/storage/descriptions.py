@@ -10,6 +10,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import json
 import math
 import pathlib
 import types
@@ -90,6 +91,24 @@ def _describe_hosted(envs: HostEnvs) -> dict[str, Any]:
     }
 
 
+def describe_spaces(spec: Spec) -> dict[str, Any]:
+    """A functional env's spaces, so that its policy loads without it; if JSON can hold them."""
+    try:
+        described = stored_spaces.describe(spec)
+        rebuilt = stored_spaces.rebuild(json.loads(json.dumps(described)))
+    except (AttributeError, TypeError, ValueError):  # They are in a container of the user's own.
+        return {}
+    is_whole = jax.tree.flatten(rebuilt.observation) == jax.tree.flatten(spec.observation)
+    return {"spaces": described} if is_whole else {}
+
+
+def spec_in(settings: Mapping[str, Any]) -> Spec | None:
+    """The spec that a run learns in, if its stored settings hold that."""
+    holder = settings.get("data") or settings.get("env", {})
+    spaces = holder.get("spaces", settings.get("spaces"))
+    return stored_spaces.rebuild(spaces) if spaces else None
+
+
 def describe_data(data: Episodes | Mapping[str, Episodes], spec: Spec) -> dict[str, Any]:
     """Enough to notice that a run is resumed on other data, and the spaces that it learns in."""
 
@@ -152,7 +171,7 @@ def check_same(what: str, stored: Mapping[str, Any], given: Mapping[str, Any], c
         raise ValueError(f"{what} that learned {how}")
     if "data" in stored:  # Its env is for evaluation alone.
         given = {name: value for name, value in given.items() if name != "env"}
-    given = dict(given)
+    given = {name: value for name, value in given.items() if name != "spaces" or name in stored}
     now, before = given.pop("assigned", {}), stored.get("assigned", {})
     was: dict[str, Any] = {name: stored.get(name) for name in given}
     if config is not None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,11 +33,15 @@ class Progress:
     best: Best | None
 
 
-def read(folder: Folder, state: Any, loop: Any, config: Any) -> Progress | None:
-    """The last checkpoint, given the shapes of its parts. With no `loop`, that is not read."""
+# Reads a state, given a checkpoint and the part's name.
+Restore = Callable[[pathlib.Path, str], Any]
+
+
+def read(folder: Folder, count: int, restore: Restore, loop: Any) -> Progress | None:
+    """The last checkpoint of `count` members. Without the shapes of `loop`, that is not read."""
     while latest := folder.latest_checkpoint():
         try:
-            return _read(folder, *latest, state, loop, config)
+            return _read(folder, *latest, count, restore, loop)
         except ValueError:
             if folder.latest_checkpoint() == latest:  # Otherwise a live run has just replaced it.
                 raise
@@ -45,15 +49,15 @@ def read(folder: Folder, state: Any, loop: Any, config: Any) -> Progress | None:
 
 
 def _read(
-    folder: Folder, steps: int, path: pathlib.Path, template: Any, loop: Any, config: Any
+    folder: Folder, steps: int, path: pathlib.Path, count: int, restore: Restore, loop: Any
 ) -> Progress:
-    count, history = len(jax.tree.leaves(template)[0]), folder.read_history()
+    history = folder.read_history()
     # Rows past the checkpoint, and a set of rows that lacks some members, will be made again.
     starts = range(0, len(history) - count + 1, count)
     totals = [sum(row["step"] for row in history[i : i + count]) for i in starts]
     history = history[: count * sum(total <= steps for total in totals)]
 
-    state = checkpoints.restore(path, "state", template, config)
+    state = restore(path, "state")
     best, notes = None, checkpoints.notes(path)
     if len(history) < notes.get("rows", 0):
         lost = (
@@ -65,7 +69,7 @@ def _read(
     if notes.get("best"):
         best = Best(*notes["best"])
         if best.rows:
-            kept = jax.device_put(checkpoints.restore(path, "best", template, config))
+            kept = jax.device_put(restore(path, "best"))
             best = dataclasses.replace(best, state=kept)
         if steps in totals:  # Those rows may have come after the checkpoint.
             best = best.after(history, jax.device_put(state))
@@ -73,12 +77,12 @@ def _read(
     return Progress(steps, state, rest, history, best)
 
 
-def best_before_diverging(folder: Folder, template: Any, config: Any) -> Best | None:
+def best_before_diverging(folder: Folder, restore: Restore) -> Best | None:
     """The best states of a run that diverged after its last checkpoint, if it kept any."""
     notes = checkpoints.notes(folder.diverged) if folder.diverged.exists() else {}
     if not notes.get("best") or notes["rows"] > len(folder.read_history()):
         return None
     if not (best := Best(*notes["best"])).rows:
         return None
-    kept = checkpoints.restore(folder.diverged, "best", template, config)
+    kept = restore(folder.diverged, "best")
     return dataclasses.replace(best, state=jax.device_put(kept))

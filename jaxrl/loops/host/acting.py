@@ -1,9 +1,10 @@
 """A policy acting in gymnasium envs, which step on the host."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,20 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers.trees import stack, take
 from jaxrl.envs import calling
+from jaxrl.envs.host import conventions
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.loops.actor import Actor
 from jaxrl.loops.policies import as_policy
 from jaxrl.settings import as_arrays
 from jaxrl.spaces import check_within
 from jaxrl.types import Policy, PyTree, Spec, TimeStep, Transition, link
+
+# An episode that is the first to last this long may be endless. That matters under the default cut.
+_LONG, _DEFAULT_CUT = 5000, 100_000
+_ENDLESS = (
+    "env has no time limit, and no episode has ended in {:,} steps, so each may run on to {:,}. "
+    "Wrap it in gymnasium.wrappers.TimeLimit, or lower max_steps (in train, eval_max_steps)"
+)
 
 
 def env_seed(key: jax.Array) -> int:
@@ -61,12 +70,17 @@ class Pilot:
         self._key = key
 
     def __call__(
-        self, shown: TimeStep, first: NDArray[np.bool_], stream: int, step: int
+        self, shown: TimeStep, first: NDArray[np.bool_], stream: int, step: int, going: Any = None
     ) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
-        """Returns actions and log-probabilities. Env i draws by `stream + i` and by `step`."""
+        """Returns actions and log-probabilities. Env i draws by `stream + i` and by `step`.
+
+        A plain function is not called for an env that is not `going`, which gets another's action.
+        """
         if not isinstance(self._policy, Policy):
-            chosen = [self._policy(take(shown.observation, i)) for i in range(len(first))]
-            return self._within(np.array([calling.action(self._spec, a, np) for a in chosen])), None
+            going = np.ones_like(first) if going is None else going
+            chosen = [self._policy(take(shown.observation, i)) for i in np.flatnonzero(going)]
+            actions = np.array([calling.action(self._spec, action, np) for action in chosen])
+            return self._within(actions)[np.cumsum(going) - 1], None
         if self._memory is None:
             self._memory = first_memory(self._policy, len(first))
         place = np.array([stream, step], np.uint32)
@@ -99,27 +113,30 @@ class Collector:
     """Resets host envs, and turns their steps into turns: one real transition from each env.
 
     In gymnasium's next-step mode an env may spend a step on a reset, while the others go on. Their
-    transitions then wait in queues until it has caught up.
+    transitions then wait in queues until it has caught up. With `reports`, each row's `extras` is
+    the return that the env reported there, or NaN.
 
     Attributes:
         shown: What to act on next.
         first: Where that starts an episode.
     """
 
-    def __init__(self, envs: HostEnvs, seed: int) -> None:
-        self._envs = envs
+    def __init__(self, envs: HostEnvs, seed: int, reports: bool = False) -> None:
+        self._envs, self._reports = envs, reports
         self._queues: list[collections.deque[Transition]] = [
             collections.deque() for _ in range(envs.num_envs)
         ]
-        self.shown, self.first = envs.reset(seed), np.ones(envs.num_envs, bool)
+        self.shown, self.first = envs.begin(seed), np.ones(envs.num_envs, bool)
 
     def step(self, action: NDArray[Any], log_prob: Any) -> Transition | None:
         """Steps the envs, and returns a turn unless some env has no transition to give yet."""
         before = self.shown
-        after, self.shown, self.first, real = self._envs.step(action)
-        rows = link(before, action, log_prob, after)
+        after, self.shown, self.first, real, returns = self._envs.step(action)
+        rows = link(before, action, log_prob, after, returns if self._reports else None)
         if real is None or (real.all() and not any(self._queues)):
             return rows
+        if self._reports:
+            rows = rows.replace(extras=np.broadcast_to(returns, real.shape))
         for i in np.flatnonzero(real):
             self._queues[i].append(take(rows, i))
         return stack([queue.popleft() for queue in self._queues]) if all(self._queues) else None
@@ -128,7 +145,8 @@ class Collector:
 def rollout(envs: HostEnvs, policy: Any, key: jax.Array, length: int) -> Transition:
     """See `jaxrl.loops.rollout`."""
     env_key, policy_key = jax.random.split(key)
-    pilot, collector = Pilot(envs.spec, policy, policy_key), Collector(envs, env_seed(env_key))
+    collector = Collector(envs, env_seed(env_key))
+    pilot = Pilot(envs.spec, policy, policy_key)
     turns: list[Transition] = []
     step = 0
     while len(turns) < length:
@@ -138,29 +156,46 @@ def rollout(envs: HostEnvs, policy: Any, key: jax.Array, length: int) -> Transit
     return stack(turns)
 
 
+class Turn(NamedTuple):
+    """A step of a wave: each env's row, whether that counts, and any return that it reported."""
+
+    rows: Transition
+    going: NDArray[np.bool_]
+    reported: Any
+
+
 def waves(
     envs: HostEnvs, policy: Any, key: jax.Array, episodes: int | None, max_steps: int
-) -> Iterator[Iterator[tuple[Transition, NDArray[np.bool_]]]]:
-    """Runs `episodes` episodes, or any number. A wave yields each turn, and which envs count in it.
+) -> Iterator[Iterator[Turn]]:
+    """Runs `episodes` episodes, or any number, in waves of one for each env.
 
-    The envs start their episodes together, and those that end early idle until the last has ended.
+    The envs start their episodes together, and those that end early wait until the last has ended.
     So each episode has its own seed, and short ones are not favoured.
     """
+    as_policy(policy)  # Refuses what is none, before the envs are touched.
     env_key, policy_key = jax.random.split(key)
-    pilot, seed, count = Pilot(envs.spec, policy, policy_key), env_seed(env_key), envs.num_envs
+    single, seed, count = envs.apart(), env_seed(env_key), envs.num_envs
+    pilot = functools.cache(lambda: Pilot(single.spec, policy, policy_key))
 
-    def wave(number: int) -> Iterator[tuple[Transition, NDArray[np.bool_]]]:
-        shown, first = envs.reset(seed + number), np.ones(count, bool)
+    def wave(number: int) -> Iterator[Turn]:
         going = number + np.arange(count) < (episodes or np.inf)
+        shown, first = single.reset(seed + number, going.sum()), np.ones(count, bool)
         for step in range(max_steps):
-            before, (action, log_prob) = shown, pilot(shown, first, number, step)
-            after, shown, first, _ = envs.step(action)
-            yield link(before, action, log_prob, after), going
-            going = going & ~(after.terminated | after.truncated)
-            if not going.any():
-                break
+            if step == _LONG and max_steps >= _DEFAULT_CUT and _may_be_endless(envs):
+                envs.alert("endless", _ENDLESS.format(step, max_steps))
+            before, (action, log_prob) = shown, pilot()(shown, first, number, step, going)
+            after, shown, first, _, reported = single.finish(action, going)
+            yield Turn(link(before, action, log_prob, after), going, reported)
+            if np.count_nonzero(ended := going & (after.terminated | after.truncated)):
+                envs.has_ended, going = True, going & ~ended
+                if not going.any():
+                    break
 
     return map(wave, range(0, episodes, count) if episodes else itertools.count(0, count))
+
+
+def _may_be_endless(envs: HostEnvs) -> bool:
+    return not envs.has_ended and "TimeLimit" not in conventions.wrappers_of(envs.members[0])
 
 
 def play(
@@ -170,8 +205,9 @@ def play(
     shape = -(-episodes // envs.num_envs), envs.num_envs
     returns, lengths, terminated = np.zeros(shape), np.zeros(shape, np.int32), np.zeros(shape, bool)
     for i, wave in enumerate(waves(envs, policy, key, episodes, max_steps)):
-        for rows, going in wave:
-            returns[i] += np.where(going, rows.reward, 0)
+        for rows, going, reported in wave:
+            total = np.where(np.isnan(reported), returns[i] + rows.reward, reported)
+            np.copyto(returns[i], total, where=going)
             lengths[i] += going
             terminated[i] |= going & rows.terminated
     played = lengths > 0

@@ -170,8 +170,10 @@ def look(form: Form, arrays: Arrays, function: Callable[[Carry], PyTree]) -> PyT
 
 
 def _absorb(loop: Learner, carry: Carry, rows: Transition, learn: learner.Learn | None) -> Carry:
+    """Takes in rows whose `extras` are the returns that the envs reported, or NaN."""
     ongoing, ended = carry.episodes, rows.terminated | rows.truncated
-    total, length = ongoing.total_reward + rows.reward, ongoing.length + 1
+    total = jnp.where(jnp.isnan(rows.extras), ongoing.total_reward + rows.reward, rows.extras)
+    rows, length = rows.replace(extras=None), ongoing.length + 1
     carry = carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
     carry = learner.absorb(loop, carry, rows, learn)
     total, length = jnp.where(ended, 0, total), jnp.where(ended, 0, length)

@@ -210,11 +210,11 @@ class _Gymnasium:
         return self._env.step(self._reader.actions(action[None])[0])
 
     def read_reset(self, result: Any) -> TimeStep:
-        check_playable(shown := self._reader.reset([result]))
+        check_playable(shown := self._reader.reset([self._env], [result]))
         return take(shown, 0)
 
     def read_step(self, result: Any) -> tuple[TimeStep, Any]:
-        check_playable(shown := self._reader.step([result]))
+        check_playable(shown := self._reader.step([self._env], [result]))
         return take(shown, 0), result[4]
 
     def render(self) -> Any:

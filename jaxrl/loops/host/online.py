@@ -75,6 +75,7 @@ class HostRun:
             return calls.blank_turn(loop, take(carry.state, 0))
 
         rows, shown, first = jax.eval_shape(shapes, carry)
+        rows = rows.replace(extras=rows.reward)  # For the returns that the envs report.
         words, zero = self._keys.at(self.turn)[0], np.int32(0)
         question = Question(shown, first, words, zero, zero, np.True_)
         messages = Message(rows), Message(question), Message((rows, question))
@@ -126,8 +127,8 @@ class HostRun:
             compiler.start(calls.turn, *now, self._both.arrays, False)
         compiler.wait()  # So that no step is slow.
 
-        seeds = [acting.env_seed(jax.random.key(own[-1, 0])) for own in self._keys.at(self.turn)]
-        self._collectors = list(map(acting.Collector, self._envs, seeds))
+        pairs = zip(self._envs, self._keys.env_seeds(self.turn), strict=True)
+        self._collectors = [acting.Collector(envs, seed, reports=True) for envs, seed in pairs]
         self._waits = 1
         self._choices = self._act([True] * count)
 
@@ -207,6 +208,14 @@ class _Keys:
             self._block = block
             self._words = np.asarray(_keys_of_block(self._keys, block, self._count))
         return self._words[:, place]
+
+    def env_seeds(self, turn: int) -> list[int]:
+        return [acting.env_seed(jax.random.key(own[-1, 0])) for own in self.at(turn)]
+
+
+def first_env_seed(key: jax.Array, num_envs: int) -> int:
+    """The seed with which a fresh HostRun resets the envs of the member that has this key."""
+    return _Keys(key[None], num_envs + 2).env_seeds(0)[0]
 
 
 @functools.partial(jax.jit, static_argnums=2)

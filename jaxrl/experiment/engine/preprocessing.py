@@ -1,0 +1,47 @@
+"""How a run reads uint8 observations, where its call leaves that open."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._helpers.alerts import Alerts
+from jaxrl.algorithms import tuning
+from jaxrl.experiment.engine.arguments import Arguments
+from jaxrl.types import PyTree, Spec
+
+# Values that stay below this would all be nearly black, as pixels.
+_DARK = 32
+
+
+def settled(
+    config: Any,
+    call: Arguments,
+    stored: Mapping[str, Any],
+    spec: Spec,
+    sample: Callable[[], PyTree],
+) -> Any:
+    """Sets `divide_bytes` for a call that gave no config, and otherwise warns if it should be set.
+
+    A run that is resumed keeps what it has `stored`. `sample` gives some observations.
+    """
+    if getattr(config, "divide_bytes", True) is not None or call.state is not None:
+        return config
+    if stored:
+        chosen = stored["config"].get("divide_bytes") if call.config is None else None
+        return dataclasses.replace(config, divide_bytes=chosen)
+    if call.config is None and tuning.wants_bytes_whole(config, spec):
+        return dataclasses.replace(config, divide_bytes=False)
+    spaces, alert = jax.tree.leaves(spec.observation), Alerts()
+    if any(map(tuning.holds_codes, spaces)):
+        for space, values in zip(spaces, jax.tree.leaves(sample()), strict=True):
+            if tuning.holds_codes(space) and (space.high.min() < 255 or 0 < np.max(values) < _DARK):
+                alert(
+                    "bytes",
+                    f"observations in {space} look like codes or counts, but uint8 is divided by "
+                    "255, as pixels are. Set config.divide_bytes to False, or to True if they are "
+                    "pixels",
+                )
+    return config

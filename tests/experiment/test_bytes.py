@@ -1,0 +1,86 @@
+"""Observations of uint8 that are codes, and not pixels."""
+
+import functools
+import pathlib
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.algorithms import BUILT_IN, dqn, ppo, tuning
+from jaxrl.algorithms.parts.observations import as_read
+from tests.gym_probes import Codes
+from tests.helpers import TINY, TINY_CONFIGS, assert_close, random_batch
+
+# From before `divide_bytes`, and before `action_masks()` was read.
+SAMPLE = pathlib.Path(__file__).parents[1] / "samples" / "run-v1-codes"
+SAMPLE_ODDS = [0.33279315, 0.32975325, 0.33745363]
+QUICK = {"steps": 256, "eval_episodes": 0, "progress": False}
+
+
+def odds(policy):
+    shown = jaxrl.TimeStep(np.uint8([[2, 9], [4, 7]]))
+    return policy.distribution((), shown).probs
+
+
+def test_with_no_config_codes_are_learned_from_as_floats_are(tmp_path):
+    run = jaxrl.train(ppo, env=Codes, out=tmp_path, **QUICK)
+    floats = jaxrl.train(ppo, env=functools.partial(Codes, np.float32), **QUICK)
+    assert run.state.updates.all()
+    assert_close(run.state.params, floats.state.params)
+    assert_close(odds(jaxrl.load(tmp_path).policy(explore=True)), odds(floats.policy(explore=True)))
+    assert jaxrl.train(ppo, env=Codes, out=tmp_path, **QUICK).config.divide_bytes is False
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_algorithm_can_read_them_as_numbers(name):
+    algorithm, config = BUILT_IN[name], TINY_CONFIGS[name].replace(divide_bytes=False)
+    actions = jaxrl.Discrete(2) if "dqn" in name else jaxrl.Box(-1, 1, (1,))
+
+    def program(dtype):
+        spec = jaxrl.Spec(jaxrl.Box(0, 10, (2, 2), dtype), actions)
+
+        def act(key, observation):
+            policy = algorithm.policy(algorithm.init(key, spec, config), **options)
+            return policy.act(policy.initial_memory(), key, jaxrl.TimeStep(observation))
+
+        return str(jax.make_jaxpr(act)(jax.random.key(0), np.ones((2, 2), np.float32)))
+
+    options = {"target_return": 1.0} if name == "decision_transformer" else {}
+    assert "255" not in program(np.uint8)
+
+
+def test_a_config_of_ones_own_divides_as_it_did_and_is_warned():
+    with pytest.warns(RuntimeWarning, match="look like codes.*divide_bytes"):
+        run = jaxrl.train(dqn, env=Codes, config=TINY, **QUICK | {"steps": 8})
+    state, rows = jax.tree.map(lambda x: x[0], run.state), random_batch(run.state.spec, 3)
+    whole = state.replace(config=state.config.replace(divide_bytes=False))
+    assert_close(dqn.q_values(state, rows.observation), dqn.q_values(whole, rows.observation / 255))
+
+
+@pytest.mark.parametrize(
+    ("high", "shape", "in_dqn", "in_ppo"),
+    [
+        (255, (7, 7, 3), True, True),
+        (10, (40, 40), True, True),
+        (255, (128,), False, True),
+        (255, (28, 28, 1), False, True),
+        (255, (4, 84, 84), False, False),
+    ],
+)
+def test_the_space_decides(high, shape, in_dqn, in_ppo):
+    spec = jaxrl.Spec(jaxrl.Box(0, high, shape, np.uint8), jaxrl.Discrete(2))
+    found = [tuning.wants_bytes_whole(algorithm.Config(), spec) for algorithm in (dqn, ppo)]
+    assert found == [in_dqn, in_ppo]
+    assert (as_read(spec.observation, False).dtype == np.float32) == in_ppo
+
+
+def test_a_run_from_before_acts_as_it_did_and_the_same_call_resumes_it(tmp_path):
+    out = shutil.copytree(SAMPLE, tmp_path / "run")
+    np.testing.assert_allclose(odds(jaxrl.load(out).policy(explore=True)), SAMPLE_ODDS, rtol=1e-5)
+    with pytest.warns(RuntimeWarning, match="the run began without them"):
+        run = jaxrl.train(ppo, env=Codes, out=out, **QUICK | {"steps": 384})
+    assert (run.steps, run.config.divide_bytes) == (384, None)
+    assert jaxrl.train(ppo, env=Codes, state=run.state, **QUICK).state.spec.masked
