@@ -189,6 +189,12 @@ def label_of(value: Any) -> str:
     return unicodedata.normalize("NFC", str(value).strip())
 
 
+def natural(text: str) -> tuple[Any, ...]:
+    """A key that sorts 2 before 10, and ignores case."""
+    parts = re.split(r"(^-\d{1,100}|\d{1,100})", text.casefold())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], text
+
+
 def labels_of(space: Discrete) -> tuple[str, ...]:
     """What a table calls each action: its name, or else its number."""
     return space.names or tuple(str(space.start + i) for i in range(space.n))

@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jaxrl._helpers.checks import check_choice, check_number, check_size
-from jaxrl.data import assembly, columns, recoding, summaries
+from jaxrl.data import assembly, columns, labels, recoding, summaries
 from jaxrl.data.files.places import Place
 from jaxrl.data.files.writers import minari, native
 from jaxrl.data.record import Record
 from jaxrl.data.steps import UNKNOWN, Steps
 from jaxrl.data.trajectory import Trajectory
-from jaxrl.envs.host.opening import spec_of
+from jaxrl.envs.host.opening import origin_of, spec_of
 from jaxrl.spaces import check_spec
-from jaxrl.types import Box, Features, PyTree, Spec, Transition
+from jaxrl.types import Box, Discrete, Features, PyTree, Spec, Transition
 
 Endings = int | Literal["terminated", "truncated"]
 OutOfBounds = Literal["clip", "keep"]
@@ -52,6 +52,7 @@ class Episodes:
     _kept: bool = False
     _notes: tuple[str, ...] = ()
     _doubts: tuple[str, ...] = ()
+    _origin: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self._steps, Steps):
@@ -78,7 +79,9 @@ class Episodes:
 
         Args:
             observation: An array, or a dict or tuple of arrays.
-            action: Floats, or one integer per row.
+            action: Floats, or for each row an integer or a label. Text is labels, and so are
+                integers with wide gaps, such as 10, 20 and 50: the spec has them as its `names`,
+                and the data their positions.
             reward: One number per row.
             next_observation: Each step's true successor.
             final_observation: In its place, the observation after each episode's last step.
@@ -107,8 +110,10 @@ class Episodes:
         if env is None and out_of_bounds is not None:
             raise ValueError("out_of_bounds needs env")
         spec = None if env is None else spec_of(env)
-        data = build(rows, lengths, final_observation, spec=spec, copy=True)
-        return data if spec is None else data.with_spec(spec, out_of_bounds=out_of_bounds)
+        data = build_labelled(rows, lengths, final_observation, spec=spec, copy=True)
+        if spec is None:
+            return data
+        return data.with_spec(spec, out_of_bounds=out_of_bounds)._replace(_origin=origin_of(env))
 
     @staticmethod
     def from_trajectories(trajectories: Iterable[Trajectory], *, env: Any = None) -> "Episodes":
@@ -124,7 +129,8 @@ class Episodes:
             parts.append(trajectory.transitions)
         _check_alike("trajectories", parts)
         lengths = [columns.count(part) for part in parts]
-        return build(columns.join(parts), lengths, spec=None if env is None else spec_of(env))
+        data = build(columns.join(parts), lengths, spec=None if env is None else spec_of(env))
+        return data._replace(_origin=origin_of(env))
 
     @staticmethod
     def concatenate(parts: Iterable["Episodes"]) -> "Episodes":
@@ -141,11 +147,8 @@ class Episodes:
                 f"parts have different specs, {specs[0]} and {specs[1]}; use with_spec"
             )
         parts = [part.with_spec(specs[0]) if specs and part._inferred else part for part in parts]
-        tables = [part for part in parts if isinstance(part.spec.observation, Features)]
-        named = None
-        if tables and not specs:  # Names cannot be inferred again.
-            named = functools.reduce(recoding.widened, [part.spec for part in parts])
-            parts = [part._moved(named) for part in parts]
+        parts, named = (parts, None) if specs else _under_all_names(parts)
+        origins = {part._origin for part in parts}
         if any(part._steps.rows.log_prob is not None for part in parts):
             parts = [part._with_log_prob() for part in parts]
         _check_alike("parts", [part._steps.rows for part in parts])
@@ -159,6 +162,7 @@ class Episodes:
             _kept=all(
                 p._kept or not assembly.beyond_bounds(p.action, p.spec.action) for p in parts
             ),
+            _origin=origins.pop() if len(origins) == 1 else None,
         )
 
     @property
@@ -338,7 +342,8 @@ class Episodes:
         check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
         spec = recoding.adopted(self.spec, spec_of(env))
         kept = out_of_bounds == "keep" or (self._kept and spec.action == self.spec.action)
-        data = self._moved(spec)._replace(_inferred=False, _kept=kept)
+        origin = origin_of(env) or (self._origin if spec == self.spec else None)
+        data = self._moved(spec)._replace(_inferred=False, _kept=kept, _origin=origin)
         if out_of_bounds == "clip" and isinstance(spec.action, Box) and data.action is not None:
             return data._with_rows(action=np.clip(data.action, spec.action.low, spec.action.high))
         if not kept and (fact := assembly.beyond_bounds(data.action, spec.action)):
@@ -417,6 +422,24 @@ def build(
     return Episodes(spaces, lengths, undecided, assembly.conform(steps, spaces), spec is None)
 
 
+def build_labelled(
+    rows: Transition,
+    lengths: Any = None,
+    final_observation: PyTree = None,
+    *,
+    spec: Spec | None = None,
+    copy: bool = False,
+) -> Episodes:
+    """Like `build`, for users' actions, which may be labels."""
+    rows, action = labels.encode(rows, spec)
+    if action is not None and spec is not None:
+        spec = dataclasses.replace(spec, action=action)
+    data = build(rows, lengths, final_observation, spec=spec, copy=copy)
+    if action is None:
+        return data
+    return data._replace(spec=dataclasses.replace(data.spec, action=action))
+
+
 def check_episodes(name: str, data: Any) -> None:
     """Checks an argument that should be Episodes."""
     if not isinstance(data, Episodes):
@@ -432,6 +455,19 @@ def check_endings(endings: Any) -> None:
         check_choice("endings, unless it is a time limit,", endings, ("terminated", "truncated"))
     else:
         check_size("endings", endings)
+
+
+def _under_all_names(parts: list[Episodes]) -> tuple[list[Episodes], Spec | None]:
+    """The parts in one spec, if any names its features or actions, which cannot be inferred."""
+    actions = [part.spec.action for part in parts if isinstance(part.spec.action, Discrete)]
+    has_table = any(isinstance(part.spec.observation, Features) for part in parts)
+    if not (has_table or (len(actions) == len(parts) and any(x.names for x in actions))):
+        return parts, None
+    spec = functools.reduce(recoding.widened, [part.spec for part in parts])
+    if not has_table:
+        spec = dataclasses.replace(spec, action=labels.united(actions))
+        parts = [part._replace(spec=labels.spelled_out(part.spec)) for part in parts]
+    return [part._moved(spec) for part in parts], spec
 
 
 def _check_alike(name: str, parts: Sequence[Transition]) -> None:

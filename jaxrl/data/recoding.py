@@ -23,11 +23,9 @@ def adopted(own: Spec, wanted: Spec) -> Spec:
             )
         if isinstance(observation, Box) and observation.shape == own.observation.shape:
             observation = own.observation
-    are_discrete = isinstance(own.action, Discrete) and isinstance(action, Discrete)
-    if are_discrete and _names(own.action) and not _names(action) and _numbers(own.action) is None:
-        if own.action.n != action.n:  # type: ignore[union-attr]
-            raise ValueError(f"its actions are {own.action}, but the spec's are {action}")
-        action = dataclasses.replace(action, names=_names(own.action))  # type: ignore[type-var]
+    has_labels = isinstance(own.observation, Features) or _names(own.action)
+    if has_labels and isinstance(own.action, Discrete) and isinstance(action, Discrete):
+        action = _named(action, own.action)
     return dataclasses.replace(wanted, observation=observation, action=action)
 
 
@@ -70,6 +68,22 @@ def widened(spec: Spec, other: Spec) -> Spec:
     return Spec(
         observation, _widened(spec.action, other.action), masked=spec.masked or other.masked
     )
+
+
+def _named(space: Discrete, own: Discrete) -> Discrete:
+    """An env's actions with the data's labels, in order, unless those are the env's numbers."""
+    labels, numbers = labels_of(own), labels_of(space)
+    if space.names or set(labels) <= set(numbers):
+        return space
+    if _numbers(own) is None:
+        if own.n != space.n:
+            raise ValueError(f"its actions are {own}, but the spec's are {space}")
+    # A label that is the number of another action is more likely a mistake, which recoding finds.
+    elif own.n != space.n or set(labels) & {
+        n for n, x in zip(numbers, labels, strict=True) if n != x
+    }:
+        return space
+    return dataclasses.replace(space, names=labels)
 
 
 def _widened(a: Any, b: Any) -> Box | Discrete:

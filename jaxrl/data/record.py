@@ -17,6 +17,7 @@ class Record(NamedTuple):
         kept: Whether the user chose to keep the actions beyond the spec's bounds.
         notes: What reading found, for the summary.
         doubts: What the user should decide, or look into.
+        origin: The env's id, or its gymnasium `EnvSpec` as JSON, if that is known.
     """
 
     spec: Spec
@@ -27,3 +28,4 @@ class Record(NamedTuple):
     kept: bool
     notes: tuple[str, ...]
     doubts: tuple[str, ...]
+    origin: str | None

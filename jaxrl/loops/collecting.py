@@ -58,7 +58,7 @@ def collect(
         if value is not None:
             check_count(name, value)
     check_size("max_steps", max_steps)
-    key = key_or_default(key)
+    key, origin = key_or_default(key), opening.origin_of(env)
 
     with contextlib.ExitStack() as closing:
         if opening.is_hosted(env):
@@ -76,7 +76,7 @@ def collect(
                 before = total - parts[-1].steps + parts[-1].starts
                 parts[-1] = parts[-1].select(before < steps)
                 break
-    return Episodes.concatenate(parts)
+    return Episodes.concatenate(parts)._replace(_origin=origin)
 
 
 def _episodes(rows: Transition, real: NDArray[np.bool_], spec: Spec) -> Episodes:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxrl.data import columns
-from jaxrl.data.episodes import Episodes, build
+from jaxrl.data.episodes import Episodes, build_labelled
 from jaxrl.data.files import fields
 from jaxrl.data.files.archives import Archive
 from jaxrl.types import Transition
@@ -37,7 +37,7 @@ def _from_imitation(archive: Archive, keys: dict[str, str]) -> Episodes:
     rows = Transition(
         observation=observations[~is_final], next_observation=None, terminated=None, **read
     )
-    data = build(rows, lengths, observations[is_final])
+    data = build_labelled(rows, lengths, observations[is_final])
     if "done" not in keys:
         return data
     done = columns.flags(keys["done"], archive[keys["done"]], None)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.data import columns
-from jaxrl.data.episodes import Episodes, build
+from jaxrl.data.episodes import Episodes, build_labelled
 from jaxrl.data.summaries import counted
 from jaxrl.types import Transition
 
@@ -23,7 +23,7 @@ NAMES = {
     "terminated": ("terminations", "termination", "terminated", "terminateds", "is_terminal"),
     "truncated": ("timeouts", "timeout", "truncations", "truncation", "truncated", "truncateds"),
     # An end of either kind, unless the file marks time limits apart.
-    "done": ("dones", "done", "terminals", "terminal"),
+    "done": ("dones", "done", "episode_terminals", "terminals", "terminal"),
     "start": ("episode_starts", "episode_start", "is_first"),
 }
 
@@ -136,10 +136,10 @@ def from_fields(
     read.pop("start", None)
     if done is not None and "truncated" in read:
         # D4RL's `terminals` are terminations, and Stable-Baselines3's `dones` include time limits.
-        is_either = keys["done"].lower().startswith("done")
+        is_either = not keys["done"].lower().startswith("terminal")
         read.setdefault("terminated", done & ~read["truncated"] if is_either else done)
     rows = Transition(**{"next_observation": None, "terminated": None} | read)
-    data = build(rows, lengths, final)
+    data = build_labelled(rows, lengths, final)
     return data if done is None or "terminated" in read else with_done(data, done[data._ends])
 
 

@@ -10,7 +10,7 @@ from jaxrl._helpers.checks import check_choice
 from jaxrl._helpers.extras import need
 from jaxrl.data import summaries
 from jaxrl.data.episodes import Endings, Episodes, OutOfBounds, check_endings
-from jaxrl.data.files import demonstrations, hdf5, minari, native, pickles, places
+from jaxrl.data.files import demonstrations, hdf5, locating, minari, native, pickles, places
 from jaxrl.data.files.archives import Archive
 from jaxrl.data.files.tables import roles
 from jaxrl.envs.host import opening
@@ -25,7 +25,7 @@ class DataWarning(UserWarning):
 
 
 def load(
-    path: places.Place | Any,
+    path: places.Place | Sequence[places.Place] | Any,
     *,
     columns: roles.ColumnMapping | None = None,
     actions: Sequence[Any] | None = None,
@@ -38,7 +38,8 @@ def load(
     The layout is told from the contents. No row is dropped, and no code comes from the file.
 
     Args:
-        path: The file, a Minari dataset's folder, or a DataFrame.
+        path: A file or a DataFrame. For a table in parts, their folder, a pattern such as
+            "logs/*.csv", or a list of them. For Minari, a dataset, its folder or its id.
         columns: For a table whose names are not recognised, a mapping from roles, such as "action"
             and "features", to columns' names. See the manual's page on tables.
         actions: For a table, all the discrete actions, in their order.
@@ -50,20 +51,17 @@ def load(
     Raises:
         ValueError: If the file is damaged, ragged, not finite, too large or of no known layout.
     """
-    is_frame = hasattr(path, "__arrow_c_stream__")
-    file = "the DataFrame" if is_frame else places.as_path(path)
     roles.check(columns, actions)
     if endings is not None:
         check_endings(endings)
     check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
-    if isinstance(file, pathlib.Path) and not file.exists():
-        raise FileNotFoundError(f"there is no file or folder {file}")
+    source, file = locating.locate(path)
     spec = None if env is None else opening.spec_of(env)
     try:
         time_limit = None if isinstance(endings, str) else endings
-        data = _read(file, time_limit) if isinstance(file, pathlib.Path) else None
+        data = _read(source, time_limit)
         if data is None:
-            data = _read_table(path if is_frame else file, columns or {}, actions)
+            data = _read_table(source, columns or {}, actions)
         elif columns or actions is not None:
             raise ValueError("it is not a table, so it takes neither columns nor actions")
         if endings is not None:
@@ -81,15 +79,12 @@ def load(
     return data
 
 
-def _read(path: pathlib.Path, time_limit: int | None) -> Episodes | None:
-    """Reads a file, unless it can only be a table."""
-    if folder := minari.find(path):
-        return minari.read(folder)
-    if path.is_dir():
-        raise ValueError(
-            "its layout is unknown: a folder must be a Minari dataset with data/metadata.json, "
-            "which Minari's early versions did not write"
-        )
+def _read(path: Any, time_limit: int | None) -> Episodes | None:
+    """Reads what `locating.locate` found, unless it can only be a table."""
+    if isinstance(path, minari.Dataset):
+        return minari.read(path)
+    if not isinstance(path, pathlib.Path) or path.is_dir():
+        return None
     with path.open("rb") as file:
         start = file.read(len(_HDF5))
     if start == _HDF5:
@@ -105,6 +100,8 @@ def _read_table(source: Any, columns: roles.ColumnMapping, actions: Any) -> Epis
     need("pyarrow", "tables", "tables")
     from jaxrl.data.files.tables import timeline
 
+    if isinstance(source, pathlib.Path) and source.is_dir():
+        source = locating.parts_in(source)
     return timeline.read(source, columns, actions)
 
 

@@ -27,6 +27,7 @@ def read(archive: Archive) -> Episodes:
             )
         spec = stored_spaces.rebuild(header["spec"])
         inferred, kept = bool(header["inferred"]), bool(header["kept_out_of_bounds"])
+        origin = str(header["env"]) if "env" in header else None
         stored = {name: _rebuild(tree, archive) for name, tree in header["fields"].items()}
         lengths, undecided, link, spare = map(stored.pop, ("lengths", "undecided", "link", "spare"))
         rows = Transition(next_observation=None, **stored)
@@ -43,7 +44,7 @@ def read(archive: Archive) -> Episodes:
         raise ValueError(f"link is {link[row]} at row {row}, which leads to no next observation")
     steps = assembly.conform(Steps(steps.rows, link.astype(np.int32, copy=False), spare), spec)
     undecided = columns.flags("undecided", undecided, len(lengths))
-    return Episodes(spec, lengths, undecided, steps, inferred, kept)
+    return Episodes(spec, lengths, undecided, steps, inferred, kept, _origin=origin)
 
 
 def _rebuild(structure: Any, archive: Archive) -> PyTree:

@@ -89,6 +89,18 @@ def spec_of(env: Any) -> Spec:
         return envs.spec
 
 
+def origin_of(env: Any) -> str | None:
+    """What would make an env again: its id, or as JSON the `EnvSpec` that gymnasium gave it."""
+    if isinstance(env, str):
+        return env
+    if not is_instance(env) or hasattr(env, "num_envs"):
+        return None
+    try:
+        return str(env.spec.to_json())
+    except (AttributeError, TypeError, ValueError):  # It has no id, or has objects as settings.
+        return None
+
+
 def check_apart(envs: list[Any], reason: str) -> None:
     """Refuses one env in two roles."""
     cores = [core for env in envs for core in _cores(env)]

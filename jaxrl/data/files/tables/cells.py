@@ -9,9 +9,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from jaxrl.data.files.tables.table import Table, is_list, is_text, trimmed
-from jaxrl.spaces import label_of
+from jaxrl.spaces import label_of, natural
 
 _MISSING = pa.array(["na", "n/a", "#n/a", "<na>", "nan", "null", "none"], pa.large_string())
+# Among numbers, these stand for a blank too.
+_DASHES = pa.array(["-", "--", "---", "—", "–", "?", "."], pa.large_string())
 _TRUE, _FALSE = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 _NUMBER = r"^[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)$"
 _COULD_BE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
@@ -45,6 +47,14 @@ def required(table: Table, name: str) -> NDArray[np.float64]:
     values = numbers(table, name)
     table.refuse(name, np.isnan(values), "but every row needs one")
     return values
+
+
+def blanks(table: Table, name: str) -> NDArray[np.bool_]:
+    """The blank cells. Among numbers, so is a dash or a word such as NaN."""
+    array = table.columns[name]
+    if is_text(array) and is_numeric(array) and _has_digits(array):
+        array = _without_dashes(without_missing(array))
+    return np.asarray(array.is_null(nan_is_null=True))
 
 
 def flags(table: Table, name: str) -> NDArray[np.bool_]:
@@ -97,12 +107,6 @@ def label(value: Any) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label_of(value))
 
 
-def natural(text: str) -> tuple[Any, ...]:
-    """A key that sorts 2 before 10, and ignores case."""
-    parts = re.split(r"(^-\d+|\d+)", text.casefold())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], text
-
-
 def lists(table: Table, name: str) -> tuple[Any, NDArray[np.int64]]:
     """All entries of a column of lists, and each list's length. Text is split at , ; or |."""
     array = table.columns[name]
@@ -133,7 +137,20 @@ def is_numeric(array: Any) -> bool:
     sample = array.drop_null()
     sample = sample.take(np.arange(0, len(sample), max(len(sample) // 10_000, 1)))
     looks = pc.match_substring_regex(_plain(sample), f"{_DISPLAYED}|{_NUMBER}")
-    return bool(looks.true_count >= looks.false_count)
+    if _has_digits(sample):
+        return bool(looks.true_count >= looks.false_count)
+    # Words alone are flags only if all of them are, and cannot as well be codes for other things.
+    words = set(sample.unique().to_pylist())
+    letters = {word.lower() for word in words} & set("tfyn")
+    are_codes = words == {"NA", "NO"} or not (letters <= set("tf") or letters <= set("yn"))
+    return not (looks.false_count or are_codes)
+
+
+def is_code(array: Any) -> bool:
+    """Whether a column is digits with leading zeros, as postcodes are and amounts are not."""
+    if not is_text(array) or not pc.match_substring_regex(array, r"^0\d+$").true_count:
+        return False
+    return not pc.match_substring_regex(_plain(array), r"^\d+$").false_count
 
 
 def check_marks(table: Table) -> None:
@@ -157,9 +174,17 @@ def check_marks(table: Table) -> None:
         )
 
 
+def _has_digits(array: Any) -> bool:
+    return bool(pc.match_substring_regex(array, r"\d").true_count)
+
+
+def _without_dashes(array: Any) -> Any:
+    return pc.if_else(pc.is_in(array, _DASHES), None, array)
+
+
 def _plain(array: Any) -> Any:
     """Text in lower case, with words for missing as null, and those for flags as digits."""
-    array = pc.replace_substring(pc.utf8_lower(without_missing(array)), "−", "-")
+    array = _without_dashes(pc.replace_substring(pc.utf8_lower(without_missing(array)), "−", "-"))
     # A single letter stands for a flag only in a column of nothing else.
     words = pa.array(_TRUE + _FALSE, pa.large_string())
     count = len(_TRUE) if pc.is_in(array.drop_null(), words).false_count == 0 else 1

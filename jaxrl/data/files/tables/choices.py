@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,33 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from jaxrl.data.files.tables import cells, features
-from jaxrl.data.files.tables.table import Table, check_cells, is_list
-from jaxrl.spaces import Box, Discrete, labels_of, listed
+from jaxrl.data.files.tables.roles import ColumnMapping, Roles
+from jaxrl.data.files.tables.table import Table, check_cells, flatten, is_list, owner
+from jaxrl.data.labels import space_of
+from jaxrl.spaces import Box, Discrete, labels_of, listed, natural, plain_name
 
 _MASKS = ("possible_actions", "possible_next_actions")
 
 
 @dataclasses.dataclass
 class Choices:
-    """What was chosen in each row, and from what. A mask may allow nothing."""
+    """What was chosen in each row, and from what. A mask may allow nothing.
+
+    Attributes:
+        is_ordered: Whether the actions' order is the author's, and not just the alphabet's.
+    """
 
     space: Box | Discrete
     action: NDArray[Any]
     mask: Any = None
     next_mask: Any = None
+    is_ordered: bool = True
+
+    @property
+    def index(self) -> NDArray[np.int32]:
+        """Each discrete action's position in the space."""
+        assert isinstance(self.space, Discrete)
+        return self.action - np.int32(self.space.start)
 
 
 @dataclasses.dataclass
@@ -33,6 +46,7 @@ class _Lists:
     codes: NDArray[np.int64]
     labels: list[str]
     lengths: NDArray[np.int64]
+    are_keys: bool = False
 
     @property
     def rows(self) -> NDArray[np.int64]:
@@ -45,16 +59,55 @@ class _Lists:
 
 
 def read(
-    table: Table, roles: dict[str, list[str]], names: Sequence[Any] | None, is_vector: bool
+    table: Table,
+    roles: Roles,
+    mapping: ColumnMapping,
+    names: Sequence[Any] | None,
+    closing: NDArray[np.bool_],
+    count: int,
 ) -> Choices:
-    """Actions are discrete if they are one column of labels or whole numbers, unless a vector."""
-    name, *others = roles["action"]
-    if not (others or is_vector):
-        table.refuse(name, table.columns[name].is_null(), "but every row needs one")
-        if names is not None or not _has_fractions(table, name):
-            return _discrete(table, roles, *cells.labels(table, name), names)
+    """Actions are discrete if they are one column of labels or whole numbers, or are one-hot.
 
-    if names is not None:
+    Args:
+        table: The table.
+        roles: The columns of each role.
+        mapping: The user's `columns`.
+        names: The user's `actions`.
+        closing: The rows whose action only stands in for a blank.
+        count: How many actions there are, if another column tells; or 0.
+    """
+    (name, *others), asked = roles["action"], mapping.get("action", "")
+    known = None if names is None else list(map(cells.label, names))
+    is_entry = "." in name and name != plain_name(asked)
+    is_vector = not isinstance(asked, str) or (is_entry and cells.is_numeric(table.columns[name]))
+    if not (others or is_vector):
+        if known is not None or not _has_fractions(table, name):
+            return _discrete(table, roles, *cells.labels(table, name), known, closing, count)
+    elif hot := _one_hot(table, roles["action"]):
+        if owner(name) not in table.vectors and isinstance(asked, str) and (others or known):
+            return _discrete(table, roles, *hot, known, closing, count, are_keys=True)
+        if known is not None and len(known) == len(roles["action"]):
+            return _discrete(table, roles, hot[0], known, known, closing, count)
+        table.doubts += [
+            f"the actions are one-hot, and are read as continuous; if they are discrete, list "
+            f"them, as in actions=range({len(roles['action'])})"
+        ] * bool(others)
+    elif is_entry and not others and owner(name) not in table.vectors:
+        table.doubts += [
+            f"{name} has whole numbers, and is read as a continuous action; if it is discrete, "
+            f'give columns={{"action": "{name}"}}, and if not, columns={{"action": ["{name}"]}}'
+        ] * (isinstance(asked, str) and not _has_fractions(table, name))
+    return _continuous(table, roles, known)
+
+
+def respelled(keys: list[str], labels: Iterable[str]) -> list[str]:
+    """A map's keys, which lost their case and hyphens as columns' names, as `labels` spell them."""
+    spellings = {plain_name(label): label for label in labels}
+    return [spellings.get(key) or cells.label(re.sub(r"^_(?=\d)", "-", key)) for key in keys]
+
+
+def _continuous(table: Table, roles: Roles, known: list[str] | None) -> Choices:
+    if known is not None:
         raise ValueError(
             f"actions lists discrete ones, but the table's are {listed(roles['action'])}"
         )
@@ -68,14 +121,15 @@ def read(
     return Choices(Box(action.min(axis=0), action.max(axis=0)), action)
 
 
-def log_propensities(table: Table, name: str, space: Box | Discrete) -> NDArray[np.float32]:
-    """The logarithms of probabilities; or for continuous actions, of densities."""
-    values = cells.required(table, name)
-    if isinstance(space, Discrete):
-        why = "but a propensity is a probability in (0, 1], and not a logarithm or a percentage"
-        table.refuse(name, (values <= 0) | (values > 1), why)
-    table.refuse(name, values <= 0, "but the density of a continuous action is above 0")
-    return np.log(values).astype(np.float32)
+def _one_hot(table: Table, names: list[str]) -> tuple[NDArray[np.int64], list[str]] | None:
+    """Like `cells.labels`, if every row has a 1 in one of these columns, and otherwise nothing."""
+    codes = np.full(table.rows, -1)
+    for i, name in enumerate(names):
+        values = np.nan_to_num(cells.numbers(table, name))
+        if ((values != 0) & ((values != 1) | (codes >= 0))).any():
+            return None
+        codes[values == 1] = i
+    return None if (codes < 0).any() else (codes, list(features.keyed(names)))
 
 
 def _has_fractions(table: Table, name: str) -> bool:
@@ -89,15 +143,23 @@ def _has_fractions(table: Table, name: str) -> bool:
 
 def _discrete(
     table: Table,
-    roles: dict[str, list[str]],
+    roles: Roles,
     codes: NDArray[np.int64],
     labels: list[str],
-    names: Sequence[Any] | None,
+    known: list[str] | None,
+    closing: NDArray[np.bool_],
+    count: int,
+    are_keys: bool = False,
 ) -> Choices:
-    (name,) = roles["action"]
+    name = roles["action"][0]
     table.refuse(name, codes < 0, "but every row needs one")
     listings = {role: _lists(table, roles[role]) for role in _MASKS if roles[role]}
-    known = None if names is None else list(map(cells.label, names))
+    spelled = [x for own in listings.values() if not own.are_keys for x in own.labels]
+    spelled += (known or []) if are_keys else labels + (known or [])
+    labels = respelled(labels, spelled) if are_keys else labels
+    for own in listings.values():
+        own.labels = respelled(own.labels, spelled) if own.are_keys else own.labels
+    is_ordered = known is not None or all(re.fullmatch(r"-?\d+", x) for x in labels)
     is_named_mask = any(roles[role][0].endswith("mask") for role in listings)
     if width := _mask_width(listings, codes, labels, known, is_named_mask):
         if known is None and not all(map(str.isdecimal, labels)):
@@ -109,7 +171,9 @@ def _discrete(
         if len(known) != width:
             raise ValueError(f"actions has {len(known)} entries, but the masks have {width}")
     elif known is None:
-        known = sorted(set(labels).union(*(x.labels for x in listings.values())), key=cells.natural)
+        known = sorted(set(labels).union(*(x.labels for x in listings.values())), key=natural)
+        if set(known) <= set(positions := list(map(str, range(count)))):
+            known = positions
 
     space = _space(known)
     places = {label: i for i, label in enumerate(labels_of(space))}
@@ -119,7 +183,7 @@ def _discrete(
         return np.array([*(places.get(label, -1) for label in labels), -1], np.int32)
 
     index = indices(labels)[codes]
-    table.refuse(name, index < 0, unknown)
+    _refuse_action(table, roles["action"], codes, index < 0, unknown)
     masks = {}
     for role, own in listings.items():
         check_cells(table.rows, space.n)
@@ -130,17 +194,23 @@ def _discrete(
             table.refuse(roles[role][0], wrong, f"with an entry {unknown}")
             masks[role][own.rows, entries] = True
     if (mask := masks.get("possible_actions")) is not None:
-        wrong = ~mask[np.arange(table.rows), index]
-        table.refuse(name, wrong, "which is not among that row's possible actions")
-    return Choices(space, index + np.int32(space.start), *map(masks.get, _MASKS))
+        wrong = ~mask[np.arange(table.rows), index] & ~closing
+        why = "which is not among that row's possible actions"
+        _refuse_action(table, roles["action"], codes, wrong, why)
+        mask[closing & ~mask.any(axis=1)] = True
+    mask, next_mask = map(masks.get, _MASKS)
+    return Choices(space, index + np.int32(space.start), mask, next_mask, is_ordered)
+
+
+def _refuse_action(table: Table, names: list[str], codes: Any, wrong: Any, why: str) -> None:
+    """Like `Table.refuse`. Of one-hot columns, it names the one that has the 1."""
+    table.refuse(names[codes[wrong.argmax()]] if len(names) > 1 else names[0], wrong, why)
 
 
 def _space(labels: list[str]) -> Discrete:
     if not labels or len(set(labels)) < len(labels):
         raise ValueError(f"actions must list each action once, got {listed(labels)}")
-    start = int(labels[0]) if re.fullmatch(r"-?\d{1,9}", labels[0]) else 0
-    plain = Discrete(len(labels), start)
-    return plain if labels_of(plain) == tuple(labels) else Discrete(len(labels), 0, tuple(labels))
+    return space_of(labels)
 
 
 def _lists(table: Table, names: list[str]) -> _Lists:
@@ -149,9 +219,13 @@ def _lists(table: Table, names: list[str]) -> _Lists:
     if len(names) > 1 or is_flag:  # A flag for each action.
         keys = features.keyed(names)
         flags = np.stack([cells.flags(table, name) for name in names], axis=1)
-        return _Lists(np.nonzero(flags)[1], list(keys), flags.sum(axis=1))
+        return _Lists(np.nonzero(flags)[1], list(keys), flags.sum(axis=1), are_keys=True)
     entries, lengths = cells.lists(table, names[0])
     if pa.types.is_nested(entries.type):
+        maps = Table(flatten([(names[0], entries)]), len(entries))
+        are_flat = not any(map(is_list, maps.columns.values()))
+        if are_flat and (hot := _one_hot(maps, list(maps.columns))):
+            return _Lists(*hot, lengths, are_keys=True)
         table.refuse(names[0], lengths > 0, "but actions that have features are not supported")
     return _Lists(*cells.encoded(entries), lengths)
 
@@ -166,6 +240,8 @@ def _mask_width(
     """The lists' length, if they are masks; or 0, if they name actions."""
     lengths = {int(n) for own in listings.values() for n in np.unique(own.lengths)} - {0}
     entries = {label for own in listings.values() for label in own.labels}
+    if any(own.are_keys for own in listings.values()):
+        return 0
     if len(lengths) != 1 or not entries <= {"0", "1"} or (width := lengths.pop()) == 1:
         return 0
     masks = [own.as_mask(width)[own.lengths > 0] for own in listings.values()]

@@ -6,7 +6,7 @@ import functools
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -14,20 +14,20 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from jaxrl.data.files.tables import table
-from jaxrl.data.files.tables.table import Table
+from jaxrl.data.files.tables.table import IsKnown, Table
 
-_DELIMITERS = ",;\t|"
 # The header is sought in this many lines.
-_PREAMBLE = 100
+PREAMBLE = 100
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
 
 
-def read(content: bytes, is_known: Callable[[str], bool]) -> Table:
+def read(content: bytes, is_known: IsKnown, delimiters: str = ",;\t|") -> Table:
     """Reads UTF-8 text, from the line that has the most known names on."""
-    delimiter, names, lines, offset = _header(content, is_known)
+    delimiter, names, lines, offset = _header(content, is_known, delimiters)
+    content = _without_padding(content, offset, delimiter)
     body = pa.py_buffer(content)[offset:]
     if not re.compile(rb"\S").search(content, offset):
-        raise ValueError("it has a header, but no rows")
+        raise table.NoRowsError("it has a header, but no rows")
     table.check_cells(len(body) / _line_length(content[offset : offset + 2**20]), len(names))
 
     def records() -> Iterator[tuple[int, list[str]]]:
@@ -75,18 +75,29 @@ def read(content: bytes, is_known: Callable[[str], bool]) -> Table:
     return Table(
         table.flatten(zip(names, arrays, strict=True)),
         filled.true_count,
-        lambda row: next(itertools.islice(records(), row, None))[0],
+        lambda row: f"line {next(itertools.islice(records(), row, None))[0]}",
         semicolons=delimiter == ";",
+        dotted=table.dotted(names),
     )
 
 
-def _header(content: bytes, is_known: Callable[[str], bool]) -> tuple[str, list[str], int, int]:
+def _without_padding(content: bytes, offset: int, delimiter: str) -> bytes:
+    """Takes away the spaces around quoted cells, after which Arrow would see no quoting."""
+    inside = f"[^{delimiter}\\r\\n]".encode()
+    if not re.compile(rb' "(?!"%s)' % inside).search(content, offset):
+        return content
+    padded = rb'(?<!%s) *+("[^"]*+(?:""[^"]*+)*+") *+(?!%s)' % (inside, inside)
+    return content[:offset] + re.sub(padded, rb"\1", content[offset:])
+
+
+def _header(content: bytes, is_known: IsKnown, delimiters: str) -> tuple[str, list[str], int, int]:
     """The delimiter, the names, and the lines and the bytes up to the header's end."""
     best, found = (-1, 0), (",", [""], 0, 0)
-    for i, line in enumerate(itertools.islice(_LINE.finditer(content), _PREAMBLE)):
-        for delimiter in _DELIMITERS:
+    for i, line in enumerate(itertools.islice(_LINE.finditer(content), PREAMBLE)):
+        for delimiter in delimiters:
             try:
-                cells = next(csv.reader([line[0].decode()], delimiter=delimiter), [])
+                reader = csv.reader([line[0].decode()], delimiter=delimiter, skipinitialspace=True)
+                cells = next(reader, [])
             except csv.Error:
                 continue
             known = sum(map(is_known, set(cells)))

@@ -7,9 +7,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from jaxrl.data.files.tables import cells
-from jaxrl.data.files.tables.roles import ColumnMapping, is_set_aside
-from jaxrl.data.files.tables.table import Table
-from jaxrl.spaces import Features, listed
+from jaxrl.data.files.tables.roles import ColumnMapping, Roles, is_set_aside
+from jaxrl.data.files.tables.table import Table, owner
+from jaxrl.spaces import Features, listed, natural
 
 MAX_LABELS = 1000
 # A feature of whole numbers is one-hot encoded if it has no more values than this.
@@ -17,25 +17,33 @@ _ENUM_VALUES = 10
 _HINT = '; if the column holds labels, name it in columns={"categorical": …}'
 
 
-def choose(table: Table, roles: dict[str, list[str]], mapping: ColumnMapping) -> list[str]:
-    """Fills in the roles of features, where the table has no map of them. Returns notes."""
-    notes = []
-    if not roles["features"] and "features" not in mapping:
-        taken = {name for role in roles.keys() - {"categorical"} for name in roles[role]}
-        free = [n for n in table.columns if n not in taken and not is_set_aside(mapping, n)]
-        free = [name for name in free if name.removeprefix("next_") not in set(free) - {name}]
-        roles["features"] = [n for n in free if n in roles["categorical"] or _suits(table, n)]
-        notes += ["all columns with no other role are features"] if roles["features"] else []
+def choose(table: Table, roles: Roles, mapping: ColumnMapping) -> list[str]:
+    """Fills in the roles of features. Returns the columns that were tried for want of a role."""
+    spare = []
+    # In a flat header, `state.code` may be one feature among others, as `state` may.
+    # With `next_state.code` beside it, the author has said what the state is.
+    is_flat = all(n in table.dotted and "features" not in owner(n) for n in roles["features"])
+    is_flat &= not (roles["features"] and roles["next_features"])
+    if is_flat and "features" not in mapping:
+        others = roles.keys() - {"categorical", "features"}
+        taken = {name for role in others for name in roles[role]}
+        free = {n for n in table.columns if n not in taken and not is_set_aside(mapping, n)}
+        copies = {f"next_{name}" for name in free}
+        spare = [name for name in table.columns if name in free and name not in copies]
+        suited = [n for n in spare if n in roles["categorical"] or _suits(table, n)]
+        if set(suited) - set(roles["features"]):
+            roles["features"] = suited
+            table.notes.append("all columns with no other role are features")
     else:
         roles["features"] += [n for n in roles["categorical"] if n not in roles["features"]]
     if not roles["next_features"]:
         later = [f"next_{name}" for name in roles["features"]]
         if table.columns.keys() >= set(later) and not set(later) & set(roles["features"]):
             roles["next_features"] = later
-    return notes
+    return spare
 
 
-def read(table: Table, roles: dict[str, list[str]]) -> tuple[Features, NDArray[np.float32], Any]:
+def read(table: Table, roles: Roles) -> tuple[Features, NDArray[np.float32], Any]:
     """The space, each row's features, and its next features if the table has them."""
     now, later = _paired(roles["features"], roles["next_features"])
     if not now:
@@ -45,9 +53,9 @@ def read(table: Table, roles: dict[str, list[str]]) -> tuple[Features, NDArray[n
     for i, key in enumerate(now):
         sides = {side: name for side, name in enumerate([now[key], later.get(key)]) if name}
         name = next(iter(sides.values()))
-        if name in roles["categorical"] or not cells.is_numeric(table.columns[name]):
+        if name in roles["categorical"] or _has_labels(table.columns[name]):
             coded = {side: cells.labels(table, name) for side, name in sides.items()}
-            labels = sorted({x for _, own in coded.values() for x in own}, key=cells.natural)
+            labels = sorted({x for _, own in coded.values() for x in own}, key=natural)
             if len(labels) > MAX_LABELS:
                 raise ValueError(
                     f"the feature {name} has {len(labels):,} labels; the limit is {MAX_LABELS:,}"
@@ -66,7 +74,7 @@ def read(table: Table, roles: dict[str, list[str]]) -> tuple[Features, NDArray[n
 
 def keyed(names: list[str]) -> dict[str, str]:
     """Columns by short names: their keys, if all belong to one map."""
-    maps = {name.partition(".")[0] if "." in name else None for name in names}
+    maps = {owner(name) if "." in name else None for name in names}
     if len(maps) != 1 or None in maps:
         return {name: name for name in names}
     return {name.partition(".")[2]: name for name in names}
@@ -93,7 +101,14 @@ def _suits(table: Table, name: str) -> bool:
     array = table.columns[name]
     if pa.types.is_nested(array.type) or array.null_count == len(array) or cells.is_time(array):
         return False
-    return cells.is_numeric(array) or len(array.unique()) <= MAX_LABELS
+    is_amount = cells.is_numeric(array) and not cells.is_code(array)
+    return is_amount or len(array.unique()) <= MAX_LABELS
+
+
+def _has_labels(array: Any) -> bool:
+    if cells.is_code(array):
+        return len(array.unique()) <= MAX_LABELS
+    return not cells.is_numeric(array)
 
 
 def _slots(values: NDArray[np.float32]) -> int:

@@ -10,6 +10,7 @@ from jaxrl.data.files.fields import NAMES
 from jaxrl.spaces import listed, plain_name
 
 ColumnMapping = Mapping[str, str | Sequence[str] | None]
+Roles = dict[str, list[str]]
 
 _STATES = ("state_features", "features", *NAMES["observation"])
 # The names by which each role is recognised. Of several, the first counts.
@@ -18,7 +19,7 @@ ROLES: dict[str, tuple[str, ...]] = {
     "step": ("sequence_number", "step", "timestep"),
     "action": NAMES["action"],
     "reward": NAMES["reward"],
-    "propensity": ("action_probability", "propensity", "propensity_score"),
+    "propensity": ("action_probability", "propensity", "propensity_score", "action_prob"),
     "possible_actions": ("possible_actions", "possible_actions_mask"),
     "possible_next_actions": ("possible_next_actions", "possible_next_actions_mask"),
     "time_diff": ("time_diff",),
@@ -32,7 +33,10 @@ ROLES: dict[str, tuple[str, ...]] = {
 }
 # These roles may have several columns.
 _PLURAL = {"action", "metrics", "features", "next_features", "categorical"}
-_PLURAL |= {"possible_actions", "possible_next_actions"}
+_PLURAL |= {"possible_actions", "possible_next_actions", "propensity"}
+# The names of these may be followed by a unit, as in "Reward (USD)".
+_MEASURED = ("action", "reward", "propensity", "time_diff")
+_UNIT = re.compile(r"_?[(\[][^()\[\]]*[)\]]$")
 # What ReAgent's timeline adds, indexes that were saved by accident, and a propensity's logarithm.
 NEVER_FEATURES = re.compile(
     r"ds|next_action(\..*)?|sequence_number_ordinal|time_since_first|not_terminal"
@@ -59,7 +63,18 @@ def is_known(mapping: ColumnMapping, name: str) -> bool:
     """Whether a cell of a line could be a column's name."""
     patterns = [*(n for names in ROLES.values() for n in names)]
     patterns += [pattern for given in mapping.values() for pattern in _patterns(given)]
-    return len(name) < 200 and any(_matches(plain_name(name), pattern) for pattern in patterns)
+    if len(name) >= 200:
+        return False
+    spellings = {plain_name(name), _UNIT.sub("", plain_name(name))}
+    return any(_matches(spelling, pattern) for spelling in spellings for pattern in patterns)
+
+
+def resembled(name: str) -> str | None:
+    """The role of an episode, a reward or a flag, if a column has one of its names."""
+    for role in ("episode", "reward", "propensity", "terminated", "truncated", "done"):
+        if _UNIT.sub("", name) in ROLES[role]:
+            return role
+    return None
 
 
 def is_set_aside(mapping: ColumnMapping, name: str) -> bool:
@@ -69,7 +84,7 @@ def is_set_aside(mapping: ColumnMapping, name: str) -> bool:
     return is_displaced or bool(NEVER_FEATURES.fullmatch(name))
 
 
-def assign(names: Sequence[str], mapping: ColumnMapping) -> dict[str, list[str]]:
+def assign(names: Sequence[str], mapping: ColumnMapping) -> Roles:
     """The columns of each role that the table has. The user's mapping comes first."""
     roles = {
         role: list(dict.fromkeys(n for p in _patterns(given) for n in _sought(names, role, p)))
@@ -82,9 +97,20 @@ def assign(names: Sequence[str], mapping: ColumnMapping) -> dict[str, list[str]]
         candidates = [name for name in free if "." in name or not role.endswith("features")]
         found = (_matching(candidates, pattern) for pattern in ROLES[role])
         roles[role] = next(filter(None, found), [])
+        if not roles[role] and role in _MEASURED:
+            roles[role] = [name for name in free if _UNIT.sub("", name) in ROLES[role]]
+    # Beside "dones", which has ends of both kinds, "terminals" has the real ones.
+    if not roles["terminated"] and not mapping.keys() & {"terminated", "done"}:
+        ends = [name for name in free if name in ROLES["done"]]
+        roles["terminated"] = [
+            n for n in ends if n.startswith("terminal") and n not in roles["done"]
+        ]
     for role in roles.keys() - _PLURAL:
         if len(roles[role]) > 1:
-            raise ValueError(f"{role} must be one column, but there are {listed(roles[role])}")
+            raise ValueError(
+                f"{role} must be one column, but there are {listed(roles[role])}; choose, as in "
+                f'columns={{"{role}": "{roles[role][0]}"}}'
+            )
     if not roles["action"]:
         raise ValueError(
             f"no column is named action, among {listed(names) or 'none'}; say which holds the "

@@ -16,6 +16,11 @@ from jaxrl.spaces import plain_name
 MAX_CELLS, MAX_BYTES = 200_000_000, 2_000_000_000
 
 Columns = dict[str, Any]
+IsKnown = Callable[[str], bool]
+
+
+class NoRowsError(ValueError):
+    """A file has nothing in it, or only a header."""
 
 
 @dataclasses.dataclass
@@ -23,21 +28,31 @@ class Table:
     """Arrow arrays by their plain names. The entries of a map are columns such as `metrics.cost`.
 
     Attributes:
-        line: The line of the file that a row starts on, if there is a file with lines.
+        place: Where in its file a row starts, such as "line 5", if that is more than its number.
         marks: For each decimal mark that text has shown, a cell with it, and whether all such
             cells could as well have a thousands separator.
         semicolons: Whether those part the cells, as where a dot groups thousands.
+        dotted: The columns whose own names have a dot, and so may not be the entries of a map.
+        vectors: The columns of lists whose entries have become columns, such as `action.0`.
+        part_starts: The first row of each file that the table was joined from.
+        notes: What the reader decided, for the data's summary.
+        doubts: What the reader could not decide, for a warning.
     """
 
     columns: Columns
     rows: int
-    line: Callable[[int], int] | None = None
+    place: Callable[[int], str] | None = None
     marks: dict[str, tuple[str, bool]] = dataclasses.field(default_factory=dict)
     semicolons: bool = False
+    dotted: set[str] = dataclasses.field(default_factory=set)
+    vectors: set[str] = dataclasses.field(default_factory=set)
+    part_starts: Sequence[int] = (0,)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    doubts: list[str] = dataclasses.field(default_factory=list)
 
     def at(self, row: Any) -> str:
         """A row, for a message."""
-        return f"row {row}" + ("" if self.line is None else f" (line {self.line(int(row))})")
+        return f"row {row}" + ("" if self.place is None else f" ({self.place(int(row))})")
 
     def cell(self, name: str, row: Any) -> str:
         """A column, its value and the row, for a message."""
@@ -80,6 +95,16 @@ def flatten(named: Iterable[tuple[Any, Any]]) -> Columns:
     return flat
 
 
+def owner(name: str) -> str:
+    """The map or the vector that a column is an entry of, or else the column's own name."""
+    return name.partition(".")[0]
+
+
+def dotted(names: Iterable[Any]) -> set[str]:
+    """Those of a header's names that have a dot, as `flatten` spells them."""
+    return {name for name in map(plain_name, names) if "." in name}
+
+
 def from_records(records: Sequence[Mapping[Any, Any]]) -> Columns:
     """The slow way to columns, for rows of Python objects whose types may vary."""
     found: dict[str, list[Any]] = {}
@@ -97,7 +122,7 @@ def from_records(records: Sequence[Mapping[Any, Any]]) -> Columns:
     for row, record in enumerate(records):
         for key, value in record.items():
             add(row, str(key), value)
-    return flatten((name, _array(values)) for name, values in found.items())
+    return flatten((name, as_array(values)) for name, values in found.items())
 
 
 def join(parts: Sequence[tuple[Columns, int]]) -> Columns:
@@ -112,6 +137,14 @@ def join(parts: Sequence[tuple[Columns, int]]) -> Columns:
         except pa.ArrowException:
             joined[name] = _as_text([value for piece in pieces for value in piece.to_pylist()])
     return joined
+
+
+def as_array(values: list[Any]) -> Any:
+    """Python's values as an array of their common type, or else as text."""
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        return _as_text(values)
 
 
 def is_text(array: Any) -> bool:
@@ -133,6 +166,11 @@ def _flattened(name: str, array: Any) -> Iterator[tuple[str, Any]]:
         array = array.combine_chunks()
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
+    if isinstance(array, pa.ExtensionArray):
+        array = _unwrapped(array)
+    if pa.types.is_duration(array.type):
+        per_second = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}[array.type.unit]
+        array = pc.divide(array.cast(pa.int64()).cast(pa.float64(), safe=False), per_second)
     if pa.types.is_struct(array.type):
         for field, part in zip(array.type, array.flatten(), strict=True):
             yield from _flattened(f"{name}.{plain_name(field.name)}", part)
@@ -147,6 +185,15 @@ def _flattened(name: str, array: Any) -> Iterator[tuple[str, Any]]:
         yield name, array
 
 
+def _unwrapped(array: Any) -> Any:
+    """An array of an extension type, as Parquet files keep them, in one of Arrow's own types."""
+    if array.type.extension_name == "pandas.interval":
+        return _as_text([x and f"{x['left']} to {x['right']}" for x in array.storage.to_pylist()])
+    if array.type.extension_name == "arrow.uuid":
+        return _as_text(array.to_pylist())
+    return array.storage
+
+
 def _pivoted(array: Any) -> Iterator[tuple[Any, Any]]:
     lists = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
     (keys, values), rows = lists.flatten().flatten(), np.asarray(pc.list_parent_indices(lists))
@@ -158,13 +205,6 @@ def _pivoted(array: Any) -> Iterator[tuple[Any, Any]]:
         places = np.full(len(array), -1)
         places[rows[entries]] = entries
         yield key, values.take(pa.array(places, mask=places < 0))
-
-
-def _array(values: list[Any]) -> Any:
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
-        return _as_text(values)
 
 
 def _as_text(values: list[Any]) -> Any:

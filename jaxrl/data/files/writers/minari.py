@@ -23,11 +23,26 @@ def write(data: Record, path: places.Place) -> None:
     spaces = (_gymnasium_space(space) for space in (data.spec.observation, data.spec.action))
     with places.drafting(folder) as draft:
         draft.mkdir()
-        storage = minari.MinariStorage.new(draft / "data", *spaces, jpeg_encoding=False)
+        storage = minari.MinariStorage.new(
+            draft / "data", *spaces, _env_spec(data.origin), jpeg_encoding=False
+        )
         episodes = np.split(np.arange(data.lengths.sum()), np.cumsum(data.lengths)[:-1])
         storage.update_episodes(_buffer(data.steps.select(rows), data.spec) for rows in episodes)
         version = _need("minari").__version__
         storage.update_metadata({"dataset_id": _dataset_id(folder), "minari_version": version})
+
+
+def datasets_folder() -> pathlib.Path:
+    """Where Minari installs datasets."""
+    return pathlib.Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
+
+
+def _env_spec(origin: str | None) -> Any:
+    from gymnasium.envs import registration
+
+    if origin is not None and origin.startswith("{"):
+        return registration.EnvSpec.from_json(origin)
+    return None if origin is None else registration.registry.get(origin.rpartition(":")[2])
 
 
 def _need(module: str) -> Any:
@@ -85,6 +100,5 @@ def _gymnasium_space(space: PyTree) -> Any:
 
 def _dataset_id(folder: pathlib.Path) -> str:
     """Its path below Minari's own folder, where it lies there; otherwise its name."""
-    root = os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets"
-    base, folder = pathlib.Path(root).expanduser().resolve(), folder.resolve()
+    base, folder = datasets_folder().resolve(), folder.resolve()
     return folder.relative_to(base).as_posix() if folder.is_relative_to(base) else folder.name

@@ -34,6 +34,7 @@ def write(data: Record, path: places.Place) -> None:
         "spec": stored_spaces.describe(data.spec),
         "inferred": data.inferred,
         "kept_out_of_bounds": data.kept,
+        **({} if data.origin is None else {"env": data.origin}),
         "fields": {k: _flatten(k, v, arrays) for k, v in stored.items() if v is not None},
     }
     arrays[HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)

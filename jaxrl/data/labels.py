@@ -1,0 +1,86 @@
+"""Discrete actions that are labels, such as "mail" or the doses 10, 20 and 50."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl.spaces import Discrete, Spec, label_of, labels_of, listed, natural
+from jaxrl.types import Transition
+
+
+def space_of(labels: Sequence[str]) -> Discrete:
+    """A space of these actions, in this order. Consecutive numbers need no names."""
+    start = int(labels[0]) if re.fullmatch(r"-?\d{1,9}", labels[0]) else 0
+    plain = Discrete(len(labels), start)
+    return plain if labels_of(plain) == tuple(labels) else Discrete(len(labels), 0, tuple(labels))
+
+
+def united(spaces: Iterable[Discrete]) -> Discrete:
+    """A space with the actions of all these, in order."""
+    return space_of(sorted({label for x in spaces for label in labels_of(x)}, key=natural))
+
+
+def spelled_out(spec: Spec) -> Spec:
+    """A spec whose discrete actions have names, be they only their numbers."""
+    assert isinstance(spec.action, Discrete)
+    named = dataclasses.replace(spec.action, names=labels_of(spec.action))
+    return dataclasses.replace(spec, action=named)
+
+
+def encode(rows: Transition, spec: Spec | None) -> tuple[Transition, Discrete | None]:
+    """If the actions are labels, the rows with each one's position instead, and their space."""
+    try:
+        action = np.asarray(rows.action)
+    except ValueError:  # It is ragged, and reading it says where.
+        return rows, None
+    if not action.ndim or not action.size or action.size != len(action):
+        return rows, None
+    action = action.ravel()
+    if action.dtype == object:
+        action = _plain(action)
+    is_text, is_masked = action.dtype.kind in "UST", rows.mask is not None
+    if not is_text and (action.dtype.kind not in "iu" or is_masked):
+        return rows, None
+    values, codes = np.unique(action, return_inverse=True)
+    if not is_text and _are_positions(values, spec):
+        return rows, None
+
+    found = [label_of(x.decode() if isinstance(x, bytes) else x) for x in values.tolist()]
+    if "" in found:
+        raise ValueError(f"action is blank at row {(codes == found.index('')).argmax()}")
+    names = spec.action.names if spec and isinstance(spec.action, Discrete) else None
+    if is_masked and not names:
+        raise ValueError(
+            "action has labels, so mask needs their order: give as env a Spec whose action is "
+            'like Discrete(2, names=("left", "right"))'
+        )
+    places = {label: i for i, label in enumerate(names or sorted(set(found), key=natural))}
+    positions = np.array([places.get(label, -1) for label in found], np.int32)[codes]
+    for row in np.flatnonzero(positions < 0)[:1]:
+        label = found[codes[row]]
+        raise ValueError(f"action is {label} at row {row}, which is none of {listed(list(places))}")
+    return rows.replace(action=positions), Discrete(len(places), 0, tuple(places))
+
+
+def _plain(action: Any) -> Any:
+    """An array of Python's objects, as text or as numbers."""
+    values = action.tolist()
+    if not any(isinstance(value, str) for value in values):
+        return np.array(values) if all(map(np.isscalar, values)) else action
+    # pandas has None, NaN and NA for a blank.
+    return np.array([x if isinstance(x, str | int) else "" for x in values], str)
+
+
+def _are_positions(values: Any, spec: Spec | None) -> bool:
+    """Whether the distinct numbers that were logged count an env's actions."""
+    low, high = int(values[0]), int(values[-1])
+    if high - low + 1 == len(values):
+        return True
+    if spec is None:
+        # From 0 with a few left out, they are an env's, of which the policy never took some.
+        return low == 0 and 2 * len(values) > high + 1
+    space = spec.action
+    return not isinstance(space, Discrete) or space.start <= low <= high < space.start + space.n
