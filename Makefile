@@ -21,7 +21,7 @@ export UV
 PYTEST = $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow test-all test-newer test-gymnax test-wheel test-floors
-.PHONY: lint docs notebooks bench bench-accelerator bench-learning
+.PHONY: lint fuzz docs notebooks bench bench-accelerator bench-learning
 
 # Several seeds, because about one DQN run in eight ends on a poor policy.
 demo: $(VENV)/.with-plot
@@ -33,6 +33,10 @@ test: $(VENV)/.with-dev
 
 test-slow: $(VENV)/.with-dev
 	$(PYTEST) -m "slow and not thorough"
+
+# Ten minutes of damaged files for the readers. FLAGS may give --minutes and --seed.
+fuzz: $(VENV)/.with-dev
+	$(VENV)/bin/python -m tools.fuzz $(FLAGS)
 
 # What a newer Python and its newer JAX could break. Give it a PYTHON and a VENV of its own.
 test-newer: $(VENV)/.with-test

@@ -96,7 +96,7 @@ def test_a_missing_file_and_a_plain_folder(path):
     with pytest.raises(FileNotFoundError, match=re.escape(str(path))):
         load(path)
     path.mkdir()
-    refused(path, "a folder must be a Minari dataset")
+    refused(path, "a folder must hold CSV, JSON or Parquet files, or be a Minari dataset")
 
 
 def test_no_code_comes_from_a_file(path, tmp_path):

@@ -196,12 +196,6 @@ def test_a_pickled_episode_with_one_flag_no_rewards_and_dates(tmp_path):
     assert (data.reward, np.flatnonzero(data.terminated).tolist()) == (None, [4])
 
 
-@pytest.fixture
-def minari_home(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    return tmp_path
-
-
 @pytest.mark.parametrize("storage", ["hdf5", "arrow"])
 @pytest.mark.parametrize("id", ["CartPole-v1", "Pendulum-v1", "nested"])
 def test_it_reads_what_minari_wrote(id, storage, minari_home):

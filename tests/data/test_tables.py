@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import pathlib
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -16,6 +17,7 @@ import pytest
 import jaxrl
 from jaxrl.data import DataWarning, Episodes, load
 from jaxrl.data.files.tables import table as limits
+from jaxrl.data.files.tables import unpacking
 from tests.datasets import assert_same
 
 CLEAN = """\
@@ -37,15 +39,6 @@ def reagent_rows():
         ("8", 0, {"2": 2.5}, "up", ["down", "up"], 2.0, {"cost": 1.0}),
     ]
     return [dict(zip(names.split(), row, strict=True)) for row in rows]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(contents, **options):
-        (tmp_path / "log").write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        return load(tmp_path / "log", **options)
-
-    return read
 
 
 def test_rows_become_episodes(read):
@@ -77,6 +70,9 @@ def european(text):
         european(CLEAN),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        "".join('"' + line.replace(",", '" , "') + '"\n' for line in CLEAN.splitlines()),
+        CLEAN.replace(",reward", ",Reward (USD)").replace("10,,", "10,-,"),
         CLEAN.replace("ü", "u\u0308"),
         CLEAN.replace("mdp_id,sequence_number,age", "MDP ID, Sequence Number ,AGE"),
         CLEAN.replace("true", "TRUE").replace("10,,", "10,NA,"),
@@ -88,7 +84,7 @@ def european(text):
         lzma.compress(CLEAN.encode()),
         pa.compress(CLEAN.encode(), "zstd", asbytes=True),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_a_table_as_people_save_it(read, saved):
     assert_same(read(saved), read(CLEAN))
@@ -171,13 +167,12 @@ def test_an_ending_that_is_not_marked_is_left_to_the_user(read):
         ("a,9,", "a,10,", r"'10' at row 3 \(line 5\), and also at row 1 \(line 3\).* mdp_id 'a'"),
         ("0.75", "0", r"action_probability is '0' at row 2 \(line 4\), but .* \(0, 1\]"),
         ("0.75", "75", "'75' at row 2"),
-        ("0.75", "", "action_probability is blank at row 2"),
         ("-1.5", "lost", "reward is 'lost' at row 1"),
         ("-1.5", "1e99", "float32 cannot hold"),
         ("-1.5", '"1,500"', "use one decimal mark"),
         ("-1.5", "1,5", "line 3 has 9 cells, but the header has 8"),
         ("41.5", "$41", "age is '.41' at row 0"),
-        ("wait", "", "action is blank at row 3"),
+        ("wait", "", "action is blank at row 3 .* unless it closes an episode"),
         ("0.5,false", "0.5,true", "terminated is 'true' at row 2 .* its episode goes on"),
         ("city,action,", "city,choice,", "no column is named action"),
         ("mdp_id", "visit", "'2' at row 2 .* no episode column"),
@@ -200,7 +195,7 @@ def test_mistakes_are_refused_by_row(read, old, new, message):
         ("action,possible_actions\na,a|b\nc,a|b\n", {}, "'c' at row 1 .* possible actions"),
         ('{"action": 1, "possible_actions": [1, 0, 1]}', {}, "1 at row 0 .* possible actions"),
         ('{"action": 1}\n{"action": ', {}, "line 2 is not one whole JSON value"),
-        (CLEAN.encode("latin-1"), {}, "line 4 is not utf-8"),
+        (bytes(range(256)), {}, "is not text in UTF-8, UTF-16 or Windows-1252"),
         (gzip.compress(CLEAN.encode())[:-20], {}, "truncated"),
         (b"PAR1 and no more", {}, "damaged Parquet"),
         ("action,reward\n", {}, "no rows"),
@@ -223,6 +218,22 @@ def test_the_limits(read, monkeypatch):
     monkeypatch.setattr(limits, "MAX_BYTES", 10_000)
     with pytest.raises(ValueError, match="of text, and the limit is"):
         read(gzip.compress(CLEAN.encode() * 1000))
+
+
+def test_refusing_a_large_gzip_keeps_none_of_it(read, monkeypatch):
+    monkeypatch.setattr(unpacking, "_BLOCK", 2**14)
+    monkeypatch.setattr(unpacking, "_KEPT_UNMEASURED", 2**16)
+    long = CLEAN.replace("\n", "\n" * 2**15, 3)
+    assert_same(read(gzip.compress(long.encode())), read(CLEAN))
+
+    monkeypatch.setattr(limits, "MAX_BYTES", 2 * 10**7)
+    packed = gzip.compress(CLEAN.encode() * 120_000, compresslevel=1)
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="of text, and the limit is"):
+        read(packed)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**6
 
 
 def test_tables_are_joined_and_saved_by_name(read, tmp_path):

@@ -1,5 +1,6 @@
 """`.npz` archives, read with no unpickling."""
 
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -10,7 +11,11 @@ from numpy.typing import NDArray
 
 from jaxrl.data.files import memory
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError)
+# What zipfile raises for a damaged member, and NumPy for a damaged header.
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError),
+    *(ValueError, TypeError, SyntaxError, tokenize.TokenError),
+)
 
 
 class Archive:

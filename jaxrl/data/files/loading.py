@@ -108,7 +108,7 @@ def _read_table(source: Any, columns: roles.ColumnMapping, actions: Any) -> Epis
 def _read_archive(path: pathlib.Path, time_limit: int | None) -> Episodes | None:
     try:
         file = zipfile.ZipFile(path)
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeError) as error:
         raise ValueError(f"it is a truncated or damaged archive: {error}") from None
     with file:
         archive = Archive(file)

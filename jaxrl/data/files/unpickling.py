@@ -34,10 +34,11 @@ class _Array:
     """Turns into an array when NumPy asks it to, as in `np.asarray`."""
 
     def __init__(self, *_: Any) -> None:
-        self.state: tuple[Any, ...] = ()
+        self.state: tuple[Any, ...] = (0,), _Dtype("f8"), False, b""
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.state = state[-4:]
+        np.asarray(self)  # Finds damage while it is known where in the file it is.
 
     @property
     def nbytes(self) -> int:
@@ -61,7 +62,7 @@ class _Array:
 
 def _from_buffer(data: Any, dtype: _Dtype, shape: Any, order: str, axes: Any = None) -> _Array:
     array = _Array()
-    array.state = shape, dtype, order == "F", data
+    array.__setstate__((shape, dtype, order == "F", data))
     if axes is not None:  # NumPy 2.3 and later keep a transposed array as it lies in memory.
         whole = np.ascontiguousarray(np.asarray(array).transpose(axes))
         array.state = whole.shape, dtype, False, whole.tobytes()
@@ -98,10 +99,14 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 }
 
 
+class _RefusedError(ValueError):
+    """A pickle is sound, but holds more than data."""
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
-            raise ValueError(
+            raise _RefusedError(
                 f"it holds a {module}.{name}, and only arrays and plain containers are unpickled; "
                 "save the episodes as a list of dicts of NumPy arrays"
             )
@@ -113,11 +118,14 @@ def load(file: IO[bytes]) -> Any:
     """Returns a pickle's contents, with a stand-in for each array."""
     try:
         contents = _Unpickler(file, encoding="latin-1").load()
+    except _RefusedError:
+        raise
     except MemoryError:
         raise ValueError(f"it declares more data than memory holds{_declared(file)}") from None
     except (
         pickle.UnpicklingError,
         EOFError,
+        ValueError,
         TypeError,
         LookupError,
         AttributeError,

@@ -113,7 +113,7 @@ def lists(table: Table, name: str) -> tuple[Any, NDArray[np.int64]]:
     if not is_list(array):
         array = pc.split_pattern_regex(array.cast(pa.large_string()), "[,;|]")
     entries = array.flatten()
-    if "string" in str(entries.type):
+    if entries.type in (pa.string(), pa.large_string(), pa.string_view()):
         entries = trimmed(entries)
     return entries, np.asarray(pc.list_value_length(array).fill_null(0), np.int64)
 

@@ -54,7 +54,8 @@ class _Lists:
 
     def as_mask(self, width: int) -> NDArray[np.bool_]:
         mask = np.zeros((len(self.lengths), width), bool)
-        mask[self.lengths > 0] = (np.array(self.labels) == "1")[self.codes].reshape(-1, width)
+        is_one = np.array([*self.labels, ""]) == "1"  # A blank entry has the code −1.
+        mask[self.lengths > 0] = is_one[self.codes].reshape(-1, width)
         return mask
 
 

@@ -21,7 +21,12 @@ def read(content: bytes, is_known: IsKnown) -> Table | None:
         if error.msg == "Extra data" and content.lstrip().startswith(b"{"):
             return None
         raise ValueError(f"it is truncated or damaged JSON: {error}") from None
+    except ValueError:
+        raise ValueError("it holds a number with thousands of digits") from None
     records = document if isinstance(document, list) else _records(document, is_known)
+    if records is None and b"\n" not in content.strip():
+        return None
+    records = [document] if records is None else records
     for row, record in enumerate(records):
         if not isinstance(record, dict):
             raise ValueError(f"row {row} is no object")
@@ -29,8 +34,8 @@ def read(content: bytes, is_known: IsKnown) -> Table | None:
     return Table(table.from_records(records), len(records), dotted=dotted)
 
 
-def _records(document: dict[str, Any], is_known: IsKnown) -> list[Any]:
-    """The rows of an object. The comments give pandas' name for each layout."""
+def _records(document: dict[str, Any], is_known: IsKnown) -> list[Any] | None:
+    """The rows of an object, unless it is one row. Comments give pandas' names for the layouts."""
     names, values = document.get("columns"), list(document.values())
     lists = [x for x in values if isinstance(x, list) and x]
     if isinstance(names, list) and isinstance(rows := document.get("data"), list):  # "split"
@@ -54,4 +59,4 @@ def _records(document: dict[str, Any], is_known: IsKnown) -> list[Any]:
                 first = next(iter(document))
                 raise ValueError(f"{name} has {len(column)} rows, but {first} has {len(values[0])}")
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
-    return [document]
+    return None

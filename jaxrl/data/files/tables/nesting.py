@@ -23,7 +23,11 @@ from jaxrl.spaces import natural, plain_name
 _NESTED = r"(?s)^(array\()?[\[{].*[\]}](, +dtype=\w+\)|\))?$"
 # Whole numbers in brackets may be a label, such as a move on a grid, so one must be a fraction.
 _TUPLE, _FRACTION = r"^\([^'\"]*,( [^'\"]*)?\)$", r"\d\.\d"
-_DURATION = r"^(-?\d+ days?( \+?\d\d:\d\d:[\d.]+)?|P-?\d+DT\d+H\d+M[\d.]+S)$"
+# A Timedelta, as pandas writes it to CSV and to JSON.
+_DURATION = (
+    r"^(-?\d{1,4} days?( \+?\d\d:\d\d:\d\d(\.\d{1,9})?)?"
+    r"|P-?\d{1,4}DT\d\d?H\d\d?M\d\d?(\.\d{1,9})?S|NaT)$"
+)
 
 
 def unnest(table: Table, mapping: roles.ColumnMapping) -> None:

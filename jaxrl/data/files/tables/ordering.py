@@ -75,7 +75,9 @@ def _split(
         return np.arange(table.rows)
     starts, signs = np.zeros(table.rows, bool), []
     if flags:
-        starts[1:] = np.logical_or.reduce(list(flags.values()))[:-1] & ~closing[1:]
+        ended = np.logical_or.reduce(list(flags.values()))
+        ended[1:] |= ended[:-1] & closing[1:]  # A closing row may follow the flag.
+        starts[1:] = ended[:-1] & ~closing[1:]
         signs.append("at flags")
     if step is not None:
         (name,) = roles["step"]

@@ -3,7 +3,7 @@
 import pathlib
 import re
 
-import charset_normalizer
+import chardet
 import pyarrow as pa
 
 from jaxrl.data.files.tables import (
@@ -17,7 +17,8 @@ from jaxrl.data.files.tables import (
 from jaxrl.data.files.tables.table import IsKnown, Table
 
 # A table has too few words to tell one code page from another, so only the commonest is tried.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ["cp1252", "utf-8", "utf-8-sig"]
+_ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 
 
 def from_file(path: pathlib.Path, is_known: IsKnown) -> Table:
@@ -42,13 +43,17 @@ def from_file(path: pathlib.Path, is_known: IsKnown) -> Table:
 
 def _as_utf8(content: bytes) -> tuple[bytes, str]:
     """The text, and the encoding that it had."""
-    text = charset_normalizer.from_bytes(
-        content, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if text is None or "\0" in str(text)[:4096]:
+    encoding = chardet.detect(
+        content, max_bytes=len(content), include_encodings=_ENCODINGS, compat_names=False
+    )["encoding"]
+    if encoding is None:
         raise ValueError(
             f"its layout is unknown: it starts with {content[:8]!r}, and is not text in UTF-8, "
             "UTF-16 or Windows-1252; nor is it HDF5, .npz or a pickle, unless compressed, when it "
             "must be unpacked first"
         )
-    return str(text).encode(), text.encoding
+    try:
+        return content.decode(encoding).encode(), encoding
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not {encoding} text; save it as UTF-8") from None

@@ -143,7 +143,7 @@ def as_array(values: list[Any]) -> Any:
     """Python's values as an array of their common type, or else as text."""
     try:
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError):
+    except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
         return _as_text(values)
 
 
@@ -211,6 +211,7 @@ def _as_text(values: list[Any]) -> Any:
     def text(value: Any) -> str | None:
         if isinstance(value, list | tuple):
             return json.dumps(value, default=str)
-        return None if value is None else str(value)
+        # JSON can spell half of a character, which is kept as it was spelled.
+        return None if value is None else str(value).encode(errors="backslashreplace").decode()
 
     return pa.array(map(text, values), pa.large_string())

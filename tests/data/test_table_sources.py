@@ -1,0 +1,111 @@
+"""One table from workbooks, from JSON in any of pandas' layouts, and from many files."""
+
+import io
+import json
+
+import openpyxl
+import pandas as pd
+import pytest
+
+from jaxrl.data import DataWarning, load
+from tests.data.test_tables import CLEAN
+from tests.datasets import assert_same
+
+HEADER, *ROWS = CLEAN.splitlines(keepends=True)
+
+
+@pytest.fixture
+def frame():
+    return pd.read_csv(io.StringIO(CLEAN))
+
+
+@pytest.mark.parametrize("indent", [0, 2])
+@pytest.mark.parametrize("orient", ["table", "split", "columns", "index", "records", "list", "api"])
+def test_json_that_is_one_value(read, frame, orient, indent):
+    records = json.loads(frame.to_json(orient="records"))
+    if orient == "list":
+        text = json.dumps({name: [row[name] for row in records] for name in frame}, indent=indent)
+    elif orient == "api":
+        text = json.dumps({"count": 4, "results": records}, indent=indent)
+    else:
+        text = frame.to_json(orient=orient, indent=indent)
+    assert_same(read(text), read(CLEAN))
+
+
+def test_a_workbook(read, frame, tmp_path):
+    with pd.ExcelWriter(tmp_path / "log.xlsx") as book:
+        pd.DataFrame({"About": ["Decisions, by week"]}).to_excel(book, sheet_name="Cover")
+        frame.to_excel(book, sheet_name="Log", startrow=2, startcol=1, index=False)
+    data = load(tmp_path / "log.xlsx")
+    assert_same(data, read(CLEAN))
+    assert "the sheet 'Log' is read, and not 'Cover'" in str(data)
+
+    book = openpyxl.load_workbook(tmp_path / "log.xlsx")
+    book.copy_worksheet(book["Log"])
+    book.save(tmp_path / "log.xlsx")
+    with pytest.warns(DataWarning, match="not 'Cover', 'Log Copy'"):
+        load(tmp_path / "log.xlsx")
+    book["Log"]["H5"] = "lost"
+    book.save(tmp_path / "log.xlsx")
+    with pytest.raises(ValueError, match=r"reward is 'lost' at row 1 \(line 5\)"):
+        load(tmp_path / "log.xlsx")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_parts_are_one_table(read, frame, tmp_path, suffix):
+    folder = tmp_path / "parts"
+    folder.mkdir()
+    paths = [folder / f"part-{i}.{suffix}" for i in (2, 3, 10)]
+    for path, rows in zip(paths, [frame[:1], frame[:0], frame[1:]], strict=True):
+        getattr(rows, f"to_{suffix}")(path, index=False)
+    for other in ("_SUCCESS", ".part-2.csv.crc", "README.md", "_committed.json"):
+        (folder / other).write_text("{}")
+    unordered = {"episode": None, "step": None, "terminated": None}
+    for given in (folder, str(folder / f"*.{suffix}"), paths, tuple(map(str, paths))):
+        assert_same(load(given), read(CLEAN))
+        assert_same(load(given, columns=unordered), read(CLEAN, columns=unordered))
+
+
+def test_a_column_in_the_names_of_folders(read, frame, tmp_path):
+    frame.to_parquet(tmp_path / "parts", partition_cols=["city"])
+    options = {"columns": {"features": ["age", "city"]}}
+    assert_same(load(tmp_path / "parts", **options), read(CLEAN, **options))
+    assert_same(load(tmp_path / "parts" / "*" / "*.parquet", **options), read(CLEAN, **options))
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (HEADER + ROWS[1].replace("-1.5", "lost"), r"'lost' at row 1 \(2.csv, line 2\)"),
+        (HEADER + "1,2\n", "2.csv: line 2 has 2 cells"),
+        (HEADER + ROWS[0], r"2.csv, line 2.*1.csv, line 2.* load them one by one"),
+        ("item,price\n1,2\n", "2.csv shares no column with 1.csv"),
+    ],
+    ids=range(4),
+)
+def test_a_fault_names_its_part(tmp_path, second, message):
+    (tmp_path / "1.csv").write_text(HEADER + ROWS[0])
+    (tmp_path / "2.csv").write_text(second)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [("episode,action\n2,a\n", "2.csv lacks x"), ("episode,x,action\n0,1,a\n", "an earlier file")],
+)
+def test_parts_that_may_not_belong_together(tmp_path, second, message):
+    (tmp_path / "1.csv").write_text("episode,x,action\n0,1,a\n1,1,a\n")
+    (tmp_path / "2.csv").write_text(second)
+    with pytest.warns(DataWarning, match=message):
+        load(tmp_path, endings="terminated")
+
+
+def test_lists_and_patterns_that_name_nothing_or_too_much(tmp_path):
+    (tmp_path / "1.csv").write_text(CLEAN)
+    with pytest.raises(FileNotFoundError, match=r"no file or folder .*\*\.tsv"):
+        load(tmp_path / "*.tsv")
+    with pytest.raises(ValueError, match="empty list"):
+        load([])
+    with pytest.raises(ValueError, match=r"1\.csv twice"):
+        load([tmp_path / "1.csv", tmp_path])
