@@ -30,9 +30,9 @@ def locate(given: Any) -> tuple[Any, str]:
         return minari.find(path) or path, str(path)
     if files := _matches(path):
         return files[0] if len(files) == 1 else files, str(path)
-    if isinstance(given, str) and (dataset := minari.installed(given)):
-        return dataset, given
-    is_id = minari.ID.fullmatch(str(given))
+    if dataset := minari.installed(path.as_posix()):
+        return dataset, path.as_posix()
+    is_id = minari.ID.fullmatch(path.as_posix())
     hint = ", and no Minari dataset of that id is installed; see `minari download`" * bool(is_id)
     raise FileNotFoundError(f"there is no file or folder {path}{hint}")
 
