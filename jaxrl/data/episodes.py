@@ -458,16 +458,23 @@ def check_endings(endings: Any) -> None:
 
 
 def _under_all_names(parts: list[Episodes]) -> tuple[list[Episodes], Spec | None]:
-    """The parts in one spec, if any names its features or actions, which cannot be inferred."""
-    actions = [part.spec.action for part in parts if isinstance(part.spec.action, Discrete)]
-    has_table = any(isinstance(part.spec.observation, Features) for part in parts)
-    if not (has_table or (len(actions) == len(parts) and any(x.names for x in actions))):
+    """The parts in one spec, if their features or actions have names, which cannot be inferred."""
+    if any(isinstance(part.spec.observation, Features) for part in parts):
+        spec = functools.reduce(recoding.widened, [part.spec for part in parts])
+        return [part._moved(spec) for part in parts], spec
+    found: list[str] = []
+    for part in parts:
+        space = part.spec.action
+        if not isinstance(space, Discrete) or part.action is None or part.mask is not None:
+            return parts, None
+        found += space.names or map(str, np.unique(part.action))
+    if not parts:
         return parts, None
     spec = functools.reduce(recoding.widened, [part.spec for part in parts])
-    if not has_table:
-        spec = dataclasses.replace(spec, action=labels.united(actions))
-        parts = [part._replace(spec=labels.spelled_out(part.spec)) for part in parts]
-    return [part._moved(spec) for part in parts], spec
+    spec = dataclasses.replace(spec, action=labels.united(found))
+    if not any(getattr(x.action, "names", None) for x in [spec, *(part.spec for part in parts)]):
+        return parts, None
+    return [part._replace(spec=labels.spelled_out(part.spec))._moved(spec) for part in parts], spec
 
 
 def _check_alike(name: str, parts: Sequence[Transition]) -> None:

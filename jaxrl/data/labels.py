@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.data import columns
 from jaxrl.spaces import Discrete, Spec, label_of, labels_of, listed, natural
 from jaxrl.types import Transition
+
+_FEW_ACTIONS = 10
 
 
 def space_of(labels: Sequence[str]) -> Discrete:
@@ -18,9 +21,14 @@ def space_of(labels: Sequence[str]) -> Discrete:
     return plain if labels_of(plain) == tuple(labels) else Discrete(len(labels), 0, tuple(labels))
 
 
-def united(spaces: Iterable[Discrete]) -> Discrete:
-    """A space with the actions of all these, in order."""
-    return space_of(sorted({label for x in spaces for label in labels_of(x)}, key=natural))
+def united(labels: Iterable[str]) -> Discrete:
+    """The space that `encode` would give to data with these actions."""
+    ordered = sorted(set(labels), key=natural)
+    if all(re.fullmatch(r"0|-?[1-9]\d{0,8}", label) for label in ordered):
+        numbers = sorted(map(int, ordered))
+        if _are_positions(numbers, None):
+            return Discrete(numbers[-1] - numbers[0] + 1, numbers[0])
+    return Discrete(len(ordered), 0, tuple(ordered))
 
 
 def spelled_out(spec: Spec) -> Spec:
@@ -38,9 +46,9 @@ def encode(rows: Transition, spec: Spec | None) -> tuple[Transition, Discrete | 
         return rows, None
     if not action.ndim or not action.size or action.size != len(action):
         return rows, None
+    if action.dtype.kind in "OU":  # Beside text, NumPy would spell a NaN out.
+        action = _plain(np.asarray(rows.action, object).ravel())
     action = action.ravel()
-    if action.dtype == object:
-        action = _plain(action)
     is_text, is_masked = action.dtype.kind in "UST", rows.mask is not None
     if not is_text and (action.dtype.kind not in "iu" or is_masked):
         return rows, None
@@ -59,7 +67,7 @@ def encode(rows: Transition, spec: Spec | None) -> tuple[Transition, Discrete | 
         )
     places = {label: i for i, label in enumerate(names or sorted(set(found), key=natural))}
     positions = np.array([places.get(label, -1) for label in found], np.int32)[codes]
-    for row in np.flatnonzero(positions < 0)[:1]:
+    if (row := columns.first(positions < 0)) is not None:
         label = found[codes[row]]
         raise ValueError(f"action is {label} at row {row}, which is none of {listed(list(places))}")
     return rows.replace(action=positions), Discrete(len(places), 0, tuple(places))
@@ -71,7 +79,7 @@ def _plain(action: Any) -> Any:
     if not any(isinstance(value, str) for value in values):
         return np.array(values) if all(map(np.isscalar, values)) else action
     # pandas has None, NaN and NA for a blank.
-    return np.array([x if isinstance(x, str | int) else "" for x in values], str)
+    return np.array([x if isinstance(x, str | int | np.integer) else "" for x in values], str)
 
 
 def _are_positions(values: Any, spec: Spec | None) -> bool:
@@ -79,8 +87,8 @@ def _are_positions(values: Any, spec: Spec | None) -> bool:
     low, high = int(values[0]), int(values[-1])
     if high - low + 1 == len(values):
         return True
-    if spec is None:
-        # From 0 with a few left out, they are an env's, of which the policy never took some.
-        return low == 0 and 2 * len(values) > high + 1
-    space = spec.action
-    return not isinstance(space, Discrete) or space.start <= low <= high < space.start + space.n
+    if spec is not None:
+        space = spec.action
+        return not isinstance(space, Discrete) or space.start <= low <= high < space.start + space.n
+    # From 0 with a few left out, they are an env's, of which the policy never took some.
+    return low == 0 and high < max(2 * len(values) - 1, _FEW_ACTIONS)

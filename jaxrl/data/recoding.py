@@ -72,18 +72,18 @@ def widened(spec: Spec, other: Spec) -> Spec:
 
 def _named(space: Discrete, own: Discrete) -> Discrete:
     """An env's actions with the data's labels, in order, unless those are the env's numbers."""
-    labels, numbers = labels_of(own), labels_of(space)
-    if space.names or set(labels) <= set(numbers):
+    labels = labels_of(own)
+    shared = set(labels) & set(labels_of(space))
+    if space.names or len(shared) == own.n:
         return space
-    if _numbers(own) is None:
-        if own.n != space.n:
-            raise ValueError(f"its actions are {own}, but the spec's are {space}")
-    # A label that is the number of another action is more likely a mistake, which recoding finds.
-    elif own.n != space.n or set(labels) & {
-        n for n, x in zip(numbers, labels, strict=True) if n != x
-    }:
-        return space
-    return dataclasses.replace(space, names=labels)
+    if _numbers(own) is None and own.n != space.n:
+        raise ValueError(f"its actions are {own}, but the spec's are {space}")
+    # Among the env's own numbers, another is a mistake, which recoding finds. Doses of 0, 10 and
+    # 20 share only their first with the env.
+    are_foreign = not shared or (shared == {labels[0]} == {str(space.start)} and own.n > 2)
+    if own.n == space.n and (are_foreign or _numbers(own) is None):
+        return dataclasses.replace(space, names=labels)
+    return space
 
 
 def _widened(a: Any, b: Any) -> Box | Discrete:

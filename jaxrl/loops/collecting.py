@@ -20,7 +20,7 @@ from jaxrl.envs.host import opening
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import rollouts
 from jaxrl.loops.host import acting
-from jaxrl.loops.policies import as_policy
+from jaxrl.loops.policies import for_env
 from jaxrl.settings import as_arrays
 from jaxrl.types import Env, Policy, PyTree, Spec, Transition
 
@@ -67,7 +67,7 @@ def collect(
             played: Iterator[Any] = (stack([turn[:2] for turn in wave]) for wave in waves)
         else:
             env, size = as_arrays(resolve(env)), num_envs or min(episodes or _ENVS, _ENVS)
-            played = _waves(env, as_policy(policy), key, episodes, max_steps, size)
+            played = _waves(env, for_env(policy, env.spec), key, episodes, max_steps, size)
         parts, total = [], 0
         for rows, real in played:
             parts.append(_episodes(rows, real, env.spec))

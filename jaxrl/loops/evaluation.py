@@ -15,7 +15,7 @@ from jaxrl.envs.host import conventions, opening
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import rollouts
 from jaxrl.loops.host import acting
-from jaxrl.loops.policies import as_policy
+from jaxrl.loops.policies import for_env
 from jaxrl.types import Env, Policy, PyTree
 
 # The steps between looks at whether any episode goes on. An accelerator has to stop for each look.
@@ -78,7 +78,8 @@ def evaluate(
             for doubt in conventions.doubts(envs.members[0], is_trained_in=False):
                 envs.alert(doubt, doubt)
             return Evaluation(*acting.play(envs, policy, key, episodes, max_steps))
-    env, policy = resolve(env), as_policy(policy)
+    env = resolve(env)
+    policy = for_env(policy, env.spec)
     return _evaluate(env, policy, key, max_steps, episodes, min(num_envs or _ENVS, episodes))
 
 

@@ -11,6 +11,7 @@ from flax import struct
 from jaxrl.envs.host.opening import spec_of
 from jaxrl.networks import Categorical
 from jaxrl.networks.distributions import check_bounded
+from jaxrl.spaces import labels_of
 from jaxrl.types import Box, Discrete, Policy, PyTree, Spec, TimeStep
 
 
@@ -24,6 +25,43 @@ def as_policy(policy: Policy | Callable[[PyTree], Any]) -> Policy:
             f"observation to an action; got {type(policy).__name__}"
         )
     return Policy.from_function(policy)
+
+
+def for_env(policy: Policy | Callable[[PyTree], Any], spec: Spec) -> Policy:
+    """Like `as_policy`. One whose labels are some of the env's numbers gives those numbers."""
+    policy, space = as_policy(policy), spec.action
+    own = getattr(getattr(policy, "spec", None), "action", None)
+    if not (isinstance(own, Discrete) and own.names and isinstance(space, Discrete)):
+        return policy
+    places = {label: i for i, label in enumerate(labels_of(space))}
+    if places.keys() >= set(own.names) and tuple(places) != own.names:
+        return _Renumbered(
+            policy, tuple(map(places.__getitem__, own.names)), own.start, space.start
+        )
+    if own.n != space.n:
+        raise ValueError(f"policy's actions are {own}, but the env's are {space}")
+    return policy
+
+
+class _Renumbered(Policy):
+    """Takes the env's action at `places[i]` where `policy` takes its i-th."""
+
+    policy: Policy
+    places: tuple[int, ...] = struct.field(pytree_node=False)
+    own_start: int = struct.field(pytree_node=False)
+    start: int = struct.field(pytree_node=False)
+
+    def initial_memory(self) -> PyTree:
+        return self.policy.initial_memory()
+
+    def act(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array]:
+        places = jnp.array(self.places)
+        if timestep.mask is not None:
+            timestep = timestep.replace(mask=timestep.mask[..., places])
+        memory, action, log_prob = self.policy.act(memory, key, timestep)
+        return memory, places[action - self.own_start] + self.start, log_prob
 
 
 def random_policy(env: Any) -> Policy:

@@ -15,7 +15,7 @@ from jaxrl.envs import calling
 from jaxrl.envs.host import opening
 from jaxrl.envs.registry import resolve
 from jaxrl.loops.host import acting
-from jaxrl.loops.policies import as_policy
+from jaxrl.loops.policies import for_env
 from jaxrl.settings import as_arrays
 from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition, link
 
@@ -107,7 +107,8 @@ def rollout(
     if opening.is_hosted(env):
         with opening.open_envs(env, num_envs) as envs:
             return acting.rollout(envs, policy, key, length)
-    return _rollout(resolve(env), as_policy(policy), key, length, num_envs or 1)
+    env = resolve(env)
+    return _rollout(env, for_env(policy, env.spec), key, length, num_envs or 1)
 
 
 @functools.partial(jax.jit, static_argnames=("length", "num_envs"))

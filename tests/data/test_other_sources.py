@@ -4,6 +4,7 @@ import contextlib
 import warnings
 
 import gymnasium
+import jax.numpy as jnp
 import minari
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ class TestLabels:
         ("action", "options", "space"),
         [
             ([3, 4, 5], {}, Discrete(3, start=3)),
-            ([0, 1, 3], {}, Discrete(4)),
+            ([0, 3, 3], {}, Discrete(4)),
             ([0, 17, 9], {"env": Spec(Box(-1, 1, (1,)), Discrete(18))}, Discrete(18)),
             ([0, 5, 5], {"mask": np.ones((3, 6))}, Discrete(6)),
         ],
@@ -59,14 +60,36 @@ class TestLabels:
         with pytest.raises(ValueError, match="action is left at row 1"):
             logged(["down", "left"], env=named)
 
+    def test_parts_with_one_label_each(self):
+        assert Episodes.concatenate([logged([50]), logged([10])]).spec.action.names == ("10", "50")
+
+    def test_text_in_a_file(self, tmp_path):
+        arrays = {"obs": np.zeros((2, 1)), "actions": ["up", "down"], "timeouts": [0, 1]}
+        layouts.npz(tmp_path / "log", arrays | {"terminals": [0, 0]})
+        assert names_taken(load(tmp_path / "log")) == ["up", "down"]
+
+    @pytest.mark.parametrize("backend", ["jax", "gymnasium"])
+    def test_labels_that_are_an_envs_numbers_are_what_it_is_given(self, backend):
+        class Second(jaxrl.Policy):
+            spec = Spec(Box(-9, 9, (2,)), Discrete(2, names=("0", "2")))
+
+            def act(self, memory, key, timestep):
+                return memory, jnp.int32(1), jnp.float32(0)
+
+        env = jaxrl.envs.make("MountainCar-v0", backend, max_episode_steps=2)
+        assert jaxrl.collect(env, Second(), episodes=1).action.tolist() == [2, 2]
+        Second.spec = Spec(Box(-9, 9, (2,)), Discrete(2, names=("left", "right")))
+        with pytest.raises(ValueError, match=r"policy's actions are .* the env's are"):
+            jaxrl.evaluate(env, Second(), episodes=1)
+
     def test_what_cannot_be_labels(self):
         with pytest.raises(ValueError, match="action is blank at row 1"):
-            logged(np.array(["a", None], object))
+            logged(["a", np.nan])
         with pytest.raises(ValueError, match="mask needs their order"):
             logged(["a", "b"], mask=np.ones((2, 2)))
 
     def test_they_are_joined_saved_and_read_from_files_by_name(self, tmp_path):
-        data = Episodes.concatenate([logged([20, 50]), logged([10]), logged([50, 10])])
+        data = Episodes.concatenate([logged([20]), logged([50]), logged([10]), logged([50, 10])])
         assert data.spec.action.names == ("10", "20", "50")
         assert names_taken(data) == ["20", "50", "10", "50", "10"]
         data.save(tmp_path / "own.npz")
@@ -200,7 +223,9 @@ class TestMinari:
         )
         data[0].save(minari_home / "own.npz")
         load(minari_home / "own.npz").save(minari_home / "first-v0", format="minari")
-        load("first-v0").save(minari_home / "second-v0", format="minari")
+        load("first-v0", env=None if is_made else env).save(
+            minari_home / "second-v0", format="minari"
+        )
         recovered = minari.load_dataset("second-v0").recover_environment()
         assert (recovered.spec.id, recovered.unwrapped.g) == ("Pendulum-v1", 3 if is_made else 10)
 

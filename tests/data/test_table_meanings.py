@@ -37,6 +37,10 @@ class TestFeatures:
     def test_a_dot_in_a_header_hides_no_other_column(self, read, header, features):
         assert read(f"{header},action,reward\n1,2,3,a,1\n").spec.observation.names == features
 
+    def test_a_flat_header_keeps_its_order_for_an_env(self, read):
+        data = read("pos.x,pos.v,action\n0.5,0,1\n", env="MountainCar-v0")
+        assert data.observation.tolist() == [[0.5, 0]]
+
     def test_a_real_map_of_features_is_all_of_them(self, read):
         data = read(lines(*[{"user": 4, "state": {"code": 2}, "action": "a"}] * 2))
         assert data.spec.observation.names == ("code",)
@@ -71,7 +75,16 @@ class TestFeatures:
 
     @pytest.mark.parametrize(
         "labels",
-        [("NA", "NO"), ("NA", "NO", "SE"), ("01234", "1234"), ("F", "N"), ("maybe", "no", "yes")],
+        [
+            ("1 day", "30 days"),
+            ("[A1]", "plain"),
+            ("\x1b[1mred",),
+            ("NA", "NO"),
+            ("NA", "NO", "SE"),
+            ("01234", "1234"),
+            ("F", "N"),
+            ("maybe", "no", "yes"),
+        ],
     )
     def test_codes_are_labels(self, read, labels):
         assert read(column("code", *labels)).spec.observation.categories == {"code": labels}
@@ -93,8 +106,12 @@ class TestFeatures:
             ("episode,action\n1.2E+18,a\n", "episode is .* has been rounded"),
             ('action\n"[0,1]"\n"[1,0]"\n', r"one-hot.* actions=range\(2\)"),
             ("action.id\n3\n4\n", "action.id has whole numbers"),
+            ("obs.x,obs.y,won,action\n1,2,3,a\n", "the features are obs.x, obs.y, and not won"),
+            (column("id", *(f"{i:05}" for i in range(1001))), "too many values to be labels"),
+            ("step,action,terminated,metrics.m\n0,a,0,\n1,,1,9\n", "'9' at row 1.* not read"),
+            ('action,possible_actions,probs\n2,"[2,0,1]","[1,0,1e-9]"\n', "in the order 0, 1, 2"),
         ],
-        ids=range(10),
+        ids=range(14),
     )
     def test_what_may_be_meant_otherwise_is_warned_of(self, read, contents, message):
         with pytest.warns(DataWarning, match=message):
@@ -150,6 +167,12 @@ class TestEpisodes:
         with pytest.raises(ValueError, match=message):
             read(STEPS + rows)
 
+    @pytest.mark.parametrize("word", ["none", "-"])
+    def test_a_word_among_numbered_actions_closes_nothing_if_it_earns(self, read, word):
+        text = STEPS + f"0,0,1,10,1\n0,1,2,20,1\n0,2,3,{word},"
+        assert read(text + "0\n", endings="terminated").steps == 3
+        assert read(text + "\n", endings="terminated").steps == 2
+
     def test_a_step_counter_that_starts_again_parts_episodes(self, read):
         data = read("step,action\n1,a\n2,a\n1,b\n1,a\n2,b\n3,b\n", endings="terminated")
         assert data.lengths.tolist() == [2, 1, 3]
@@ -190,16 +213,17 @@ class TestActions:
     def test_a_dotted_column_of_names(self, read):
         assert read("action.type\nmail\ncall\n").spec.action.names == ("call", "mail")
 
-    @pytest.mark.parametrize("labels", [(7, 9), (7, 8), (0, 9)])
+    @pytest.mark.parametrize("labels", [(7, 9), (7, 8), (0, 10, 20)])
     def test_numbered_labels_stand_for_an_envs_actions_in_order(self, read, labels):
         text = "x,action\n" + "".join(f"1,{label}\n" for label in reversed(labels))
-        data = read(text, env=Spec(Box(-9, 9, (1,)), Discrete(2)))
-        assert data.action.tolist() == [1, 0]
+        data = read(text, env=Spec(Box(-9, 9, (1,)), Discrete(len(labels))))
+        assert data.action.tolist() == list(range(len(labels)))[::-1]
         assert data.spec.action.names == tuple(map(str, labels))
 
-    def test_a_number_of_another_action_is_not_renumbered(self, read):
+    @pytest.mark.parametrize("first", [0, 1])
+    def test_a_stray_number_among_an_envs_is_not_renumbered(self, read, first):
         with pytest.raises(ValueError, match="action is 5 at row 1"):
-            read("x,action\n1,1\n1,5\n", env=Spec(Box(-9, 9, (1,)), Discrete(2)))
+            read(f"x,action\n1,{first}\n1,5\n", env=Spec(Box(-9, 9, (1,)), Discrete(2)))
 
 
 class TestPropensities:
@@ -216,6 +240,10 @@ class TestPropensities:
         odds = {"Mail": 0.25, "call": 0.75}
         data = read(lines(*({"action": action, "propensities": odds} for action in odds)))
         np.testing.assert_allclose(np.exp(data.log_prob), [0.25, 0.75], rtol=1e-6)
+
+    def test_a_column_for_each_action_is_matched_by_name(self, read):
+        data = read("action,p_10,p_2\n2,0.8,0.2\n10,0.8,0.2\n", columns={"propensity": "p_*"})
+        np.testing.assert_allclose(np.exp(data.log_prob), [0.2, 0.8], rtol=1e-6)
 
     def test_named_actions_need_their_order(self, read):
         text = 'action,probs\nup,"[0.2, 0.8]"\ndown,"[0.2, 0.8]"\n'

@@ -58,7 +58,7 @@ def test_parts_are_one_table(read, frame, tmp_path, suffix):
     paths = [folder / f"part-{i}.{suffix}" for i in (2, 3, 10)]
     for path, rows in zip(paths, [frame[:1], frame[:0], frame[1:]], strict=True):
         getattr(rows, f"to_{suffix}")(path, index=False)
-    for other in ("_SUCCESS", ".part-2.csv.crc", "README.md", "_committed.json"):
+    for other in ("_SUCCESS", ".part-2.csv.crc", "README.md", "_committed.json", "metadata.json"):
         (folder / other).write_text("{}")
     unordered = {"episode": None, "step": None, "terminated": None}
     for given in (folder, str(folder / f"*.{suffix}"), paths, tuple(map(str, paths))):
@@ -68,6 +68,7 @@ def test_parts_are_one_table(read, frame, tmp_path, suffix):
 
 def test_a_column_in_the_names_of_folders(read, frame, tmp_path):
     frame.to_parquet(tmp_path / "parts", partition_cols=["city"])
+    assert "city" in load(tmp_path / "parts" / "city=Oslo").spec.observation.names
     options = {"columns": {"features": ["age", "city"]}}
     assert_same(load(tmp_path / "parts", **options), read(CLEAN, **options))
     assert_same(load(tmp_path / "parts" / "*" / "*.parquet", **options), read(CLEAN, **options))
@@ -79,9 +80,10 @@ def test_a_column_in_the_names_of_folders(read, frame, tmp_path):
         (HEADER + ROWS[1].replace("-1.5", "lost"), r"'lost' at row 1 \(2.csv, line 2\)"),
         (HEADER + "1,2\n", "2.csv: line 2 has 2 cells"),
         (HEADER + ROWS[0], r"2.csv, line 2.*1.csv, line 2.* load them one by one"),
+        (ROWS[1], "2.csv: it has a header, but no rows"),
         ("item,price\n1,2\n", "2.csv shares no column with 1.csv"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_fault_names_its_part(tmp_path, second, message):
     (tmp_path / "1.csv").write_text(HEADER + ROWS[0])
@@ -99,6 +101,24 @@ def test_parts_that_may_not_belong_together(tmp_path, second, message):
     (tmp_path / "2.csv").write_text(second)
     with pytest.warns(DataWarning, match=message):
         load(tmp_path, endings="terminated")
+
+
+@pytest.mark.parametrize("header", ["episode,action", "done,action"])
+def test_a_file_for_each_episode_is_not_merged_without_a_word(tmp_path, header):
+    for name in ("1.csv", "2.csv"):
+        (tmp_path / name).write_text(f"{header}\n0,a\n0,b\n")
+    with pytest.warns(DataWarning, match=r"2.csv, line 2\) is read as going on"):
+        load(tmp_path, endings="terminated")
+
+
+def test_folders_that_hold_rows_twice(frame, tmp_path):
+    frame.to_csv(tmp_path / "log.csv")
+    frame.to_parquet(tmp_path / "log.parquet")
+    with pytest.raises(ValueError, match="one table in two formats"):
+        load(tmp_path)
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.raises(ValueError, match="is a Delta table"):
+        load(tmp_path)
 
 
 def test_lists_and_patterns_that_name_nothing_or_too_much(tmp_path):

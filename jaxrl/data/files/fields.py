@@ -58,8 +58,11 @@ def checked(keys: Mapping[str, str], values: Any, rows: int | None = None) -> di
         key = keys[field]
         if field in ("observation", "next_observation"):
             read[field] = columns.read(key, values[key], rows)
+        elif field == "action" and _is_text(action := values[key]):
+            read[field] = np.atleast_1d(action)
+            columns.read(key, np.zeros(len(read[field]), bool), rows)  # Checks its length.
         elif field == "action":
-            read[field] = columns.read(key, columns.numbers(key, values[key]), rows)
+            read[field] = columns.read(key, columns.numbers(key, action), rows)
         else:
             reader = columns.scalars if field == "reward" else columns.flags
             read[field] = reader(key, values[key], rows)
@@ -156,6 +159,11 @@ def noting(data: Episodes, unread: Iterable[str]) -> Episodes:
     """Adds a note of the file's other fields."""
     names = ", ".join(sorted(unread))
     return data._replace(_notes=(*data._notes, f"not read: {names}")) if names else data
+
+
+def _is_text(column: Any) -> bool:
+    entries = column if isinstance(column, list | tuple) else np.atleast_1d(column)
+    return len(entries) > 0 and all(isinstance(x, str | bytes) for x in entries)
 
 
 def _flags(data: Episodes, really_ended: NDArray[np.bool_]) -> dict[str, NDArray[np.bool_]]:

@@ -61,7 +61,7 @@ def load(
         time_limit = None if isinstance(endings, str) else endings
         data = _read(source, time_limit)
         if data is None:
-            data = _read_table(source, columns or {}, actions)
+            data = _read_table(source, columns or {}, actions, has_env=spec is not None)
         elif columns or actions is not None:
             raise ValueError("it is not a table, so it takes neither columns nor actions")
         if endings is not None:
@@ -69,7 +69,9 @@ def load(
         if spec is None and out_of_bounds is not None and data._inferred:
             raise ValueError("it gives no bounds for its actions, so out_of_bounds needs env")
         if spec is not None or out_of_bounds is not None:
+            origin = opening.origin_of(env) or data._origin
             data = data.with_spec(spec or data.spec, out_of_bounds=out_of_bounds)
+            data = data._replace(_origin=origin)
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from None
     except RecursionError:
@@ -96,13 +98,15 @@ def _read(path: Any, time_limit: int | None) -> Episodes | None:
     return None
 
 
-def _read_table(source: Any, columns: roles.ColumnMapping, actions: Any) -> Episodes:
+def _read_table(
+    source: Any, columns: roles.ColumnMapping, actions: Any, *, has_env: bool
+) -> Episodes:
     need("pyarrow", "tables", "tables")
     from jaxrl.data.files.tables import timeline
 
     if isinstance(source, pathlib.Path) and source.is_dir():
         source = locating.parts_in(source)
-    return timeline.read(source, columns, actions)
+    return timeline.read(source, columns, actions, has_env=has_env)
 
 
 def _read_archive(path: pathlib.Path, time_limit: int | None) -> Episodes | None:

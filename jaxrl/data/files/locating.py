@@ -9,10 +9,9 @@ from typing import Any
 from jaxrl.data.files import minari, places
 from jaxrl.spaces import natural
 
-# The files in a folder that count as parts of a table. Hadoop's have no suffix.
-_PART = re.compile(
-    r"(.*\.(csv|tsv|jsonl?|ndjson|parquet|pq|xls[xm]?|ods)|part-[^.]*)(\.(gz|bz2|xz|zst|zip))?",
-    re.IGNORECASE,
+# What a table's parts in a folder end in, but for Hadoop's, which are like part-00000.
+_SUFFIX = re.compile(
+    r"\.(csv|tsv|jsonl?|ndjson|parquet|pq|xls[xm]?|ods)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE
 )
 
 
@@ -27,7 +26,9 @@ def locate(given: Any) -> tuple[Any, str]:
         return files, f"the list of {len(files):,} file{'s' * (len(files) > 1)}"
     path = places.as_path(given)
     if path.exists():
-        return minari.find(path) or path, str(path)
+        has_parts = path.is_dir() and any(map(_is_part, path.iterdir()))
+        is_dataset = not has_parts or (path / "data").is_dir()
+        return (is_dataset and minari.find(path)) or path, str(path)
     if files := _matches(path):
         return files[0] if len(files) == 1 else files, str(path)
     if dataset := minari.installed(path.as_posix()):
@@ -40,10 +41,21 @@ def locate(given: Any) -> tuple[Any, str]:
 def parts_in(folder: pathlib.Path) -> list[pathlib.Path]:
     """The tables in a folder and below it, but for hidden files and writers' own."""
     files = [
-        path
-        for path in folder.rglob("*")
-        if _PART.fullmatch(path.name) and path.is_file() and _is_shown(path.relative_to(folder))
+        path for path in folder.rglob("*") if _is_part(path) and _is_shown(path.relative_to(folder))
     ]
+    for log in folder.rglob("_delta_log"):
+        raise ValueError(
+            f"{log.parent} is a Delta table, whose files may hold rows that were removed; read it "
+            "with the deltalake package, and give load the DataFrame"
+        )
+    stems: dict[pathlib.Path, pathlib.Path] = {}
+    for file in files:
+        stem = file.with_name(_SUFFIX.sub("", file.name))
+        if (twin := stems.setdefault(stem, file)) is not file:
+            raise ValueError(
+                f"{twin.name} and {file.name} may be one table in two formats; give a pattern, "
+                'such as "logs/*.csv", or a list of files'
+            )
     if not files:
         raise ValueError(
             "its layout is unknown: a folder must hold CSV, JSON or Parquet files, or be a Minari "
@@ -68,9 +80,14 @@ def _listed(paths: list[pathlib.Path]) -> list[pathlib.Path]:
 def _matches(pattern: pathlib.Path) -> list[pathlib.Path]:
     """The files that match, and the parts in the folders that do."""
     found = map(pathlib.Path, sorted(glob.glob(str(pattern), recursive=True), key=natural))
-    shown = (path for path in found if path.name != "_SUCCESS")
+    shown = (path for path in found if path.name[:1] != "_" or pattern.name[:1] == "_")
     files = (file for path in shown for file in (parts_in(path) if path.is_dir() else [path]))
     return list(dict.fromkeys(files))
+
+
+def _is_part(path: pathlib.Path) -> bool:
+    is_named_so = _SUFFIX.search(path.name) or re.fullmatch(r"part-[^.]*(\.\w\w\d?)?", path.name)
+    return bool(is_named_so) and path.name != "metadata.json" and path.is_file()
 
 
 def _is_shown(path: pathlib.Path) -> bool:

@@ -16,7 +16,7 @@ from jaxrl.envs import calling
 from jaxrl.envs.host import conventions
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.loops.actor import Actor
-from jaxrl.loops.policies import as_policy
+from jaxrl.loops.policies import as_policy, for_env
 from jaxrl.settings import as_arrays
 from jaxrl.spaces import check_within
 from jaxrl.types import Policy, PyTree, Spec, TimeStep, Transition, link
@@ -66,7 +66,8 @@ class Pilot:
         if isinstance(policy, Actor):  # As a function, it would miss the masks and the resets.
             policy = policy._policy
         self._spec, self._memory = spec, None
-        self._policy = jax.device_put(policy) if isinstance(policy, Policy) else policy
+        is_compiled = isinstance(policy, Policy)
+        self._policy = jax.device_put(for_env(policy, spec)) if is_compiled else policy
         self._key = key
 
     def __call__(

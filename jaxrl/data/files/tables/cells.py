@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from jaxrl.data.files.tables.table import Table, is_list, is_text, trimmed
 from jaxrl.spaces import label_of, natural
 
-_MISSING = pa.array(["na", "n/a", "#n/a", "<na>", "nan", "null", "none"], pa.large_string())
+_MISSING = pa.array(["na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"], pa.large_string())
 # Among numbers, these stand for a blank too.
 _DASHES = pa.array(["-", "--", "---", "—", "–", "?", "."], pa.large_string())
 _TRUE, _FALSE = ("true", "yes", "t", "y"), ("false", "no", "f", "n")

@@ -80,24 +80,26 @@ def read(
     (name, *others), asked = roles["action"], mapping.get("action", "")
     known = None if names is None else list(map(cells.label, names))
     is_entry = "." in name and name != plain_name(asked)
+    is_key = is_entry and isinstance(asked, str) and owner(name) not in table.vectors
     is_vector = not isinstance(asked, str) or (is_entry and cells.is_numeric(table.columns[name]))
     if not (others or is_vector):
         if known is not None or not _has_fractions(table, name):
             return _discrete(table, roles, *cells.labels(table, name), known, closing, count)
     elif hot := _one_hot(table, roles["action"]):
-        if owner(name) not in table.vectors and isinstance(asked, str) and (others or known):
+        if is_key and (others or known):
             return _discrete(table, roles, *hot, known, closing, count, are_keys=True)
         if known is not None and len(known) == len(roles["action"]):
             return _discrete(table, roles, hot[0], known, known, closing, count)
-        table.doubts += [
-            f"the actions are one-hot, and are read as continuous; if they are discrete, list "
-            f"them, as in actions=range({len(roles['action'])})"
-        ] * bool(others)
-    elif is_entry and not others and owner(name) not in table.vectors:
-        table.doubts += [
+        if others:
+            table.doubts.append(
+                "the actions are one-hot, and are read as continuous; if they are discrete, list "
+                f"them, as in actions=range({len(roles['action'])})"
+            )
+    elif is_key and not others and not _has_fractions(table, name):
+        table.doubts.append(
             f"{name} has whole numbers, and is read as a continuous action; if it is discrete, "
             f'give columns={{"action": "{name}"}}, and if not, columns={{"action": ["{name}"]}}'
-        ] * (isinstance(asked, str) and not _has_fractions(table, name))
+        )
     return _continuous(table, roles, known)
 
 
@@ -137,7 +139,7 @@ def _has_fractions(table: Table, name: str) -> bool:
     if not cells.is_numeric(table.columns[name]):
         return False
     try:
-        return bool((cells.numbers(table, name) % 1).any())
+        return bool((cells.numbers(table, name) % 1 > 0).any())
     except ValueError:  # A few names among numbers, or a mistake among fractions.
         return any(re.fullmatch(r"-?\d*[.,]\d+", x) for x in cells.labels(table, name)[1])
 
@@ -194,6 +196,11 @@ def _discrete(
             wrong = np.bincount(own.rows[entries < 0], minlength=table.rows) > 0
             table.refuse(roles[role][0], wrong, f"with an entry {unknown}")
             masks[role][own.rows, entries] = True
+            if count and ((np.diff(entries) < 0) & (np.diff(own.rows) == 0)).any():
+                table.doubts.append(
+                    f"the lists of probabilities are read in the order {listed(known)}, and not "
+                    f"in that of {role}; if they follow those, log each as a map from actions"
+                )
     if (mask := masks.get("possible_actions")) is not None:
         wrong = ~mask[np.arange(table.rows), index] & ~closing
         why = "which is not among that row's possible actions"

@@ -1,22 +1,32 @@
 """Closing rows, which have an episode's final observation and no action."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from jaxrl.data.files.tables import cells
 from jaxrl.data.files.tables.ordering import Order
 from jaxrl.data.files.tables.roles import Roles
-from jaxrl.data.files.tables.table import Table
+from jaxrl.data.files.tables.table import Table, is_text
 from jaxrl.data.steps import gather
 from jaxrl.types import Transition
 
 
-def find(table: Table, roles: Roles) -> NDArray[np.bool_]:
+def find(table: Table, roles: Roles, actions: Sequence[Any] | None) -> NDArray[np.bool_]:
     """The rows with no action."""
-    return np.logical_and.reduce([cells.blanks(table, name) for name in roles["action"]])
+    closing = np.logical_and.reduce([cells.blanks(table, name) for name in roles["action"]])
+    array = table.columns[roles["action"][0]]
+    if len(roles["action"]) > 1 or not is_text(array) or not closing.any():
+        return closing
+    # Beside numbers, "none" or a dash may be an action. It is if it is listed, or earns a reward.
+    is_listed = pc.is_in(array, pa.array(map(cells.label, actions or ()), array.type))
+    may_act = np.asarray(pc.match_substring_regex(array, r"(?i)^(none|\W+)$").fill_null(False))
+    is_unpaid = cells.blanks(table, roles["reward"][0]) if roles["reward"] else False
+    return np.asarray(closing & ~np.asarray(is_listed) & (~may_act | is_unpaid))
 
 
 def fill(table: Table, roles: Roles, order: Order, closing: NDArray[np.bool_]) -> None:
@@ -39,9 +49,10 @@ def fill(table: Table, roles: Roles, order: Order, closing: NDArray[np.bool_]) -
     before = np.flatnonzero((successors >= 0) & closing[successors])
     source[successors[before]] = before
     _take(table, roles["action"] + roles["propensity"], source)
+    is_shifted = False
     for name in roles["reward"]:
         reward = cells.numbers(table, name)
-        if np.isnan(reward[firsts]).all() and len(before) == len(firsts):
+        if is_shifted := bool(np.isnan(reward[firsts]).all()) and len(before) == len(firsts):
             table.notes.append("no first row has a reward, so each is the previous action's")
             later = np.where(closing, np.arange(table.rows), successors)
             table.refuse(
@@ -58,6 +69,12 @@ def fill(table: Table, roles: Roles, order: Order, closing: NDArray[np.bool_]) -
                 "reward is the previous action's, leave each episode's first one blank",
             )
             _take(table, [name], source)
+    for name in roles["metrics"] if not is_shifted else ():
+        if (is_lost := closing & (np.nan_to_num(cells.numbers(table, name)) != 0)).any():
+            table.doubts.append(
+                f"{table.cell(name, is_lost.argmax())}, which has no action, so it is not read; "
+                "if it counts, add it to the row before"
+            )
     table.notes.append("a last row with no action gives its episode's final observation")
 
 

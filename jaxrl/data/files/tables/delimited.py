@@ -27,7 +27,8 @@ def read(content: bytes, is_known: IsKnown, delimiters: str = ",;\t|") -> Table:
     content = _without_padding(content, offset, delimiter)
     body = pa.py_buffer(content)[offset:]
     if not re.compile(rb"\S").search(content, offset):
-        raise table.NoRowsError("it has a header, but no rows")
+        is_header = any(map(is_known, names))
+        raise (table.NoRowsError if is_header else ValueError)("it has a header, but no rows")
     table.check_cells(len(body) / _line_length(content[offset : offset + 2**20]), len(names))
 
     def records() -> Iterator[tuple[int, list[str]]]:

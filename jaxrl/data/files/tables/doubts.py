@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxrl.data.files.tables import cells, roles
+from jaxrl.data.files.tables.features import MAX_LABELS
 from jaxrl.data.files.tables.ordering import Order
 from jaxrl.data.files.tables.roles import ColumnMapping, Roles
 from jaxrl.data.files.tables.table import Table, is_list
@@ -64,6 +65,11 @@ def about_spare_columns(
                 yield f"{name} is no feature, since its lists differ in length"
         elif name in found["categorical"]:
             continue
+        elif cells.is_code(array) and len(array.unique()) > MAX_LABELS:
+            yield (
+                f"{name} has leading zeros, but too many values to be labels, so it is read as "
+                f"numbers; to settle it, {_CHOOSE}"
+            )
         elif _COUNTER.fullmatch(name) and _counts_steps(table, name, order):
             step = "" if found["step"] else f'give columns={{"step": "{name}"}}, or '
             yield f"{name} counts steps, and is read as a feature; to settle it, {step}{_CHOOSE}"

@@ -31,7 +31,15 @@ def choose(table: Table, roles: Roles, mapping: ColumnMapping) -> list[str]:
         copies = {f"next_{name}" for name in free}
         spare = [name for name in table.columns if name in free and name not in copies]
         suited = [n for n in spare if n in roles["categorical"] or _suits(table, n)]
-        if set(suited) - set(roles["features"]):
+        rest = [name for name in suited if name not in roles["features"]]
+        if rest and len(roles["features"]) > 1:
+            table.doubts.append(
+                f"the features are {listed(roles['features'])}, and not {listed(rest)}; to settle "
+                f'it, list them, as in columns={{"features": ["{owner(roles["features"][0])}.*"]}}'
+            )
+            roles["features"] += [n for n in rest if n in roles["categorical"]]
+            spare = []
+        elif rest:
             roles["features"] = suited
             table.notes.append("all columns with no other role are features")
     else:
@@ -101,8 +109,7 @@ def _suits(table: Table, name: str) -> bool:
     array = table.columns[name]
     if pa.types.is_nested(array.type) or array.null_count == len(array) or cells.is_time(array):
         return False
-    is_amount = cells.is_numeric(array) and not cells.is_code(array)
-    return is_amount or len(array.unique()) <= MAX_LABELS
+    return cells.is_numeric(array) or len(array.unique()) <= MAX_LABELS
 
 
 def _has_labels(array: Any) -> bool:

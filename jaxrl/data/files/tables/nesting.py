@@ -21,17 +21,22 @@ from jaxrl.data.files.tables.table import (
 from jaxrl.spaces import natural, plain_name
 
 _NESTED = r"(?s)^(array\()?[\[{].*[\]}](, +dtype=\w+\)|\))?$"
+_WHOLE = r"(?s)^(\[[\s\[]*-?[\d.].*[,\s].*\]|\{.*:.*\})$"
 # Whole numbers in brackets may be a label, such as a move on a grid, so one must be a fraction.
 _TUPLE, _FRACTION = r"^\([^'\"]*,( [^'\"]*)?\)$", r"\d\.\d"
 # A Timedelta, as pandas writes it to CSV and to JSON.
 _DURATION = (
-    r"^(-?\d{1,4} days?( \+?\d\d:\d\d:\d\d(\.\d{1,9})?)?"
+    r"^(-?\d{1,4} days \+?\d\d:\d\d:\d\d(\.\d{1,9})?"
     r"|P-?\d{1,4}DT\d\d?H\d\d?M\d\d?(\.\d{1,9})?S|NaT)$"
 )
 
 
-def unnest(table: Table, mapping: roles.ColumnMapping) -> None:
-    """Parses the cells that hold maps or lists, and gives each entry of a vector its own column."""
+def unnest(table: Table, mapping: roles.ColumnMapping, *, keeps_header: bool) -> None:
+    """Parses the cells that hold maps or lists, and gives each entry of a vector its own column.
+
+    With `keeps_header`, flat columns such as `pos.y` and `pos.x` stay in their order, which is
+    all that can match them to an env's observation.
+    """
     # A map's entries may be text in their turn.
     entries = _parse(table, list(table.columns))
     _parse(table, entries)
@@ -43,7 +48,10 @@ def unnest(table: Table, mapping: roles.ColumnMapping) -> None:
     firsts = {name: i for i, name in enumerate(dict.fromkeys(map(owner, table.columns)))}
     maps = {owner(name) for name in table.columns.keys() - table.dotted if "." in name}
     owners = {owner(name) for name in table.columns if "." in name}
-    named = sorted(table.columns.items(), key=lambda x: (firsts[owner(x[0])], natural(x[0])))
+    named = list(table.columns.items())
+    is_worded = any(not name.rpartition(".")[2].isdecimal() for name in table.dotted)
+    if maps or not (keeps_header and is_worded):
+        named.sort(key=lambda item: (firsts[owner(item[0])], natural(item[0])))
     table.columns = {n: a for n, a in named if n not in owners or a.null_count < len(a)}
     for name in maps & table.columns.keys():
         if not roles.NEVER_FEATURES.fullmatch(name):
@@ -62,7 +70,7 @@ def check_whole(table: Table, names: Iterable[str]) -> None:
                 why = f"but its other lists have {usual} entries"
                 table.refuse(name, (lengths > 0) & (lengths != usual), why)
         elif is_text(array) and _any(array, r"^[\[{]"):
-            numbers = pc.match_substring_regex(cells.without_missing(array), r"^[\[{].*\d.*[\]}]$")
+            numbers = pc.match_substring_regex(cells.without_missing(array), _WHOLE)
             if numbers.true_count >= numbers.false_count:
                 wrong = pc.invert(numbers).fill_null(False)
                 table.refuse(name, wrong, "but other rows have a whole list or map there")

@@ -49,9 +49,9 @@ def read(
     else:
         episode = _split(table, roles, mapping, flags, closing, step)
     if step is None:
+        _doubt_parts(table, episode)
         if roles["episode"] and "step" not in mapping:
             table.notes.append("it has no step column, so each episode's rows are taken in order")
-            _doubt_parts(table, roles["episode"][0], episode)
         order = Order(np.argsort(episode, kind="stable"), np.bincount(episode))
     else:
         order = _by_step(table, roles, episode, step, unit)
@@ -115,14 +115,19 @@ def _by_step(
     return Order(rows, np.bincount(episode), gaps)
 
 
-def _doubt_parts(table: Table, name: str, episode: NDArray[np.int64]) -> None:
-    """An episode may run on from one file into the next. An id that comes back is suspect."""
+def _doubt_parts(table: Table, episode: NDArray[np.int64]) -> None:
+    """An episode may run on into the next file. One that fills a file or comes back is suspect."""
+    if len(table.part_starts) == 1:
+        return
     firsts = np.unique(episode, return_index=True)[1]
-    for start in table.part_starts[1:]:
-        if firsts[episode[start]] < start and episode[start] != episode[start - 1]:
+    bounds = [*table.part_starts, table.rows]
+    for before, start, end in zip(bounds, bounds[1:], bounds[2:], strict=False):
+        own = episode[start]
+        fills_a_file = (episode[before:start] == own).all() or (episode[start:end] == own).all()
+        if firsts[own] < start and (own != episode[start - 1] or fills_a_file):
             table.doubts.append(
-                f"{table.cell(name, start)}, as in an earlier file, so those rows are one episode; "
-                "if each file numbers its own episodes, load them one by one"
+                f"{table.at(start)} is read as going on with an episode of an earlier file; if "
+                "each file has episodes of its own, load them one by one"
             )
             return
 

@@ -19,7 +19,9 @@ _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 def read(paths: Sequence[pathlib.Path], is_known: IsKnown) -> Table:
     """Joins the files' rows in the order given. A folder named `key=value` adds a column."""
     sizes = [path.stat().st_size for path in paths]
-    root = os.path.commonpath([path.absolute().parent for path in paths])
+    root = pathlib.Path(os.path.commonpath([path.absolute().parent for path in paths]))
+    while "=" in root.name:  # A column with a single value.
+        root = root.parent
     names: list[str] = []
     parts: list[Table] = []
     columns: set[str] = set()

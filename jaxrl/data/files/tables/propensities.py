@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl.data import columns
 from jaxrl.data.files.tables import cells, features
 from jaxrl.data.files.tables.choices import Choices, respelled
 from jaxrl.data.files.tables.roles import ColumnMapping, Roles
@@ -71,8 +72,11 @@ def _of_the_chosen(table: Table, names: list[str], chosen: Choices) -> NDArray[n
     if not isinstance(space, Discrete):
         raise ValueError(f"{name} has several entries, but the actions are continuous; {_WAY_OUT}")
     labels, matrix = list(labels_of(space)), _matrix(table, names)
-    if not listed_count(table, names) and "." in names[0]:
-        keys = respelled(list(features.keyed(names)), labels)
+    if not listed_count(table, names):
+        # The keys of a map; or of columns such as p_mail and p_call, what follows their prefix.
+        starts = (names[0][: found.end()] for found in re.finditer("_", names[0]))
+        prefix = max((x for x in starts if all(n.startswith(x) for n in names)), default="")
+        keys = respelled([key.removeprefix(prefix) for key in features.keyed(names)], labels)
         places = {key: i for i, key in enumerate(keys)}
         if missing := [
             x for x in map(labels.__getitem__, np.unique(chosen.index)) if x not in places
@@ -86,13 +90,13 @@ def _of_the_chosen(table: Table, names: list[str], chosen: Choices) -> NDArray[n
         )
     else:
         column = chosen.index
-    for row in np.flatnonzero(_unsummed(matrix))[:1]:
+    if (row := columns.first(_unsummed(matrix))) is not None:
         raise ValueError(
             f"{name} has {listed([f'{x:g}' for x in matrix[row]])} at {table.at(row)}, but every "
             f"action's probabilities are at least 0, and add up to 1; {_WAY_OUT}"
         )
     values = np.minimum(matrix[np.arange(table.rows), column], 1)
-    for row in np.flatnonzero(~(values > 0) & ~np.isnan(matrix).all(axis=1))[:1]:
+    if (row := columns.first(~(values > 0) & ~np.isnan(matrix).all(axis=1))) is not None:
         raise ValueError(
             f"{name} gives no probability to {labels[chosen.index[row]]} at {table.at(row)}, "
             "though it was taken"

@@ -43,17 +43,18 @@ def from_file(path: pathlib.Path, is_known: IsKnown) -> Table:
 
 def _as_utf8(content: bytes) -> tuple[bytes, str]:
     """The text, and the encoding that it had."""
-    encoding = chardet.detect(
+    found = chardet.detect(
         content, max_bytes=len(content), include_encodings=_ENCODINGS, compat_names=False
-    )["encoding"]
-    if encoding is None:
+    )
+    encoding = found["encoding"] or "utf-8"  # It has no name for text with many control codes.
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text[:4096]:
         raise ValueError(
             f"its layout is unknown: it starts with {content[:8]!r}, and is not text in UTF-8, "
             "UTF-16 or Windows-1252; nor is it HDF5, .npz or a pickle, unless compressed, when it "
             "must be unpacked first"
         )
-    try:
-        return content.decode(encoding).encode(), encoding
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not {encoding} text; save it as UTF-8") from None
+    return text.encode(), encoding

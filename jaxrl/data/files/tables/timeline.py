@@ -33,12 +33,16 @@ from jaxrl.types import Transition
 _FLAGS = ("terminated", "truncated", "done")
 
 
-def read(source: Any, mapping: ColumnMapping, actions: Sequence[Any] | None) -> Episodes:
+def read(
+    source: Any, mapping: ColumnMapping, actions: Sequence[Any] | None, *, has_env: bool
+) -> Episodes:
     """Reads a file, a list of files or a DataFrame. See `jaxrl.data.load`."""
+    actions = None if actions is None else list(actions)
     table = _table(source, mapping)
+    nesting.unnest(table, mapping, keeps_header=has_env)
     found, spare = _roles(table, mapping)
     flags = {role: cells.flags(table, found[role][0]) for role in _FLAGS if found[role]}
-    closes = closing.find(table, found)
+    closes = closing.find(table, found, actions)
     order = ordering.read(table, found, mapping, flags, closes)
     closing.fill(table, found, order, closes)
     count = propensities.listed_count(table, found["propensity"])
@@ -95,7 +99,6 @@ def _table(source: Any, mapping: ColumnMapping) -> Table:
         table = frames.from_frame(source)
     if not table.rows:
         raise ValueError("it has no rows")
-    nesting.unnest(table, mapping)
     return table
 
 
