@@ -393,6 +393,20 @@ class Episodes:
         steps = assembly.conform(steps, spec)
         return self._replace(spec=spec, _steps=steps, _doubts=(*self._doubts, *doubts))
 
+    def _with_masks(self) -> "Episodes":
+        """For an env with masks, data that has none takes its observations', or allows all."""
+        if not self.spec.masked or self.mask is not None or self.action is None:
+            return self
+        assert isinstance(self.spec.action, Discrete)
+        shape = self.steps, *self.spec.agent_shape, self.spec.action.n
+        mask = following = np.ones(shape, bool)
+        seen = self.observation
+        if isinstance(seen, dict) and np.shape(seen.get("action_mask", 0)) == shape:
+            mask = seen["action_mask"] != 0
+            following = self.transitions.next_observation["action_mask"] != 0
+        following = following | ~following.any(axis=-1, keepdims=True)
+        return self._with_rows(mask=mask, next_mask=following)
+
     def _with_log_prob(self) -> "Episodes":
         if self._steps.rows.log_prob is not None:
             return self

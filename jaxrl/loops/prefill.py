@@ -23,7 +23,7 @@ def arranged(loop: learner.Learner, config: Any, data: Episodes) -> Transition:
     if isinstance(loop.algorithm.buffer(config, loop.env.spec), RecentBuffer):
         raise ValueError("prefill needs a replay buffer, and this config learns without one")
     try:
-        data = data.with_spec(loop.env.spec)
+        data = data.with_spec(loop.env.spec)._with_masks()
     except ValueError as error:
         raise ValueError(f"prefill does not fit env: {error}") from None
     rows = data.transitions

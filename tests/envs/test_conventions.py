@@ -175,7 +175,6 @@ class TestValues:
         ("space", "frame", "message"),
         [
             (jaxrl.Box(0, 255, (2, 2), np.uint8), np.full((2, 2), 0.5), "multiply it by 255"),
-            (jaxrl.Box(0, 255, (2, 2), np.uint8), np.eye(2), "multiply it by 255"),
             (jaxrl.Box(0, 255, (2, 2), np.uint8), np.full((2, 2), 300), "such as 300"),
             (jaxrl.Box(0, 1, (2, 2)), np.full((2, 2), 200, np.uint8), "divide it by 255"),
             (jaxrl.Box(0, 1, (2, 2)), [1, 2, 3], r"shape \(3,\), expected \(2, 2\)"),
@@ -191,3 +190,74 @@ class TestValues:
         blind = wrappers.TransformObservation(Days(), lambda _: np.nan, None)
         with pytest.warns(RuntimeWarning, match="observation has the value nan"):
             jaxrl.evaluate(blind, lambda _: 0)
+
+
+class Lives(gymnasium.Wrapper):
+    """Ends an episode at every step, and resets the game only when that is over."""
+
+    is_over = True
+
+    def reset(self, **options):
+        if self.is_over:
+            self.last = self.env.reset(**options)
+        return self.last
+
+    def step(self, action):
+        seen, reward, self.is_over, _, info = self.env.step(action)
+        return seen, reward, True, False, info
+
+
+class TestOddEnvs:
+    def test_a_games_return_is_not_taken_for_a_lifes(self):
+        game = wrappers.TransformReward(Days(), lambda _: 1.0)
+        game.unwrapped.day = 1
+        env = Lives(wrappers.RecordEpisodeStatistics(game))
+        with pytest.warns(RuntimeWarning, match="an episode ended without"):
+            assert jaxrl.evaluate(env, lambda _: 0, episodes=6).returns.tolist() == [1] * 6
+
+    def test_a_subclass_of_a_wrapper_is_warned_of(self):
+        class Scaled(wrappers.NormalizeReward): ...
+
+        with pytest.warns(RuntimeWarning, match="NormalizeReward"):
+            jaxrl.evaluate(Scaled(days()), lambda _: 0, episodes=1)
+
+    def test_a_method_that_needs_arguments_gives_no_masks(self):
+        class Game(Days):
+            def action_masks(self, player): ...
+
+        assert jaxrl.collect(Game, lambda _: 0, episodes=1).mask is None
+
+    def test_floats_for_bytes(self):
+        actor = jaxrl.Actor(
+            jaxrl.random_policy(jaxrl.Spec(jaxrl.Box(0, 255, (2, 2), np.uint8), jaxrl.Discrete(1)))
+        )
+        assert actor(np.full((2, 2), 127.5)) == 0
+        with pytest.warns(RuntimeWarning, match="if it is a frame, multiply it by 255"):
+            actor(np.eye(2))
+
+    @pytest.mark.slow
+    def test_a_nan_to_act_on_stops_training_before_it_is_stored(self, tmp_path):
+        def train(bad_day):
+            def blind():
+                return wrappers.TransformObservation(
+                    days(), lambda day: np.where(day == bad_day, np.float32("nan"), day), None
+                )
+
+            options = {"steps": 21, "eval_every": 21, "eval_episodes": 0, "progress": False}
+            return jaxrl.train(dqn, env=blind, config=TINY, out=tmp_path, **options)
+
+        with pytest.raises(ValueError, match=r"observation has the value nan.*mend the env"):
+            train(4)
+        assert 0 < jaxrl.load(tmp_path).steps < 21
+        assert (train(-1).steps, train(-1).history[-1]["diverged"]) == (21, 0)
+
+    @pytest.mark.slow
+    def test_data_without_masks_trains_for_an_env_with_them(self):
+        class Masked(Days):
+            def action_masks(self):
+                return np.ones(self.action_space.n, bool)
+
+        data = jaxrl.collect(Days, lambda _: 0, episodes=3)
+        options = {"config": TINY, "steps": 2, "eval_episodes": 0, "progress": False}
+        assert jaxrl.train(dqn, data=data, env=Masked, **options).steps == 2
+        assert jaxrl.train(dqn, prefill=data, env=Masked, **options).steps == 2

@@ -84,3 +84,11 @@ def test_a_run_from_before_acts_as_it_did_and_the_same_call_resumes_it(tmp_path)
         run = jaxrl.train(ppo, env=Codes, out=out, **QUICK | {"steps": 384})
     assert (run.steps, run.config.divide_bytes) == (384, None)
     assert jaxrl.train(ppo, env=Codes, state=run.state, **QUICK).state.spec.masked
+
+
+def test_a_state_keeps_its_scale_under_a_config_of_ones_own():
+    options = QUICK | {"env": Codes, "steps": 8}
+    state = jaxrl.train(dqn, config=TINY.replace(divide_bytes=False), **options).state
+    assert jaxrl.train(dqn, config=TINY, state=state, **options).config.divide_bytes is False
+    with pytest.raises(ValueError, match="divide_bytes is True, but state learned with False"):
+        jaxrl.train(dqn, config=TINY.replace(divide_bytes=True), state=state, **options)

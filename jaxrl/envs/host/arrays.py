@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers.alerts import Alerts
 from jaxrl.spaces import Box, Discrete, check_within
 from jaxrl.types import PyTree
 
@@ -53,6 +54,8 @@ def _leaf(
         _check_scale(name, space, given, getattr(values[0], "dtype", given.dtype))
     if is_float:
         return given
+    if space.dtype == np.uint8 and given.dtype.kind == "f" and len(space.shape) > 1:
+        given = np.floor(given)  # Resizing a frame leaves fractions.
     with np.errstate(invalid="ignore"):
         cast = given.astype(space.dtype, copy=False)
     if cast is not given and (cast != given).any():
@@ -70,10 +73,10 @@ def _check_scale(name: str, space: Box, given: NDArray[Any], dtype: Any) -> None
         raise ValueError(f"{name} is uint8, but its space is {space}; divide it by 255")
     is_bytes = space.dtype == np.uint8 and given.dtype.kind == "f" and space.high.min() == 255
     if is_bytes and len(space.shape) > 1 and 0 < given.max() <= 1:
-        raise ValueError(
-            f"{name} has floats from 0 to 1, but its space is {space}; multiply it by 255 and "
-            "cast it to uint8"
-        )
+        fact = f"{name} has floats from 0 to 1, but its space is {space}"
+        if (given % 1).any():
+            raise ValueError(f"{fact}; multiply it by 255 and cast it to uint8")
+        Alerts()("scale", f"{fact}; cast it to uint8, and if it is a frame, multiply it by 255")
 
 
 def _numbers(name: str, values: Sequence[Any], dtype: Any) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """What a gymnasium env tells beyond its interface: masks, true returns, and its wrappers."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from jaxrl.envs.host.faults import call_env
 
 _MASK_METHOD = "action_masks"
+_RECORDERS = {"RecordEpisodeStatistics", "Monitor"}
 _NORMALIZED_REWARDS = (
     "env has NormalizeReward, so the returns that are reported are not its true ones; put "
     "gymnasium.wrappers.RecordEpisodeStatistics inside that wrapper, and jaxrl reports those"
@@ -32,7 +34,7 @@ def has_mask_method(env: Any) -> bool:
     """Whether an env has `action_masks()`, as sb3-contrib's do, for the actions that it takes."""
     owner = _mask_owner(env)
     if hasattr(owner, _MASK_METHOD) or owner is not getattr(owner, "unwrapped", owner):
-        return callable(getattr(owner, _MASK_METHOD, None))
+        return _takes_nothing(getattr(owner, _MASK_METHOD, None))
     if has_workers(owner):
         return all(owner.call("has_wrapper_attr", _MASK_METHOD))
     return _is_sync(owner) and all(map(has_mask_method, owner.envs))
@@ -48,14 +50,20 @@ def ask_for_mask(env: Any) -> Any:
     return [ask_for_mask(inner) for inner in owner.envs]
 
 
-def reported_return(info: Any) -> Any:
+def reported_return(info: Any, rows: int) -> Any:
     """The return in `info["episode"]`, or NaN. A vector env's has an entry for each env."""
     found: Any = np.nan
     for holder in (info, info.get("final_info")) if isinstance(info, Mapping) else ():
         if isinstance(holder, Mapping) and isinstance(episode := holder.get("episode"), Mapping):
             total = np.squeeze(episode.get("r", found))
-            found = np.where(holder.get("_episode", True), total, found)
+            if total.dtype.kind in "iuf" and total.size in (1, rows):
+                found = np.where(holder.get("_episode", True), total, found)
     return found
+
+
+def records_returns(env: Any) -> bool:
+    """Whether one of an env's own wrappers is there to report its returns."""
+    return bool(_RECORDERS & set(map(_name, _layers(env))))
 
 
 def clipped_to(env: Any) -> Any:
@@ -63,7 +71,7 @@ def clipped_to(env: Any) -> Any:
     if "ClipAction" not in wrappers_of(env):
         return None
     for layer in _layers(env):
-        if type(layer).__name__ == "ClipAction":
+        if _name(layer) == "ClipAction":
             return _actions_of(layer.env)
         if _actions_of(layer) != _actions_of(env):
             return None
@@ -78,17 +86,32 @@ def doubts(env: Any, *, is_trained_in: bool) -> list[str]:
     names, found = wrappers_of(env), []
     if "NormalizeReward" in names:
         inside = names[names.index("NormalizeReward") :]
-        found += [] if {"RecordEpisodeStatistics", "Monitor"} & {*inside} else [_NORMALIZED_REWARDS]
+        found += [] if _RECORDERS & {*inside} else [_NORMALIZED_REWARDS]
     return found + [_NORMALIZED_OBSERVATIONS] * (is_trained_in and "NormalizeObservation" in names)
 
 
 def wrappers_of(env: Any) -> list[str]:
     """The classes that make up an env, outermost first; in a vector, on into its first env."""
     *_, base = layers = list(_layers(env))
-    names = [type(layer).__name__ for layer in layers]
+    names = list(map(_name, layers))
     if has_workers(base):  # Their wrappers show as "<TimeLimit<CartPoleEnv<CartPole-v1>>>".
         return names + re.findall(r"<(\w+)", base.call("__str__")[0])
     return names + wrappers_of(base.envs[0]) if _is_sync(base) else names
+
+
+def _name(layer: Any) -> str:
+    """The name of a wrapper's class, or of the one of gymnasium's that it extends."""
+    known = _RECORDERS | {"NormalizeReward", "NormalizeObservation", "ClipAction", "TimeLimit"}
+    names = [kind.__name__ for kind in type(layer).__mro__]
+    return next((name for name in names if name in known), names[0])
+
+
+def _takes_nothing(method: Any) -> bool:
+    try:
+        inspect.signature(method).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _layers(env: Any) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.trees import take
-from jaxrl.envs.host.conventions import has_workers, reported_return
+from jaxrl.envs.host.conventions import has_workers
 from jaxrl.envs.host.faults import call_env, raised_by_env
 from jaxrl.envs.host.reading import Reader, check_playable
 from jaxrl.types import PyTree, Spec, TimeStep
@@ -71,6 +71,10 @@ class HostEnvs(abc.ABC):
     def follow(self, spec: Spec) -> None:
         """See `Reader.follow`."""
         self._reader.follow(spec)
+
+    def insist_on_finite(self) -> None:
+        """From now on an observation that is not finite is an error, unless it is terminal."""
+        self._reader.insists_on_finite = True
 
     def begin(self, seed: int) -> TimeStep:
         """Resets the envs, unless the last `begin` did so with this seed."""
@@ -165,8 +169,8 @@ class SingleEnvs(HostEnvs):
         check_playable(after := self._reader.step(envs, results))
         if not np.count_nonzero(ended := after.terminated | after.truncated):
             return Outcome(after, after, ended)
-        returns = np.array([reported_return(result[4]) for result in results], np.float32)
-        return Outcome(after, after, ended, returns=np.where(ended, returns, np.nan))
+        returns = self._reader.returns([result[4] for result in results], ended)
+        return Outcome(after, after, ended, returns=returns)
 
     def _reset(self, seeds: dict[int, int | None]) -> TimeStep:
         envs = [self.members[i] for i in seeds]
@@ -242,7 +246,7 @@ class VectorEnvs(HostEnvs):
         check_playable(outcome.shown)
         if not ended.any():
             return outcome
-        return outcome._replace(returns=np.where(ended, reported_return(result[4]), np.nan))
+        return outcome._replace(returns=self._reader.returns([result[4]], ended))
 
     def _reset(self, **arguments: Any) -> TimeStep:
         result = call_env(self._env.reset, **arguments)

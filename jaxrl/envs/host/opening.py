@@ -60,7 +60,7 @@ def open_envs(source: Any, num_envs: int | None = None, like: Spec | None = None
         if is_vector(envs[0]):
             if num_envs not in (None, envs[0].num_envs):
                 raise ValueError(f"num_envs is {num_envs}, but env has {envs[0].num_envs} envs")
-            check_apart(envs, f"env is a vector of {envs[0].num_envs}")
+            check_apart(envs, f"env is a vector of {envs[0].num_envs} with one env twice in it")
             opened = VectorEnvs(envs[0], owned=owned)
         else:
             check_host_envs(num_envs or 1, "num_envs")

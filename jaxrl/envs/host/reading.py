@@ -25,6 +25,12 @@ _MASKS_IGNORED = (
     "env offers action masks, but the run began without them, so it may choose illegal actions; "
     "to use them, start another run, with state=run.state if you like"
 )
+_UNREPORTED = (
+    'an episode ended without info["episode"], so the returns that are reported are sums of the '
+    "rewards that env gives. For the inner env's, put the wrappers that end episodes, such as "
+    "TimeLimit, inside RecordEpisodeStatistics"
+)
+_MEND = "mend the env, and any saved run goes on from the step before"
 _NOT_FINITE = "the env's observation has the value {}, from which no network can learn or act"
 
 
@@ -41,6 +47,7 @@ class Reader:
     Attributes:
         spec: The env's spaces.
         knows_masks: Whether `spec.masked` is settled. Masks in `info` show only at the first reset.
+        insists_on_finite: Whether a NaN to act on is an error, and not a warning.
         alert: Warns once of each topic.
     """
 
@@ -69,7 +76,8 @@ class Reader:
         elif not space.bounded.all() and (inner := conventions.clipped_to(env)) is not None:
             self.spec = dataclasses.replace(self.spec, action=_action_space("env", inner))
         self.knows_masks = self.spec.masked or not isinstance(space, Discrete)
-        self._was_reset = False
+        self._was_reset = self._has_missed_report = self.insists_on_finite = False
+        self._expects_reports = conventions.records_returns(env)
 
     def follow(self, spec: Spec) -> None:
         """Reads the env as a run that has this spec does, which takes no reset to find out."""
@@ -100,26 +108,48 @@ class Reader:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         except (TypeError, ValueError):
             raise TypeError(_OLD_API) from None
-        observation = self.observations(observations, self._leading)
+        ends = arrays.array("the env's terminated", terminated, self._leading, bool)
+        observation = self.observations(observations, self._leading, ends)
         reward = arrays.array("the env's reward", rewards, self._leading, np.float32)
         if not math.isfinite(sum(reward.ravel().tolist())):
             raise ValueError(
                 f"the env's reward is {reward[~np.isfinite(reward)][0]}, but must be a finite "
-                "float32; mend the env, and any saved run goes on from the step before"
+                f"float32; {_MEND}"
             )
-        ends = arrays.array("the env's terminated", terminated, self._leading, bool)
         cuts = arrays.array("the env's truncated", truncated, self._leading, bool)
         if self._masks_asked and self.spec.masked:
             infos = tuple(map(_with_mask, infos, envs, ends))
         return TimeStep(observation, reward, ends, cuts, self.masks(infos, observation))
 
-    def observations(self, values: Sequence[Any], leading: tuple[int, ...] = ()) -> PyTree:
-        """Reads observations, by default of single envs."""
+    def observations(
+        self, values: Sequence[Any], leading: tuple[int, ...] = (), is_last: Any = True
+    ) -> PyTree:
+        """Reads observations, by default the last ones of single envs."""
         found = arrays.read("the env's observation", self.spec.observation, values, leading)
         for leaf in jax.tree.leaves(found):
             if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
-                self.alert("observation", _NOT_FINITE.format(leaf[~np.isfinite(leaf)][0]))
+                message = _NOT_FINITE.format(leaf[~np.isfinite(leaf)][0])
+                if self.insists_on_finite and not np.isfinite(leaf[~np.bool_(is_last)]).all():
+                    raise ValueError(f"{message}; {_MEND}")
+                self.alert("observation", message)
         return found
+
+    def returns(self, infos: Sequence[Any], ended: NDArray[np.bool_]) -> NDArray[np.float32]:
+        """The returns that the envs report where they `ended`, and NaN for none.
+
+        Once an episode ends with no report, the reports are of other episodes, such as whole games
+        where each life is one here, and none is taken.
+        """
+        rows = math.prod(self._leading)
+        reports = np.array([conventions.reported_return(x, rows) for x in infos], np.float32)
+        reports = np.where(ended, reports.ravel(), np.float32(np.nan))
+        self._expects_reports |= not np.isnan(reports).all()
+        self._has_missed_report |= bool(np.isnan(reports[ended]).any())
+        if not self._has_missed_report:
+            return reports
+        if self._expects_reports:
+            self.alert("reports", _UNREPORTED)
+        return np.full_like(reports, np.nan)
 
     def masks(
         self, infos: Sequence[Mapping[str, Any]], observation: PyTree
@@ -146,7 +176,8 @@ class Reader:
         if self.knows_masks and masked != self.spec.masked:
             raise ValueError(
                 f"this env gives {'' if masked else 'no '}action masks, unlike the one that the "
-                f"run began in: masked was {self.spec.masked}, and is now {masked}"
+                f"run began in: masked was {self.spec.masked}, and is now {masked}; env and "
+                "eval_env must both give masks, or neither"
             )
         self.spec, self.knows_masks = dataclasses.replace(self.spec, masked=masked), True
 

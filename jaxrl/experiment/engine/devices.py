@@ -24,7 +24,10 @@ _ROWS_PER_DEVICE = 512
 # The parts of a carry, other than its envs, and what makes each smaller.
 _PARTS = {
     "state": ("networks and optimisers", "use smaller ones, as with config.hidden"),
-    "buffer": ("buffer", "lower config.buffer_size, or for a rollout its steps or num_envs"),
+    "buffer": (
+        "buffer",
+        "for replay lower config.buffer_size, and for a rollout its steps or num_envs",
+    ),
 }
 
 

@@ -337,9 +337,17 @@ class Driver:
                 continue
             name, step = sweeps.name_of(label), row["step"]
             if fault := figures["fault"][i]:
-                self._alert(i, f"{name} failed by step {step}: the env gave a reward of {fault}")
+                self._alert(
+                    i,
+                    f"{name} failed by step {step}: the env gave a reward of {fault}. Once it is "
+                    "mended, go on with state=jaxrl.load(out).state and another out",
+                )
             elif row["diverged"]:
-                self._alert(i, f"{name} diverged: its parameters are not finite at step {step}")
+                self._alert(
+                    i,
+                    f"{name} diverged: its parameters are not finite at step {step}. Too high a "
+                    "learning rate does that, and so does a NaN among the observations",
+                )
             elif diagnose:
                 means = {key: float(own["mean"][i]) for key, own in figures["metrics"].items()}
                 for finding in diagnose(self._config_of(label), means):

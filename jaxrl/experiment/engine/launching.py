@@ -271,7 +271,10 @@ def _announce(
         say("Not evaluating: env cannot safely be copied. Pass eval_env.")
     last = start.history[-len(setup.members) :] if start else ()
     if last and all(row.get("diverged") for row in last):
-        say("This run has diverged, so nothing is left to train. To start again, change out.")
+        say(
+            "This run has diverged, or its env has failed, so nothing is left to train. To start "
+            "again, change out; to keep weights that are still finite, pass state=run.state too."
+        )
     steps = start.steps // len(setup.members) if start else 0
     if plan.unit == "step" and steps >= plan.total + plan.num_envs:
         say(f"This run is past that budget: it has {steps:,} steps.")

@@ -1,4 +1,4 @@
-"""How a run reads uint8 observations, where its call leaves that open."""
+"""How a run reads observations, where its call leaves that open."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import linen as nn
 
 from jaxrl._helpers.alerts import Alerts
 from jaxrl.algorithms import tuning
@@ -25,9 +26,11 @@ def settled(
 ) -> Any:
     """Sets `divide_bytes` for a call that gave no config, and otherwise warns if it should be set.
 
-    A run that is resumed keeps what it has `stored`. `sample` gives some observations.
+    A run keeps what it has `stored`, or what its `state` had. `sample` gives some observations.
     """
-    if getattr(config, "divide_bytes", True) is not None or call.state is not None:
+    if call.state is not None and hasattr(config, "divide_bytes"):
+        return _inherited(config, call.state.config.divide_bytes, spec)
+    if getattr(config, "divide_bytes", True) is not None:
         return config
     if stored:
         chosen = stored["config"].get("divide_bytes") if call.config is None else None
@@ -45,3 +48,22 @@ def settled(
                     "pixels",
                 )
     return config
+
+
+def _inherited(config: Any, learned_with: bool | None, spec: Spec) -> Any:
+    """The weights in a state fit one scale of inputs."""
+    if config.divide_bytes is None:
+        return dataclasses.replace(config, divide_bytes=learned_with)
+    has_bytes = any(space.dtype == np.uint8 for space in jax.tree.leaves(spec.observation))
+    if has_bytes and config.divide_bytes != (learned_with is not False):
+        raise ValueError(
+            f"config.divide_bytes is {config.divide_bytes}, but state learned with "
+            f"{not config.divide_bytes}; leave it unset"
+        )
+    return config
+
+
+def needs_finite_observations(config: Any) -> bool:
+    """Whether a NaN would surely spoil the weights. A user's own network may expect some."""
+    is_built_in = type(config).__module__.startswith("jaxrl.algorithms.")
+    return is_built_in and not any(isinstance(x, nn.Module) for x in vars(config).values())

@@ -112,6 +112,9 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
         why = f"the sweep has {len(members)} members" if members.sweep else f"seeds is {call.seeds}"
         opening.check_apart([member for envs in hosts for member in envs.members], why)
 
+    for envs in hosts if preprocessing.needs_finite_observations(config) else ():
+        envs.insist_on_finite()
+
     if call.eval_episodes and eval_env is None:
         eval_env = opening.another(env)
     arena = None
@@ -166,9 +169,9 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
     held_out = None
     if call.held_out is not None:
         data, scored = split(data, call.held_out)
-        held_out = HeldOut(algorithm, config, scored, call.held_out)
+        held_out = HeldOut(algorithm, config, _with_masks(scored), call.held_out)
 
-    loop = Offline(algorithm, data, config, stream=call.stream)
+    loop = Offline(algorithm, _with_masks(data), config, stream=call.stream)
     check_same_batches(algorithm, config, members.sweep, data)
     starts = _starts(call, spec, config, members)
     where = {} if arena is None else {"env": descriptions.describe_env(arena)}
@@ -199,6 +202,12 @@ def _warn_of_wrappers(envs: Any, *, is_trained_in: bool) -> None:
     if isinstance(envs, HostEnvs):
         for doubt in conventions.doubts(envs.members[0], is_trained_in=is_trained_in):
             envs.alert(doubt, doubt)
+
+
+def _with_masks(data: Any) -> Any:
+    if isinstance(data, Episodes):
+        return data._with_masks()
+    return {key: _with_masks(own) for key, own in data.items()}
 
 
 def _with_spec(name: str, data: Any, spec: Spec, owner: str = "env") -> Any:

@@ -22,7 +22,8 @@ from jaxrl.spaces import check_within
 from jaxrl.types import Policy, PyTree, Spec, TimeStep, Transition, link
 
 # An episode that is the first to last this long may be endless. That matters under the default cut.
-_LONG, _DEFAULT_CUT = 5000, 100_000
+# An episode this long earns a warning, if it could go on for several times as long.
+_LONG = 5000
 _ENDLESS = (
     "env has no time limit, and no episode has ended in {:,} steps, so each may run on to {:,}. "
     "Wrap it in gymnasium.wrappers.TimeLimit, or lower max_steps (in train, eval_max_steps)"
@@ -182,7 +183,7 @@ def waves(
         going = number + np.arange(count) < (episodes or np.inf)
         shown, first = single.reset(seed + number, going.sum()), np.ones(count, bool)
         for step in range(max_steps):
-            if step == _LONG and max_steps >= _DEFAULT_CUT and _may_be_endless(envs):
+            if step == _LONG and max_steps > 5 * _LONG and _may_be_endless(envs):
                 envs.alert("endless", _ENDLESS.format(step, max_steps))
             before, (action, log_prob) = shown, pilot()(shown, first, number, step, going)
             after, shown, first, _, reported = single.finish(action, going)
