@@ -185,3 +185,17 @@ def test_a_missing_extra_names_itself(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ImportError, match="`hdf5` extra"):
         load(path)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"\x80\x02]r\xff\xff\xff\x0f.", "numbers an object 268,435,455"),
+        (pickle.dumps([{"obs": np.ones(3)}]).replace(b"f8", b"f3"), "truncated or damaged"),
+        (b'[{"action": ' + b"9" * 5000 + b"}]", "thousands of digits"),
+    ],
+    ids=range(3),
+)
+def test_what_fuzzing_found(read, contents, message):
+    with pytest.raises(ValueError, match=message):
+        read(contents)

@@ -89,6 +89,13 @@ class TestFeatures:
     def test_codes_are_labels(self, read, labels):
         assert read(column("code", *labels)).spec.observation.categories == {"code": labels}
 
+    @pytest.mark.parametrize(
+        "date",
+        ["2026-01-05", "05/01/2026", "1/5/26 9:30", "05.01.2026", "5 Jan 2026", "May 5, 2026"],
+    )
+    def test_a_date_is_no_feature(self, read, date):
+        assert "not read: when" in str(read(column("when", date)))
+
     def test_flags_are_still_numbers(self, read):
         data = read(column("member", "YES", "NO", "NA"))
         np.testing.assert_array_equal(data.observation[:, 0], [1, 0, NAN])
@@ -102,7 +109,7 @@ class TestFeatures:
             (column("global_step", 4, 8, 12), "global_step counts steps"),
             (column("Done (y/n)", "y", "n"), "suggests the role done"),
             (column("city", "Rome", "ROME", "Oslo"), "only in case, ROME, Rome"),
-            (column("city", "Rome", "'Rome'"), "only in case or quotes"),
+            (column("city", "Rome", "'Rome'"), "only in case or punctuation"),
             ("episode,action\n1.2E+18,a\n", "episode is .* has been rounded"),
             ('action\n"[0,1]"\n"[1,0]"\n', r"one-hot.* actions=range\(2\)"),
             ("action.id\n3\n4\n", "action.id has whole numbers"),

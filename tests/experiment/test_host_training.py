@@ -186,8 +186,8 @@ def test_no_action_is_illegal_and_a_run_with_images_opens_without_its_env(tmp_pa
     assert_identical(loaded.state, run.state)
     assert (loaded.state.spec, loaded.env) == (run.state.spec, None)
     assert jaxrl.load(tmp_path, env=env).env is env
-    with pytest.raises(ValueError, match=r"env\.spaces\.masked was True, and is now False"):
-        train(env=Nested(5), warmup=50, out=tmp_path)
+    with pytest.raises(ValueError, match="masked was True, and is now False"):
+        train(env=Nested(5), warmup=50, out=tmp_path, steps=400)
 
 
 class TestContinuousActions:

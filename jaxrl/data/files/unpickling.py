@@ -5,6 +5,8 @@ says, and arrays are built here from their bytes.
 """
 
 import collections
+import contextlib
+import io
 import pickle
 import pickletools
 import re
@@ -14,6 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.data.files import memory
+
+# Scanning is far slower than unpickling, so a larger file is not scanned first.
+_MOST_SCANNED = 2**20
 
 
 class _Dtype:
@@ -117,6 +122,7 @@ class _Unpickler(pickle.Unpickler):
 def load(file: IO[bytes]) -> Any:
     """Returns a pickle's contents, with a stand-in for each array."""
     try:
+        _check_memo(file)
         contents = _Unpickler(file, encoding="latin-1").load()
     except _RefusedError:
         raise
@@ -151,6 +157,18 @@ def bytes_in(value: Any, known: dict[int, int]) -> int:
         inner = value.values() if isinstance(value, dict) else value
         known[id(value)] = sum(bytes_in(part, known) for part in inner)
     return known[id(value)]
+
+
+def _check_memo(file: IO[bytes]) -> None:
+    """Python sizes a table by the numbers that a pickle gives its objects, be they billions."""
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    if size <= _MOST_SCANNED:
+        with contextlib.suppress(ValueError):  # Unpickling finds other damage, and names it.
+            for code, number, _ in pickletools.genops(file.read()):
+                if code.name.endswith("PUT") and isinstance(number, int) and number > size:
+                    raise pickle.UnpicklingError(f"it numbers an object {number:,}")
+        file.seek(0)
 
 
 def _declared(file: IO[bytes]) -> str:

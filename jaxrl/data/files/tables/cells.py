@@ -17,6 +17,11 @@ _DASHES = pa.array(["-", "--", "---", "—", "–", "?", "."], pa.large_string()
 _TRUE, _FALSE = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 _NUMBER = r"^[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)$"
 _COULD_BE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = (
+    r"(?i)^(\d\d?[/.-]\d\d?[/.-]\d{4}|\d\d?/\d\d?/\d\d|\d{4}[/.]\d\d?[/.]\d\d?"
+    rf"|\d\d?[ -]{_MONTH},?[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([ ,T]|$)"
+)
 # Numbers as they are displayed: with grouped digits, a currency, a percent sign or brackets.
 _DISPLAYED = r"^[(+\-−']*[$€£]?[ \x{a0}]?-?\d[\d.,'’ \x{a0}\x{202f}]*(e[+-]?\d+)?[%$€£)-]?$"
 
@@ -128,6 +133,13 @@ def is_time(array: Any) -> bool:
     if is_text(array):
         return bool(pc.all(pc.match_substring_regex(array, r"^\d{4}-\d\d-\d\d")).as_py())
     return bool(pa.types.is_temporal(array.type))
+
+
+def is_date(array: Any) -> bool:
+    """Like `is_time`, in any common spelling, though that may not tell the day from the month."""
+    return is_time(array) or (
+        is_text(array) and not pc.match_substring_regex(array, _DATE).false_count
+    )
 
 
 def is_numeric(array: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import re
+import unicodedata
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxrl.spaces import Discrete, Features, Spec, listed
 
 _COUNTER = re.compile(r"t|(.*_)?(time_?)?(steps?|frames?|ticks?|iter|iteration)(_.*)?")
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+_MARKS = "\"'."
 _CHOOSE = 'list the features, as in columns={"features": ["age", "city"]}'
 
 
@@ -27,11 +29,11 @@ def about_labels(spec: Spec, named: list[str]) -> Iterator[str]:
         if name.casefold() in ("na", "n/a", "#n/a", "<na>", "nan", "null"):
             yield f"{name} is read as the name of an action, and not as a blank"
     for name, labels in {**spec.observation.categories, "action": actions}.items():
-        folded = [label.casefold().strip("\"'") for label in labels]
+        folded = [unicodedata.normalize("NFKC", x).casefold().strip(_MARKS) or x for x in labels]
         counts = collections.Counter(folded)
         if twins := [x for x, key in zip(labels, folded, strict=True) if counts[key] > 1]:
-            quotes = " or quotes" * any(x != x.strip("\"'") for x in twins)
-            yield f"{name} has labels that differ only in case{quotes}, {listed(twins, 4)}"
+            marks = " or punctuation" * any(x != x.strip(_MARKS) for x in twins)
+            yield f"{name} has labels that differ only in case{marks}, {listed(twins, 4)}"
     for name, labels in spec.observation.categories.items():
         words = [label for label in labels if not _NUMBER.fullmatch(label)]
         is_named = any(column == name or column.endswith(f".{name}") for column in named)

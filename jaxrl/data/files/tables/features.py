@@ -107,7 +107,7 @@ def _paired(features: list[str], following: list[str]) -> tuple[dict[str, Any], 
 def _suits(table: Table, name: str) -> bool:
     """Whether a column could be a feature, as a time, an id or free text cannot."""
     array = table.columns[name]
-    if pa.types.is_nested(array.type) or array.null_count == len(array) or cells.is_time(array):
+    if pa.types.is_nested(array.type) or array.null_count == len(array) or cells.is_date(array):
         return False
     return cells.is_numeric(array) or len(array.unique()) <= MAX_LABELS
 

@@ -35,7 +35,7 @@ def from_parquet(source: Any) -> Table:
             table.check_cells(about.num_rows, cells // max(about.num_rows, 1))
             memory.check_fits({"its cells": 8 * cells})
             return from_frame(file.read())
-    except (*unpacking.DAMAGE, pa.ArrowException) as error:
+    except (*unpacking.DAMAGE, pa.ArrowException, UnicodeError) as error:
         raise ValueError(f"it is a truncated or damaged Parquet file: {error}") from None
 
 
