@@ -40,6 +40,7 @@ SUITES = {
     "learning": {
         "online": Section("learning.online", "gymnasium"),
         "baselines": Section("learning.online --suite baselines", "gymnasium"),
+        "tasks": Section("learning.tasks", "gymnasium mujoco pgx playground"),
         "recipe": Section("learning.acrobot_recipe", "torch"),
         "conditioned": Section("learning.conditioned --policies DATA/policies", "gymnasium"),
         "offline-baselines": Section(

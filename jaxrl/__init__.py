@@ -19,7 +19,17 @@ if TYPE_CHECKING:
     from jaxrl.loops.host.episodes import async_run_episode, run_episode
     from jaxrl.loops.policies import random_policy
     from jaxrl.settings import Settings, setting, static
-    from jaxrl.types import Box, Discrete, Features, Policy, Spec, TimeStep, Transition
+    from jaxrl.types import (
+        Box,
+        Discrete,
+        Features,
+        Hybrid,
+        MultiDiscrete,
+        Policy,
+        Spec,
+        TimeStep,
+        Transition,
+    )
 
 __all__ = [
     "Actor",
@@ -28,6 +38,8 @@ __all__ = [
     "Discrete",
     "Evaluation",
     "Features",
+    "Hybrid",
+    "MultiDiscrete",
     "Policy",
     "Run",
     "Score",
@@ -73,7 +85,10 @@ _HOMES = {
     "loops.evaluation": ("Evaluation", "evaluate"),
     "loops.policies": ("random_policy",),
     "settings": ("Settings", "setting", "static"),
-    "types": ("Box", "Discrete", "Features", "Policy", "Spec", "TimeStep", "Transition"),
+    "types": (
+        *("Box", "Discrete", "Features", "Hybrid", "MultiDiscrete"),
+        *("Policy", "Spec", "TimeStep", "Transition"),
+    ),
 }
 
 

@@ -22,7 +22,6 @@ from jaxrl.experiment.exporting import export
 from jaxrl.experiment.training import train
 from jaxrl.loops import Offline, Online, learner, offline, rollout, rounds, updating
 from jaxrl.loops.offline import Data, prepared
-from jaxrl.networks.distributions import pick
 from jaxrl.settings import as_arrays
 from jaxrl.spaces import check_within
 from jaxrl.types import Box, PyTree
@@ -94,7 +93,7 @@ class _Case:
             lambda x: np.float32(0.9 * x) if x.dtype.kind == "f" else x, self.config
         )
 
-    def loop(self, **schedule: int) -> Any:
+    def loop(self, **schedule: Any) -> Any:
         if self.data is None:
             return Online(self.algorithm, self.env, num_envs=2, **schedule)
         return Offline(self.algorithm, self.data, self.config, stream=False)
@@ -257,21 +256,21 @@ def _policy(case: _Case) -> None:
             inside = (actions >= space.low) & (actions <= space.high)
             assert inside.all(), f"its action {actions[~inside][0]} is outside {space}"
         if spec.masked:
-            legal = jax.vmap(pick, (None, 0))(shown.mask, actions - spec.action.start)
+            legal = np.asarray(shown.mask) | ~spec.action._taken(actions)
             assert legal.all(), "it takes an action that the mask rules out"
     rows, exported = (
         jax.device_get(rollout(case.env, greedy, length=2, key=key, num_envs=3)),
         export(greedy, env=spec),
     )
     others = {}
-    if len(exported.out_avals) == 3:
-        memory = np.zeros((3, exported.out_avals[2].shape[1]), np.uint32)
+    if jax.tree.leaves(greedy.initial_memory()):
+        memory = np.zeros((3, exported.out_avals[-1].shape[1]), np.uint32)
         others = {"memory": memory, "reward": np.zeros(3, np.float32)}
     # Only a certain action can be compared, and only within its episode.
     for step in (take(rows, 0), take(rows, 1)) if np.all(rows.log_prob == 0) else ():
         others |= {"mask": step.mask} if spec.masked else {}
         action, _, *memories = exported.call(step.observation, 0, **others)
-        _assert_close(action, step.action)
+        _assert_close(spec.action._packed(action), step.action)
         going = ~(step.terminated | step.truncated)
         for memory in memories:
             others |= {"memory": memory * going[:, None], "reward": step.reward * going}

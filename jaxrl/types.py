@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.spaces import Box, Discrete, Features, Spec
+from jaxrl.spaces import Box, Discrete, Features, Hybrid, MultiDiscrete, Spec
 
 __all__ = [
     "Algorithm",
@@ -17,7 +17,9 @@ __all__ = [
     "Distribution",
     "Env",
     "Features",
+    "Hybrid",
     "Metrics",
+    "MultiDiscrete",
     "OfflineAlgorithm",
     "OnlineAlgorithm",
     "Policy",
@@ -57,7 +59,8 @@ class Transition(struct.PyTreeNode, kw_only=True):
 
     Attributes:
         observation: What the policy saw.
-        action: What it did, in the env's units. Absent from observation-only data.
+        action: What it did, in the env's units, and packed if it is Hybrid. Absent from
+            observation-only data.
         reward: What it earned. Absent from unlabelled data.
         next_observation: The true successor, also at an episode's end: never a reset's.
         terminated: The episode really ended, so a target must not bootstrap.

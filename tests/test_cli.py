@@ -197,3 +197,57 @@ def test_compiled_programs_are_kept_in_the_users_cache_unless_told_otherwise(tmp
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert settings() == (None, True)
+
+
+OWN = """
+import gymnasium
+from jaxrl.algorithms.dqn import *
+
+def make():
+    return gymnasium.make("CartPole-v1")
+
+class Costly(gymnasium.Wrapper):
+    def __init__(self, env, cost):
+        super().__init__(env)
+        self.cost = cost
+
+    def step(self, action):
+        *result, info = self.env.step(action)
+        return *result, {"cost": self.cost}
+"""
+
+
+@pytest.fixture
+def own_file(tmp_path, monkeypatch):
+    (tmp_path / "of_my_own.py").write_text(OWN)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("of_my_own", None)
+
+
+@pytest.mark.slow
+def test_an_algorithm_an_env_and_wrappers_of_ones_own(own_file, capsys):
+    env = ["--env", "of_my_own:make", "--wrappers", "TimeLimit(3)", "of_my_own.py:Costly(cost=7)"]
+    flags = "--steps 8 --config.batch-size 4 --config.hidden 8 --info-keys cost --out run"
+    main(["train", "of_my_own.py", *env, *flags.split()])
+    row = jaxrl.load("run").latest[0]
+    assert (row["evaluation/return_mean"], row["evaluation/cost_mean"]) == (3, 7)
+    main(["evaluate", "run", "--algorithm", "of_my_own", "--episodes", "2", *env])
+    assert "return 3.0 ± 0.0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("dnq --env CartPole-v1", "there is no algorithm 'dnq'.*dqn"),
+        ("json --env CartPole-v1", "json is not an algorithm, since it has no Config"),
+        ("dqn --env of_my_own:mkae", "--env names 'mkae', which of_my_own lacks.*make"),
+        ("dqn --env absent.py:make", "there is no file absent.py"),
+        ("dqn --env CartPole-v1 --wrappers TimeLimit(len)", "names with plain values"),
+    ],
+)
+def test_names_that_lead_nowhere(own_file, capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", *arguments.split()])
+    assert re.search(message, capsys.readouterr().err)

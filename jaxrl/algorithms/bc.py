@@ -2,7 +2,8 @@
 
     loss = mean ℓ(π(sₜ₋ₖ₊₁, …, sₜ), aₜ)
 
-ℓ is the squared error, or the cross-entropy for discrete actions. With `top_fraction` it is %BC.
+ℓ is the squared error, or the cross-entropy for discrete actions, summed over an action's parts.
+With `top_fraction` it is %BC.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,8 +20,6 @@ from jaxrl.algorithms.parts import actions, common, networks, optimizing, superv
 from jaxrl.algorithms.parts.actions import (
     action_size,
     check_clonable,
-    encode_action,
-    predicted_action,
     temperature_of,
 )
 from jaxrl.algorithms.parts.batches import check_windows
@@ -85,7 +84,7 @@ class State(struct.PyTreeNode):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`."""
-    check_clonable("bc", spec)
+    check_clonable("bc", spec, takes_parts=True)
     encoder_key, network_key, key = jax.random.split(key, 3)
     state = State(
         config=config,
@@ -136,9 +135,8 @@ def loss(
 
     features = supervised.features(state, params, batch.observation, encoder_key)
     outputs: Any = _network(state).apply({"params": params}, features, noise)
-    predicted = predicted_action(space, outputs, None if batch.mask is None else batch.mask[:, -1])
-    target = encode_action(space, batch.action[:, -1])
-    losses, errors = supervised.action_losses(space, predicted, target)
+    mask = None if batch.mask is None else batch.mask[:, -1]
+    losses, errors = space._cloning(outputs, mask, batch.action[:, -1])
     return losses.mean(), {"loss": losses.mean(), "action_error": errors.mean()}
 
 

@@ -16,22 +16,29 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms.parts import common, feature_typing, networks, off_policy, optimizing
+from jaxrl.algorithms.parts import (
+    common,
+    feature_typing,
+    networks,
+    off_policy,
+    optimizing,
+    products,
+)
 from jaxrl.algorithms.parts.actions import discrete_actions
 from jaxrl.algorithms.parts.batches import check_transitions, mean_loss, per_row
 from jaxrl.algorithms.parts.initializing import initializer
 from jaxrl.algorithms.parts.observations import with_feature_types
 from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.policies import EpsilonGreedy, best, exploring
+from jaxrl.algorithms.parts.policies import EpsilonGreedy, exploring
 from jaxrl.algorithms.parts.schedules import count, exponential, linear
 from jaxrl.algorithms.parts.targets import move_target_if_due, td_target, uncut
 from jaxrl.data.sampling import decisions
 from jaxrl.networks import MLP, Dueling
-from jaxrl.networks.distributions import pick
 from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.networks.function import Function
 from jaxrl.settings import Settings, setting
-from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
+from jaxrl.spaces.distributions import best, pick
+from jaxrl.types import Discrete, Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
     "Config", "State", "buffer", "init", "loss", "observe", "policy", "prepare", "q_values",
@@ -75,6 +82,7 @@ class Config(Settings, kw_only=True):
     buffer_size: int = common.buffer_size(100_000)
     replay: Literal["uniform", "prioritized", "none"] = common.replay("uniform")
     n_step: int = common.n_step(1)
+    frame_stack: int | None = common.frame_stack(None)
     priority_exponent: float = common.priority_exponent(0.6)
     priority_correction: float = common.priority_correction(0.4)
     priority_updates: int = common.priority_updates(100_000)
@@ -146,13 +154,13 @@ def loss(
     config, spec = state.config, state.spec
     needs = ("action", "reward", "next_mask") if spec.masked else ("action", "reward")
     batch = decisions.folded(check_transitions(spec, batch, needs=needs), config.discount)
-    q = _q(config, spec, params, state.features)
+    batch, q = products.flat_batch(spec, batch), _q(config, spec, params, state.features)
 
     next_values = q.replace(params=state.target_params)(batch.next_observation)
     chooser = q(batch.next_observation) if config.double else next_values
     target = td_target(batch, config.discount, pick(next_values, best(chooser, batch.next_mask)))
 
-    taken = batch.action - discrete_actions("dqn", spec).start
+    taken = batch.action - _actions(spec).start
     value = pick(q(batch.observation, dropout_key), taken)
     losses = off_policy.losses(config.loss, value, target)
     mean, error = mean_loss(batch, losses), per_row(jnp.abs(value - target))
@@ -191,9 +199,10 @@ def observe(state: State, transitions: Transition) -> State:
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the greedy policy, or with `explore` the ε-greedy one at the current ε."""
     q = _q(state.config, state.spec, state.params, state.features)
+    flat = products.flat_spec("dqn", state.spec)
     if explore:
-        return exploring(q, _epsilon(state), state.spec, state.config)
-    return EpsilonGreedy(q, jnp.float32(0), state.spec)
+        return products.policy_in(state.spec, exploring(q, _epsilon(state), flat, state.config))
+    return products.policy_in(state.spec, EpsilonGreedy(q, jnp.float32(0), flat))
 
 
 buffer = off_policy.buffer
@@ -202,8 +211,12 @@ prepare = with_feature_types
 
 
 def _q(config: Config, spec: Spec, params: PyTree, types: FeatureTypes | None = None) -> Function:
-    default, outputs = Dueling if config.dueling else MLP, discrete_actions("dqn", spec).n
+    default, outputs = Dueling if config.dueling else MLP, _actions(spec).n
     return networks.network(config, "network", params, spec.observation, outputs, default, types)
+
+
+def _actions(spec: Spec) -> Discrete:
+    return discrete_actions("dqn", products.flat_spec("dqn", spec))
 
 
 def _epsilon(state: State) -> jax.Array:

@@ -27,20 +27,21 @@ from flax import struct
 
 from jaxrl._helpers.checks import check_number
 from jaxrl.algorithms.parts import common, networks, off_policy, optimizing
+from jaxrl.algorithms.parts.actions import ANY_ACTIONS
 from jaxrl.algorithms.parts.batches import check_rows, check_shape, mean_loss
 from jaxrl.algorithms.parts.initializing import initializer
 from jaxrl.algorithms.parts.observations import Normalizer, input_spaces, normalized
 from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.policies import best, softened
+from jaxrl.algorithms.parts.policies import softened
 from jaxrl.algorithms.parts.targets import future, move_targets, td_target, uncut
 from jaxrl.data import DecisionSampler, Episodes
 from jaxrl.data.sampling import decisions
 from jaxrl.networks import MLP, Categorical, Dueling
-from jaxrl.networks.distributions import allowed, pick
 from jaxrl.networks.function import Function
 from jaxrl.settings import Settings, setting
 from jaxrl.spaces import label_of, labels_of, listed
+from jaxrl.spaces.distributions import allowed, best, pick
 from jaxrl.types import Discrete, Metrics, Policy, PyTree, Sampler, Spec, TimeStep, Transition
 
 __all__ = [
@@ -409,5 +410,7 @@ def _network(config: Config, spec: Spec, name: str, params: PyTree) -> Function:
 
 def _actions(spec: Spec) -> Discrete:
     if not isinstance(spec.action, Discrete) or spec.num_agents is not None:
-        raise ValueError(f"logged_dqn needs one agent with Discrete actions, but spec is {spec}")
+        raise ValueError(
+            f"logged_dqn needs one agent with Discrete actions, but spec is {spec}; {ANY_ACTIONS}"
+        )
     return spec.action

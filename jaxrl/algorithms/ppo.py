@@ -13,7 +13,6 @@ times, in shuffled minibatches, with ρ = π(a|s) / π_old(a|s) and Â standardi
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -23,8 +22,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms.parts import actors, common, networks, optimizing
-from jaxrl.algorithms.parts.actions import action_size, predicted_action
+from jaxrl.algorithms.parts import actor_value, actors, common, optimizing
 from jaxrl.algorithms.parts.batches import check_shape, check_transitions
 from jaxrl.algorithms.parts.initializing import initializer
 from jaxrl.algorithms.parts.observations import Normalizer, normalized
@@ -32,9 +30,6 @@ from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.targets import carried, running_sums, td_target, uncut
 from jaxrl.data import RecentBuffer
 from jaxrl.data.sampling.orders import shuffles
-from jaxrl.networks.distributions import check_bounded, pick
-from jaxrl.networks.function import Function
-from jaxrl.networks.mlp import OrthogonalMLP
 from jaxrl.settings import Settings, setting
 from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Spec, Transition
 
@@ -58,6 +53,11 @@ class Config(Settings, kw_only=True):
     discount: float = common.discount(0.99)
     gae_lambda: float = setting(0.95, "λ.", low=0, high=1)
     clip_range: float = setting(0.2, "ε.", above=0)
+    target_kl: float | None = setting(
+        None,
+        "If set, an update ends at the first minibatch whose `approx_kl` is over 1.5 times this.",
+        above=0,
+    )
     value_weight: float = setting(0.5, "c₁.", low=0)
     entropy_weight: float = setting(0.0, "c₂.", low=0)
     initial_std: float = setting(1.0, "The first spread of actions whose bounds are ±1.", above=0)
@@ -73,9 +73,31 @@ class Config(Settings, kw_only=True):
         "Whether rewards are divided by the size of their discounted sums so far.",
         static=True,
     )
+    clip_observations: float | None = setting(
+        None, "If set, standardised observations are kept within ± this.", above=0
+    )
+    clip_rewards: float | None = setting(
+        None, "If set, rewards are kept within ± this, after any division.", above=0
+    )
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(_ADAM)
     hidden: tuple[int, ...] = common.hidden(
         (64, 64), doc="The widths of each default network's tanh layers, which start orthogonal."
+    )
+    share_encoder: bool = setting(
+        False, "Whether the actor and the value are two heads on one encoder.", static=True
+    )
+    convolutions: tuple[tuple[int, int, int], ...] | None = setting(
+        None,
+        "The channels, kernel size and stride of each layer of the default encoder, which then "
+        "takes every grid that is large enough. Unset, images go through the Nature CNN.",
+        static=True,
+        check=common.check_convolutions,
+    )
+    encoder_width: int = setting(
+        512,
+        "The features of each grid, with `share_encoder` or `convolutions`.",
+        low=1,
+        static=True,
     )
     divide_bytes: bool | None = common.divide_bytes(None)
     compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
@@ -83,6 +105,10 @@ class Config(Settings, kw_only=True):
         "From normalised observations to logits, or to mean actions where the bounds are ±1."
     )
     value: nn.Module | None = common.network("From normalised observations to a value.")
+    encoder: nn.Module | None = common.network(
+        "From normalised observations to a vector. With this, `share_encoder` or `convolutions`, "
+        "`actor` and `value` are given the encoder's vector."
+    )
     overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("advantages", "loss")
 
 
@@ -90,7 +116,8 @@ class State(struct.PyTreeNode):
     """All that the next update needs.
 
     Attributes:
-        params: The `actor`, the `value` network, and for continuous actions `log_std`.
+        params: The `actor` and the `value` network, or one that is `shared`; and for
+            continuous actions `log_std`.
         normalizer: The observations' statistics, over all batches so far.
         reward_square: The mean square of the discounted sums of rewards, over all batches so far.
         updates: Updates made. It stops at 2³¹ − 1.
@@ -142,17 +169,16 @@ class Minibatch(Transition, kw_only=True):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update."""
-    if isinstance(spec.action, Box):
-        if spec.action.dtype.kind != "f":
-            raise ValueError(f"ppo needs Discrete or float actions, but they are {spec.action}")
-        check_bounded("ppo's actions", spec.action)
+    if isinstance(spec.action, Box) and spec.action.dtype.kind != "f":
+        raise ValueError(
+            f"ppo needs Discrete or float actions, but they are {spec.action}; declare integers as "
+            "a jaxrl.MultiDiscrete"
+        )
+    spec.action._check_bounded("ppo's actions")
     key, actor_key, value_key = jax.random.split(key, 3)
-    params = {
-        "actor": _actor(config, spec, None).init(actor_key),
-        "value": _value(config, spec, None).init(value_key),
-    }
-    if isinstance(spec.action, Box):
-        params["log_std"] = jnp.full(action_size(spec.action), jnp.log(config.initial_std))
+    params = actor_value.init(config, spec, actor_key, value_key)
+    if size := spec.action._spread_size:
+        params["log_std"] = jnp.full(size, jnp.log(config.initial_std))
     return State(
         config=config,
         params=params,
@@ -168,11 +194,13 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 @replaceable
 def advantages(state: State, batch: Transition) -> tuple[jax.Array, jax.Array]:
     """Returns A and V(s) for each row of a batch, in units of `state.reward_scale`."""
-    config, network = state.config, _value(state.config, state.spec, state.params["value"])
-    value = network(normalized(state, batch.observation))[..., 0]
-    next_value = network(normalized(state, batch.next_observation))[..., 0]
-    scaled = batch.replace(reward=batch.reward / state.reward_scale)
-    errors = td_target(scaled, config.discount, next_value) - value
+    config, network = state.config, actor_value.value(state.config, state.spec, state.params)
+    value = network(_inputs(state, batch.observation))[..., 0]
+    next_value = network(_inputs(state, batch.next_observation))[..., 0]
+    reward = batch.reward / state.reward_scale
+    if config.clip_rewards is not None:
+        reward = jnp.clip(reward, -config.clip_rewards, config.clip_rewards)
+    errors = td_target(batch.replace(reward=reward), config.discount, next_value) - value
     decay = config.gae_lambda * carried(batch, config.discount)
     return running_sums(errors, decay, config.rollout_steps, reverse=True), value
 
@@ -182,16 +210,10 @@ def loss(
     params: PyTree, state: State, rows: Rows | Minibatch, dropout_key: Any = None
 ) -> tuple[jax.Array, Metrics]:
     """Returns the loss of `params` on a minibatch, and its metrics. Dropout needs a key."""
-    config, spec, space = state.config, state.spec, state.spec.action
-    keys = (None, None) if dropout_key is None else jax.random.split(dropout_key)
-    outputs = _actor(config, spec, params["actor"])(rows.inputs, keys[0])
-    if isinstance(space, Box):
-        log_prob = actors.normal(space, outputs, params["log_std"]).log_prob(rows.action)
-        entropy = jnp.sum(params["log_std"] + math.log(2 * math.pi * math.e) / 2)
-    else:
-        log_probs = jax.nn.log_softmax(predicted_action(space, outputs, rows.mask))
-        log_prob = pick(log_probs, rows.action - space.start)
-        entropy = -jnp.sum(jnp.exp(log_probs) * log_probs, axis=-1).mean()
+    config, spec = state.config, state.spec
+    outputs, value = actor_value.both(config, spec, params, rows.inputs, dropout_key)
+    log_std = params.get("log_std")
+    log_prob, entropy = spec.action._likelihood(outputs, rows.mask, log_std, rows.action)
 
     advantage, log_ratio = rows.advantage, log_prob - rows.log_prob
     if config.normalize_advantages and advantage.size > 1:
@@ -199,7 +221,6 @@ def loss(
     ratio = jnp.exp(log_ratio)
     clipped = jnp.clip(ratio, 1 - config.clip_range, 1 + config.clip_range)
     actor_loss = -jnp.minimum(ratio * advantage, clipped * advantage).mean()
-    value = _value(config, spec, params["value"])(rows.inputs, keys[1])[..., 0]
     value_loss = optax.squared_error(value, rows.target).mean()
     total = actor_loss + config.value_weight * value_loss - config.entropy_weight * entropy
     return total, {
@@ -223,7 +244,8 @@ def update(
         orders: A permutation of the rows for each epoch, in place of the state's own.
 
     Metrics: the means over those steps of `loss`, `actor_loss`, `value_loss`, `entropy`,
-    `approx_kl` and `clipped_share`; and the values' `explained_variance` before them.
+    `approx_kl` and `clipped_share`; and the values' `explained_variance` before them. With
+    `target_kl`, `stopped_share` is the share of the steps that were not taken.
     """
     config, batch = state.config, _checked(state, batch)
     count, share = len(batch.reward), 1 / (state.updates + 1.0)
@@ -241,8 +263,8 @@ def update(
     target, rate = advantage + value, optimizing.decayed(state)
     rows = Minibatch(
         **{field.name: getattr(batch, field.name) for field in dataclasses.fields(Transition)},
-        inputs=normalized(state, batch.observation),
-        next_inputs=normalized(state, batch.next_observation),
+        inputs=_inputs(state, batch.observation),
+        next_inputs=_inputs(state, batch.next_observation),
         advantage=advantage,
         target=target,
     )
@@ -254,7 +276,9 @@ def update(
     size = count // config.minibatches
     indices = orders[:, : size * config.minibatches].reshape(-1, size)
     draws = indices, jax.random.split(dropout_key, len(indices))
-    state, metrics = optimizing.steps(state, minibatch_loss, draws, rate)
+    limit = config.target_kl
+    until = None if limit is None else lambda metrics: metrics["approx_kl"] > 1.5 * limit
+    state, metrics = optimizing.steps(state, minibatch_loss, draws, rate, until)
     state = state.replace(updates=optax.safe_increment(state.updates), key=key)
     explained = jnp.where(target.var() > 0, 1 - advantage.var() / target.var(), jnp.nan)
     return state, jax.tree.map(jnp.mean, metrics) | {"explained_variance": explained}
@@ -262,9 +286,9 @@ def update(
 
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the policy that takes the likeliest action, or with `explore` one that samples."""
-    actor = _actor(state.config, state.spec, state.params["actor"])
-    log_std = state.params.get("log_std")
-    return actors.ActorPolicy(actor, log_std, state.normalizer, state.spec, explore, squash=False)
+    actor = actor_value.actor(state.config, state.spec, state.params)
+    log_std, normalizer = state.params.get("log_std"), _normalizer(state)
+    return actors.ActorPolicy(actor, log_std, normalizer, state.spec, explore, squash=False)
 
 
 def buffer(config: Config, spec: Spec) -> Buffer:
@@ -300,12 +324,9 @@ def _reward_square(config: Config, batch: Transition) -> jax.Array:
     return jnp.mean(sums**2)
 
 
-def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
-    # Small last weights make the first policy nearly uniform, or nearly centred.
-    default = functools.partial(OrthogonalMLP, activation=jnp.tanh, last_gain=0.01)
-    return networks.actor(config, spec, params, default)
+def _normalizer(state: State) -> Normalizer:
+    return state.normalizer.replace(limit=state.config.clip_observations)
 
 
-def _value(config: Config, spec: Spec, params: PyTree) -> Function:
-    default = functools.partial(OrthogonalMLP, activation=jnp.tanh, last_gain=1.0)
-    return networks.value(config, spec, params, default)
+def _inputs(state: State, observation: PyTree) -> PyTree:
+    return normalized(state.replace(normalizer=_normalizer(state)), observation)

@@ -35,10 +35,10 @@ from jaxrl.algorithms.parts.policies import SquashedPolicy
 from jaxrl.algorithms.parts.targets import move_targets, td_target, uncut
 from jaxrl.data.sampling import decisions
 from jaxrl.networks import SquashedNormal
-from jaxrl.networks.distributions import to_unit
 from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.networks.function import Function
 from jaxrl.settings import Settings, setting
+from jaxrl.spaces.distributions import to_unit
 from jaxrl.types import Box, Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
@@ -74,6 +74,7 @@ class Config(Settings, kw_only=True):
     buffer_size: int = common.buffer_size(1_000_000)
     replay: Literal["uniform", "prioritized", "none"] = common.replay("uniform")
     n_step: int = common.n_step(1)
+    frame_stack: int | None = common.frame_stack(None)
     priority_exponent: float = common.priority_exponent(0.6)
     priority_correction: float = common.priority_correction(0.4)
     priority_updates: int = common.priority_updates(100_000)

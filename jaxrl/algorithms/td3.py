@@ -73,6 +73,7 @@ class Config(Settings, kw_only=True):
     buffer_size: int = common.buffer_size(1_000_000)
     replay: Literal["uniform", "prioritized", "none"] = common.replay("uniform")
     n_step: int = common.n_step(1)
+    frame_stack: int | None = common.frame_stack(None)
     priority_exponent: float = common.priority_exponent(0.6)
     priority_correction: float = common.priority_correction(0.4)
     priority_updates: int = common.priority_updates(100_000)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrl.algorithms import dqn, ppo, sac, td3
 from jaxrl.algorithms.parts.observations import holds_pixels
+from jaxrl.envs.host import atari
 from jaxrl.types import Spec
 
 # A grid with a shorter side than this is no picture. MiniGrid declares its codes as 0 to 255.
@@ -23,11 +24,13 @@ class Tuned:
         config: The algorithm's config.
         steps: The budget for which they were tuned.
         loop: Keyword arguments of the loop, which `jaxrl.train` takes too.
+        env: The id of the env with the preprocessing that they need, if that is another id.
     """
 
     config: Any
     steps: int
     loop: Mapping[str, int]
+    env: str | None = None
 
 
 def holds_codes(space: Any) -> bool:
@@ -55,11 +58,17 @@ def tuned(algorithm: Any, env: str) -> Tuned | None:
         raise TypeError(f"env must be an id such as 'CartPole-v1', got {env!r}")
     tables = [(dqn, _DQN), (ppo, _PPO), (sac, _SAC), (td3, _TD3)]
     table = next((table for own, table in tables if own is algorithm), {})
-    if env not in table:
+    game = atari.preprocessed_id(env)
+    family = next((prefix for prefix in _FAMILIES if (game or env).startswith(prefix)), env)
+    if family not in table:
         return None
-    steps, loop, config = table[env]
-    return Tuned(algorithm.Config(**config), steps, dict(loop))
+    steps, loop, config = table[family]
+    return Tuned(algorithm.Config(**config), steps, dict(loop), None if game == env else game)
 
+
+# The envs whose ids start so share their settings.
+_MINATAR = "pgx/minatar-"
+_FAMILIES = atari.PREPROCESSED, _MINATAR
 
 # By env: the budget, the loop's settings and the config.
 _Table = dict[str, tuple[int, dict[str, int], dict[str, Any]]]
@@ -145,11 +154,38 @@ _DQN: _Table = {
             "n_step": 3,
         },
     ),
+    # Mnih et al. (2015), with Adam and the shorter schedules of Stable-Baselines3's zoo.
+    atari.PREPROCESSED: (
+        10_000_000,
+        {"warmup": 20_000, "update_every": 4},
+        {
+            "learning_rate": 1e-4,
+            "max_grad_norm": 10.0,
+            "epsilon_end": 0.01,
+            "epsilon_steps": 1_000_000,
+            "target_period": 250,
+            "double": False,
+            "loss": "huber",
+            "hidden": (),
+            "batch_size": 32,
+            "buffer_size": 1_000_000,
+            "frame_stack": atari.SHAPE[0],
+        },
+    ),
 }
 
 _SMALL = {"hidden": (64, 64), "batch_size": 128, "buffer_size": 100_000}
 
+# Smaller than the papers' networks and batches, for speed, and with a higher rate.
+_RUNNING = (
+    1_000_000,
+    {"warmup": 5000},
+    {"hidden": (128, 128), "batch_size": 128, "learning_rate": 1e-3, "buffer_size": 1_000_000},
+)
+_ON_MUJOCO = dict.fromkeys(["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"], _RUNNING)
+
 _SAC: _Table = {
+    **_ON_MUJOCO,
     "Pendulum-v1": (
         20_000,
         {"warmup": 500},
@@ -175,6 +211,7 @@ _SAC: _Table = {
 }
 
 _TD3: _Table = {
+    **_ON_MUJOCO,
     "Pendulum-v1": (
         20_000,
         {"warmup": 500},
@@ -189,9 +226,38 @@ def _ppo(steps: int, num_envs: int, **config: Any) -> tuple[int, dict[str, int],
     return steps, {"num_envs": num_envs}, config | decay
 
 
+_MUJOCO: dict[str, Any] = {"initial_std": 0.4, "clip_observations": 10.0, "clip_rewards": 10.0}
+_WALKING = _MUJOCO | {"rollout_steps": 256, "minibatches": 16, "learning_rate": 4e-4}
+_ON_GRIDS: dict[str, Any] = {
+    "share_encoder": True,
+    "hidden": (),
+    "normalize_observations": False,
+    "entropy_weight": 0.01,
+}
+
 _PPO: _Table = {
     "CartPole-v1": _ppo(100_000, 16, rollout_steps=64, learning_rate=1e-3),
     "Acrobot-v1": _ppo(500_000, 16, rollout_steps=128, learning_rate=1e-3, epochs=4),
     "Pendulum-v1": _ppo(500_000, 16, rollout_steps=128, learning_rate=1e-3, discount=0.95),
     "InvertedPendulum-v5": _ppo(100_000, 8, rollout_steps=128, learning_rate=1e-3),
+    # With less noise or foresight, it settles on one long dive.
+    "Hopper-v5": _ppo(1_000_000, 8, **_WALKING | {"initial_std": 0.7, "discount": 0.995}),
+    "Walker2d-v5": _ppo(1_000_000, 8, **_WALKING),
+    "HalfCheetah-v5": _ppo(
+        1_000_000, 8, **_MUJOCO, rollout_steps=128, minibatches=8, discount=0.98, gae_lambda=0.92
+    ),
+    "playground/CartpoleBalance": _ppo(
+        500_000, 32, rollout_steps=64, learning_rate=1e-3, minibatches=8, epochs=5, initial_std=0.5
+    ),
+    # Schulman et al. (2017).
+    atari.PREPROCESSED: _ppo(
+        10_000_000,
+        8,
+        **_ON_GRIDS,
+        rollout_steps=128,
+        learning_rate=2.5e-4,
+        epochs=4,
+        clip_range=0.1,
+        normalize_rewards=False,
+    ),
 }

@@ -12,6 +12,7 @@ import tyro
 import jaxrl
 from jaxrl._helpers import figures
 from jaxrl._helpers.checks import check_size
+from jaxrl.cli import naming
 from jaxrl.experiment.engine.scoring import check_target_returns
 from jaxrl.experiment.history.statistics import interquartile_mean
 from jaxrl.experiment.history.sweeps import name_of
@@ -25,7 +26,9 @@ class _Evaluate:
 
     Attributes:
         run: The run's folder.
-        env: The id of an env; by default the run's own.
+        env: An env, as `jaxrl train` takes it; by default the run's own.
+        wrappers: Likewise.
+        algorithm: Its file or module, if the algorithm was your own.
         episodes: How many episodes each policy plays.
         best: Play the states that --keep-best kept, and not the last ones.
         target_return: The return to ask of a policy that takes one.
@@ -35,6 +38,8 @@ class _Evaluate:
 
     run: tyro.conf.Positional[pathlib.Path]
     env: str | None = None
+    wrappers: tuple[str, ...] = ()
+    algorithm: str | None = None
     episodes: int = 100
     best: bool = False
     target_return: float | None = None
@@ -63,10 +68,11 @@ def evaluate(argv: list[str]) -> None:
     """Runs the command."""
     flags = tyro.cli(_Evaluate, args=argv, prog="jaxrl evaluate")
     check_size("--seed", flags.seed, low=0)
-    run = jaxrl.load(flags.run)
+    run = jaxrl.load(flags.run, algorithm=flags.algorithm and naming.algorithm(flags.algorithm))
     run = run.best if flags.best else run
     run.policy()  # It raises the reason, if the run could not be rebuilt.
-    if (env := flags.env or run.env or registered_env(history_of(run).settings)) is None:
+    named = naming.env(flags.env, flags.wrappers)
+    if (env := named or run.env or registered_env(history_of(run).settings)) is None:
         raise ValueError(f"--env is needed, since {flags.run} names no env that is registered")
     if flags.env is None:
         try:
@@ -76,7 +82,7 @@ def evaluate(argv: list[str]) -> None:
     options: Any = {} if flags.target_return is None else {"target_return": flags.target_return}
     check_target_returns(run.algorithm.policy, list(options.values()))
 
-    limits = {"episodes": flags.episodes, "max_steps": flags.max_steps}
+    limits: Any = {"episodes": flags.episodes, "max_steps": flags.max_steps}
     means = []
     for label, row in zip(run.members, run.latest or [{}] * len(run.members), strict=True):
         name = name_of(label).capitalize()

@@ -14,11 +14,11 @@ import tyro
 import jaxrl
 from jaxrl._helpers import figures
 from jaxrl.algorithms import BUILT_IN, tuned
-from jaxrl.cli import machine, reading
+from jaxrl.cli import machine, naming, reading
 from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.history import summaries
 from jaxrl.experiment.run import history_of, is_saved
-from jaxrl.experiment.storage.descriptions import rebuild_config
+from jaxrl.experiment.storage.descriptions import describe_algorithm, rebuild_config
 from jaxrl.experiment.storage.folder import Folder
 
 
@@ -27,7 +27,10 @@ class _Train(machine.Machine):
     """Trains an algorithm. Settings that you leave out are the tuned ones for the env, if any.
 
     Attributes:
-        env: The id of a built-in env, or of one of gymnasium's. With --data, it is for evaluation.
+        env: An env's id, or a function or class that makes one, as module:name or file.py:name.
+            With --data, it is for evaluation.
+        wrappers: Wrappers for it, innermost first, as in: FlattenObservation 'TimeLimit(200)'
+            mine.py:Shaped. A bare name is gymnasium's.
         steps: Total env steps per seed; with --data, updates. With the same --out, a larger total
             continues the run.
         seed: The first seed.
@@ -39,12 +42,14 @@ class _Train(machine.Machine):
         eval_every: Steps between evaluations; by default a twentieth of --steps.
         eval_episodes: The episodes of each evaluation; 0 for none.
         eval_max_steps: Where an episode of evaluation is cut.
+        info_keys: Numbers in the env's info whose values at the ends of episodes are logged.
         checkpoint_every: Steps between checkpoints; by default one each minute.
         keep_best: A key of the history, by which each seed's best state is kept.
         progress: Whether to show a progress bar.
     """
 
     env: str | None = None
+    wrappers: tuple[str, ...] = ()
     steps: int | None = None
     seed: int = 0
     seeds: int = 1
@@ -55,6 +60,7 @@ class _Train(machine.Machine):
     eval_every: int | None = None
     eval_episodes: int = 10
     eval_max_steps: int = 100_000
+    info_keys: tuple[str, ...] = ()
     checkpoint_every: int | None = None
     keep_best: str | None = None
     progress: bool = True
@@ -144,7 +150,9 @@ def train(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="jaxrl train", epilog="For the options, run: jaxrl train dqn --help"
     )
-    parser.add_argument("algorithm", choices=sorted(BUILT_IN))
+    parser.add_argument(
+        "algorithm", help=f"one of {', '.join(sorted(BUILT_IN))}; or your own file or module"
+    )
     _train(parser.parse_args(argv[:1]).algorithm, argv[1:])
 
 
@@ -153,12 +161,12 @@ def _train(name: str, argv: list[str]) -> None:
     early = argparse.ArgumentParser(prog="jaxrl", add_help=False, allow_abbrev=False)
     for flag in ("--env", "--episodes", "--data", "--state"):
         early.add_argument(flag)
-    algorithm, known = BUILT_IN[name], early.parse_known_args(argv)[0]
+    algorithm, known = naming.algorithm(name), early.parse_known_args(argv)[0]
     is_tunable = known.env and not (known.data or known.state)
     preset = tuned(algorithm, known.env) if is_tunable else None
     config = preset.config if preset else algorithm.Config()
     if known.state:
-        config = _config_in(known.state, name)
+        config = _config_in(known.state, algorithm)
 
     flags, ways = _config_flags(config), {"sampler": _OnData, "buffer": _InEnv}
     bases = (*(way for function, way in ways.items() if hasattr(algorithm, function)), _Train)
@@ -190,12 +198,19 @@ def _train(name: str, argv: list[str]) -> None:
     options["sweep"] = _sweep(sum(options["sweep"], ()))
     machine.set_up(options, options["seeds"] * math.prod(map(len, options["sweep"].values())))
     if options["state"] is not None:
-        options["state"] = jaxrl.load(options["state"]).state
+        options["state"] = jaxrl.load(options["state"], algorithm=algorithm).state
     options["config"] = dataclasses.replace(config, **options["config"])
     if options["config"] == config and not known.state:
         options["config"] = None
+        for flag, value in preset.loop.items() if preset and not options["wrappers"] else ():
+            if options[flag] == value:  # `train` knows it too, or what a resumed run had instead.
+                options[flag] = None
     elif preset:
         say("Using the tuned settings for all that was not given.")
+    id, wrappers = options["env"], options.pop("wrappers")
+    if preset and preset.env and (options["config"] is not None or wrappers):
+        id = preset.env
+    options["env"] = naming.env(id, wrappers)
     how = reading.pop_reading(options)
     if options.get("data") is not None:
         options["data"] = reading.load(options["data"], env=options["env"], **how)
@@ -224,12 +239,12 @@ def _train(name: str, argv: list[str]) -> None:
         raise OSError(f"the last checkpoint could not be written to {run.out}")
 
 
-def _config_in(folder: str, name: str) -> Any:
+def _config_in(folder: str, algorithm: Any) -> Any:
     """A saved run's config. Loading the run would start JAX, before its devices are chosen."""
-    stored = Folder(folder).read_settings()
+    stored, name = Folder(folder).read_settings(), describe_algorithm(algorithm)["name"]
     if stored["algorithm"]["name"] != name:
         raise ValueError(f"--state is a run of {stored['algorithm']['name']}, and not of {name}")
-    return rebuild_config(BUILT_IN[name].Config, stored["config"])
+    return rebuild_config(algorithm.Config, stored["config"])
 
 
 def _sweep(pairs: tuple[str, ...]) -> dict[str, list[float]]:

@@ -1,5 +1,6 @@
 """Stored experience: replay buffers, and offline data with its files and samplers."""
 
+from jaxrl.data.buffers.frames import FrameBuffer
 from jaxrl.data.buffers.n_step import NStepBuffer
 from jaxrl.data.buffers.prioritized import PrioritizedBuffer
 from jaxrl.data.buffers.recent import RecentBuffer
@@ -23,6 +24,7 @@ __all__ = [
     "Decision",
     "DecisionSampler",
     "Episodes",
+    "FrameBuffer",
     "NStepBuffer",
     "PairedSampler",
     "PrioritizedBuffer",

@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 from jaxrl._helpers.checks import INT32_MAX
 from jaxrl.data import columns
 from jaxrl.data.steps import Steps
-from jaxrl.types import Box, Discrete, Features, Spec, Transition
+from jaxrl.spaces import Space
+from jaxrl.types import Box, Features, Spec, Transition
 
 
 def assemble(
     given: Transition, lengths: Any, final_observation: Any, spec: Spec | None, *, copy: bool
 ) -> tuple[Steps, NDArray[np.int64]]:
     """Returns the steps and each episode's length. See `Episodes.from_arrays`."""
+    if spec is not None and given.action is not None:
+        given = given.replace(action=spec.action._packed(given.action))
     read = functools.partial(columns.read, missing=may_miss(spec))
     observation = read("observation", given.observation, copy=copy)
     size = columns.count(observation)
@@ -90,12 +93,12 @@ def conform(steps: Steps, spec: Spec) -> Steps:
     for name in ("mask", "next_mask"):
         if (mask := getattr(rows, name)) is None:
             continue
-        if not isinstance(spec.action, Discrete) or mask.shape[1:] != (*agents, spec.action.n):
+        if not spec.action._mask_size or mask.shape[1:] != (*agents, spec.action._mask_size):
             raise ValueError(f"{name} has rows of shape {mask.shape[1:]}, for {spec.action}")
     return steps.replace(rows=rows, spare=spare)
 
 
-def beyond_bounds(action: Any, space: Box | Discrete) -> str | None:
+def beyond_bounds(action: Any, space: Space) -> str | None:
     """Says how far actions lie outside a Box, if any does."""
     if action is None or not isinstance(space, Box):
         return None

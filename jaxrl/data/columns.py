@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl.spaces import Space
 from jaxrl.types import Box, Discrete, PyTree, Spec
 
 # Passes over a large column take this many entries at a time, to keep their temporaries small.
@@ -139,7 +140,8 @@ def infer_spec(observation: PyTree, action: NDArray[Any] | None, mask: Any) -> S
     elif action.size != len(action):
         raise ValueError(
             f"action has integers of shape {action.shape[1:]} in each row; a discrete action is "
-            "one integer, continuous actions are floats, and several agents need a spec"
+            "one integer, continuous actions are floats, and several agents need a spec. For "
+            "several choices in each row, give the env"
         )
     else:
         space = _span(action) if mask is None else Discrete(mask.shape[-1])
@@ -155,7 +157,7 @@ def conform(name: str, column: PyTree, spaces: PyTree, agents: tuple[int, ...]) 
     if structure != jax.tree.structure(spaces):
         raise ValueError(f"{name} is {form(column)}, but the spec says {spaces}")
 
-    def one(path: Any, array: NDArray[Any], space: Box | Discrete) -> NDArray[Any]:
+    def one(path: Any, array: NDArray[Any], space: Space) -> NDArray[Any]:
         where, shape = name + jax.tree_util.keystr(path), (*agents, *space.shape)
         if [n for n in array.shape[1:] if n != 1] != [n for n in shape if n != 1]:
             raise ValueError(
@@ -168,10 +170,8 @@ def conform(name: str, column: PyTree, spaces: PyTree, agents: tuple[int, ...]) 
             )
         with np.errstate(invalid="ignore"):
             cast = array.astype(jax.dtypes.canonicalize_dtype(space.dtype), copy=False)
-        if (cast is not array and cast.dtype.kind != "f") or isinstance(space, Discrete):
-            wrong = cast != array
-            if isinstance(space, Discrete):
-                wrong |= (cast < space.start) | (cast >= space.start + space.n)
+        if (cast is not array and cast.dtype.kind != "f") or space._mask_size:
+            wrong = (cast != array) | space._outside(cast)
             if (row := first(wrong)) is not None:
                 value = array[wrong][0]
                 raise ValueError(f"{where} is {value} at row {row}, which is outside {space}")

@@ -397,14 +397,13 @@ class Episodes:
         """For an env with masks, data that has none takes its observations', or allows all."""
         if not self.spec.masked or self.mask is not None or self.action is None:
             return self
-        assert isinstance(self.spec.action, Discrete)
-        shape = self.steps, *self.spec.agent_shape, self.spec.action.n
+        shape = self.steps, *self.spec.agent_shape, self.spec.action._mask_size
         mask = following = np.ones(shape, bool)
         seen = self.observation
         if isinstance(seen, dict) and np.shape(seen.get("action_mask", 0)) == shape:
             mask = seen["action_mask"] != 0
             following = self.transitions.next_observation["action_mask"] != 0
-        following = following | ~following.any(axis=-1, keepdims=True)
+        following = self.spec.action._allowed(following)
         return self._with_rows(mask=mask, next_mask=following)
 
     def _with_log_prob(self) -> "Episodes":

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,8 @@ def spelled_out(spec: Spec) -> Spec:
 
 def encode(rows: Transition, spec: Spec | None) -> tuple[Transition, Discrete | None]:
     """If the actions are labels, the rows with each one's position instead, and their space."""
+    if isinstance(rows.action, Mapping | tuple) and spec and not isinstance(spec.action, Discrete):
+        return rows, None
     try:
         action = np.asarray(rows.action)
     except ValueError:  # It is ragged, and reading it says where.

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrl.data import columns, recoding
 from jaxrl.data.episodes import Episodes, check_episodes
-from jaxrl.types import Box, Discrete
+from jaxrl.spaces import Space
 
 
 def mix(*others: Episodes, expert: Episodes) -> Episodes:
@@ -95,5 +95,5 @@ def _aligned(parts: Mapping[str, Episodes]) -> dict[str, Episodes]:
     return fitted
 
 
-def _is_mixed(*spaces: Box | Discrete) -> bool:
-    return len({isinstance(space, Discrete) for space in spaces}) > 1
+def _is_mixed(*spaces: Space) -> bool:
+    return len({space._is_one_hot for space in spaces}) > 1

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from jaxrl.data import columns
 from jaxrl.data.steps import Steps
-from jaxrl.spaces import Box, Discrete, Features, Spec, labels_of, listed
+from jaxrl.spaces import Box, Discrete, Features, Space, Spec, labels_of, listed
 
 
 def adopted(own: Spec, wanted: Spec) -> Spec:
@@ -145,7 +145,7 @@ def _mask(mask: Any, places: NDArray[np.int32], width: int) -> Any:
     return moved
 
 
-def _names(space: Box | Discrete) -> tuple[str, ...] | None:
+def _names(space: Space) -> tuple[str, ...] | None:
     return space.names if isinstance(space, Discrete) else None
 
 

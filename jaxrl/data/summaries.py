@@ -8,7 +8,6 @@ import numpy as np
 from jaxrl.data import assembly, columns
 from jaxrl.data.record import Record
 from jaxrl.data.steps import UNKNOWN
-from jaxrl.types import Discrete
 
 CLIP_OR_KEEP = (
     "Choose out_of_bounds='clip' or 'keep' where the data is made or loaded, or in its with_spec; "
@@ -98,9 +97,9 @@ def _gaps(data: Record) -> list[str]:
     if data.kept and (fact := assembly.beyond_bounds(data.steps.rows.action, data.spec.action)):
         found.append(fact)
     mask, action, space = data.steps.rows.mask, data.steps.rows.action, data.spec.action
-    if mask is not None and action is not None and isinstance(space, Discrete):
-        legal = np.take_along_axis(mask, action[..., None] - space.start, axis=-1)
-        if (row := columns.first(wrong := ~legal & mask.any(axis=-1, keepdims=True))) is not None:
+    if mask is not None and action is not None and space._mask_size:
+        wrong = (space._taken(action) & ~space._allowed(mask)).any(axis=-1)
+        if (row := columns.first(wrong)) is not None:
             found.append(f"the mask forbids {counted(wrong.sum(), 'action')}, first at row {row}")
     return found
 

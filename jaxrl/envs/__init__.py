@@ -9,6 +9,7 @@ from jaxrl.envs.env_checker import check_env
 from jaxrl.envs.gymnax_adapter import from_gymnax
 from jaxrl.envs.host.opening import spec_of
 from jaxrl.envs.registry import make
+from jaxrl.envs.reset_pool import pool_resets
 from jaxrl.envs.time_limit import TimeLimit
 
 __all__ = [
@@ -22,5 +23,6 @@ __all__ = [
     "check_env",
     "from_gymnax",
     "make",
+    "pool_resets",
     "spec_of",
 ]

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.settings import as_arrays
-from jaxrl.spaces import check_structure
-from jaxrl.types import Box, Discrete, Env, PyTree, Spec, TimeStep
+from jaxrl.spaces import Space, check_structure
+from jaxrl.types import Env, PyTree, Spec, TimeStep
 
 
 def reset(env: Env, key: jax.Array) -> tuple[PyTree, TimeStep]:
@@ -17,7 +17,9 @@ def reset(env: Env, key: jax.Array) -> tuple[PyTree, TimeStep]:
 
 def step(env: Env, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
     """Calls `env.step`."""
-    after, timestep = _conform(env.spec, env.step(key, state, action), "env.step")
+    space = env.spec.action  # A wrapper passes on an action that is already unpacked.
+    result = env.step(key, state, space._unpacked(space._packed(action)))
+    after, timestep = _conform(env.spec, result, "env.step")
     was, now = _types(state), _types(after)
     if was != now:
         raise TypeError(f"env.step's state is {now}, but env.reset's is {was}")
@@ -36,6 +38,7 @@ def render(env: Any, state: PyTree) -> Any:
 
 def action(spec: Spec, chosen: Any, xp: Any = jnp) -> Any:
     """Checks what a policy chose. On the host, `xp` is NumPy."""
+    chosen = spec.action._packed(chosen)
     return _in_space("the policy's action", chosen, spec.action, spec.agent_shape, xp)
 
 
@@ -48,13 +51,14 @@ def _conform(spec: Spec, result: Any, source: str) -> tuple[PyTree, TimeStep]:
         given = "no mask" if spec.masked else "a mask"
         raise ValueError(f"{source} gives {given}, but spec.masked is {spec.masked}")
 
-    def conform_observation(path: Any, x: Any, space: Box | Discrete) -> jax.Array:
+    def conform_observation(path: Any, x: Any, space: Space) -> jax.Array:
         name = f"{source}'s observation{jax.tree_util.keystr(path)}"
         return _in_space(name, x, space, spec.agent_shape)
 
     mask = shown.mask
-    if isinstance(spec.action, Discrete) and spec.masked:
-        mask = _array(f"{source}'s mask", mask, (*spec.agent_shape, spec.action.n), bool)
+    if spec.masked:
+        mask = mask if spec.agent_shape else spec.action._flat_mask(mask)
+        mask = _array(f"{source}'s mask", mask, (*spec.agent_shape, spec.action._mask_size), bool)
     return as_arrays(state), TimeStep(
         jax.tree.map_with_path(conform_observation, shown.observation, spec.observation),
         _array(f"{source}'s reward", shown.reward, (), jnp.float32),
@@ -69,9 +73,7 @@ def _types(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", as_arrays(tree))
 
 
-def _in_space(
-    name: str, x: Any, space: Box | Discrete, agents: tuple[int, ...], xp: Any = jnp
-) -> Any:
+def _in_space(name: str, x: Any, space: Space, agents: tuple[int, ...], xp: Any = jnp) -> Any:
     array, dtype = xp.asarray(x), jax.dtypes.canonicalize_dtype(space.dtype)
     if array.dtype.kind in "OSU":
         raise TypeError(f"{name} must be a number or an array, got {x!r}")

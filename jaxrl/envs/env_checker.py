@@ -12,7 +12,7 @@ from jaxrl._helpers.checks import check_size, is_key
 from jaxrl.envs import calling
 from jaxrl.envs.registry import resolve
 from jaxrl.settings import as_arrays
-from jaxrl.types import Box, Discrete, Env, PyTree, Spec, TimeStep
+from jaxrl.types import Box, Env, PyTree, Spec, TimeStep
 
 _COPIES = 4
 
@@ -104,15 +104,14 @@ def _check_values(spec: Spec, state: PyTree, shown: TimeStep, source: str) -> No
         raise ValueError(f"{source} gave a reward that is not finite")
     leaves = jax.tree.leaves_with_path(shown.observation)
     for (path, x), space in zip(leaves, jax.tree.leaves(spec.observation), strict=True):
-        if isinstance(space, Discrete):
-            inside = (x >= space.start) & (x < space.start + space.n)
-        else:
+        inside = ~space._outside(x)
+        if isinstance(space, Box):
             inside = np.isfinite(x) & (x >= space.low) & (x <= space.high)
         if not inside.all():
             name = f"observation{jax.tree_util.keystr(path)}"
             raise ValueError(f"{source} gave {x[~inside][0]} in {name}, which is outside {space}")
     if shown.mask is not None:
-        playable = shown.mask.any(axis=-1).reshape(_COPIES, -1).all(axis=1)
+        playable = (spec.action._allowed(shown.mask) == shown.mask).reshape(_COPIES, -1).all(axis=1)
         if not (playable | shown.terminated | shown.truncated).all():
             raise ValueError(f"{source} gave a mask that allows no action, but its episode goes on")
 
@@ -125,5 +124,5 @@ def _random_actions(spec: Spec, mask: Any, rng: np.random.Generator) -> Any:
         within = rng.uniform(low, high, shape)
         unbounded = np.clip(rng.normal(size=shape), space.low, space.high)
         return np.where(space.bounded, within, unbounded).astype(space.dtype)
-    scores = rng.random((*leading, space.n)) + (0 if mask is None else np.asarray(mask))
-    return (scores.argmax(axis=-1) + space.start).astype(space.dtype)
+    space._check_bounded("random actions")
+    return space._uniform(leading, mask).sample(jax.random.key(rng.integers(2**31)))

@@ -12,7 +12,11 @@ from jaxrl.envs.classic.cartpole import CartPole
 from jaxrl.envs.classic.mountain_car import MountainCar, MountainCarContinuous
 from jaxrl.envs.classic.offloading import Offloading
 from jaxrl.envs.classic.pendulum import Pendulum
+from jaxrl.envs.host import atari
 from jaxrl.envs.host.faults import call_env
+from jaxrl.envs.pgx_adapter import Pgx
+from jaxrl.envs.playground_adapter import Playground
+from jaxrl.envs.reset_pool import ResetPool, pool_resets
 from jaxrl.envs.time_limit import TimeLimit
 from jaxrl.settings import Settings
 from jaxrl.types import Env, Spec
@@ -26,6 +30,11 @@ BUILT_IN: dict[str, tuple[Any, int]] = {
     "Pendulum-v1": (Pendulum, 200),
     "jaxrl/Offloading-v0": (Offloading, 19),
 }
+# By the prefix of their ids: other libraries' compiled envs, and the size of their pool of resets.
+_ADAPTED: dict[str, tuple[Any, int | None]] = {
+    "pgx/": (Pgx, None),
+    "playground/": (Playground, 1024),
+}
 
 
 def make(id: str, backend: Literal["jax", "gymnasium"] | None = None, **kwargs: Any) -> Any:
@@ -33,10 +42,11 @@ def make(id: str, backend: Literal["jax", "gymnasium"] | None = None, **kwargs: 
 
     Args:
         id: One of the five classic-control ids, or an id under `jaxrl/`, gives the built-in JAX
-            env. Any other gives gymnasium's env.
+            env, and one like `pgx/minatar-breakout` or `playground/CartpoleBalance` that library's.
+            Any other gives gymnasium's env; one like `Atari/Pong-v5` with the usual preprocessing.
         backend: Insists on one of the two.
         **kwargs: `max_episode_steps`, and the fields of a built-in env's class or the arguments
-            of `gymnasium.make`.
+            of `gymnasium.make`. A JAX env also takes `resets`, a size for `pool_resets` or None.
     """
     if not isinstance(id, str):
         raise TypeError(f"id must be a string, got {id!r}")
@@ -44,13 +54,20 @@ def make(id: str, backend: Literal["jax", "gymnasium"] | None = None, **kwargs: 
     if backend == "gymnasium" or (backend is None and not is_built_in(id)):
         return _make_gymnasium(id, kwargs)
 
-    check_choice("the id of a built-in env", id, BUILT_IN)
-    cls, limit = BUILT_IN[id]
-    limit = kwargs.pop("max_episode_steps", limit)
+    library, _, name = id.partition("/")
+    if is_adapted := f"{library}/" in _ADAPTED:
+        (cls, resets), kwargs = _ADAPTED[f"{library}/"], kwargs | {"name": name}
+        limit = cls(name).time_limit
+    else:
+        check_choice("the id of a built-in env", id, BUILT_IN)
+        (cls, limit), resets = BUILT_IN[id], None
+    limit, resets = kwargs.pop("max_episode_steps", limit), kwargs.pop("resets", resets)
     fields = [field.name for field in dataclasses.fields(cls)]
     if unknown := sorted(kwargs.keys() - fields):
-        raise TypeError(f"{id} has no setting {unknown[0]!r}; it has {', '.join(fields)}")
-    return TimeLimit(cls(**kwargs), limit)
+        known = ["max_episode_steps", "resets"] if is_adapted else fields
+        raise TypeError(f"{id} has no setting {unknown[0]!r}; it has {', '.join(known)}")
+    env = cls(**kwargs)
+    return TimeLimit(env if resets is None else pool_resets(env, resets), limit)
 
 
 def _make_gymnasium(id: str, kwargs: dict[str, Any]) -> Any:
@@ -61,6 +78,8 @@ def _make_gymnasium(id: str, kwargs: dict[str, Any]) -> Any:
     except gymnasium.error.Error as error:
         raise ValueError(f"there is no env {id!r}: {error}") from None
     try:
+        if atari.preprocessed_id(id):
+            atari.register(id)
         return call_env(gymnasium.make, id, **kwargs)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         raise ValueError(
@@ -73,13 +92,17 @@ def _make_gymnasium(id: str, kwargs: dict[str, Any]) -> Any:
 
 def is_built_in(id: str) -> bool:
     """Whether `make` takes this id for one of ours."""
-    return id in BUILT_IN or id.startswith("jaxrl/")
+    return id in BUILT_IN or id.startswith(("jaxrl/", *_ADAPTED))
 
 
 def identify(env: Any) -> str | None:
     """The id from which `make` builds an env of this kind, whatever its numbers."""
-    inner = type(env.env) if type(env) is TimeLimit else None
-    return next((id for id, (cls, _) in BUILT_IN.items() if cls is inner), None)
+    inner = env.env if type(env) is TimeLimit else None
+    inner = inner.env if type(inner) is ResetPool and inner.seed == 0 else inner
+    for prefix, (cls, _) in _ADAPTED.items():
+        if type(inner) is cls:
+            return str(prefix + inner.name)  # type: ignore[union-attr]
+    return next((id for id, (cls, _) in BUILT_IN.items() if cls is type(inner)), None)
 
 
 def has_spec(env: Any) -> bool:

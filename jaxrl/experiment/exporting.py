@@ -54,16 +54,17 @@ def export(
 
     def act(
         observation: PyTree, seed: Any, mask: Any = None, memory: Any = None, reward: Any = None
-    ) -> tuple[jax.Array, ...]:
+    ) -> tuple[PyTree, ...]:
         never = jnp.zeros(jax.tree.leaves(observation)[0].shape[0], bool)
         reward = never.astype(jnp.float32) if reward is None else reward
         shown = TimeStep(observation, reward, never, never, mask)
         keys = jax.random.split(jax.random.key(seed), never.shape)
         if not has_memory:
-            return acting.act(spec, policy, first, keys, shown, never)[1:]
+            _, action, log_prob = acting.act(spec, policy, first, keys, shown, never)
+            return spec.action._unpacked(action), log_prob
         held, is_first = jax.vmap(lambda row: _unpacked(row, first))(memory), memory[:, 0] == 0
         held, action, log_prob = acting.act(spec, policy, held, keys, shown, is_first)
-        return action, log_prob, jax.vmap(_packed)(held)
+        return spec.action._unpacked(action), log_prob, jax.vmap(_packed)(held)
 
     (batch,) = jax.export.symbolic_shape("batch")
 
@@ -72,7 +73,7 @@ def export(
 
     agents, others = spec.agent_shape, {}
     if spec.masked:
-        others["mask"] = rows(bool, *agents, spec.action.n)  # type: ignore[union-attr]
+        others["mask"] = rows(bool, *agents, spec.action._mask_size)
     if has_memory:
         others["memory"] = rows(jnp.uint32, *jax.eval_shape(_packed, first).shape)
         others["reward"] = rows(jnp.float32)

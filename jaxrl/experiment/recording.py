@@ -59,6 +59,7 @@ def record(
         check_number("fps", fps, above=0)
 
     with contextlib.ExitStack() as stack:
+        env = opening.for_policy(env, policy)
         is_hosted = opening.is_hosted(env)
         live = stack.enter_context(opened(env, draws=True)) if is_hosted else resolve(env)
         file.parent.mkdir(parents=True, exist_ok=True)

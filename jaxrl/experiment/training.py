@@ -40,6 +40,7 @@ def train(
     eval_episodes: int = 10,
     eval_env: Any = None,
     eval_max_steps: int = 100_000,
+    info_keys: Sequence[str] = (),
     target_returns: Sequence[float] = (),
     evaluators: Mapping[str, Evaluator] | None = None,
     callbacks: Sequence[Callable[[Run], Any]] = (),
@@ -85,6 +86,9 @@ def train(
         eval_env: The env to evaluate in, in any form that `env` takes; by default one like `env`,
             if another can be made.
         eval_max_steps: Where an episode of evaluation is cut.
+        info_keys: Numbers in the env's `info`, or in a functional env's extras. They go to each
+            Transition's `extras`, and their values at the ends of episodes to the history, as
+            `training/<key>_mean` and `evaluation/<key>_mean`. `is_success` is logged unasked.
         target_returns: For a policy that takes a `target_return`, those to evaluate. Each gives
             `evaluation/target_<R>_return_mean` and the like.
         evaluators: Functions by name, each called as `function(state, key)` for every seed. A

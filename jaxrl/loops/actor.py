@@ -58,20 +58,26 @@ class Actor:
         timestep = TimeStep(observation, np.float32(0 if reward is None else reward), mask=mask)
         self._memory, self._key, action = _act(self._policy, self._memory, self._key, timestep)
         self._is_first = False
-        return np.array(action)[()]
+        chosen = jax.tree.map(np.array, action)
+        if isinstance(spec := getattr(self._policy, "spec", None), Spec):
+            chosen = spec.action._unpacked(spec.action._packed(chosen))
+        return jax.tree.map(lambda x: x[()], chosen)
 
     def _read(self, observation: PyTree, mask: Any) -> tuple[PyTree, Any]:
         """Reads an observation and its mask as training does."""
+        spec = getattr(self._policy, "spec", None)
         if mask is not None:
-            mask = np.asarray(mask, bool)
-        if not isinstance(spec := getattr(self._policy, "spec", None), Spec):
+            mask = np.asarray(
+                spec.action._flat_mask(mask) if isinstance(spec, Spec) else mask, bool
+            )
+        if not isinstance(spec, Spec):
             return jax.tree.map(_as_array, observation, is_leaf=_is_numbers), mask
         observation = take(arrays.read("observation", spec.observation, [observation], None), 0)
         if spec.masked and mask is None and isinstance(observation, dict) and MASK in observation:
             mask = observation[MASK] != 0
         if spec.masked and mask is None:
             self._alert("mask", _NO_MASK)
-        elif mask is not None and mask.shape[-1:] != (count := getattr(spec.action, "n", 0),):
+        elif mask is not None and mask.shape[-1:] != (count := spec.action._mask_size,):
             raise ValueError(f"mask has shape {mask.shape}, but there are {count} actions")
         return observation, mask
 

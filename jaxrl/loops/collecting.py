@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,9 @@ from jaxrl._helpers.limits import check_count
 from jaxrl._helpers.trees import stack
 from jaxrl.data import columns
 from jaxrl.data.episodes import Episodes, build
+from jaxrl.envs import infos
 from jaxrl.envs.host import opening
+from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import rollouts
 from jaxrl.loops.host import acting
@@ -37,6 +39,7 @@ def collect(
     key: jax.Array | None = None,
     num_envs: int | None = None,
     max_steps: int = 100_000,
+    info_keys: Sequence[str] = (),
 ) -> Episodes:
     """Runs whole episodes of a policy, and returns their steps with the env's spec.
 
@@ -51,6 +54,8 @@ def collect(
         num_envs: How many episodes run at once: by default up to 64 in a functional env, and
             otherwise one, or as many as a vector env has.
         max_steps: Where an episode is cut, and marked as truncated.
+        info_keys: Keys of a gymnasium env's `info` to keep in `extras`, as float32 and with 0
+            where they are absent. A functional env's extras are always kept.
     """
     if (episodes is None) == (steps is None):
         raise TypeError("give episodes or steps, and not both")
@@ -58,15 +63,18 @@ def collect(
         if value is not None:
             check_count(name, value)
     check_size("max_steps", max_steps)
+    env, info_keys = opening.for_policy(env, policy), infos.checked_keys(info_keys)
     key, origin = key_or_default(key), opening.origin_of(env)
 
     with contextlib.ExitStack() as closing:
         if opening.is_hosted(env):
             env = closing.enter_context(opening.open_envs(env, num_envs)).apart()
+            env.info = InfoReader(info_keys, are_scalars=False)
             waves = acting.waves(env, policy, key, episodes, max_steps)
             played: Iterator[Any] = (stack([turn[:2] for turn in wave]) for wave in waves)
         else:
             env, size = as_arrays(resolve(env)), num_envs or min(episodes or _ENVS, _ENVS)
+            infos.extras_of(env, info_keys)
             played = _waves(env, for_env(policy, env.spec), key, episodes, max_steps, size)
         parts, total = [], 0
         for rows, real in played:

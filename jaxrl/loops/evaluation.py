@@ -1,7 +1,7 @@
 """Unbiased evaluation of a policy."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,9 @@ from flax import struct
 
 from jaxrl._helpers.checks import check_size, key_or_default
 from jaxrl._helpers.limits import check_count
+from jaxrl.envs import infos
 from jaxrl.envs.host import conventions, opening
+from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import rollouts
 from jaxrl.loops.host import acting
@@ -31,11 +33,13 @@ class Evaluation(struct.PyTreeNode):
         returns: Undiscounted sums of rewards.
         lengths: Steps taken.
         terminated: Whether the episode reached a real end, rather than a time limit.
+        info: The last step's value of each of `info_keys`, and of `is_success` if the env gives it.
     """
 
     returns: jax.Array | np.ndarray
     lengths: jax.Array | np.ndarray
     terminated: jax.Array | np.ndarray
+    info: dict[str, Any] = struct.field(default_factory=dict)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """In a notebook, a summary in place of the arrays."""
@@ -54,6 +58,7 @@ def evaluate(
     key: jax.Array | None = None,
     num_envs: int | None = None,
     max_steps: int = 100_000,
+    info_keys: Sequence[str] = (),
 ) -> Evaluation:
     """Runs whole episodes of a policy. In a functional env it is pure: jit or vmap it freely.
 
@@ -67,38 +72,56 @@ def evaluate(
         num_envs: How many episodes run at once: by default up to 16,384 in a functional env,
             and otherwise one, or as many as a vector env has.
         max_steps: Where an episode is cut, so that an env with no time limit cannot hang.
+        info_keys: Numbers in a gymnasium env's `info`, or in a functional env's extras, to report.
     """
     check_count("episodes", episodes)
     check_size("max_steps", max_steps)
     if num_envs is not None:
         check_count("num_envs", num_envs)
-    key = key_or_default(key)
+    key, info_keys = key_or_default(key), infos.checked_keys(info_keys)
     if opening.is_hosted(env):
-        with opening.open_envs(env, num_envs) as envs:
+        with opening.open_envs(opening.for_policy(env, policy), num_envs) as envs:
             for doubt in conventions.doubts(envs.members[0], is_trained_in=False):
                 envs.alert(doubt, doubt)
-            return Evaluation(*acting.play(envs, policy, key, episodes, max_steps))
+            envs.info = InfoReader(info_keys, are_scalars=True)
+            played = Evaluation(*acting.play(envs, policy, key, episodes, max_steps))
+        given = {n: x for n, x in played.info.items() if n in info_keys or not np.isnan(x).all()}
+        return played.replace(info=given)
     env = resolve(env)
     policy = for_env(policy, env.spec)
-    return _evaluate(env, policy, key, max_steps, episodes, min(num_envs or _ENVS, episodes))
+    num_envs = min(num_envs or _ENVS, episodes)
+    return _evaluate(env, policy, key, max_steps, episodes, num_envs, info_keys)
 
 
-@functools.partial(jax.jit, static_argnames=("episodes", "num_envs"))
+@functools.partial(jax.jit, static_argnames=("episodes", "num_envs", "info_keys"))
 def _evaluate(
-    env: Env, policy: Policy, key: jax.Array, max_steps: jax.Array, episodes: int, num_envs: int
+    env: Env,
+    policy: Policy,
+    key: jax.Array,
+    max_steps: jax.Array,
+    episodes: int,
+    num_envs: int,
+    info_keys: tuple[str, ...],
 ) -> Evaluation:
+    names = infos.reported_keys(env, info_keys)
+
     def goes_on(episode: rollouts.Episode) -> jax.Array:
         return ~episode.ended & (episode.length < max_steps)
 
     def play(index: jax.Array) -> Evaluation:
         first, steps_key = rollouts.start_numbered(env, policy, key, index)
 
-        def step(episode: rollouts.Episode, _: None) -> tuple[rollouts.Episode, None]:
-            after = rollouts.step_numbered(env, policy, steps_key, episode)[0]
-            choose = functools.partial(jnp.where, goes_on(episode))
-            return jax.tree.map(choose, after, episode), None
+        def step(now: Any, _: None) -> tuple[Any, None]:
+            after, row = rollouts.step_numbered(env, policy, steps_key, now[0])
+            info = {name: row.extras[name].astype(jnp.float32) for name in names}
+            choose = functools.partial(jnp.where, goes_on(now[0]))
+            return jax.tree.map(choose, (after, info), now), None
 
-        last = jax.lax.while_loop(goes_on, lambda x: jax.lax.scan(step, x, length=_CHUNK)[0], first)
-        return Evaluation(last.total_reward, last.length, last.timestep.terminated)
+        last, info = jax.lax.while_loop(
+            lambda now: goes_on(now[0]),
+            lambda now: jax.lax.scan(step, now, length=_CHUNK)[0],
+            (first, dict.fromkeys(names, jnp.float32(jnp.nan))),
+        )
+        return Evaluation(last.total_reward, last.length, last.timestep.terminated, info)
 
     return jax.lax.map(play, jnp.arange(episodes), batch_size=num_envs)

@@ -20,6 +20,7 @@ from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.types import Buffer, Metrics, Policy, PyTree, Transition
 
 _EPISODE_METRICS = ("episode_return", "episode_length")
+_OTHER_NAMES = ("episodes", "updates", "return", "length", "train_loss")
 
 
 class Carry(struct.PyTreeNode):
@@ -77,6 +78,7 @@ class Learner(Settings):
     warmup: int = static(default=0)
     update_every: int = static(default=1)
     num_updates: int = static(default=1)
+    info_keys: tuple[str, ...] = static(default=())
 
     def __post_init__(self) -> None:
         vars(self).update(algorithm=Functions.of(self.algorithm))
@@ -175,6 +177,8 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
         return loop.algorithm.update(state, buffer.gather(stored, buffer.draw(stored, key)))
 
     metrics = jax.eval_shape(one_update, state, stored, key)[1]
+    for name in set(loop.info_keys) & {*metrics, *_EPISODE_METRICS, *_OTHER_NAMES}:
+        raise ValueError(f"info_keys has {name!r}, a name that the history has for something else")
     return Carry(
         state=as_arrays(state),
         buffer=stored,
@@ -184,7 +188,7 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
         finished=jnp.int32(0),
         updates=jnp.int32(0),
         update_tally=Tally.empty(scalar_names(metrics)),
-        episode_tally=Tally.empty(_EPISODE_METRICS),
+        episode_tally=Tally.empty((*_EPISODE_METRICS, *loop.info_keys)),
         fault=jnp.float32(0),
     )
 
@@ -205,15 +209,17 @@ def behaviour(loop: Learner, carry: Carry) -> Policy:
     return WarmingUp(policy, RandomPolicy(loop.env.spec), carry.clock < turns(loop, loop.warmup))
 
 
-def absorb(loop: Learner, carry: Carry, rows: Transition, learn: Learn | None) -> Carry:
+def absorb(loop: Learner, carry: Carry, rows: Transition, learn: Learn | None, info: Any) -> Carry:
     """Stores one step of every env, calls any `learn`, and then tells the algorithm of the step.
 
     `carry.episodes` must hold each episode's `total_reward` and `length`, with this step counted.
+    `info` has the loop's `info_keys`.
     """
     ended = rows.terminated | rows.truncated
     finished = {
         "episode_return": jnp.where(ended, carry.episodes.total_reward, jnp.nan),
         "episode_length": jnp.where(ended, carry.episodes.length, jnp.nan),
+        **{key: jnp.where(ended, info[key], jnp.nan) for key in loop.info_keys},
     }
     # `fault` keeps any reward that is not finite, unless an action from diverged weights earned it.
     is_fair = jnp.isfinite(rows.action).reshape(len(ended), -1).all(axis=1)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxrl.envs import infos
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import edits, learner, rollouts, rounds
 from jaxrl.loops.learner import Carry, Learner, turns
@@ -27,10 +28,14 @@ class Online(Learner):
         warmup: Env steps, summed over envs, of uniformly random actions before the first update.
         update_every: The turns from one round of updates to the next.
         num_updates: The updates in a round.
+        info_keys: Keys of the env's extras. The metrics get each one's mean over the last steps of
+            the episodes that ended.
     """
 
     def __post_init__(self) -> None:
         vars(self).update(env=resolve(self.env))
+        if keys := infos.checked_keys(self.info_keys):
+            infos.reported_keys(self.env, keys)
         super().__post_init__()
 
     def init(self, key: jax.Array, state: Any) -> Carry:

@@ -5,14 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 
 from jaxrl.envs.host.opening import spec_of
-from jaxrl.networks import Categorical
-from jaxrl.networks.distributions import check_bounded
 from jaxrl.spaces import labels_of
-from jaxrl.types import Box, Discrete, Policy, PyTree, Spec, TimeStep
+from jaxrl.types import Discrete, Distribution, Policy, PyTree, Spec, TimeStep
 
 
 def as_policy(policy: Policy | Callable[[PyTree], Any]) -> Policy:
@@ -73,34 +70,17 @@ def random_policy(env: Any) -> Policy:
     return RandomPolicy(spec_of(env))
 
 
-class _Uniform(struct.PyTreeNode):
-    space: Box = struct.field(pytree_node=False)
-    agents: tuple[int, ...] = struct.field(pytree_node=False)
-
-    def sample(self, key: jax.Array) -> jax.Array:
-        shape = (*self.agents, *self.space.shape)
-        low, high = (np.broadcast_to(bound, shape) for bound in (self.space.low, self.space.high))
-        return jax.random.uniform(key, shape, jnp.float32, low, high)
-
-    def log_prob(self, action: jax.Array) -> jax.Array:
-        widths = self.space.high - self.space.low
-        return jnp.full(self.agents, -np.log(widths[widths > 0]).sum(), jnp.float32)
-
-
 class RandomPolicy(Policy):
     """Draws uniformly from the legal actions, or from between the bounds in the env's units."""
 
     spec: Spec = struct.field(pytree_node=False)
 
     def __post_init__(self) -> None:
-        if isinstance(self.spec.action, Box):
-            check_bounded("random actions", self.spec.action)
+        self.spec.action._check_bounded("random actions")
 
-    def distribution(self, memory: PyTree, timestep: TimeStep) -> Categorical | _Uniform:
-        space, agents = self.spec.action, self.spec.agent_shape
-        if isinstance(space, Discrete):
-            return Categorical.uniform((*agents, space.n), timestep.mask, space.start)
-        return _Uniform(space, agents)
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
+        found: Distribution = self.spec.action._uniform(self.spec.agent_shape, timestep.mask)
+        return found
 
 
 class WarmingUp(Policy):

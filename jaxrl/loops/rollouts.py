@@ -1,7 +1,7 @@
 """A policy acting in vmapped envs, which are reset as their episodes end."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,8 +11,9 @@ from flax import struct
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size, key_or_default
 from jaxrl._helpers.limits import check_count
-from jaxrl.envs import calling
+from jaxrl.envs import calling, infos
 from jaxrl.envs.host import opening
+from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.registry import resolve
 from jaxrl.loops.host import acting
 from jaxrl.loops.policies import for_env
@@ -84,6 +85,7 @@ def rollout(
     length: int,
     key: jax.Array | None = None,
     num_envs: int | None = None,
+    info_keys: Sequence[str] = (),
 ) -> Transition:
     """Runs a policy from fresh resets, for `length` steps in each of `num_envs` envs.
 
@@ -96,18 +98,23 @@ def rollout(
         length: The steps of each env.
         key: The source of all randomness; by default `jax.random.key(0)`.
         num_envs: How many envs step together: by default one, or as many as a vector env has.
+        info_keys: Keys of a gymnasium env's `info` to keep in `extras`, as float32 and with 0
+            where they are absent. A functional env's extras are always kept.
 
     Returns:
         Transitions with leading axes (length, num_envs), as NumPy arrays for gymnasium envs.
     """
     check_size("length", length)
-    key = key_or_default(key)
+    key, info_keys = key_or_default(key), infos.checked_keys(info_keys)
     if num_envs is not None:
         check_count("num_envs", num_envs)
     if opening.is_hosted(env):
-        with opening.open_envs(env, num_envs) as envs:
+        with opening.open_envs(opening.for_policy(env, policy), num_envs) as envs:
+            envs.info = InfoReader(info_keys, are_scalars=False)
             return acting.rollout(envs, policy, key, length)
     env = resolve(env)
+    if info_keys:
+        infos.extras_of(env, info_keys)
     return _rollout(env, for_env(policy, env.spec), key, length, num_envs or 1)
 
 

@@ -230,7 +230,7 @@ def _turns(loop: Learner, learn: Callable[..., Carry]) -> tuple[_Turn, _Turn]:
         # `clone` tells the key-reuse checker what it cannot see: each turn has other keys.
         episodes, rows, following = step(carry, jax.random.clone(keys[0]))
         own = functools.partial(learn, loop, keys[1]) if updates else None
-        carry = learner.absorb(loop, carry.replace(episodes=episodes), rows, own)
+        carry = learner.absorb(loop, carry.replace(episodes=episodes), rows, own, rows.extras)
         return carry.replace(episodes=following)
 
     return jax.jit(functools.partial(turn, False)), jax.jit(functools.partial(turn, True))

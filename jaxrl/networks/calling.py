@@ -13,13 +13,14 @@ from flax import linen as nn
 
 from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.spaces import check_structure
-from jaxrl.types import Box, Discrete, Features, PyTree
+from jaxrl.types import Box, Features, PyTree
 
 # The argument by which a network switches dropout, and its value during an update.
 _MODE_ARGUMENTS = {"train": True, "training": True, "deterministic": False}
 
 
-def _mode(network: nn.Module, training: bool) -> dict[str, Any]:
+def mode(network: nn.Module, training: bool) -> dict[str, Any]:
+    """The arguments that switch a network's dropout on or off."""
     module = getattr(network, "nnx_class", network)  # The NNX bridge passes arguments on.
     arguments = inspect.signature(module.__call__).parameters
     return {name: on == training for name, on in _MODE_ARGUMENTS.items() if name in arguments}
@@ -30,8 +31,8 @@ def apply(
 ) -> Any:
     """Calls a network on a batch. Dropout is on if there is a key for it, and off otherwise."""
     rngs = None if dropout_key is None else {"dropout": dropout_key}
-    mode = _mode(network, training=dropout_key is not None)
-    return network.apply({"params": params}, batch, rngs=rngs, **mode)
+    switch = mode(network, training=dropout_key is not None)
+    return network.apply({"params": params}, batch, rngs=rngs, **switch)
 
 
 def init(network: nn.Module, key: jax.Array, batch: PyTree) -> PyTree:
@@ -39,7 +40,7 @@ def init(network: nn.Module, key: jax.Array, batch: PyTree) -> PyTree:
     name = getattr(network, "nnx_class", type(network)).__name__
     params_key, dropout_key = jax.random.split(key)
     rngs = {"params": params_key, "dropout": dropout_key}
-    variables = dict(network.init(rngs, batch, **_mode(network, training=True)))
+    variables = dict(network.init(rngs, batch, **mode(network, training=True)))
     params = variables.pop("params", None)
     if "batch_stats" in variables:
         raise ValueError(
@@ -84,14 +85,14 @@ def inputs(
     space, leaf = jax.tree.leaves(spaces)[0], jax.tree.leaves(observation)[0]
     leading = jnp.shape(leaf)[: max(jnp.ndim(leaf) - len(space.shape), 0)]
 
-    def encode(path: Any, space: Box | Discrete, x: Any) -> jax.Array:
+    def encode(path: Any, space: Any, x: Any) -> jax.Array:
         x = jnp.asarray(x, jax.dtypes.canonicalize_dtype(space.dtype))
         if x.shape != (*leading, *space.shape):
             name = f"observation{jax.tree_util.keystr(path)}"
             raise ValueError(f"{name} has shape {x.shape}, but its space has shape {space.shape}")
         x = x.reshape(math.prod(leading), *space.shape)
-        if isinstance(space, Discrete):
-            return jax.nn.one_hot(x - space.start, space.n, dtype=jnp.float32)
+        if space._is_one_hot:
+            return space._as_vector(x)
         if isinstance(space, Features):
             return (types or FeatureTypes.neutral(space))(space, x)
         return _to_unit_range(space, x) if scale else x

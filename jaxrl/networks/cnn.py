@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from jaxrl.networks.mlp import as_floats, flatten, torch_init
+from jaxrl.networks.mlp import as_floats, flatten, orthogonal, torch_init
 from jaxrl.types import PyTree
 
 
@@ -29,11 +29,13 @@ class CNN(nn.Module):
         layers: Each convolution's channels, kernel size and stride.
         outputs: The width of the linear layer.
         dtype: What the layers compute in, such as "bfloat16". Weights and outputs stay in float32.
+        orthogonal: Whether the first weights are orthogonal with a gain of √2, as is usual in PPO.
     """
 
     layers: Sequence[tuple[int, int, int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
     outputs: int = 512
     dtype: Any = None
+    orthogonal: bool = False
 
     def __post_init__(self) -> None:
         self.layers = tuple((c, k, s) for c, k, s in self.layers)  # Lists are unhashable.
@@ -46,6 +48,9 @@ class CNN(nn.Module):
         for _, kernel, stride in reversed(self.layers):
             side = (side - 1) * stride + kernel
         return side
+
+    def _first(self, fan_in: int) -> dict[str, Any]:
+        return {"kernel_init": orthogonal(math.sqrt(2))} if self.orthogonal else torch_init(fan_in)
 
     def _takes(self, shape: tuple[int, ...]) -> bool:
         """Whether an array of this shape, with no batch axis, is an image that is large enough."""
@@ -65,12 +70,12 @@ class CNN(nn.Module):
         x = jnp.moveaxis(images, (height, height + 1), (1, 2))
         x = as_floats(x.reshape(*x.shape[:3], math.prod(x.shape[3:])))
         for i, (channels, kernel, stride) in enumerate(self.layers):
-            options = {"conv_general_dilated": _convolve, **torch_init(kernel**2 * x.shape[-1])}
+            options = {"conv_general_dilated": _convolve, **self._first(kernel**2 * x.shape[-1])}
             options |= {"name": str(2 * i), "dtype": self.dtype}
             x = nn.relu(nn.Conv(channels, (kernel, kernel), stride, "VALID", **options)(x))
         x = flatten(jnp.moveaxis(x, 3, 1))
         name = str(2 * len(self.layers) + 1)
-        layer = nn.Dense(self.outputs, name=name, dtype=self.dtype, **torch_init(x.shape[1]))
+        layer = nn.Dense(self.outputs, name=name, dtype=self.dtype, **self._first(x.shape[1]))
         return nn.relu(layer(x)).astype(jnp.float32)
 
 

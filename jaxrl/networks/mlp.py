@@ -79,11 +79,11 @@ class OrthogonalMLP(nn.Module):
                 x = nn.Dropout(self.dropout, deterministic=not train)(self.activation(x))
             is_last = i == len(self.hidden)
             gain, dtype = (self.last_gain, None) if is_last else (math.sqrt(2), self.dtype)
-            x = nn.Dense(width, name=str(2 * i), dtype=dtype, kernel_init=_orthogonal(gain))(x)
+            x = nn.Dense(width, name=str(2 * i), dtype=dtype, kernel_init=orthogonal(gain))(x)
         return x
 
 
-def _orthogonal(gain: float) -> Callable[..., jax.Array]:
+def orthogonal(gain: float) -> Callable[..., jax.Array]:
     """Under `vmap` it factorises one matrix at a time: batched QRs can deadlock a small CPU."""
 
     def initial(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:

@@ -18,7 +18,7 @@ from jaxrl.ope.estimate import Estimate, check_resampling
 from jaxrl.ope.estimators import per_episode
 from jaxrl.ope.log import Floats, Log, Timeline
 from jaxrl.ope.report import Report
-from jaxrl.types import Discrete
+from jaxrl.types import Box, Discrete
 
 _FQE = "fitted_q_evaluation"
 _FITTED = (
@@ -132,6 +132,11 @@ class _Problem:
         resampling: tuple[int, float, int],
     ) -> None:
         check_episodes("data", data)
+        if not isinstance(data.spec.action, Box | Discrete):
+            raise ValueError(
+                f"off-policy estimates need Discrete or Box actions, but data has "
+                f"{data.spec.action}; jaxrl.evaluate scores any policy in an env"
+            )
         check_number("discount", discount, 0, 1)
         check_scalars("discount", discount)
         check_choice("time_gaps", time_gaps, (True, False))

@@ -17,9 +17,9 @@ from flax import struct
 from numpy.typing import NDArray
 
 from jaxrl.data.steps import gather
-from jaxrl.networks.distributions import pick
 from jaxrl.ope.log import Floats
 from jaxrl.ope.models import ROUND, Fold, Folds, Network, first_params
+from jaxrl.spaces.distributions import pick
 from jaxrl.types import Discrete, PyTree
 
 _FIRST_ROUNDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 40, 120, 2000

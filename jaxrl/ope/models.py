@@ -18,8 +18,8 @@ from jaxrl.algorithms.parts.observations import Normalizer, inputs
 from jaxrl.data import Episodes
 from jaxrl.data.steps import gather
 from jaxrl.networks import MLP, Encoder
-from jaxrl.networks.distributions import pick
 from jaxrl.ope.log import Floats, Timeline
+from jaxrl.spaces.distributions import pick
 from jaxrl.types import Discrete, PyTree
 
 _HIDDEN, _BATCH, _RATE = (64, 64), 256, 3e-3

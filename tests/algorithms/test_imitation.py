@@ -12,7 +12,7 @@ import jaxrl
 from jaxrl.algorithms import dilo, recoil
 from jaxrl.data import Episodes, mix
 from jaxrl.networks import to_state_dict
-from jaxrl.networks.distributions import ClippedNormal
+from jaxrl.spaces.distributions import ClippedNormal
 from tests.datasets import counter, random_episodes
 from tests.helpers import TINY_DILO, TINY_RECOIL, assert_close, assert_identical, timeless
 

@@ -16,7 +16,7 @@ from gymnasium.vector import VectorWrapper
 import jaxrl
 from jaxrl import cli
 from jaxrl._helpers import compiling
-from jaxrl.algorithms import dqn, ppo, sac
+from jaxrl.algorithms import dqn, ppo, sac, tuning
 from jaxrl.envs import TimeLimit
 from jaxrl.envs.host.opening import open_envs
 from jaxrl.experiment.engine import driver, setups
@@ -406,3 +406,12 @@ def test_it_trains_in_64_bit_mode():
     with jax.enable_x64(True):
         run = train(env=Nested, config=TINY.replace(n_step=2, replay="prioritized"), steps=20)
     assert np.isfinite(run.latest[0]["training/train_loss_mean"])
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_settings_when_its_env_gains_tuned_ones(tmp_path, monkeypatch):
+    options = {"env": "FrozenLake-v1", "out": tmp_path, "eval_episodes": 0, "progress": False}
+    before = jaxrl.train(dqn, steps=70, **options)
+    monkeypatch.setitem(tuning._DQN, "FrozenLake-v1", (9, {"num_envs": 2}, {"hidden": (3,)}))
+    after = jaxrl.train(dqn, steps=80, **options)
+    assert (after.steps, after.config) == (80, before.config)

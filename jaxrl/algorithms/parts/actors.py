@@ -8,9 +8,9 @@ from jax.scipy.stats import norm
 
 from jaxrl.algorithms.parts import actions
 from jaxrl.algorithms.parts.observations import Normalizer, normalized
-from jaxrl.networks.distributions import Certain, ClippedNormal, allowed, from_unit
 from jaxrl.networks.function import Function
-from jaxrl.types import Box, Distribution, Policy, PyTree, Spec, TimeStep, Transition
+from jaxrl.spaces.distributions import allowed
+from jaxrl.types import Distribution, Policy, PyTree, Spec, TimeStep, Transition
 
 _LOG_STD_RANGE = -5.0, 2.0
 
@@ -32,35 +32,20 @@ class ActorPolicy(Policy):
     squash: bool = struct.field(pytree_node=False, default=True)
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
-        outputs, space = self.actor(normalized(self, timestep.observation)), self.spec.action
-        if not isinstance(space, Box):
-            temperature = actions.temperature_of(self.explore, 1.0)
-            return actions.distribution(space, outputs, timestep.mask, temperature)
-        mean = jnp.tanh(outputs) if self.squash else outputs
-        if self.explore and self.log_std is not None:
-            return normal(space, mean, self.log_std)
-        return Certain(from_unit(space, shaped(space, mean)), space)
-
-
-def shaped(space: Box, flat: jax.Array) -> jax.Array:
-    """A network's outputs in the shape of actions."""
-    return flat.reshape(*flat.shape[:-1], *space.shape)
-
-
-def normal(space: Box, mean: jax.Array, log_std: jax.Array) -> ClippedNormal:
-    """The distribution around a network's outputs, given one spread for all rows."""
-    mean, log_std = jnp.broadcast_arrays(mean, log_std)
-    return ClippedNormal(shaped(space, mean), shaped(space, log_std), space)
+        outputs = self.actor(normalized(self, timestep.observation))
+        log_std = self.log_std if self.explore else None
+        temperature = actions.temperature_of(self.explore, 1.0)
+        found: Distribution = self.spec.action._distribution(
+            outputs, timestep.mask, log_std, temperature, squash=self.squash
+        )
+        return found
 
 
 def with_spread(spec: Spec, weights: PyTree) -> PyTree:
     """The first parameters of an actor: its `network`'s, and for continuous actions `log_std`."""
-    if not isinstance(spec.action, Box):
+    if not (size := spec.action._spread_size):
         return {"network": weights}
-    return {
-        "network": weights,
-        "log_std": jnp.zeros(actions.action_size(spec.action), jnp.float32),
-    }
+    return {"network": weights, "log_std": jnp.zeros(size, jnp.float32)}
 
 
 def log_std(params: PyTree) -> jax.Array | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.data import Window
 from jaxrl.spaces import check_structure
-from jaxrl.types import Discrete, Spec, Transition
+from jaxrl.types import Spec, Transition
 
 
 def check_transitions(spec: Spec, batch: Any, *, needs: Collection[str]) -> Transition:
@@ -36,8 +36,8 @@ def check_rows(name: str, spec: Spec, batch: Any, needs: Collection[str]) -> Tra
     agents = (*rows, *spec.agent_shape)
     shapes = dict.fromkeys(["reward", "terminated", "truncated", "discount", "weight"], rows)
     shapes["action"] = (*agents, *spec.action.shape)
-    if isinstance(spec.action, Discrete):
-        shapes["mask"] = shapes["next_mask"] = (*agents, spec.action.n)
+    if size := spec.action._mask_size:
+        shapes["mask"] = shapes["next_mask"] = (*agents, size)
 
     _check_shapes(name, spec, batch, agents, shapes)
     arrays: Transition = _as_arrays(name, spec, batch)
@@ -56,8 +56,8 @@ def check_windows(spec: Spec, batch: Any, *, needs: Collection[str] = ()) -> Win
 
     shapes = dict.fromkeys(["reward", "return_to_go", "timestep", "has_next"], steps)
     shapes["action"] = (*steps, *spec.action.shape)
-    if isinstance(spec.action, Discrete):
-        shapes["mask"] = (*steps, spec.action.n)
+    if size := spec.action._mask_size:
+        shapes["mask"] = (*steps, size)
     _check_shapes("batch", spec, batch, steps, shapes)
     arrays: Window = _as_arrays("batch", spec, batch)
     return arrays.replace(valid=arrays.valid.astype(bool))
@@ -100,7 +100,7 @@ def _check_shapes(
 def _as_arrays(name: str, spec: Spec, batch: Any) -> Any:
     arrays = jax.tree.map(jnp.asarray, batch)
     is_float = arrays.action is not None and jnp.issubdtype(arrays.action.dtype, jnp.floating)
-    if isinstance(spec.action, Discrete) and is_float:
+    if spec.action._is_one_hot and is_float:
         raise TypeError(f"{name}.action must hold integers, got {arrays.action.dtype}")
     return arrays
 

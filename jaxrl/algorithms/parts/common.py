@@ -7,7 +7,7 @@ from typing import Any
 
 from flax import linen as nn
 
-from jaxrl._helpers.checks import nearest
+from jaxrl._helpers.checks import check_size, nearest
 from jaxrl.settings import setting
 
 
@@ -23,6 +23,15 @@ def _check_optimizer(name: str, value: Any) -> None:
 def _check_network(name: str, value: Any) -> None:
     if not isinstance(value, nn.Module):
         raise TypeError(f"{name} must be a flax.linen.Module instance, got {value!r}")
+
+
+def check_convolutions(name: str, value: Any) -> None:
+    """Checks the layers of a `CNN`."""
+    for layer in value:
+        if not isinstance(layer, tuple) or len(layer) != 3:
+            raise TypeError(f"{name} must be like ((16, 3, 1),), with three numbers for each layer")
+        for size in layer:
+            check_size(name, size)
 
 
 def check_loss(name: str, value: Any) -> None:
@@ -104,6 +113,11 @@ replay = _shared(
     static=True,
 )
 n_step = _shared("How many steps of reward a target sums before it bootstraps.", low=1, static=True)
+frame_stack = _shared(
+    "If each observation is a stack of this many frames, replay keeps each frame only once.",
+    low=1,
+    static=True,
+)
 priority_exponent = _shared("Prioritised odds are absolute errors to this power.", low=0, high=1)
 priority_correction = _shared("The first exponent of the weights that undo them.", low=0, high=1)
 priority_updates = _shared("Over how many updates that exponent rises to 1.", low=1)

@@ -42,6 +42,19 @@ def network(
     if (module := getattr(config, name, None)) is None:
         head, dtype = default(config.hidden, outputs), compute_dtype(config)
         module = with_encoder(head.clone(dtype=dtype) if dtype else head, spaces, dtype)
+    return function(config, name, module, params, spaces, outputs, types)
+
+
+def function(
+    config: Any,
+    name: str,
+    module: nn.Module,
+    params: PyTree,
+    spaces: PyTree,
+    outputs: int,
+    types: FeatureTypes | None = None,
+) -> Function:
+    """Like `network`, for a module that is already chosen."""
     demand = f"{name} must give {_MEANINGS.get(name, 'one value per row')}"
     scale = getattr(config, "scale_observations", False)
     spaces = as_read(spaces, getattr(config, "divide_bytes", None))

@@ -14,7 +14,7 @@ from jaxrl.data.episodes import check_episodes
 from jaxrl.networks import calling
 from jaxrl.networks.cnn import has_image
 from jaxrl.networks.feature_types import FeatureTypes
-from jaxrl.spaces import check_spec
+from jaxrl.spaces import Space, check_spec
 from jaxrl.types import Box, Discrete, Features, PyTree, Spec, Transition
 
 
@@ -24,13 +24,14 @@ class Normalizer(struct.PyTreeNode):
     Each entry of a Box has its `mean` subtracted, and is divided by its `std`. Images are left to
     the network, and Discrete observations become one-hot: they have a scalar 0 and 1 here. So have
     a table's features, which `fit` gives a type each. All other uint8 is left to the network too,
-    unless `divide_bytes` is False.
+    unless `divide_bytes` is False. Standardised entries are kept within ± any `limit`.
     """
 
     mean: PyTree
     std: PyTree
     types: FeatureTypes | None = None
     divide_bytes: bool | None = struct.field(pytree_node=False, default=None)
+    limit: jax.Array | None = None
 
     @classmethod
     def neutral(cls, spec: Spec, divide_bytes: bool | None = None) -> Self:
@@ -114,7 +115,10 @@ def batched(
     encoded, leading = calling.inputs(spaces, observation, scale=False, types=normalizer.types)
 
     def scaled(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
-        return (x.astype(jnp.float32) - mean[None]) / std[None] if _is_scaled(space) else x
+        if not _is_scaled(space):
+            return x
+        x, limit = (x.astype(jnp.float32) - mean[None]) / std[None], normalizer.limit
+        return x if limit is None else jnp.clip(x, -limit, limit)
 
     return jax.tree.map(scaled, spaces, encoded, normalizer.mean, normalizer.std), leading
 
@@ -163,7 +167,7 @@ def with_feature_types(state: Any, data: Episodes) -> Any:
     return state.replace(features=feature_typing.fit(state.spec, data))
 
 
-def _is_scaled(space: Box | Discrete) -> bool:
-    if isinstance(space, Discrete | Features):
+def _is_scaled(space: Space) -> bool:
+    if space._is_one_hot or isinstance(space, Features):
         return False
     return space.dtype != np.uint8 and not has_image(space)

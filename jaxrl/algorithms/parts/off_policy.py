@@ -12,6 +12,7 @@ from jaxrl.algorithms.parts.batches import per_row
 from jaxrl.data import (
     DecisionSampler,
     Episodes,
+    FrameBuffer,
     NStepBuffer,
     PrioritizedBuffer,
     RecentBuffer,
@@ -72,8 +73,10 @@ def buffer(config: Any, spec: Spec) -> Buffer:
     rows = ReplayBuffer(config.buffer_size, config.batch_size)
     if config.n_step > 1:
         rows = NStepBuffer(config.buffer_size, config.batch_size, config.n_step, config.discount)
-    if config.replay == "uniform":
-        return rows
-    return PrioritizedBuffer(
-        rows, config.priority_exponent, config.priority_correction, config.priority_updates
-    )
+    drawn: ReplayBuffer | PrioritizedBuffer = rows
+    if config.replay == "prioritized":
+        drawn = PrioritizedBuffer(
+            rows, config.priority_exponent, config.priority_correction, config.priority_updates
+        )
+    stack = getattr(config, "frame_stack", None)
+    return drawn if stack is None else FrameBuffer(drawn, stack)

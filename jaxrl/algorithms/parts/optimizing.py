@@ -86,8 +86,17 @@ def step(state: Any, grads: PyTree, rate: Any, **options: Any) -> Any:
     return state.replace(params=params, optimizer_state=optimizer_state)
 
 
-def steps(state: Any, loss: Callable[..., Any], each: PyTree, rate: Any) -> tuple[Any, Metrics]:
+def steps(
+    state: Any,
+    loss: Callable[..., Any],
+    each: PyTree,
+    rate: Any,
+    until: Callable[[Metrics], jax.Array] | None = None,
+) -> tuple[Any, Metrics]:
     """Steps `state.params` down `loss(params, row)` for each row of `each`, in a scan.
+
+    From the first row whose metrics satisfy `until`, nothing changes, and the added metric
+    `stopped_share` is 1.
 
     Returns:
         The state, and the metrics that the loss returns after its value, stacked.
@@ -99,7 +108,18 @@ def steps(state: Any, loss: Callable[..., Any], each: PyTree, rate: Any) -> tupl
         now = step(state.replace(params=learned[0], optimizer_state=learned[1]), grads, rate)
         return (now.params, now.optimizer_state), metrics
 
-    learned, metrics = jax.lax.scan(one, join((state.params, state.optimizer_state)), each)
+    def one_unless_stopped(carry: Any, row: PyTree) -> tuple[Any, Metrics]:
+        assert until is not None
+        learned, metrics = one(carry[0], row)
+        stopped = carry[1] | until(metrics)
+        learned = jax.tree.map(functools.partial(jnp.where, stopped), carry[0], learned)
+        return (learned, stopped), metrics | {"stopped_share": stopped.astype(jnp.float32)}
+
+    learned = join((state.params, state.optimizer_state))
+    if until is None:
+        learned, metrics = jax.lax.scan(one, learned, each)
+    else:
+        (learned, _), metrics = jax.lax.scan(one_unless_stopped, (learned, jnp.bool_(False)), each)
     params, optimizer_state = split(learned)
     return state.replace(params=params, optimizer_state=optimizer_state), metrics
 

@@ -8,15 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl._helpers import draws
-from jaxrl.networks.distributions import Categorical, Certain, SquashedNormal, allowed, pick
+from jaxrl.spaces.distributions import Categorical, Certain, SquashedNormal, allowed, best, pick
 from jaxrl.types import Box, Discrete, Distribution, Policy, PyTree, Spec, TimeStep
-
-
-def best(values: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """The index of the best legal action, or of the best of all if none is; the first on a tie."""
-    if mask is not None:
-        values = jnp.where(allowed(mask), values, -jnp.inf)
-    return jnp.argmax(values, axis=-1)
 
 
 def softened(values: jax.Array, mask: jax.Array | None, temperature: Any) -> jax.Array:

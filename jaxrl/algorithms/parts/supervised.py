@@ -12,15 +12,14 @@ from flax import linen as nn
 
 from jaxrl._helpers import sharding
 from jaxrl.algorithms.parts import networks, optimizing
-from jaxrl.algorithms.parts.actions import encode_action
 from jaxrl.algorithms.parts.observations import batched, blank_inputs
 from jaxrl.data import Window
 from jaxrl.data.steps import where
 from jaxrl.networks import Encoder, calling
 from jaxrl.networks.cnn import CNN, has_image
-from jaxrl.networks.distributions import allowed
 from jaxrl.networks.mlp import flatten
-from jaxrl.types import Box, Discrete, PyTree, Spec
+from jaxrl.spaces import Space
+from jaxrl.types import Box, PyTree, Spec
 
 
 def init_encoder(key: jax.Array, spec: Spec, config: Any) -> PyTree:
@@ -52,13 +51,15 @@ def entries(state: Any, observation: PyTree) -> jax.Array:
     return jnp.concatenate([flatten(x) for x in jax.tree.leaves(inputs)], 1).reshape(*leading, -1)
 
 
-def cleaned(space: Box | Discrete, batch: Window) -> Window:
+def cleaned(space: Space, batch: Window) -> Window:
     """Puts zeros in the padding, so that nothing there, not even NaN, can reach a gradient.
 
     An action that was taken against its mask counts as legal, or its loss would be infinite.
     """
     if batch.mask is not None:
-        batch = batch.replace(mask=allowed(batch.mask) | (encode_action(space, batch.action) > 0))
+        batch = batch.replace(
+            mask=space._allowed(batch.mask.astype(bool)) | space._taken(batch.action)
+        )
     return jax.tree.map(lambda x: where(batch.valid, x, 0), batch)
 
 
@@ -68,7 +69,7 @@ def _encoder(spec: Spec, config: Any) -> nn.Module | None:
 
 
 def action_losses(
-    space: Box | Discrete, predicted: jax.Array, target: jax.Array
+    space: Space, predicted: jax.Array, target: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Each action's loss and error: cross-entropy and a miss, or both the mean squared error."""
     if isinstance(space, Box):

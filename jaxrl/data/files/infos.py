@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.data import columns
-from jaxrl.types import Box, Discrete
+from jaxrl.spaces import Space
 
 _LOG_PROBS = ("log_prob", "log_probs", "action_log_prob", "action_log_probs")
 _PROBABILITIES = ("propensity", "action_probability", "action_prob")
@@ -21,7 +21,7 @@ class Reports:
         doubts: Why an entry that every episode has was left out.
     """
 
-    def __init__(self, space: Box | Discrete) -> None:
+    def __init__(self, space: Space) -> None:
         self._space, self._episodes = space, 0
         self._found: dict[str, list[Any]] = collections.defaultdict(list)
         self.unread: set[str] = set()
@@ -30,7 +30,7 @@ class Reports:
     def add(self, infos: Mapping[str, Any], steps: int) -> None:
         """Takes an episode's. They have a row for each step, and as a rule the reset's before."""
         self._episodes += 1
-        width = self._space.n if isinstance(self._space, Discrete) else None
+        width = self._space._mask_size or None
         for key, value in infos.items():
             self.unread.add(f"infos[{key!r}]")
             if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
@@ -55,17 +55,14 @@ class Reports:
             following = np.concatenate([x[1:] for x in found["action_mask"]])
         else:
             return {}
-        assert isinstance(self._space, Discrete)
-        if (
-            row := columns.first(~mask[np.arange(len(mask)), action - self._space.start])
-        ) is not None:
+        if (row := columns.first(self._space._taken(action) & ~mask)) is not None:
             self.doubts.append(
                 f"infos[{keys[0]!r}] forbids the action that was taken at row {row}, so the masks "
                 "are left out"
             )
             return {}
         self.unread -= {f"infos[{key!r}]" for key in keys}
-        return {"mask": mask, "next_mask": following | ~following.any(axis=1, keepdims=True)}
+        return {"mask": mask, "next_mask": self._space._allowed(following)}
 
     def _log_probs(self, found: dict[str, list[Any]]) -> dict[str, Any]:
         for key in filter(found.__contains__, (*_LOG_PROBS, *_PROBABILITIES)):

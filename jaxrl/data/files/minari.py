@@ -14,7 +14,7 @@ from jaxrl.data.episodes import Episodes, build
 from jaxrl.data.files import fields, hdf5, infos, memory
 from jaxrl.data.files.writers.minari import datasets_folder
 from jaxrl.data.summaries import counted
-from jaxrl.envs.host import reading
+from jaxrl.envs.host import translating
 from jaxrl.types import PyTree, Spec, Transition
 
 ID = re.compile(r"(\w[\w-]*/)*[\w-]+-v\d+")
@@ -70,7 +70,7 @@ def read(dataset: Dataset) -> Episodes:
     texts: list[str] = []
     observation_space = _without_text(storage.observation_space, "observations", texts)
     try:
-        spec = reading.spec_of(observation_space, storage.action_space, "its ")
+        spec = translating.spec_of(observation_space, storage.action_space, "its ")
     except TypeError as error:
         raise ValueError(str(error).partition(";")[0]) from None
     spaces = {"observations": spec.observation, "actions": spec.action}
@@ -114,11 +114,11 @@ def _without_text(space: Any, name: str, texts: list[str]) -> Any:
     """A gymnasium space without the parts that are text, whose names are added to `texts`."""
     from gymnasium import spaces
 
-    if not (parts := _parts(space)) or _is_text(space):
+    if not (parts := _parts(space)) or translating.is_text(space):
         return space
     kept = {}
     for key, part in parts.items():
-        if _is_text(part):
+        if translating.is_text(part):
             texts.append(f"{name}[{key!r}]")
         else:
             kept[key] = _without_text(part, f"{name}[{key!r}]", texts)
@@ -129,20 +129,15 @@ def _kept(observations: Any, space: Any) -> Any:
     """The observations, without the parts that `_without_text` leaves out."""
     if not (parts := _parts(space)):
         return observations
-    kept = {key: _kept(observations[key], x) for key, x in parts.items() if not _is_text(x)}
+    kept = {
+        key: _kept(observations[key], x) for key, x in parts.items() if not translating.is_text(x)
+    }
     return kept if isinstance(observations, dict) else tuple(kept.values())
 
 
 def _parts(space: Any) -> dict[Any, Any]:
     parts = getattr(space, "spaces", {})
     return dict(parts if isinstance(parts, dict) else enumerate(parts))
-
-
-def _is_text(space: Any) -> bool:
-    from gymnasium import spaces
-
-    parts = _parts(space).values()
-    return all(map(_is_text, parts)) if parts else isinstance(space, spaces.Text)
 
 
 def _present(folder: pathlib.Path) -> int:
@@ -154,7 +149,7 @@ def _present(folder: pathlib.Path) -> int:
 
 
 def _episode(stored: dict[str, Any], spec: Spec) -> dict[str, Any]:
-    read = fields.checked(_KEYS, stored)
+    read = fields.checked(_KEYS, stored | {"actions": spec.action._packed(stored["actions"])})
     observations, steps = columns.read("observations", stored["observations"]), len(read["reward"])
     if not steps or columns.count(observations) != steps + 1:
         raise ValueError(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl._helpers.alerts import Alerts
-from jaxrl.spaces import Box, Discrete, check_within
+from jaxrl.spaces import Box, Space, check_within
 from jaxrl.types import PyTree
 
 
@@ -23,7 +23,7 @@ def read(
         values: Arrays, lists or numbers, in containers like those of `space`.
         leading: The axes that each value has before the space's own, or None for any.
     """
-    if isinstance(space, Box | Discrete):
+    if isinstance(space, Space):
         return _leaf(name, space, values, leading)
     if type(space) not in (dict, tuple):  # A functional env may have any kind of pytree.
         return jax.tree.map(lambda own, *parts: _leaf(name, own, parts, leading), space, *values)
@@ -43,7 +43,7 @@ def array(name: str, values: Sequence[Any], shape: tuple[int, ...], dtype: Any) 
 
 
 def _leaf(
-    name: str, space: Box | Discrete, values: Sequence[Any], leading: tuple[int, ...] | None
+    name: str, space: Space, values: Sequence[Any], leading: tuple[int, ...] | None
 ) -> NDArray[Any]:
     is_float = space.dtype.kind == "f"
     given = _numbers(name, values, space.dtype if is_float else None)

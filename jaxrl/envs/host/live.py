@@ -15,7 +15,8 @@ from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.trees import take
 from jaxrl.envs.host.conventions import has_workers
 from jaxrl.envs.host.faults import call_env, raised_by_env
-from jaxrl.envs.host.reading import Reader, check_playable
+from jaxrl.envs.host.infos import InfoReader
+from jaxrl.envs.host.reading import Reader
 from jaxrl.types import PyTree, Spec, TimeStep
 
 
@@ -28,6 +29,7 @@ class Outcome(NamedTuple):
         first: Where `shown` starts an episode.
         real: Where the step was a transition, and not just a reset. None if all were.
         returns: The returns that the envs report for the episodes that ended, and NaN elsewhere.
+        info: What the envs' `InfoReader` read, if they have one.
     """
 
     after: TimeStep
@@ -35,6 +37,7 @@ class Outcome(NamedTuple):
     first: NDArray[np.bool_]
     real: NDArray[np.bool_] | None = None
     returns: Any = np.float32(np.nan)
+    info: Any = None
 
 
 class HostEnvs(abc.ABC):
@@ -44,6 +47,7 @@ class HostEnvs(abc.ABC):
 
     Attributes:
         has_ended: Whether `finish` has seen an episode end.
+        info: What reads each step's `info`. By default none does.
     """
 
     _reader: Reader
@@ -51,6 +55,7 @@ class HostEnvs(abc.ABC):
     def __init__(self, members: Sequence[Any], num_envs: int, owned: bool) -> None:
         self.members, self.num_envs, self._owned = members, num_envs, owned
         self.has_ended = False
+        self.info: InfoReader | None = None
         self._begun: tuple[int, TimeStep] | None = None
 
     @property
@@ -67,6 +72,10 @@ class HostEnvs(abc.ABC):
     @property
     def alert(self) -> Alerts:
         return self._reader.alert
+
+    @property
+    def left_out(self) -> list[str]:
+        return self._reader.left_out
 
     def follow(self, spec: Spec) -> None:
         """See `Reader.follow`."""
@@ -166,16 +175,17 @@ class SingleEnvs(HostEnvs):
     def _step(self, envs: Sequence[Any], actions: NDArray[Any]) -> Outcome:
         pairs = zip(envs, self._reader.actions(actions), strict=True)
         results = [call_env(env.step, action) for env, action in pairs]
-        check_playable(after := self._reader.step(envs, results))
-        if not np.count_nonzero(ended := after.terminated | after.truncated):
-            return Outcome(after, after, ended)
-        returns = self._reader.returns([result[4] for result in results], ended)
-        return Outcome(after, after, ended, returns=returns)
+        self._reader.check_playable(after := self._reader.step(envs, results))
+        ended, infos = after.terminated | after.truncated, [result[4] for result in results]
+        info = self.info and self.info.read(infos, ended, is_vector=False)
+        if not np.count_nonzero(ended):
+            return Outcome(after, after, ended, info=info)
+        return Outcome(after, after, ended, None, self._reader.returns(infos, ended), info)
 
     def _reset(self, seeds: dict[int, int | None]) -> TimeStep:
         envs = [self.members[i] for i in seeds]
         results = [call_env(self.members[i].reset, seed=seed) for i, seed in seeds.items()]
-        check_playable(shown := self._reader.reset(envs, results))
+        self._reader.check_playable(shown := self._reader.reset(envs, results))
         return shown
 
 
@@ -211,6 +221,8 @@ class VectorEnvs(HostEnvs):
             self._conclude = self._after_next_step
 
     def apart(self) -> HostEnvs:
+        if self._singles:
+            self._singles.info = self.info
         return self._singles or self
 
     @functools.cached_property
@@ -225,7 +237,7 @@ class VectorEnvs(HostEnvs):
         return SingleEnvs(self._env.envs, reader, owned=False)
 
     def reset(self, seed: int | None, count: int | None = None) -> TimeStep:
-        check_playable(shown := self._reset(seed=seed))
+        self._reader.check_playable(shown := self._reset(seed=seed))
         self._ended = np.zeros(self.num_envs, bool)
         return shown
 
@@ -243,7 +255,9 @@ class VectorEnvs(HostEnvs):
             outcome = Outcome(after, after, ended)  # No step follows, so none needs a reset.
         else:
             outcome = self._conclude(after, ended, result[4])
-        check_playable(outcome.shown)
+        self._reader.check_playable(outcome.shown)
+        if self.info:
+            outcome = outcome._replace(info=self.info.read([result[4]], ended, is_vector=True))
         if not ended.any():
             return outcome
         return outcome._replace(returns=self._reader.returns([result[4]], ended))

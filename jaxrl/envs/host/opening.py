@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxrl._helpers.limits import check_host_envs
 from jaxrl.envs import registry
+from jaxrl.envs.host import atari
 from jaxrl.envs.host.conventions import has_workers
 from jaxrl.envs.host.faults import call_env, raised_by_env
 from jaxrl.envs.host.live import HostEnvs, SingleEnvs, VectorEnvs, close_all
@@ -87,6 +88,14 @@ def spec_of(env: Any) -> Spec:
         return registry.resolve(env).spec
     with open_envs(env) as envs:
         return envs.spec
+
+
+def for_policy(env: Any, policy: Any) -> Any:
+    """The env; but a raw Atari game's id gets the preprocessing that the policy learned on."""
+    seen = getattr(getattr(policy, "spec", None), "observation", None)
+    if isinstance(env, str) and getattr(seen, "shape", None) == atari.SHAPE:
+        return atari.preprocessed_id(env) or env
+    return env
 
 
 def origin_of(env: Any) -> str | None:

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl._helpers.alerts import Alerts
-from jaxrl.envs.host import arrays, conventions
-from jaxrl.types import Box, Discrete, PyTree, Spec, TimeStep
+from jaxrl._helpers.trees import take
+from jaxrl.envs.host import arrays, conventions, translating
+from jaxrl.types import Box, PyTree, Spec, TimeStep
 
 MASK = "action_mask"
 
@@ -47,6 +48,7 @@ class Reader:
     Attributes:
         spec: The env's spaces.
         knows_masks: Whether `spec.masked` is settled. Masks in `info` show only at the first reset.
+        left_out: The parts of the observation that are text.
         insists_on_finite: Whether a NaN to act on is an error, and not a warning.
         alert: Warns once of each topic.
     """
@@ -60,22 +62,26 @@ class Reader:
         takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
         if not takes_seed or type(action).__module__.partition(".")[0] == "gym":
             raise TypeError(_OLD_API)
-        self.spec = spec_of(observation, action, "env.")
-        self._action_dtype, self._own_actions = action.dtype, self.spec.action
+        self.spec = translating.spec_of(observation, action, "env.")
+        self.left_out = translating.text_parts(observation, "observation")
+        self._given_actions, self._own_actions = action, self.spec.action
         self._leading = () if rows is None else (rows,)
         self.alert = Alerts()
 
         space, parts = self.spec.action, self.spec.observation
         self._masks_observed = self._masks_asked = False
-        if isinstance(space, Discrete):
+        if space._mask_size:
             part = parts.get(MASK) if isinstance(parts, dict) else None
-            self._masks_observed = isinstance(part, Box) and part.shape == (space.n,)
+            self._masks_observed = isinstance(part, Box) and part.shape == (space._mask_size,)
             self._masks_asked = not self._masks_observed and conventions.has_mask_method(env)
             masked = self._masks_observed or self._masks_asked
             self.spec = dataclasses.replace(self.spec, masked=masked)
-        elif not space.bounded.all() and (inner := conventions.clipped_to(env)) is not None:
-            self.spec = dataclasses.replace(self.spec, action=_action_space("env", inner))
-        self.knows_masks = self.spec.masked or not isinstance(space, Discrete)
+        elif isinstance(space, Box) and not space.bounded.all():
+            inner = conventions.clipped_to(env) or action
+            self.spec = dataclasses.replace(
+                self.spec, action=translating.action_space("env", inner)
+            )
+        self.knows_masks = self.spec.masked or not space._mask_size
         self._was_reset = self._has_missed_report = self.insists_on_finite = False
         self._expects_reports = conventions.records_returns(env)
 
@@ -83,7 +89,7 @@ class Reader:
         """Reads the env as a run that has this spec does, which takes no reset to find out."""
         if spec.action == self._own_actions:
             self.spec = dataclasses.replace(self.spec, action=spec.action)
-        if not isinstance(self.spec.action, Discrete):
+        if not self.spec.action._mask_size:
             return
         if self.spec.masked and not spec.masked:
             self.alert("masks", _MASKS_IGNORED)
@@ -96,7 +102,7 @@ class Reader:
                 raise TypeError(_OLD_API)
             if not isinstance(result[1], Mapping):
                 raise TypeError(f"the env's info must be a dict, got {type(result[1]).__name__}")
-        if not self._was_reset and isinstance(self.spec.action, Discrete):
+        if not self._was_reset and self.spec.action._mask_size:
             self._settle_masks(MASK in results[0][1])
         self._was_reset = True
         zero = np.zeros(self._leading)
@@ -156,7 +162,7 @@ class Reader:
     ) -> NDArray[np.bool_] | None:
         """Reads the masks that go with observations. Where none is given, no action is legal."""
         space = self.spec.action
-        if not isinstance(space, Discrete):
+        if not space._mask_size:
             return None
         is_given = any(MASK in info for info in infos)
         if not self.spec.masked:
@@ -165,11 +171,30 @@ class Reader:
             return None
         if self._masks_observed and not is_given:
             return np.asarray(observation[MASK] != 0)
-        shape = (*self._leading, space.n)
-        masks = [info[MASK] if MASK in info else np.zeros(shape) for info in infos]
-        if getattr(masks[0], "dtype", None) == np.object_:  # A vector env's form for lists.
-            masks = [[np.zeros(space.n) if row is None else row for row in m] for m in masks]
+        shape = (*self._leading, space._mask_size)
+        masks = [self._flat_mask(info[MASK]) if MASK in info else np.zeros(shape) for info in infos]
         return arrays.array("the env's action mask", masks, shape, bool)
+
+    def check_playable(self, shown: TimeStep) -> None:
+        """Refuses a mask that allows no action, or no choice of a part, in mid-episode."""
+        if shown.mask is None:
+            return
+        is_open = (self.spec.action._allowed(shown.mask) == shown.mask).all(axis=-1)
+        if not np.all(is_open | shown.terminated | shown.truncated):
+            raise ValueError(
+                "the env's action mask is missing or allows no action, but its episode goes on"
+            )
+
+    def _flat_mask(self, given: Any) -> Any:
+        """One env's mask as a vector; or a vector env's as a row for each, in whatever form."""
+        space = self.spec.action
+        if not self._leading:
+            return space._flat_mask(given)
+        if isinstance(given, np.ndarray) and given.dtype != np.object_ and given.ndim == 2:
+            return given
+        if isinstance(given, Mapping):
+            given = [take(dict(given), i) for i in range(*self._leading)]
+        return [np.zeros(space._mask_size) if x is None else space._flat_mask(x) for x in given]
 
     def _settle_masks(self, is_in_info: bool) -> None:
         masked = is_in_info or (self.spec.masked and (self._masks_asked or self._masks_observed))
@@ -183,25 +208,10 @@ class Reader:
 
     def actions(self, actions: NDArray[Any]) -> Any:
         """Actions, along a leading axis, as the envs expect them."""
-        if isinstance(self.spec.action, Discrete) and not self._leading:
-            return actions.tolist()
-        return np.array(actions, self._action_dtype)
-
-
-def spec_of(observation: Any, action: Any, owner: str) -> Spec:
-    """Converts gymnasium's spaces. An error puts `owner` before their names."""
-    spaces = _observation_space(f"{owner}observation_space", observation)
-    return Spec(spaces, _action_space(f"{owner}action_space", action))
-
-
-def check_playable(shown: TimeStep) -> None:
-    """Refuses a mask that allows no action, unless the episode is over."""
-    if shown.mask is None:
-        return
-    if not np.all(shown.mask.any(axis=-1) | shown.terminated | shown.truncated):
-        raise ValueError(
-            "the env's action mask is missing or allows no action, but its episode goes on"
-        )
+        space = self.spec.action
+        if self._leading:
+            return translating.as_given(self._given_actions, space._unpacked(actions))
+        return [translating.as_given(self._given_actions, space._unpacked(x)) for x in actions]
 
 
 def _with_mask(info: Any, env: Any, terminated: Any) -> Any:
@@ -209,51 +219,3 @@ def _with_mask(info: Any, env: Any, terminated: Any) -> Any:
     if MASK in info or (terminated.ndim == 0 and terminated):
         return info
     return {MASK: conventions.ask_for_mask(env)}
-
-
-def _observation_space(name: str, space: Any) -> PyTree:
-    from gymnasium import spaces
-
-    if isinstance(space, spaces.Dict) and space.spaces:
-        return {key: _observation_space(f"{name}[{key!r}]", s) for key, s in space.items()}
-    if isinstance(space, spaces.Tuple) and space.spaces:
-        return tuple(_observation_space(f"{name}[{i}]", s) for i, s in enumerate(space))
-    if isinstance(space, spaces.Discrete):
-        return Discrete(int(space.n), int(space.start))
-    if isinstance(space, spaces.MultiBinary):
-        return Box(0, 1, space.shape, np.int8)
-    if isinstance(space, spaces.Box):
-        with np.errstate(over="ignore"):
-            return Box(space.low, space.high, space.shape, _narrowed(space))
-    raise TypeError(
-        f"{name} is {space!r}, but only Box, Discrete and MultiBinary spaces, and Dicts and "
-        "Tuples of them, are supported; convert it with gymnasium.wrappers.FlattenObservation or "
-        "TransformObservation, or drop it with FilterObservation"
-    )
-
-
-def _action_space(name: str, space: Any) -> Box | Discrete:
-    from gymnasium import spaces
-
-    if isinstance(space, spaces.Discrete):
-        return Discrete(int(space.n), int(space.start))
-    if isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            low, high = space.low.astype(np.float32), space.high.astype(np.float32)
-        # Rounded inwards, so that a float32 action at a bound is within float64 bounds too.
-        low = np.where(low < space.low, np.nextafter(low, high), low)
-        high = np.where(high > space.high, np.nextafter(high, low), high)
-        return Box(low, high, space.shape)
-    raise TypeError(
-        f"{name} is {space!r}, but only Discrete and a Box of floats are supported; "
-        "offer one of those through gymnasium.wrappers.TransformAction"
-    )
-
-
-def _narrowed(space: Any) -> Any:
-    """A dtype of at most 32 bits for a Box."""
-    if space.dtype.itemsize <= 4:
-        return space.dtype
-    widest = np.iinfo(np.int32)
-    fits = (space.low >= widest.min).all() and (space.high <= widest.max).all()
-    return np.int32 if fits and space.dtype.kind in "iu" else np.float32

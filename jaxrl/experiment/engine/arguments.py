@@ -9,6 +9,7 @@ from typing import Any
 from jaxrl._helpers.checks import INT32_MAX, check_choice, check_size
 from jaxrl._helpers.limits import LIMITS
 from jaxrl.data import Episodes
+from jaxrl.envs.infos import checked_keys
 from jaxrl.experiment.engine import inheritance
 from jaxrl.experiment.engine.scoring import Evaluator, check_target_returns
 from jaxrl.experiment.run import Run
@@ -47,6 +48,7 @@ class Arguments:
     eval_episodes: int
     eval_env: Any
     eval_max_steps: int
+    info_keys: Sequence[str]
     target_returns: Sequence[float]
     evaluators: Mapping[str, Evaluator] | None
     callbacks: Sequence[Callable[[Run], Any]]
@@ -89,7 +91,9 @@ def checked(call: Arguments) -> Arguments:
                 "is the one to evaluate in"
             )
     sweep = {} if call.sweep is None else call.sweep
-    return call.replace(**counts, sweep=sweep, target_returns=target_returns)
+    return call.replace(
+        **counts, sweep=sweep, target_returns=target_returns, info_keys=checked_keys(call.info_keys)
+    )
 
 
 def _checked_counts(call: Arguments) -> dict[str, int]:

@@ -141,7 +141,9 @@ def evaluation_key(seed: Any, turn: Any, index: Any) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(Keys.of(seed).evaluation, turn), index)
 
 
-@functools.partial(jax.jit, static_argnames=("mesh", "policy", "episodes", "max_steps"))
+@functools.partial(
+    jax.jit, static_argnames=("mesh", "policy", "episodes", "max_steps", "info_keys")
+)
 def score(
     mesh: Mesh | None,
     policy: Callable[..., Policy],
@@ -152,6 +154,7 @@ def score(
     options: dict[str, jax.Array],
     episodes: int,
     max_steps: int,
+    info_keys: tuple[str, ...],
 ) -> Evaluation:
     """Evaluates each member's policy in a functional env, without exploration.
 
@@ -162,7 +165,9 @@ def score(
     def one(state: Any, seed: jax.Array, turn: jax.Array) -> Evaluation:
         def play(options: dict[str, jax.Array]) -> Evaluation:
             key, greedy = evaluation_key(seed, turn, 0), policy(state, explore=False, **options)
-            return evaluate(env, greedy, episodes=episodes, key=key, max_steps=max_steps)
+            return evaluate(
+                env, greedy, episodes=episodes, key=key, max_steps=max_steps, info_keys=info_keys
+            )
 
         return jax.vmap(play)(options) if options else take(play({}), None)
 

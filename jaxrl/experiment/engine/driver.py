@@ -320,6 +320,7 @@ class Driver:
             except ValueError:
                 self._best = None  # So that the corrected call can resume.
                 raise
+        entries.drop_unreported_success(new, self._history)
         self._history.extend(new)
         self._saver.write_history(self._history)
         if self._best and (self._best.rows or self._best.key in new[0]):

@@ -143,7 +143,14 @@ def _plan(call: Arguments, setup: setups.Setup, devices: Devices) -> Plan:
     if setup.arena is not None:
         layout = dataclasses.replace(devices, most_parts=1).together(len(setup.members))
         limits = call.eval_episodes, call.eval_max_steps
-        scorer = Scorer(call.algorithm.policy, setup.arena, *limits, call.target_returns, layout)
+        scorer = Scorer(
+            call.algorithm.policy,
+            setup.arena,
+            *limits,
+            call.target_returns,
+            setup.info_keys,
+            layout,
+        )
     elif call.target_returns:
         raise ValueError("target_returns needs an env to evaluate in, and eval_episodes above 0")
     return Plan(
@@ -195,7 +202,10 @@ def _check_best(best: Best, runners: Runners, plan: Plan) -> None:
     keys = list(entries.training(jax.tree.map(lambda _: 0.0, shapes)))
     if plan.scorer:
         blank = np.zeros((len(plan.scorer.target_returns) or 1, 1))
-        keys += entries.evaluation(Evaluation(blank, blank, blank), plan.scorer.target_returns)
+        keys += entries.evaluation(
+            Evaluation(blank, blank, blank, dict.fromkeys(plan.scorer.reported_keys, blank)),
+            plan.scorer.target_returns,
+        )
     best.check(keys)
 
 

@@ -12,7 +12,9 @@ import numpy as np
 from jaxrl._helpers.checks import check_number
 from jaxrl._helpers.compiling import Compiler
 from jaxrl._helpers.trees import stack, take
+from jaxrl.envs import infos
 from jaxrl.envs.host import opening
+from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.registry import resolve
 from jaxrl.experiment.engine import compiled
@@ -36,6 +38,7 @@ class Scorer:
         episodes: How many episodes each member plays.
         max_steps: Where an episode is cut.
         target_returns: If any, the policy is asked for each of them, on the same episodes.
+        info_keys: The entries of `info` to report.
         layout: Where the members play, in a functional env.
     """
 
@@ -46,12 +49,18 @@ class Scorer:
         episodes: int,
         max_steps: int,
         target_returns: Sequence[float],
+        info_keys: tuple[str, ...],
         layout: Layout,
     ) -> None:
         self._layout, self._compiler = layout, Compiler()
         self._policy, self.episodes, self.max_steps = policy, episodes, max_steps
         self._env = env if isinstance(env, HostEnvs) else as_arrays(env)
-        self.target_returns = target_returns
+        if isinstance(env, HostEnvs):
+            env.info = InfoReader(info_keys, are_scalars=True)
+            self.reported_keys = (*info_keys, infos.SUCCESS)
+        else:
+            self.reported_keys = infos.reported_keys(env, info_keys)
+        self.target_returns, self._info_keys = target_returns, info_keys
         targets = np.array(target_returns, np.float32)
         self._options: Any = {"target_return": targets} if target_returns else {}
 
@@ -80,7 +89,7 @@ class Scorer:
         return [play(i) if wanted[i] else None for i in range(len(numbers))]
 
     def _arguments(self, state: Any, numbers: Sequence[int], turns: Sequence[int]) -> Any:
-        mesh, limits = self._layout.mesh, (self.episodes, self.max_steps)
+        mesh, limits = self._layout.mesh, (self.episodes, self.max_steps, self._info_keys)
         inputs = state, np.array(numbers, np.int32), np.array(turns, np.int32)
         inputs = inputs if mesh is None else self._layout.place(inputs)
         return mesh, self._policy, self._env, *inputs, self._options, *limits
@@ -141,5 +150,5 @@ def open_eval_env(
 
 def _form(spec: Spec) -> Any:
     """A spec, less the bounds of its observations."""
-    shapes = jax.tree.map(lambda s: (s.shape, s.dtype, getattr(s, "n", None)), spec.observation)
+    shapes = jax.tree.map(lambda s: (s.shape, s.dtype, s._mask_size), spec.observation)
     return shapes, spec.action, spec.masked, spec.num_agents

@@ -11,15 +11,17 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.limits import LIMITS, check_host_envs
-from jaxrl.algorithms import tuned
+from jaxrl.algorithms import Tuned, tuned
 from jaxrl.data import Episodes
 from jaxrl.data.mixing import aligned, as_read
+from jaxrl.envs import infos
 from jaxrl.envs.host import conventions, opening
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.registry import identify, resolve
 from jaxrl.experiment.engine import inheritance, preprocessing
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.engine.compiled import Keys, Start, first_state
+from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.devices import Devices
 from jaxrl.experiment.engine.held_out import HeldOut, split
 from jaxrl.experiment.engine.runners import OfflineRunners, OnlineRunners, Runners
@@ -52,6 +54,7 @@ class Setup:
         arena: The env to evaluate in, if there is to be evaluation and there is one.
         runners: A function from the devices to the members' Runners.
         described: The stored form of the env, the data and the loop.
+        info_keys: The entries of `info` that the user chose.
         num_envs: The steps that one turn of the loop counts for.
         idle_turns: The turns before the first update, as far as the settings tell.
         tuned_steps: The budget of the tuned settings, if those are used.
@@ -66,6 +69,7 @@ class Setup:
     arena: Any
     runners: Callable[[Devices], Runners]
     described: dict[str, Any]
+    info_keys: tuple[str, ...] = ()
     num_envs: int = 1
     idle_turns: int = 0
     tuned_steps: int | None = None
@@ -82,27 +86,38 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     loop: Learner
     id: str | None
     is_tunable, copies = call.config is None and call.state is None, call.num_envs
-    if copies is None and is_tunable and isinstance(env, str) and (preset := tuned(algorithm, env)):
-        copies = preset.loop.get("num_envs")
+    if is_tunable and isinstance(env, str) and (preset := _preset(call, env, stored)):
+        copies = copies or preset.loop.get("num_envs")
+        if preset.env and stored.get("env", {}).get("name") != env.rpartition(":")[2]:
+            env, eval_env = preset.env, preset.env if eval_env == env else eval_env
+    info_keys = tuple(call.info_keys or stored.get("info", {}).get("chosen", ()))
     if opening.is_hosted(env):
         like = descriptions.spec_in(stored)
         hosts.append(closing.enter_context(opening.open_envs(env, copies, like)))
         if not hosts[0].knows_masks:
             _first_observation(hosts[0], call.seed)  # Training starts on this same reset.
         _warn_of_wrappers(hosts[0], is_trained_in=True)
-        loop, id = HostOnline(algorithm, Hosted(hosts[0].spec)), hosts[0].origin[0]
+        loop, id = HostOnline(algorithm, Hosted(hosts[0].spec, info_keys)), hosts[0].origin[0]
+        logged = tuple(dict.fromkeys([*info_keys, infos.SUCCESS]))
+        for name in hosts[0].left_out:
+            say(f"{name} is text, and is left out.")
         schedule["num_envs"] = hosts[0].num_envs
     else:
         loop = Online(algorithm, env)
         env, id = loop.env, identify(loop.env)
+        logged = infos.reported_keys(env, info_keys)
+    if stored and "info" not in stored:  # Its checkpoint has no place for `is_success`.
+        logged = info_keys
 
-    preset = tuned(algorithm, id) if is_tunable and id else None
+    preset = _preset(call, id, stored) if is_tunable and id else None
+    if preset and preset.env:  # The env has not had the preprocessing that these are for.
+        preset = None
     if preset:
         schedule = {**preset.loop, **schedule}
     config, members = _members(call, preset.config if preset else call.config)
     sample = functools.partial(_first_observation, hosts[0] if hosts else env, call.seed)
     config = preprocessing.settled(config, call, stored, loop.env.spec, sample)
-    loop = loop.replace(env=as_arrays(loop.env), **schedule)
+    loop = loop.replace(env=as_arrays(loop.env), info_keys=logged, **schedule)
     if hosts and len(members) > 1:
         check_host_envs(len(members) * len(hosts[0].members), "seeds × sweep × num_envs")
         hosts += (
@@ -135,7 +150,9 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
             "env": descriptions.describe_env(hosts[0] if hosts else env),
             "loop": {name: getattr(loop, name) for name in SCHEDULE},
             **({} if hosts else descriptions.describe_spaces(loop.env.spec)),
+            **({"info": {"chosen": list(info_keys), "logged": list(logged)}} if logged else {}),
         },
+        info_keys=info_keys,
         num_envs=loop.num_envs,
         idle_turns=learner.turns(loop, max(loop.warmup, getattr(config, "batch_size", 0))),
         tuned_steps=preset.steps if preset else None,
@@ -185,10 +202,23 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         arena=arena if call.eval_episodes else None,
         runners=functools.partial(OfflineRunners, algorithm.init, loop, spec, starts),
         described={**where, "data": source, "loop": {}},
+        info_keys=tuple(call.info_keys),
         held_out=held_out,
         batch_size=batch_size,
         epoch=-(-size // batch_size) if size and batch_size else None,
     )
+
+
+def _preset(call: Arguments, id: str, stored: Stored) -> Tuned | None:
+    """The tuned settings; but a run that is resumed keeps its own, which may predate those."""
+    preset = tuned(call.algorithm, id)
+    if preset is None or "loop" not in stored:
+        return preset
+    try:
+        config = descriptions.rebuild_config(call.algorithm.Config, stored["config"])
+    except ValueError:  # It had a config of the user's, and comparing them will say so.
+        return preset
+    return dataclasses.replace(preset, config=config, loop=stored["loop"])
 
 
 def _first_observation(env: Any, seed: int) -> Any:

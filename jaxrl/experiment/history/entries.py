@@ -1,5 +1,6 @@
 """What goes into a row of history."""
 
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.envs.infos import SUCCESS
 from jaxrl.experiment.history.history import Row
 from jaxrl.loops.evaluation import Evaluation
 
@@ -35,10 +37,23 @@ def evaluation(result: Evaluation, target_returns: Sequence[float]) -> Row:
     named = [(f"target_{target:.15g}_", i) for i, target in enumerate(target_returns)]
     row = {}
     for prefix, i in [("", 0), *named]:
-        for name, values in (("return", result.returns[i]), ("length", result.lengths[i])):
+        named_values = {"return": result.returns[i], "length": result.lengths[i]}
+        for name, values in result.info.items():  # Of the episodes that gave one.
+            is_given = ~np.isnan(values[i])
+            named_values[name] = values[i][is_given] if is_given.any() else values[i]
+        for name, values in named_values.items():
             row[f"evaluation/{prefix}{name}_mean"] = number(np.mean(values, dtype=np.float64))
             row[f"evaluation/{prefix}{name}_std"] = number(np.std(values, dtype=np.float64))
     return row
+
+
+def drop_unreported_success(new: Sequence[Row], before: Sequence[Row]) -> None:
+    """Leaves `is_success` out of the rows until the env has given it."""
+    keys = [key for key in new[0] if re.search(rf"[/_]{SUCCESS}_(mean|std)$", key)]
+    was_given = bool(before) and any(key in before[-1] for key in keys)
+    if not was_given and all(math.isnan(row[key]) for row in new for key in keys):
+        for row, key in itertools.product(new, keys):
+            del row[key]
 
 
 def held_out(entries: Mapping[str, float]) -> Row:

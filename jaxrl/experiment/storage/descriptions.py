@@ -27,8 +27,11 @@ from jaxrl._helpers.checks import is_key
 from jaxrl.algorithms.parts.overriding import assigned
 from jaxrl.data import Episodes, stored_spaces
 from jaxrl.envs.gymnax_adapter import Gymnax
+from jaxrl.envs.host import atari
 from jaxrl.envs.host.live import HostEnvs
+from jaxrl.envs.playground_adapter import Playground
 from jaxrl.envs.registry import identify
+from jaxrl.envs.reset_pool import ResetPool
 from jaxrl.settings import is_static
 from jaxrl.types import Spec
 
@@ -68,6 +71,11 @@ def describe_env(env: Any) -> dict[str, Any]:
     if type(env) is envs.TimeLimit:
         settings["max_episode_steps"] = _describe(env.max_episode_steps)
         env = env.env
+    if type(env) is ResetPool:
+        settings |= {"resets": env.size} | ({"reset_seed": env.seed} if env.seed else {})
+        env = env.env
+    elif type(env) is Playground:
+        settings["resets"] = None
     if dataclasses.is_dataclass(env):
         settings = describe_fields(env) | settings
     else:
@@ -157,6 +165,8 @@ def registered_env(settings: Mapping[str, Any]) -> Any:
     """A function that makes a run's gymnasium env, if its id is registered."""
     if "spaces" not in (stored := settings.get("env", {})):
         return None
+    if stored["name"].startswith(atari.PREPROCESSED):
+        return functools.partial(envs.make, stored["name"])
     import gymnasium
 
     # Only a known id, since gymnasium imports the module that an id may name.

@@ -21,7 +21,6 @@ from jaxrl.settings import as_arrays
 from jaxrl.spaces import check_within
 from jaxrl.types import Policy, PyTree, Spec, TimeStep, Transition, link
 
-# An episode that is the first to last this long may be endless. That matters under the default cut.
 # An episode this long earns a warning, if it could go on for several times as long.
 _LONG = 5000
 _ENDLESS = (
@@ -111,12 +110,19 @@ def _act(
     return act(spec, policy, memory, keys, shown, first)
 
 
+class Report(NamedTuple):
+    """The episode's return and the entries of `info` that an env gave at a step, or NaN."""
+
+    total: Any
+    info: dict[str, Any]
+
+
 class Collector:
     """Resets host envs, and turns their steps into turns: one real transition from each env.
 
     In gymnasium's next-step mode an env may spend a step on a reset, while the others go on. Their
     transitions then wait in queues until it has caught up. With `reports`, each row's `extras` is
-    the return that the env reported there, or NaN.
+    a `Report`.
 
     Attributes:
         shown: What to act on next.
@@ -133,15 +139,20 @@ class Collector:
     def step(self, action: NDArray[Any], log_prob: Any) -> Transition | None:
         """Steps the envs, and returns a turn unless some env has no transition to give yet."""
         before = self.shown
-        after, self.shown, self.first, real, returns = self._envs.step(action)
-        rows = link(before, action, log_prob, after, returns if self._reports else None)
+        after, self.shown, self.first, real, returns, info = self._envs.step(action)
+        extras = Report(returns, info or {}) if self._reports else _extras(self._envs, info)
+        rows = link(before, action, log_prob, after, extras)
         if real is None or (real.all() and not any(self._queues)):
             return rows
         if self._reports:
-            rows = rows.replace(extras=np.broadcast_to(returns, real.shape))
+            rows = rows.replace(extras=extras._replace(total=np.broadcast_to(returns, real.shape)))
         for i in np.flatnonzero(real):
             self._queues[i].append(take(rows, i))
         return stack([queue.popleft() for queue in self._queues]) if all(self._queues) else None
+
+
+def _extras(envs: HostEnvs, info: Any) -> Any:
+    return envs.info and envs.info.as_extras(info)
 
 
 def rollout(envs: HostEnvs, policy: Any, key: jax.Array, length: int) -> Transition:
@@ -159,11 +170,11 @@ def rollout(envs: HostEnvs, policy: Any, key: jax.Array, length: int) -> Transit
 
 
 class Turn(NamedTuple):
-    """A step of a wave: each env's row, whether that counts, and any return that it reported."""
+    """A step of a wave: each env's row, whether that counts, and what it reported."""
 
     rows: Transition
     going: NDArray[np.bool_]
-    reported: Any
+    report: Report
 
 
 def waves(
@@ -186,8 +197,9 @@ def waves(
             if step == _LONG and max_steps > 5 * _LONG and _may_be_endless(envs):
                 envs.alert("endless", _ENDLESS.format(step, max_steps))
             before, (action, log_prob) = shown, pilot()(shown, first, number, step, going)
-            after, shown, first, _, reported = single.finish(action, going)
-            yield Turn(link(before, action, log_prob, after), going, reported)
+            after, shown, first, _, total, info = single.finish(action, going)
+            rows = link(before, action, log_prob, after, _extras(single, info))
+            yield Turn(rows, going, Report(total, info or {}))
             if np.count_nonzero(ended := going & (after.terminated | after.truncated)):
                 envs.has_ended, going = True, going & ~ended
                 if not going.any():
@@ -202,15 +214,19 @@ def _may_be_endless(envs: HostEnvs) -> bool:
 
 def play(
     envs: HostEnvs, policy: Any, key: jax.Array, episodes: int, max_steps: int
-) -> tuple[NDArray[np.float32], NDArray[np.int32], NDArray[np.bool_]]:
-    """Returns each episode's return, its length, and whether it terminated."""
+) -> tuple[NDArray[np.float32], NDArray[np.int32], NDArray[np.bool_], dict[str, Any]]:
+    """Returns each episode's return, its length, whether it terminated, and its last `info`."""
     shape = -(-episodes // envs.num_envs), envs.num_envs
     returns, lengths, terminated = np.zeros(shape), np.zeros(shape, np.int32), np.zeros(shape, bool)
+    info: dict[str, Any] = collections.defaultdict(lambda: np.full(shape, np.nan, np.float32))
     for i, wave in enumerate(waves(envs, policy, key, episodes, max_steps)):
-        for rows, going, reported in wave:
+        for rows, going, (reported, latest) in wave:
+            for name, values in latest.items():
+                np.copyto(info[name][i], values, where=going)
             total = np.where(np.isnan(reported), returns[i] + rows.reward, reported)
             np.copyto(returns[i], total, where=going)
             lengths[i] += going
             terminated[i] |= going & rows.terminated
     played = lengths > 0
-    return returns[played].astype(np.float32), lengths[played], terminated[played]
+    last = {name: values[played] for name, values in info.items()}
+    return returns[played].astype(np.float32), lengths[played], terminated[played], last

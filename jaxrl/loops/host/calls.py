@@ -81,12 +81,13 @@ def blank_turn(loop: Learner, state: Any) -> tuple[Transition, TimeStep, jax.Arr
         jnp.zeros(count, jnp.float32),
         flags,
         flags,
-        jnp.ones((count, spec.action.n), bool) if spec.masked else None,
+        jnp.ones((count, spec.action._mask_size), bool) if spec.masked else None,
     )
     policy, memory = loop.algorithm.policy(state, explore=True), Ongoing.fresh(loop, state).memory
     keys = jax.random.split(jax.random.key(0), count)
     _, action, log_prob = acting.act(spec, policy, memory, keys, shown, flags)
-    return link(shown, action, log_prob, shown), shown, flags
+    extras = dict.fromkeys(loop.env.info_keys, shown.reward) or None
+    return link(shown, action, log_prob, shown, extras), shown, flags
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -170,12 +171,14 @@ def look(form: Form, arrays: Arrays, function: Callable[[Carry], PyTree]) -> PyT
 
 
 def _absorb(loop: Learner, carry: Carry, rows: Transition, learn: learner.Learn | None) -> Carry:
-    """Takes in rows whose `extras` are the returns that the envs reported, or NaN."""
+    """Takes in rows whose `extras` are an `acting.Report`."""
     ongoing, ended = carry.episodes, rows.terminated | rows.truncated
-    total = jnp.where(jnp.isnan(rows.extras), ongoing.total_reward + rows.reward, rows.extras)
-    rows, length = rows.replace(extras=None), ongoing.length + 1
+    reported, info = rows.extras
+    total = jnp.where(jnp.isnan(reported), ongoing.total_reward + rows.reward, reported)
+    extras = {key: jnp.where(jnp.isnan(info[key]), 0, info[key]) for key in loop.env.info_keys}
+    rows, length = rows.replace(extras=extras or None), ongoing.length + 1
     carry = carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
-    carry = learner.absorb(loop, carry, rows, learn)
+    carry = learner.absorb(loop, carry, rows, learn, info)
     total, length = jnp.where(ended, 0, total), jnp.where(ended, 0, length)
     return carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
 

@@ -16,7 +16,7 @@ from jaxrl.data import Step, Trajectory
 from jaxrl.envs import calling
 from jaxrl.envs.host import opening
 from jaxrl.envs.host.live import close_all
-from jaxrl.envs.host.reading import Reader, check_playable
+from jaxrl.envs.host.reading import Reader
 from jaxrl.envs.host.window import Window
 from jaxrl.envs.registry import resolve
 from jaxrl.loops.host.acting import Pilot, env_seed
@@ -133,7 +133,9 @@ def _course(
     with contextlib.ExitStack() as stack:
         env: _Gymnasium | _Functional
         if opening.is_hosted(source):
-            env = _Gymnasium(stack.enter_context(opened(source, draws=bool(render))))
+            env = _Gymnasium(
+                stack.enter_context(opened(opening.for_policy(source, policy), draws=bool(render)))
+            )
         else:
             env = _Functional(source)
         show = stack.enter_context(Window(env.fps)).show if render is True else render
@@ -210,11 +212,11 @@ class _Gymnasium:
         return self._env.step(self._reader.actions(action[None])[0])
 
     def read_reset(self, result: Any) -> TimeStep:
-        check_playable(shown := self._reader.reset([self._env], [result]))
+        self._reader.check_playable(shown := self._reader.reset([self._env], [result]))
         return take(shown, 0)
 
     def read_step(self, result: Any) -> tuple[TimeStep, Any]:
-        check_playable(shown := self._reader.step([self._env], [result]))
+        self._reader.check_playable(shown := self._reader.step([self._env], [result]))
         return take(shown, 0), result[4]
 
     def render(self) -> Any:

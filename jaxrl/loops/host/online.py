@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers import compiling
 from jaxrl._helpers.trees import byte_count, take
+from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.host.live import HostEnvs
+from jaxrl.envs.infos import SUCCESS
 from jaxrl.loops import learner, updating
 from jaxrl.loops.host import acting, calls
 from jaxrl.loops.host.bundles import Alone, Bundle, Message
 from jaxrl.loops.host.calls import Question
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.settings import Settings, static
-from jaxrl.types import Box, PyTree, Spec, Transition
+from jaxrl.types import PyTree, Spec, Transition
 
 # How many turns' keys are derived at once.
 _BLOCK = 256
@@ -27,9 +29,10 @@ _MOST_HELD, _MOST_HELD_BYTES, _LEAST_HELD = 128, 2**24, 4
 
 
 class Hosted(Settings):
-    """What compiled code knows of a host env."""
+    """What compiled code knows of a host env: its spaces, and the keys that become extras."""
 
     spec: Spec = static()
+    info_keys: tuple[str, ...] = static(default=())
 
 
 class HostOnline(Learner):
@@ -75,7 +78,10 @@ class HostRun:
             return calls.blank_turn(loop, take(carry.state, 0))
 
         rows, shown, first = jax.eval_shape(shapes, carry)
-        rows = rows.replace(extras=rows.reward)  # For the returns that the envs report.
+        names = dict.fromkeys([*loop.env.info_keys, SUCCESS], rows.reward)
+        rows = rows.replace(extras=acting.Report(rows.reward, names))
+        for own in envs:
+            own.info = InfoReader(loop.env.info_keys, are_scalars=True)
         words, zero = self._keys.at(self.turn)[0], np.int32(0)
         question = Question(shown, first, words, zero, zero, np.True_)
         messages = Message(rows), Message(question), Message((rows, question))
@@ -188,9 +194,8 @@ class HostRun:
         words, space = np.asarray(answers), self._space
         log_prob = words[..., 0].view(np.float32)
         action = words[..., 1:].view(space.dtype).reshape(log_prob.shape + space.shape)
-        if isinstance(space, Box) and np.isnan(action).any():
-            # The learner has diverged. An env that failed on NaN would stop the other seeds too.
-            action = np.nan_to_num(action).clip(space.low, space.high).astype(space.dtype)
+        # If the learner has diverged, an env that failed on NaN would stop the other seeds too.
+        action = space._finite(action)
         return [(action[i], log_prob[i]) for i in range(len(words))]
 
 

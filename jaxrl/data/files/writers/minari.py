@@ -13,14 +13,15 @@ from jaxrl.data import columns
 from jaxrl.data.files import places
 from jaxrl.data.record import Record
 from jaxrl.data.steps import UNKNOWN, Steps
-from jaxrl.types import Discrete, PyTree, Spec
+from jaxrl.envs.host.translating import gymnasium_space
+from jaxrl.types import Spec
 
 
 def write(data: Record, path: places.Place) -> None:
     """Writes HDF5 storage, with images kept exactly. See `Episodes.save`."""
     folder, minari = places.as_path(path), _need("minari.dataset.minari_storage")
     _check_writable(data, folder)
-    spaces = (_gymnasium_space(space) for space in (data.spec.observation, data.spec.action))
+    spaces = (gymnasium_space(space) for space in (data.spec.observation, data.spec.action))
     with places.drafting(folder) as draft:
         draft.mkdir()
         storage = minari.MinariStorage.new(
@@ -71,31 +72,15 @@ def _buffer(episode: Steps, spec: Spec) -> Any:
     rows = episode.rows
     # Minari gives `infos` a row for each observation, and the first is the reset's.
     infos = jax.tree.map(lambda x: np.concatenate([np.zeros_like(x[:1]), x]), episode.others)
-    is_discrete = isinstance(spec.action, Discrete)
+    actions = spec.action._unpacked(rows.action)
     return _need("minari.data_collector").EpisodeBuffer(
         observations=columns.join([rows.observation, episode.spare]),
-        actions=rows.action.astype(np.int64) if is_discrete else rows.action,
+        actions=jax.tree.map(lambda x: x.astype(np.int64) if x.dtype == np.int32 else x, actions),
         rewards=rows.reward.astype(np.float64),
         terminations=rows.terminated,
         truncations=rows.truncated,
         infos=infos,
     )
-
-
-def _gymnasium_space(space: PyTree) -> Any:
-    from gymnasium import spaces
-
-    if isinstance(space, dict):
-        return spaces.Dict({key: _gymnasium_space(part) for key, part in space.items()})
-    if isinstance(space, tuple):
-        return spaces.Tuple(map(_gymnasium_space, space))
-    if isinstance(space, Discrete):
-        return spaces.Discrete(space.n, start=space.start)
-    low, high = space.low, space.high
-    if space.dtype.kind != "f":
-        widest = np.iinfo(space.dtype)
-        low, high = (np.clip(b.astype(float), widest.min, widest.max) for b in (low, high))
-    return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), space.shape, space.dtype)
 
 
 def _dataset_id(folder: pathlib.Path) -> str:

@@ -1,7 +1,7 @@
 """Distributions over actions."""
 
 import math
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,16 @@ from flax import struct
 from jax.scipy.stats import norm
 
 from jaxrl._helpers import draws
-from jaxrl.spaces import Box
 
 _LOG_STD_RANGE = -20.0, 2.0
+
+
+class Box(Protocol):
+    """What is needed here of a `jaxrl.Box`, which makes these distributions."""
+
+    shape: tuple[int, ...]
+    low: Any
+    high: Any
 
 
 class Categorical(struct.PyTreeNode):
@@ -148,13 +155,53 @@ class Certain(struct.PyTreeNode):
         return jnp.log(same.astype(jnp.float32))
 
 
-def check_bounded(name: str, space: Box) -> None:
-    """Refuses a space with an entry that lacks a bound."""
-    if not space.bounded.all():
-        raise ValueError(
-            f"{name} need finite bounds, but spec.action is {space}; give the env an action space "
-            "with the range that is worth trying"
-        )
+class Uniform(struct.PyTreeNode):
+    """The uniform distribution between the bounds of a Box, for each entry of `leading` axes."""
+
+    space: Box = struct.field(pytree_node=False)
+    leading: tuple[int, ...] = struct.field(pytree_node=False)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        shape = (*self.leading, *self.space.shape)
+        low, high = (np.broadcast_to(bound, shape) for bound in (self.space.low, self.space.high))
+        return jax.random.uniform(key, shape, jnp.float32, low, high)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        widths = self.space.high - self.space.low
+        return jnp.full(self.leading, -np.log(widths[widths > 0]).sum(), jnp.float32)
+
+
+class Factored(struct.PyTreeNode):
+    """An independent choice for each integer of a MultiDiscrete space.
+
+    Attributes:
+        choices: Their distributions, as rows along the last axis but one, each counted from 0.
+    """
+
+    choices: Categorical
+    space: Any = struct.field(pytree_node=False)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return jnp.asarray(self.space._from_index(self.choices.sample(key)))
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        return self.choices.log_prob(self.space._index(jnp.asarray(action))).sum(axis=-1)
+
+
+class Joint(struct.PyTreeNode):
+    """An independent distribution for each part of a Hybrid space, over its packed vectors."""
+
+    parts: tuple[Any, ...]
+    space: Any = struct.field(pytree_node=False)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        keys = jax.random.split(key, len(self.parts))
+        draws = [part.sample(own) for part, own in zip(self.parts, keys, strict=True)]
+        return jnp.asarray(self.space._joined(draws))
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        pairs = zip(self.parts, self.space._values(self.space._packed(action)), strict=True)
+        return jnp.asarray(sum(part.log_prob(own) for part, own in pairs))
 
 
 def to_unit(space: Box, action: Any) -> jax.Array:
@@ -181,6 +228,13 @@ def allowed(mask: Any) -> jax.Array:
     """The actions to choose from: the legal ones, or all where a mask allows none."""
     legal = jnp.asarray(mask, bool)
     return legal | ~legal.any(axis=-1, keepdims=True)
+
+
+def best(values: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """The index of the best legal action, or of the best of all if none is; the first on a tie."""
+    if mask is not None:
+        values = jnp.where(allowed(mask), values, -jnp.inf)
+    return jnp.argmax(values, axis=-1)
 
 
 def pick(values: jax.Array, index: jax.Array) -> jax.Array:

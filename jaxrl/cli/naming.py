@@ -1,0 +1,121 @@
+"""Envs, wrappers and algorithms of the user's own, from their names on the command line."""
+
+import ast
+import functools
+import importlib
+import pathlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxrl import envs
+from jaxrl._helpers.checks import nearest
+from jaxrl.algorithms import BUILT_IN
+from jaxrl.envs import registry
+from jaxrl.envs.host import opening
+from jaxrl.envs.host.faults import call_env
+
+
+def algorithm(name: str) -> Any:
+    """A built-in algorithm, a module or file that is one, or `module:object`."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    try:
+        found = _attribute("algorithm", name) if _has_attribute(name) else _module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise ValueError(
+            f"there is no algorithm {name!r}{nearest(name, list(BUILT_IN))}. Built in are "
+            f"{', '.join(sorted(BUILT_IN))}; for your own, give its file or its module"
+        ) from None
+    for needed in ("Config", "init", "update", "policy"):
+        if not hasattr(found, needed):
+            raise TypeError(f"{name} is not an algorithm, since it has no {needed}")
+    return found
+
+
+def env(name: str | None, wrappers: Sequence[str] = ()) -> Any:
+    """What `train` takes as `env`, for an id or for `module:function`, inside some wrappers."""
+    if name is None:
+        if wrappers:
+            raise ValueError("--wrappers needs --env")
+        return None
+    source = _own_env(name) if _has_attribute(name) else name
+    if not wrappers:
+        return source
+    is_hosted = opening.is_hosted(source)
+    if source == name and name in registry.BUILT_IN and not name.startswith("jaxrl/"):
+        source, is_hosted = functools.partial(envs.make, name, "gymnasium"), True
+    layers = [_wrapper(text, is_hosted) for text in wrappers]
+
+    def wrapped(inner: Any) -> Any:
+        return functools.reduce(lambda env, layer: layer(env), layers, inner)
+
+    if is_hosted:
+        return lambda: wrapped(opening.build(source))
+    return wrapped(registry.resolve(source))
+
+
+def _own_env(name: str) -> Any:
+    import gymnasium
+
+    place, _, attribute = name.rpartition(":")
+    _module(place)
+    # Gymnasium's own form is `module:id`, for a module that registers the id.
+    if any(attribute in (spec.id, spec.name) for spec in gymnasium.registry.values()):
+        return attribute if place.endswith(".py") else name
+    found = _attribute("--env", name)
+    if opening.is_instance(found) or not callable(found):
+        return found
+    made = [call_env(found)]
+    if registry.has_spec(made[0]):
+        return made[0]
+    return lambda: made.pop() if made else found()
+
+
+def _wrapper(text: str, is_hosted: bool) -> Callable[[Any], Any]:
+    """From a name, or `module:name`, and perhaps plain arguments as in `TimeLimit(200)`."""
+    name, bracket, rest = text.partition("(")
+    home = "gymnasium.wrappers" if is_hosted else "jaxrl.envs"
+    wrapper = _attribute("--wrappers", name if _has_attribute(name) else f"{home}:{name}")
+    try:
+        call: Any = ast.parse(f"wrapper({rest if bracket else ')'}", mode="eval").body
+        values = [ast.literal_eval(value) for value in call.args]
+        named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+    except (SyntaxError, ValueError, AttributeError):
+        raise ValueError(
+            f"--wrappers takes names with plain values, as in 'TimeLimit(200)', got {text!r}"
+        ) from None
+    return lambda env: wrapper(env, *values, **named)
+
+
+def _has_attribute(name: str) -> bool:
+    """A colon may also follow a drive's letter."""
+    return ":" in name and not name.endswith(".py")
+
+
+def _attribute(flag: str, name: str) -> Any:
+    place, _, attribute = name.rpartition(":")
+    module = _module(place)
+    if not hasattr(module, attribute):
+        raise ValueError(
+            f"{flag} names {attribute!r}, which {place} lacks{nearest(attribute, dir(module))}"
+        )
+    return getattr(module, attribute)
+
+
+def _module(name: str) -> Any:
+    """Imports a file, whose neighbours it may import; or a module, as `python -m` would find it."""
+    folder = pathlib.Path.cwd()
+    if not name.endswith(".py"):
+        sys.path += [str(folder)] * (str(folder) not in sys.path)
+        return importlib.import_module(name)
+    file = pathlib.Path(name).expanduser().resolve()
+    if not file.is_file():
+        raise FileNotFoundError(f"there is no file {name}")
+    sys.path.insert(0, str(file.parent))
+    module = importlib.import_module(file.stem)
+    if pathlib.Path(module.__file__ or "").resolve() != file:
+        raise ValueError(f"{name} has the name of the module {module.__name__}; rename the file")
+    return module

@@ -1,0 +1,69 @@
+"""Pgx's one-player games, such as MinAtar's, as functional envs."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._helpers.checks import check_choice
+from jaxrl._helpers.extras import need
+from jaxrl.settings import Settings, static
+from jaxrl.types import Box, Discrete, PyTree, Spec, TimeStep
+
+
+class Pgx(Settings):
+    """The game of this name, such as "minatar-breakout"."""
+
+    name: str = static()
+
+    def validate(self) -> None:
+        _game(self.name)
+
+    @property
+    def spec(self) -> Spec:
+        return _spec(self.name)
+
+    @property
+    def time_limit(self) -> int:
+        """Pgx has none, and a good policy may play for ever. This is gymnax's for MinAtar."""
+        return 1000 if _is_minatar(self.name) else 100_000
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+        state = _game(self.name).init(key)
+        return state, self._show(state)
+
+    def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
+        after = _game(self.name).step(state, action, key)
+        after = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), after, state)
+        return after, self._show(after).replace(
+            reward=after.rewards[0], terminated=after.terminated, truncated=after.truncated
+        )
+
+    def _show(self, state: Any) -> TimeStep:
+        return TimeStep(
+            state.observation, mask=state.legal_action_mask if self.spec.masked else None
+        )
+
+
+@functools.cache
+def _game(name: str) -> Any:
+    pgx = need("pgx", "pgx's games", "pgx")
+    check_choice("the name of a pgx game", name, pgx.available_envs())
+    if (game := pgx.make(name)).num_players != 1:
+        raise ValueError(f"pgx's {name} has {game.num_players} players, and jaxrl trains one")
+    return game
+
+
+@functools.cache
+def _spec(name: str) -> Spec:
+    shown = jax.eval_shape(lambda: _game(name).init(jax.random.key(0)).observation)
+    is_flags = shown.dtype == bool
+    seen = Box(0, 1, shown.shape, np.int8) if is_flags else Box(-np.inf, np.inf, shown.shape)
+    actions = jax.eval_shape(lambda: _game(name).init(jax.random.key(0)).legal_action_mask).size
+    return Spec(seen, Discrete(actions), masked=not _is_minatar(name))
+
+
+def _is_minatar(name: str) -> bool:
+    return name.startswith("minatar-")
