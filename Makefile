@@ -46,7 +46,7 @@ test-newer: $(VENV)/.with-test
 		tests/experiment/test_processes.py::test_four_devices_agree_with_one_which_resumes_their_run
 
 # All that CI runs, and all that it leaves out. Tests that need PyTorch skip where it is absent.
-test-all: $(VENV)/.with-dev test-gymnax test-floors
+test-all: $(VENV)/.with-dev $(VENV)/.with-playground test-gymnax test-floors
 	$(PYTEST) --full-budgets
 	$(MAKE) PYTHON=$(NEWER) VENV=.venv-newer .venv-newer/.with-test
 	.venv-newer/bin/pytest -n auto --maxprocesses 4 --dist worksteal -k "not test_examples_run and not test_a_notebook_runs"

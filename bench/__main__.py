@@ -28,6 +28,8 @@ SUITES = {
         "host": Section("speed.dqn --parts host", f"{_SB3} peers:sbx-rl gymnasium"),
         "sac": Section("speed.sac", f"{_SB3} peers:sbx-rl peers:rejax gymnasium"),
         "ppo": Section("speed.baselines --parts ppo", f"{_SB3} peers:rejax"),
+        "mujoco": Section("speed.tasks mujoco", f"{_SB3} gymnasium mujoco"),
+        "pong": Section("speed.tasks pong", f"{_SB3} gymnasium ale-py"),
         "offline": Section("speed.baselines --parts offline", "peers:d3rlpy peers:torch"),
         "rollouts": Section("speed.baselines --parts rollouts", "gymnax:gymnax gymnasium"),
         "transformer": Section("speed.transformer", "torch"),

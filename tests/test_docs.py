@@ -48,7 +48,7 @@ def text(page):
 def examples(page):
     """The Python blocks, and the `jaxrl` commands as lists of arguments, in order."""
     pattern = (
-        r"^```python\n(.*?)^```|(?:^|`)jaxrl ((?:train \w+|inspect|ope|evaluate|plot) [^`\n]*)"
+        r"^```python\n(.*?)^```|(?:^|`)jaxrl ((?:train [\w.]+|inspect|ope|evaluate|plot) [^`\n]*)"
     )
     found = re.findall(pattern, text(page), re.DOTALL | re.MULTILINE)
     return [code or shlex.split(command) for code, command in found]
@@ -69,6 +69,8 @@ def test_examples_run(page, tmp_path, monkeypatch, pytestconfig):
         if "--help" in example:
             with pytest.raises(SystemExit, match=r"^0$"):
                 cli.main(example)
+        elif "playground/" in str(example) and not importlib.util.find_spec("mujoco_playground"):
+            continue  # `make test-all` installs it.
         elif isinstance(example, list):
             cli.main(example)
         elif all(map(importlib.util.find_spec, re.findall(r"import (torch|gymnax)", example))):

@@ -10,10 +10,18 @@ import numpy as np
 from jaxrl.algorithms import dqn, ppo, sac, td3
 from jaxrl.algorithms.parts.observations import holds_pixels
 from jaxrl.envs.host import atari
+from jaxrl.networks.cnn import has_image
 from jaxrl.types import Spec
 
 # A grid with a shorter side than this is no picture. MiniGrid declares its codes as 0 to 255.
 _LEAST_PICTURE = 28
+# One convolution, as Young and Tian (2019) have for MinAtar, and the least grid that it is for.
+_SMALL_ENCODER: dict[str, Any] = {
+    "share_encoder": True,
+    "convolutions": ((8, 3, 1),),
+    "encoder_width": 64,
+}
+_LEAST_GRID = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +58,15 @@ def wants_bytes_whole(config: Any, spec: Spec) -> bool:
     if hasattr(config, "scale_observations"):
         return any(map(holds_codes, spaces))
     return not all(map(holds_pixels, spaces))
+
+
+def for_small_grids(config: Any, spec: Spec) -> dict[str, Any]:
+    """The settings that give a convolution to grids with channels, if they are no pictures."""
+    spaces = jax.tree.leaves(spec.observation)
+    is_grid = (len(space.shape) == 3 and sorted(space.shape)[1] >= _LEAST_GRID for space in spaces)
+    if not hasattr(config, "convolutions") or has_image(spaces) or not any(is_grid):
+        return {}
+    return dict(_SMALL_ENCODER)
 
 
 def tuned(algorithm: Any, env: str) -> Tuned | None:
@@ -248,6 +265,15 @@ _PPO: _Table = {
     ),
     "playground/CartpoleBalance": _ppo(
         500_000, 32, rollout_steps=64, learning_rate=1e-3, minibatches=8, epochs=5, initial_std=0.5
+    ),
+    _MINATAR: _ppo(
+        10_000_000,
+        64,
+        **_ON_GRIDS | _SMALL_ENCODER,
+        rollout_steps=128,
+        learning_rate=5e-3,
+        epochs=4,
+        minibatches=8,
     ),
     # Schulman et al. (2017).
     atari.PREPROCESSED: _ppo(

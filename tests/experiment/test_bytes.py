@@ -11,6 +11,7 @@ import pytest
 import jaxrl
 from jaxrl.algorithms import BUILT_IN, dqn, ppo, tuning
 from jaxrl.algorithms.parts.observations import as_read
+from jaxrl.experiment.engine import preprocessing
 from tests.gym_probes import Codes
 from tests.helpers import TINY, TINY_CONFIGS, assert_close, random_batch
 
@@ -92,3 +93,14 @@ def test_a_state_keeps_its_scale_under_a_config_of_ones_own():
     assert jaxrl.train(dqn, config=TINY, state=state, **options).config.divide_bytes is False
     with pytest.raises(ValueError, match="divide_bytes is True, but state learned with False"):
         jaxrl.train(dqn, config=TINY.replace(divide_bytes=True), state=state, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "has_one"),
+    [((10, 10, 4), True), ((3, 7, 7), True), ((10, 10), False), ((84, 84, 3), False)],
+)
+def test_a_small_grid_gets_a_convolution_unless_its_run_began_without(shape, has_one):
+    spec = jaxrl.Spec(jaxrl.Box(0, 1, shape), jaxrl.Discrete(2))
+    config = preprocessing.with_grid_encoder(ppo.Config(), {}, spec)
+    assert (config.convolutions is not None) == has_one
+    assert preprocessing.with_grid_encoder(ppo.Config(), {"config": {}}, spec) == ppo.Config()

@@ -50,6 +50,13 @@ def settled(
     return config
 
 
+def with_grid_encoder(config: Any, stored: Mapping[str, Any], spec: Spec) -> Any:
+    """A default config, with an encoder for small grids; but a resumed run keeps what it had."""
+    changes = tuning.for_small_grids(config, spec)
+    was_used = not stored or stored["config"].get("convolutions") is not None
+    return dataclasses.replace(config, **changes) if changes and was_used else config
+
+
 def _inherited(config: Any, learned_with: bool | None, spec: Spec) -> Any:
     """The weights in a state fit one scale of inputs."""
     if config.divide_bytes is None:

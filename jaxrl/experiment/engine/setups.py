@@ -115,6 +115,8 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     if preset:
         schedule = {**preset.loop, **schedule}
     config, members = _members(call, preset.config if preset else call.config)
+    if is_tunable and not preset:
+        config = preprocessing.with_grid_encoder(config, stored, loop.env.spec)
     sample = functools.partial(_first_observation, hosts[0] if hosts else env, call.seed)
     config = preprocessing.settled(config, call, stored, loop.env.spec, sample)
     loop = loop.replace(env=as_arrays(loop.env), info_keys=logged, **schedule)
