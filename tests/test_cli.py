@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import jaxrl
-from jaxrl.algorithms import dilo, dqn, tuned
+from jaxrl.algorithms import dilo, dqn, tuned, tuning
 from jaxrl.cli import machine, main
 from tests.datasets import counter, random_episodes
 from tests.helpers import TINY_DILO, assert_identical
@@ -206,6 +206,10 @@ from jaxrl.algorithms.dqn import *
 def make():
     return gymnasium.make("CartPole-v1")
 
+class Pendulum(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(make())
+
 class Costly(gymnasium.Wrapper):
     def __init__(self, env, cost):
         super().__init__(env)
@@ -235,12 +239,38 @@ def test_an_algorithm_an_env_and_wrappers_of_ones_own(own_file, capsys):
     assert (row["evaluation/return_mean"], row["evaluation/cost_mean"]) == (3, 7)
     main(["evaluate", "run", "--algorithm", "of_my_own", "--episodes", "2", *env])
     assert "return 3.0 ± 0.0" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        main(["evaluate", "run", "--algorithm", "of_my_own"])
+    assert "learned with --wrappers 'TimeLimit(3)'" in capsys.readouterr().err
+
+
+def test_a_flag_changes_one_of_the_settings_that_ones_own_env_is_given(own_file, monkeypatch):
+    def train(algorithm, config, warmup, **options):
+        assert (config, warmup) == (tuned(dqn, "CartPole-v1").config.replace(discount=0.5), 1000)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(jaxrl, "train", train)
+    with pytest.raises(SystemExit, match="130"):
+        main(["train", "dqn", "--env", "of_my_own.py:Pendulum", "--config.discount", "0.5"])
+
+
+@pytest.mark.slow
+def test_a_command_resumes_its_run_after_its_env_has_gained_tuned_settings(tmp_path, monkeypatch):
+    flags = (
+        f"train dqn --env FrozenLake-v1 --eval-episodes 0 --config.discount 0.5 --out {tmp_path}"
+    )
+    main([*flags.split(), "--steps", "70"])
+    monkeypatch.setitem(tuning._DQN, "FrozenLake-v1", (9, {"num_envs": 2}, {"hidden": (3,)}))
+    main([*flags.split(), "--steps", "80"])
+    assert jaxrl.load(tmp_path).steps == 80
+    with pytest.raises(SystemExit, match="2"):
+        main([*flags.split(), "--steps", "90", "--config.hidden", "3"])
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("dnq --env CartPole-v1", "there is no algorithm 'dnq'.*dqn"),
+        ("dnq --env CartPole-v1", "'dnq' is an invalid choice.*dqn"),
         ("json --env CartPole-v1", "json is not an algorithm, since it has no Config"),
         ("dqn --env of_my_own:mkae", "--env names 'mkae', which of_my_own lacks.*make"),
         ("dqn --env absent.py:make", "there is no file absent.py"),

@@ -158,6 +158,30 @@ def test_a_mask_for_each_part(mask, as_vector):
     assert (rows.mask == [0, 0, 1, 1, 0]).all()
 
 
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        ({"Gear": [0, 0, 1, 1, 0]}, "must be a dict with keys of"),
+        (([0, 0, 1, 1, 0], None), "must be a dict with keys of"),
+        ({"gear": ([0, 1], [1, 1, 0])}, r"has shape \(2,\), expected \(3,\)"),
+    ],
+)
+def test_a_mask_that_does_not_fit_is_refused(mask, message):
+    with pytest.raises(ValueError, match=message):
+        jaxrl.evaluate(Strict("dict", mask), lambda _: 0)
+
+
+def test_masks_for_parts_in_the_observation():
+    flags = spaces.Tuple([spaces.MultiBinary(2), spaces.MultiBinary(3)])
+    shown = {"action_mask": (np.int8([0, 1]), np.int8([1, 0, 0]))}
+    env = gymnasium.wrappers.TransformObservation(
+        Strict("tuple"), lambda _: shown, spaces.Dict(action_mask=flags)
+    )
+    policy = jaxrl.random_policy(env)
+    assert jaxrl.collect(env, policy, episodes=2).action.tolist() == [[1, 4]] * 6
+    assert jaxrl.Actor(policy)(shown) == (1, 4)
+
+
 def test_a_part_with_no_legal_choice_is_refused():
     with pytest.raises(ValueError, match="allows no action"):
         jaxrl.evaluate(Strict("dict", np.int8([1, 1, 1, 0, 0])), lambda _: 0)

@@ -17,7 +17,6 @@ from jaxrl.types import Spec
 _LEAST_PICTURE = 28
 # One convolution, as Young and Tian (2019) have for MinAtar, and the least grid that it is for.
 _SMALL_ENCODER: dict[str, Any] = {
-    "share_encoder": True,
     "convolutions": ((8, 3, 1),),
     "encoder_width": 64,
 }
@@ -58,6 +57,17 @@ def wants_bytes_whole(config: Any, spec: Spec) -> bool:
     if hasattr(config, "scale_observations"):
         return any(map(holds_codes, spaces))
     return not all(map(holds_pixels, spaces))
+
+
+def for_envs(preset: Tuned, num_envs: int) -> Any:
+    """The tuned config for another number of envs: its rate decays over as many steps."""
+    config, share = preset.config, num_envs / preset.loop.get("num_envs", num_envs)
+    if share == 1 or not hasattr(config, "rollout_steps") or config.decay_updates is None:
+        return config
+    # Minibatches keep their size, as far as that leaves the default number of them.
+    minibatches = max(round(config.minibatches * min(share, 1)), min(config.minibatches, 4))
+    decay_updates = max(round(config.decay_updates / share), 1)
+    return config.replace(decay_updates=decay_updates, minibatches=minibatches)
 
 
 def for_small_grids(config: Any, spec: Spec) -> dict[str, Any]:
@@ -194,12 +204,15 @@ _DQN: _Table = {
 _SMALL = {"hidden": (64, 64), "batch_size": 128, "buffer_size": 100_000}
 
 # Smaller than the papers' networks and batches, for speed, and with a higher rate.
-_RUNNING = (
-    1_000_000,
-    {"warmup": 5000},
-    {"hidden": (128, 128), "batch_size": 128, "learning_rate": 1e-3, "buffer_size": 1_000_000},
+_RUNNING = {
+    "hidden": (128, 128),
+    "batch_size": 128,
+    "learning_rate": 1e-3,
+    "buffer_size": 1_000_000,
+}
+_ON_MUJOCO: _Table = dict.fromkeys(
+    ["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"], (1_000_000, {"warmup": 5000}, _RUNNING)
 )
-_ON_MUJOCO = dict.fromkeys(["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"], _RUNNING)
 
 _SAC: _Table = {
     **_ON_MUJOCO,
@@ -229,6 +242,12 @@ _SAC: _Table = {
 
 _TD3: _Table = {
     **_ON_MUJOCO,
+    # It cannot fall, so a shorter horizon costs nothing.
+    "HalfCheetah-v5": (
+        1_000_000,
+        {"warmup": 5000},
+        _RUNNING | {"target_rate": 0.02, "discount": 0.98},
+    ),
     "Pendulum-v1": (
         20_000,
         {"warmup": 500},

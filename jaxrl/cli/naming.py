@@ -3,7 +3,9 @@
 import ast
 import functools
 import importlib
+import inspect
 import pathlib
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +16,8 @@ from jaxrl.algorithms import BUILT_IN
 from jaxrl.envs import registry
 from jaxrl.envs.host import opening
 from jaxrl.envs.host.faults import call_env
+
+_WRAPPERS = "wrappers.txt"
 
 
 def algorithm(name: str) -> Any:
@@ -26,8 +30,8 @@ def algorithm(name: str) -> Any:
         if error.name != name:
             raise
         raise ValueError(
-            f"there is no algorithm {name!r}{nearest(name, list(BUILT_IN))}. Built in are "
-            f"{', '.join(sorted(BUILT_IN))}; for your own, give its file or its module"
+            f"the algorithm {name!r} is an invalid choice: give your own file or module, or one "
+            f"of {', '.join(sorted(BUILT_IN))}{nearest(name, list(BUILT_IN))}"
         ) from None
     for needed in ("Config", "init", "update", "policy"):
         if not hasattr(found, needed):
@@ -57,14 +61,28 @@ def env(name: str | None, wrappers: Sequence[str] = ()) -> Any:
     return wrapped(registry.resolve(source))
 
 
+def record_wrappers(out: pathlib.Path, wrappers: Sequence[str]) -> None:
+    """Notes a run's wrappers in its folder. They are only ever shown, and never imported."""
+    if wrappers and out.is_dir():
+        (out / _WRAPPERS).write_text(shlex.join(wrappers), encoding="utf-8")
+
+
+def recorded_wrappers(run: pathlib.Path) -> str | None:
+    """What `record_wrappers` noted, as it would be typed."""
+    return (run / _WRAPPERS).read_text(encoding="utf-8") if (run / _WRAPPERS).exists() else None
+
+
 def _own_env(name: str) -> Any:
     import gymnasium
 
     place, _, attribute = name.rpartition(":")
-    _module(place)
+    module = _module(place)
     # Gymnasium's own form is `module:id`, for a module that registers the id.
-    if any(attribute in (spec.id, spec.name) for spec in gymnasium.registry.values()):
-        return attribute if place.endswith(".py") else name
+    for spec in gymnasium.registry.values():
+        is_its_own = str(spec.entry_point).partition(":")[0] == module.__name__
+        is_named = attribute in (spec.id, spec.id.rpartition("-v")[0])
+        if is_named and (is_its_own or not hasattr(module, attribute)):
+            return attribute if place.endswith(".py") else name
     found = _attribute("--env", name)
     if opening.is_instance(found) or not callable(found):
         return found
@@ -87,6 +105,10 @@ def _wrapper(text: str, is_hosted: bool) -> Callable[[Any], Any]:
         raise ValueError(
             f"--wrappers takes names with plain values, as in 'TimeLimit(200)', got {text!r}"
         ) from None
+    try:
+        inspect.signature(wrapper).bind(None, *values, **named)
+    except TypeError as error:
+        raise ValueError(f"--wrappers has {text!r}: {error}") from None
     return lambda env: wrapper(env, *values, **named)
 
 
@@ -107,9 +129,8 @@ def _attribute(flag: str, name: str) -> Any:
 
 def _module(name: str) -> Any:
     """Imports a file, whose neighbours it may import; or a module, as `python -m` would find it."""
-    folder = pathlib.Path.cwd()
     if not name.endswith(".py"):
-        sys.path += [str(folder)] * (str(folder) not in sys.path)
+        sys.path.append(str(pathlib.Path.cwd()))
         return importlib.import_module(name)
     file = pathlib.Path(name).expanduser().resolve()
     if not file.is_file():

@@ -27,7 +27,7 @@ class _Evaluate:
     Attributes:
         run: The run's folder.
         env: An env, as `jaxrl train` takes it; by default the run's own.
-        wrappers: Likewise.
+        wrappers: Wrappers for that env, as `jaxrl train` takes them.
         algorithm: Its file or module, if the algorithm was your own.
         episodes: How many episodes each policy plays.
         best: Play the states that --keep-best kept, and not the last ones.
@@ -71,6 +71,10 @@ def evaluate(argv: list[str]) -> None:
     run = jaxrl.load(flags.run, algorithm=flags.algorithm and naming.algorithm(flags.algorithm))
     run = run.best if flags.best else run
     run.policy()  # It raises the reason, if the run could not be rebuilt.
+    if flags.env is None and (wrappers := naming.recorded_wrappers(flags.run)):
+        raise ValueError(
+            f"{flags.run} learned with --wrappers {wrappers}; name its --env, with those or without"
+        )
     named = naming.env(flags.env, flags.wrappers)
     if (env := named or run.env or registered_env(history_of(run).settings)) is None:
         raise ValueError(f"--env is needed, since {flags.run} names no env that is registered")

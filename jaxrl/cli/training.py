@@ -13,8 +13,11 @@ import tyro
 
 import jaxrl
 from jaxrl._helpers import figures
-from jaxrl.algorithms import BUILT_IN, tuned
+from jaxrl.algorithms import BUILT_IN, Tuned, tuned
+from jaxrl.algorithms.tuning import for_envs, for_small_grids
 from jaxrl.cli import machine, naming, reading
+from jaxrl.envs import registry
+from jaxrl.envs.host import opening
 from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.history import summaries
 from jaxrl.experiment.run import history_of, is_saved
@@ -159,11 +162,13 @@ def train(argv: list[str]) -> None:
 def _train(name: str, argv: list[str]) -> None:
     # The env comes first, because it decides the defaults of the other options.
     early = argparse.ArgumentParser(prog="jaxrl", add_help=False, allow_abbrev=False)
-    for flag in ("--env", "--episodes", "--data", "--state"):
+    for flag in ("--env", "--episodes", "--data", "--state", "--out"):
         early.add_argument(flag)
     algorithm, known = naming.algorithm(name), early.parse_known_args(argv)[0]
     is_tunable = known.env and not (known.data or known.state)
     preset = tuned(algorithm, known.env) if is_tunable else None
+    resumed = preset and known.out and _resumed(preset, known.out, algorithm, known.env)
+    preset = resumed or preset
     config = preset.config if preset else algorithm.Config()
     if known.state:
         config = _config_in(known.state, algorithm)
@@ -199,18 +204,17 @@ def _train(name: str, argv: list[str]) -> None:
     machine.set_up(options, options["seeds"] * math.prod(map(len, options["sweep"].values())))
     if options["state"] is not None:
         options["state"] = jaxrl.load(options["state"], algorithm=algorithm).state
-    options["config"] = dataclasses.replace(config, **options["config"])
-    if options["config"] == config and not known.state:
-        options["config"] = None
-        for flag, value in preset.loop.items() if preset and not options["wrappers"] else ():
-            if options[flag] == value:  # `train` knows it too, or what a resumed run had instead.
-                options[flag] = None
-    elif preset:
-        say("Using the tuned settings for all that was not given.")
     id, wrappers = options["env"], options.pop("wrappers")
-    if preset and preset.env and (options["config"] is not None or wrappers):
+    changes = {name: x for name, x in options["config"].items() if x != getattr(config, name)}
+    is_default = not (changes or known.state or resumed)
+    if preset and preset.env and (wrappers or not is_default):
         id = preset.env
     options["env"] = naming.env(id, wrappers)
+    if changes and is_tunable and not preset and not isinstance(options["env"], str):
+        config = _default_for(algorithm, options)
+    options["config"] = None if is_default else dataclasses.replace(config, **changes)
+    if changes and preset and not resumed:
+        say("Using the tuned settings for all that was not given.")
     how = reading.pop_reading(options)
     if options.get("data") is not None:
         options["data"] = reading.load(options["data"], env=options["env"], **how)
@@ -228,8 +232,12 @@ def _train(name: str, argv: list[str]) -> None:
     if options.get("data") is None and options.get("prefill") is None and any(how.values()):
         raise ValueError("--columns, --actions, --endings and --out-of-bounds need --data")
 
-    with reading.plain_warnings():
-        run = jaxrl.train(algorithm, **options)
+    try:
+        with reading.plain_warnings():
+            run = jaxrl.train(algorithm, **options)
+    finally:
+        if options["out"] is not None and Folder(options["out"]).latest_checkpoint():
+            naming.record_wrappers(options["out"], wrappers)
     if jax.process_index() == 0:
         _report(run)
         if plot is not None:
@@ -237,6 +245,37 @@ def _train(name: str, argv: list[str]) -> None:
             print(f"Learning curve: {plot}")
     if run.out is not None and not is_saved(run):
         raise OSError(f"the last checkpoint could not be written to {run.out}")
+
+
+def _resumed(preset: Tuned, out: str, algorithm: Any, id: str) -> Tuned | None:
+    """The settings of the run that `out` holds, if any. The tuned ones may have changed since."""
+    try:
+        stored = Folder(out).read_settings()
+        config = rebuild_config(algorithm.Config, stored["config"])
+    except (OSError, ValueError):  # `train` says what is wrong, if anything is.
+        return None
+    if stored["algorithm"] != describe_algorithm(algorithm) or "data" in stored:
+        return None
+    is_raw = stored["env"]["name"] == id.rpartition(":")[2]
+    loop = {name: x for name, x in stored["loop"].items() if name in preset.loop}
+    return Tuned(config, preset.steps, loop, None if is_raw else preset.env)
+
+
+def _default_for(algorithm: Any, options: dict[str, Any]) -> Any:
+    """The config that `train` would choose for a user's env. Fills in the tuned `options` too."""
+    if not opening.is_hosted(env := options["env"]):
+        id, spec = registry.identify(env), env.spec
+    else:
+        with opening.open_envs(env) as envs:
+            id, spec = envs.origin[0], envs.spec
+    if (preset := tuned(algorithm, id or "")) is None or preset.env:
+        plain = algorithm.Config()
+        return dataclasses.replace(plain, **for_small_grids(plain, spec))
+    budget = {} if options["episodes"] else {"steps": preset.steps}
+    options |= {
+        name: x for name, x in (budget | dict(preset.loop)).items() if options[name] is None
+    }
+    return for_envs(preset, options["num_envs"] or 1)
 
 
 def _config_in(folder: str, algorithm: Any) -> Any:

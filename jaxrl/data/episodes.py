@@ -17,6 +17,7 @@ from jaxrl.data.record import Record
 from jaxrl.data.steps import UNKNOWN, Steps
 from jaxrl.data.trajectory import Trajectory
 from jaxrl.envs.host.opening import origin_of, spec_of
+from jaxrl.envs.host.reading import observed_mask
 from jaxrl.spaces import check_spec
 from jaxrl.types import Box, Discrete, Features, PyTree, Spec, Transition
 
@@ -399,10 +400,8 @@ class Episodes:
             return self
         shape = self.steps, *self.spec.agent_shape, self.spec.action._mask_size
         mask = following = np.ones(shape, bool)
-        seen = self.observation
-        if isinstance(seen, dict) and np.shape(seen.get("action_mask", 0)) == shape:
-            mask = seen["action_mask"] != 0
-            following = self.transitions.next_observation["action_mask"] != 0
+        if (observed := observed_mask(self.spec, self.observation)) is not None:
+            mask, following = observed, observed_mask(self.spec, self.transitions.next_observation)
         following = self.spec.action._allowed(following)
         return self._with_rows(mask=mask, next_mask=following)
 

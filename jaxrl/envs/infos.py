@@ -47,4 +47,4 @@ def reported_keys(env: Env, keys: Sequence[str]) -> tuple[str, ...]:
         if getattr(extras[key], "shape", None) != ():
             raise ValueError(f"info_keys has {key!r}, which is not one number, but {extras[key]}")
     has_success = getattr(extras.get(SUCCESS), "shape", None) == ()
-    return tuple(dict.fromkeys([*keys, *[SUCCESS] * has_success]))
+    return tuple(dict.fromkeys([*keys, SUCCESS] if has_success else keys))

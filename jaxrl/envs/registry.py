@@ -75,11 +75,11 @@ def _make_gymnasium(id: str, kwargs: dict[str, Any]) -> Any:
 
     try:
         gymnasium.envs.registration.parse_env_id(id.rpartition(":")[2])
+        if atari.preprocessed_id(id):
+            atari.register(id)
     except gymnasium.error.Error as error:
         raise ValueError(f"there is no env {id!r}: {error}") from None
     try:
-        if atari.preprocessed_id(id):
-            atari.register(id)
         return call_env(gymnasium.make, id, **kwargs)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         raise ValueError(

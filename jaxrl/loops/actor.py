@@ -10,7 +10,7 @@ from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.checks import key_or_default
 from jaxrl._helpers.trees import take
 from jaxrl.envs.host import arrays
-from jaxrl.envs.host.reading import MASK
+from jaxrl.envs.host.reading import observed_mask
 from jaxrl.loops.policies import as_policy
 from jaxrl.types import Policy, PyTree, Spec, TimeStep
 
@@ -67,14 +67,13 @@ class Actor:
         """Reads an observation and its mask as training does."""
         spec = getattr(self._policy, "spec", None)
         if mask is not None:
-            mask = np.asarray(
-                spec.action._flat_mask(mask) if isinstance(spec, Spec) else mask, bool
-            )
+            is_for_one = isinstance(spec, Spec) and spec.num_agents is None
+            mask = np.asarray(spec.action._flat_mask(mask) if spec and is_for_one else mask, bool)
         if not isinstance(spec, Spec):
             return jax.tree.map(_as_array, observation, is_leaf=_is_numbers), mask
         observation = take(arrays.read("observation", spec.observation, [observation], None), 0)
-        if spec.masked and mask is None and isinstance(observation, dict) and MASK in observation:
-            mask = observation[MASK] != 0
+        if spec.masked and mask is None:
+            mask = observed_mask(spec, observation)
         if spec.masked and mask is None:
             self._alert("mask", _NO_MASK)
         elif mask is not None and mask.shape[-1:] != (count := spec.action._mask_size,):

@@ -1,7 +1,7 @@
 """What the training loops share: checks, and for online ones storing and counting."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
 import jax
@@ -177,8 +177,7 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
         return loop.algorithm.update(state, buffer.gather(stored, buffer.draw(stored, key)))
 
     metrics = jax.eval_shape(one_update, state, stored, key)[1]
-    for name in set(loop.info_keys) & {*metrics, *_EPISODE_METRICS, *_OTHER_NAMES}:
-        raise ValueError(f"info_keys has {name!r}, a name that the history has for something else")
+    check_info_keys(loop.info_keys, metrics)
     return Carry(
         state=as_arrays(state),
         buffer=stored,
@@ -191,6 +190,14 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
         episode_tally=Tally.empty((*_EPISODE_METRICS, *loop.info_keys)),
         fault=jnp.float32(0),
     )
+
+
+def check_info_keys(keys: Iterable[str], metrics: Iterable[str] = ()) -> None:
+    """Refuses keys that would take the place of other figures."""
+    if taken := set(keys) & {*metrics, *_EPISODE_METRICS, *_OTHER_NAMES}:
+        raise ValueError(
+            f"info_keys has {min(taken)!r}, a name that the history has for something else"
+        )
 
 
 def clear(carry: Carry, wanted: Any = True) -> Carry:

@@ -1,6 +1,7 @@
 """What code elsewhere may ask of any space, in place of testing its type."""
 
 import abc
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -111,6 +112,22 @@ class Space(abc.ABC):
         For choices they are the cross-entropy and a miss, and for numbers both are the mean squared
         error after a tanh.
         """
+
+
+def joined_masks(pairs: Iterable[tuple[Space, Any]]) -> Any:
+    """One vector of the masks of some spaces. None allows all."""
+    pieces = []
+    for space, given in pairs:
+        mask = np.ones(space._mask_size, bool) if given is None else space._flat_mask(given)
+        mask = namespace(mask).asarray(mask, bool)
+        if mask.shape != (space._mask_size,):
+            raise ValueError(
+                f"the mask of the part {space} has shape {mask.shape}, expected "
+                f"{(space._mask_size,)}"
+            )
+        pieces.append(mask)
+    traced = next((piece for piece in pieces if isinstance(piece, jax.Array)), None)
+    return namespace(traced).concatenate(pieces)
 
 
 def namespace(array: Any) -> Any:

@@ -11,7 +11,7 @@ import optax
 from numpy.typing import ArrayLike, NDArray
 
 from jaxrl._helpers.checks import INT32_MAX, check_size
-from jaxrl.spaces.base import Space, namespace
+from jaxrl.spaces.base import Space, joined_masks
 from jaxrl.spaces.distributions import Categorical, Factored, allowed, best, pick
 from jaxrl.spaces.names import label_of, listed
 
@@ -162,12 +162,19 @@ class MultiDiscrete(Space):
         return jnp.asarray(self._taken(values), jnp.float32)
 
     def _flat_mask(self, given: Any) -> Any:
-        if isinstance(given, list | tuple) and given and np.ndim(jax.tree.leaves(given)[0]):
-            parts = jax.tree.leaves(given)
-            return namespace(parts[0]).concatenate([part.ravel() for part in parts])
-        if isinstance(given, list | tuple):
-            return np.array(jax.tree.leaves(given))
-        return given.ravel() if np.shape(given)[:-1] == self.shape else given
+        if not isinstance(given, list | tuple):
+            return given.ravel() if np.shape(given)[:-1] == self.shape else given
+        if len(given) == self._size and all(map(np.isscalar, given)):
+            return np.array(given)
+        parts = [given]
+        for size in self.shape:
+            if any(np.isscalar(own) or own is None or len(own) != size for own in parts):
+                raise ValueError(
+                    f"a mask for {self} has {self._size} entries, or a mask for each integer; got "
+                    f"{given!r}"
+                )
+            parts = [inner for own in parts for inner in own]
+        return joined_masks(zip(map(Discrete, self.counts.ravel().tolist()), parts, strict=True))
 
     def _allowed(self, mask: Any) -> Any:
         return mask | ~mask[..., self._places].any(axis=-1)[..., self._owners]

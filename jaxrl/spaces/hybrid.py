@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.spaces.base import Space, namespace
+from jaxrl.spaces.base import Space, joined_masks, namespace
 from jaxrl.spaces.box import Box
 from jaxrl.spaces.discrete import Discrete, MultiDiscrete
 from jaxrl.spaces.distributions import Joint
@@ -113,16 +113,12 @@ class Hybrid(Space):
         return jnp.concatenate([part._as_vector(x) for part, x in pairs], axis=-1)
 
     def _flat_mask(self, given: Any) -> Any:
-        is_vector = isinstance(given, list) and all(map(np.isscalar, given))
-        if is_vector or not isinstance(given, Mapping | tuple | list):
+        is_listed = isinstance(given, list | tuple) and len(given) == self._mask_size
+        if is_listed and all(map(np.isscalar, given)):
+            return np.array(given)
+        if not isinstance(given, Mapping | tuple | list):
             return given
-        pieces = []
-        masks = _leaves("the mask", self.parts, given, may_lack=True)
-        for (_, mask), part in zip(masks, self._parts, strict=True):
-            if part._mask_size:
-                pieces.append(np.ones(part._size, bool) if mask is None else part._flat_mask(mask))
-        xp = namespace(next((x for x in pieces if isinstance(x, jax.Array)), None))
-        return xp.concatenate([xp.asarray(piece, bool) for piece in pieces])
+        return joined_masks(zip(self._parts, _masks("the mask", self.parts, given), strict=True))
 
     def _allowed(self, mask: Any) -> Any:
         pairs = zip(self._parts, self._split(mask, "_mask_size"), strict=True)
@@ -196,9 +192,7 @@ def described(spaces: Any) -> dict[str, Any]:
     return dict(spaces._described())
 
 
-def _leaves(
-    name: str, spaces: Any, value: Any, may_lack: bool = False
-) -> Iterator[tuple[str, Any]]:
+def _leaves(name: str, spaces: Any, value: Any) -> Iterator[tuple[str, Any]]:
     """The name and the value of each part, in order. A list may stand for a tuple."""
     if isinstance(spaces, Space):
         yield name, value
@@ -207,7 +201,22 @@ def _leaves(
         try:
             inner = value[key]
         except (KeyError, IndexError, TypeError):
-            if not may_lack:
-                raise ValueError(f"{name} has no part {key!r}, but its space has") from None
-            inner = None
-        yield from _leaves(f"{name}[{key!r}]", spaces[key], inner, may_lack)
+            raise ValueError(f"{name} has no part {key!r}, but its space has") from None
+        yield from _leaves(f"{name}[{key!r}]", spaces[key], inner)
+
+
+def _masks(name: str, spaces: Any, given: Any) -> list[Any]:
+    """The mask of each part, in order, and None for a part that a dict leaves out."""
+    if isinstance(spaces, Space):
+        return [given]
+    if given is None:
+        return [None] * len(jax.tree.leaves(spaces))
+    if isinstance(spaces, dict):
+        if not isinstance(given, Mapping) or not given.keys() <= spaces.keys():
+            raise ValueError(f"{name} must be a dict with keys of {sorted(spaces)}, got {given!r}")
+        inner = {key: given.get(key) for key in sorted(spaces)}
+    elif isinstance(given, list | tuple) and len(given) == len(spaces):
+        inner = dict(enumerate(given))
+    else:
+        raise ValueError(f"{name} must be a tuple of {len(spaces)} masks or None, got {given!r}")
+    return [x for key, own in inner.items() for x in _masks(f"{name}[{key!r}]", spaces[key], own)]

@@ -45,7 +45,9 @@ class Spec:
         if self.num_agents is not None:
             check_size("num_agents", self.num_agents)
         if self.masked and not self.action._mask_size:
-            raise ValueError(f"masked needs Discrete actions, got {self.action}")
+            raise ValueError(
+                f"masked needs Discrete actions, or some with discrete parts, got {self.action}"
+            )
 
     def __hash__(self) -> int:
         spaces, structure = jax.tree.flatten(self.observation)

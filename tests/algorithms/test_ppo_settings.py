@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxrl import Box, Discrete, Spec, TimeStep
-from jaxrl.algorithms import ppo
+from jaxrl.algorithms import ppo, tuning
 from tests.helpers import TINY_PPO, assert_close, random_batch, vector_spec
 
 KEY, SPEC = jax.random.key(0), vector_spec(3, 2)
@@ -72,3 +72,8 @@ def test_a_shared_encoder_is_pytorchs():
     rows = ppo.Rows(batch.observation, None, batch.action, batch.log_prob, *[batch.reward] * 2)
     grads = jax.grad(ppo.loss, has_aux=True)(state.params, state, rows)[0]["shared"]
     assert_close(grads, jax.tree.map(lambda x: x.grad.numpy(), own))
+
+
+def test_tuned_settings_decay_over_as_many_steps_with_fewer_envs():
+    config = tuning.for_envs(tuning.tuned(ppo, "Hopper-v5"), 1)
+    assert config.decay_updates * config.rollout_steps == pytest.approx(1_000_000, rel=0.01)

@@ -50,6 +50,8 @@ class TestAtari:
         raw = jaxrl.evaluate("ALE/SpaceInvaders-v5", lambda _: 1, episodes=1).returns
         assert jaxrl.evaluate("Atari/SpaceInvaders-v5", lambda _: 1, episodes=1).returns == raw
         assert raw > 5 * data.returns
+        cut = jaxrl.evaluate("Atari/SpaceInvaders-v5", lambda _: 1, episodes=1, max_steps=400)
+        assert cut.returns >= 5 * data.reward[:400].sum() > 0
 
     def test_only_a_call_with_no_config_is_given_the_preprocessing(self):
         assert tuned(ppo, "ALE/Pong-v5").env == "Atari/Pong-v5"

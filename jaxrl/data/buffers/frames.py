@@ -124,8 +124,10 @@ class FrameBuffer(Settings):
 
     def draw(self, state: FrameState, key: jax.Array) -> jax.Array:
         """Chooses slots as the inner buffer does, among those whose frames are still there."""
-        keys = jax.random.split(key, _TRIES + 1)
-        tries = jax.vmap(self.buffer.draw, (None, 0))(state.rows, keys[1:])
+        keys = jax.random.split(key, _TRIES + 2)
+        tries = jax.vmap(self.buffer.draw, (None, 0))(state.rows, keys[2:])
+        # A prioritised batch is in the order of the slots, so one place would fail in every try.
+        tries = tries.at[:-1].set(jax.random.permutation(keys[1], tries[:-1], 1, independent=True))
         env, number = self.buffer.gather(state.rows, tries.ravel()).observation.T
         is_kept = state.written[env] - number + (self.stack - 1) <= self._ring(state)
 

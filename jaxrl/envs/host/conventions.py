@@ -61,6 +61,12 @@ def reported_return(info: Any, rows: int) -> Any:
     return found
 
 
+def return_so_far(env: Any) -> float:
+    """What a single env's RecordEpisodeStatistics has added up, or NaN if it has none."""
+    totals = (x.episode_returns for x in _layers(env) if _name(x) == "RecordEpisodeStatistics")
+    return float(next(totals, np.nan))
+
+
 def records_returns(env: Any) -> bool:
     """Whether one of an env's own wrappers is there to report its returns."""
     return bool(_RECORDERS & set(map(_name, _layers(env))))

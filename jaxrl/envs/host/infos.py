@@ -10,6 +10,8 @@ from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.checks import nearest
 from jaxrl.envs.infos import SUCCESS
 
+_SCALAR = "a number; only collect and rollout keep an array, and only if the first step has it"
+
 
 class InfoReader:
     """Reads some keys, and `is_success`, as float32 with a leading env axis and NaN if absent.
@@ -56,7 +58,7 @@ class InfoReader:
         array = np.full((len(values), *shape), np.nan, np.float32)
         for i, value in given.items():
             if value.dtype.kind not in "biuf" or value.size != array[i].size:
-                wanted = f"numbers of shape {shape}, as at the first step" if shape else "a number"
+                wanted = f"numbers of shape {shape}, as at the first step" if shape else _SCALAR
                 raise ValueError(f"the env's info[{key!r}] is {values[i]!r}, but must be {wanted}")
             array[i] = value.reshape(shape)
             self._unseen.discard(key)

@@ -91,6 +91,10 @@ class HostEnvs(abc.ABC):
             self._begun = seed, self.reset(seed)
         return self._begun[1]
 
+    def returns_so_far(self) -> NDArray[np.float32]:
+        """The returns that the envs would report if their episodes ended now, or NaN."""
+        return np.full(self.num_envs, np.nan, np.float32)
+
     def apart(self) -> "HostEnvs":
         """These envs in a form that can step each alone, if there is one."""
         return self
@@ -171,6 +175,9 @@ class SingleEnvs(HostEnvs):
         envs = list(itertools.compress(self.members, going))
         outcome: Outcome = _spread(self._step(envs, actions[going]), going)
         return outcome
+
+    def returns_so_far(self) -> NDArray[np.float32]:
+        return self._reader.returns_so_far(self.members)
 
     def _step(self, envs: Sequence[Any], actions: NDArray[Any]) -> Outcome:
         pairs = zip(envs, self._reader.actions(actions), strict=True)

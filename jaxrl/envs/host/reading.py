@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl._helpers.alerts import Alerts
-from jaxrl._helpers.trees import take
 from jaxrl.envs.host import arrays, conventions, translating
-from jaxrl.types import Box, PyTree, Spec, TimeStep
+from jaxrl.types import Box, Discrete, PyTree, Spec, TimeStep
 
 MASK = "action_mask"
 
@@ -31,6 +30,7 @@ _UNREPORTED = (
     "rewards that env gives. For the inner env's, put the wrappers that end episodes, such as "
     "TimeLimit, inside RecordEpisodeStatistics"
 )
+_NO_MASK = "the observation's action_mask is {}, and not {} flags, so it is not taken for a mask"
 _MEND = "mend the env, and any saved run goes on from the step before"
 _NOT_FINITE = "the env's observation has the value {}, from which no network can learn or act"
 
@@ -72,7 +72,9 @@ class Reader:
         self._masks_observed = self._masks_asked = False
         if space._mask_size:
             part = parts.get(MASK) if isinstance(parts, dict) else None
-            self._masks_observed = isinstance(part, Box) and part.shape == (space._mask_size,)
+            self._masks_observed = _is_mask_for(space, part)
+            if part is not None and not self._masks_observed and not isinstance(space, Discrete):
+                self.alert("observed", _NO_MASK.format(part, space._mask_size))
             self._masks_asked = not self._masks_observed and conventions.has_mask_method(env)
             masked = self._masks_observed or self._masks_asked
             self.spec = dataclasses.replace(self.spec, masked=masked)
@@ -157,6 +159,11 @@ class Reader:
             self.alert("reports", _UNREPORTED)
         return np.full_like(reports, np.nan)
 
+    def returns_so_far(self, envs: Sequence[Any]) -> NDArray[np.float32]:
+        """What single envs would report if their episodes ended now, or NaN."""
+        found = [np.nan if self._has_missed_report else conventions.return_so_far(x) for x in envs]
+        return np.array(found, np.float32)
+
     def masks(
         self, infos: Sequence[Mapping[str, Any]], observation: PyTree
     ) -> NDArray[np.bool_] | None:
@@ -170,7 +177,7 @@ class Reader:
                 raise ValueError(f"env gives info[{MASK!r}] now, so its first reset must do so too")
             return None
         if self._masks_observed and not is_given:
-            return np.asarray(observation[MASK] != 0)
+            return observed_mask(self.spec, observation)
         shape = (*self._leading, space._mask_size)
         masks = [self._flat_mask(info[MASK]) if MASK in info else np.zeros(shape) for info in infos]
         return arrays.array("the env's action mask", masks, shape, bool)
@@ -193,7 +200,7 @@ class Reader:
         if isinstance(given, np.ndarray) and given.dtype != np.object_ and given.ndim == 2:
             return given
         if isinstance(given, Mapping):
-            given = [take(dict(given), i) for i in range(*self._leading)]
+            given = [_of_one_env(given, i) for i in range(*self._leading)]
         return [np.zeros(space._mask_size) if x is None else space._flat_mask(x) for x in given]
 
     def _settle_masks(self, is_in_info: bool) -> None:
@@ -212,6 +219,31 @@ class Reader:
         if self._leading:
             return translating.as_given(self._given_actions, space._unpacked(actions))
         return [translating.as_given(self._given_actions, space._unpacked(x)) for x in actions]
+
+
+def observed_mask(spec: Spec, observation: PyTree) -> Any:
+    """The masks in some observations, as vectors; or None, if no part of them holds masks."""
+    spaces = spec.observation.get(MASK) if isinstance(spec.observation, dict) else None
+    if not _is_mask_for(spec.action, spaces):
+        return None
+    pairs = zip(jax.tree.leaves(spaces), jax.tree.leaves(observation[MASK]), strict=True)
+    rows = [x.reshape(*x.shape[: x.ndim - len(space.shape)], -1) for space, x in pairs]
+    return np.concatenate(rows, axis=-1) != 0
+
+
+def _is_mask_for(action: Any, spaces: PyTree) -> bool:
+    parts = jax.tree.leaves(spaces)
+    are_boxes = bool(parts) and all(isinstance(part, Box) for part in parts)
+    return are_boxes and sum(part._size for part in parts) == action._mask_size
+
+
+def _of_one_env(info: Mapping[str, Any], i: int) -> dict[str, Any]:
+    """From a dict in a vector env's info, where `_key` marks the envs that gave `key`."""
+    return {
+        key: _of_one_env(value, i) if isinstance(value, Mapping) else value[i]
+        for key, value in info.items()
+        if f"_{key}" in info and info[f"_{key}"][i]
+    }
 
 
 def _with_mask(info: Any, env: Any, terminated: Any) -> Any:

@@ -14,7 +14,7 @@ from jaxrl.experiment.engine import inheritance
 from jaxrl.experiment.engine.scoring import Evaluator, check_target_returns
 from jaxrl.experiment.run import Run
 from jaxrl.loggers import Logger
-from jaxrl.loops.learner import check_functions
+from jaxrl.loops.learner import check_functions, check_info_keys
 from jaxrl.loops.offline import Data
 
 BUDGETS = ("steps", "episodes", "epochs")
@@ -90,6 +90,7 @@ def checked(call: Arguments) -> Arguments:
                 f"{name} is for training in an env; with data, `steps` counts updates, and `env` "
                 "is the one to evaluate in"
             )
+    check_info_keys(checked_keys(call.info_keys))
     sweep = {} if call.sweep is None else call.sweep
     return call.replace(
         **counts, sweep=sweep, target_returns=target_returns, info_keys=checked_keys(call.info_keys)

@@ -275,7 +275,7 @@ def _options(call: Arguments, plan: Plan) -> dict[str, Any]:
 def _announce(
     call: Arguments, setup: setups.Setup, plan: Plan, title: str, start: Progress | None
 ) -> None:
-    if setup.tuned_steps:
+    if setup.tuned_steps and start is None:
         say(f"Using the tuned settings for {title}.")
     if call.eval_episodes and setup.arena is None and call.data is None:
         say("Not evaluating: env cannot safely be copied. Pass eval_env.")

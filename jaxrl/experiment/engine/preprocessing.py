@@ -10,6 +10,7 @@ from flax import linen as nn
 
 from jaxrl._helpers.alerts import Alerts
 from jaxrl.algorithms import tuning
+from jaxrl.envs.host import atari
 from jaxrl.experiment.engine.arguments import Arguments
 from jaxrl.types import PyTree, Spec
 
@@ -55,6 +56,17 @@ def with_grid_encoder(config: Any, stored: Mapping[str, Any], spec: Spec) -> Any
     changes = tuning.for_small_grids(config, spec)
     was_used = not stored or stored["config"].get("convolutions") is not None
     return dataclasses.replace(config, **changes) if changes and was_used else config
+
+
+def warn_of_raw_game(config: Any, id: str) -> None:
+    """A config that was made for an Atari game's frames, in that game without preprocessing."""
+    is_for_frames = getattr(config, "frame_stack", None) or getattr(config, "share_encoder", False)
+    if is_for_frames and id.startswith(atari.RAW):
+        Alerts()(
+            "raw",
+            f"with a config of your own, jaxrl adds no preprocessing to {id}; for the usual "
+            f"frames and clipped rewards, give env={atari.preprocessed_id(id)!r}",
+        )
 
 
 def _inherited(config: Any, learned_with: bool | None, spec: Spec) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl._helpers.limits import LIMITS, check_host_envs
 from jaxrl.algorithms import Tuned, tuned
+from jaxrl.algorithms.tuning import for_envs
 from jaxrl.data import Episodes
 from jaxrl.data.mixing import aligned, as_read
 from jaxrl.envs import infos
@@ -114,6 +115,11 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
         preset = None
     if preset:
         schedule = {**preset.loop, **schedule}
+        if not stored:
+            fitted = for_envs(preset, schedule.get("num_envs", 1))
+            preset = dataclasses.replace(preset, config=fitted)
+    elif call.config is not None and id:
+        preprocessing.warn_of_raw_game(call.config, id)
     config, members = _members(call, preset.config if preset else call.config)
     if is_tunable and not preset:
         config = preprocessing.with_grid_encoder(config, stored, loop.env.spec)

@@ -219,7 +219,9 @@ def differences(stored: Any, given: Any, name: str = "") -> Iterator[str]:
         for key in stored | given:
             yield from differences(stored.get(key), given.get(key), f"{name}.{key}".lstrip("."))
     else:
-        was, now = (s["described"] if isinstance(s, dict) else repr(s) for s in (stored, given))
+        was, now = (
+            s.get("described", s) if isinstance(s, dict) else repr(s) for s in (stored, given)
+        )
         yield f"{name} was {was}, and is now {now}"
 
 

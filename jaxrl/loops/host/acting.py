@@ -198,6 +198,8 @@ def waves(
                 envs.alert("endless", _ENDLESS.format(step, max_steps))
             before, (action, log_prob) = shown, pilot()(shown, first, number, step, going)
             after, shown, first, _, total, info = single.finish(action, going)
+            if step == max_steps - 1:  # An episode that is cut here has had no report.
+                total = np.where(np.isnan(total), single.returns_so_far(), total)
             rows = link(before, action, log_prob, after, _extras(single, info))
             yield Turn(rows, going, Report(total, info or {}))
             if np.count_nonzero(ended := going & (after.terminated | after.truncated)):
