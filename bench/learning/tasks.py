@@ -12,7 +12,7 @@ import tyro
 import jaxrl
 from bench.harness import machine, report, workers
 from bench.learning.parts import Courier, Dials
-from jaxrl.algorithms import BUILT_IN
+from jaxrl.algorithms import BUILT_IN, ppo
 
 
 class Task(NamedTuple):
@@ -38,7 +38,10 @@ TASKS = [
     Task("ppo", "Dials", 10, episodes=200, steps=60_000),
     Task("ppo", "Courier", 1.7, episodes=200, steps=60_000),
 ]
-OWN_ENVS = {"Dials": Dials, "Courier": Courier}
+OWN_ENVS = {
+    "Dials": (Dials, ppo.Config(learning_rate=3e-3, discount=0.5)),
+    "Courier": (Courier, ppo.Config(learning_rate=2e-3, discount=0.9, entropy_weight=0.03)),
+}
 RESULTS = pathlib.Path("build/tasks")
 
 
@@ -47,8 +50,8 @@ def measure(job: tuple[Task, int]) -> dict[str, Any]:
     task, seed = job
     file = RESULTS / f"{task.algorithm}-{task.env.replace('/', '-')}-{seed}.json"
     if not file.exists():
-        env, began = OWN_ENVS.get(task.env, task.env), time.perf_counter()
-        options = {"num_envs": 8} if task.env in OWN_ENVS else {}
+        (env, config), began = OWN_ENVS.get(task.env, (task.env, None)), time.perf_counter()
+        options = {} if config is None else {"config": config, "num_envs": 8}
         run = jaxrl.train(
             BUILT_IN[task.algorithm],
             env=env,

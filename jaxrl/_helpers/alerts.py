@@ -1,8 +1,9 @@
 """Warnings about a run, each given once and attributed to the caller's own line."""
 
+import contextlib
 import inspect
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 
 class Alerts:
@@ -19,3 +20,11 @@ class Alerts:
         while frame and frame.f_globals.get("__name__", "").startswith(("jaxrl.", "contextlib")):
             frame, level = frame.f_back, level + 1
         warnings.warn(message, kind, stacklevel=level)
+
+
+@contextlib.contextmanager
+def ignoring(start: str) -> Iterator[None]:
+    """Hides the warnings whose text starts so."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", start)
+        yield

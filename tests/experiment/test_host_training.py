@@ -17,6 +17,7 @@ import jaxrl
 from jaxrl import cli
 from jaxrl._helpers import compiling
 from jaxrl.algorithms import dqn, ppo, sac, tuning
+from jaxrl.data.files import memory
 from jaxrl.envs import TimeLimit
 from jaxrl.envs.host.opening import open_envs
 from jaxrl.experiment.engine import driver, setups
@@ -415,3 +416,13 @@ def test_a_run_keeps_its_settings_when_its_env_gains_tuned_ones(tmp_path, monkey
     monkeypatch.setitem(tuning._DQN, "FrozenLake-v1", (9, {"num_envs": 2}, {"hidden": (3,)}))
     after = jaxrl.train(dqn, steps=80, **options)
     assert (after.steps, after.config) == (80, before.config)
+
+
+@pytest.mark.slow
+def test_only_a_run_that_is_saved_needs_room_for_a_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda: 10**8)
+    monkeypatch.setattr(online, "_MOST_COPIED_BYTES", 0)
+    config = TINY.replace(buffer_size=2_000_000)  # Of 36 bytes each.
+    with pytest.raises(ValueError, match="with a checkpoint's copy"):
+        train(env=Counter(), config=config, out=tmp_path)
+    assert train(env=Counter(), config=config).steps == 200

@@ -110,10 +110,14 @@ def each(mesh: Mesh | None, function: Callable[..., PyTree], *trees: PyTree) -> 
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    """The devices that a run may use, and how far it may split a batch."""
+    """The devices that a run may use, and how far it may split a batch.
+
+    With `is_saved`, the host needs room for checkpoints too.
+    """
 
     all: Sequence[Any]
     most_parts: int = 1
+    is_saved: bool = False
 
     @classmethod
     def of(cls, devices: Any, split_batch: bool | None, batch_size: int | None) -> "Devices":
@@ -158,21 +162,22 @@ class Devices:
         return np.array(self.all[: rows * parts]).reshape(rows, parts)
 
 
-def check_fits(template: Any, layouts: Sequence[Layout]) -> None:
+def check_fits(template: Any, layouts: Sequence[Layout], is_saved: bool) -> None:
     """Refuses carries that the devices cannot hold, given the shapes of all members'."""
 
     def per_member(tree: PyTree) -> int:
         return byte_count(tree) // sum(layout.count for layout in layouts)
 
-    # The host holds a copy of all members to save them, and CPU devices share its memory.
+    # The host holds a copy of all members to resume them, and CPU devices share its memory.
     default = jax.local_devices()[0]
-    held: dict[Any, int] = {None: sum(layout.count for layout in layouts)}
+    held: dict[Any, int] = {None: sum(layout.count for layout in layouts) if is_saved else 0}
     for layout in layouts:
         mesh = layout.mesh
         for device in [default] if mesh is None else mesh.local_devices:
             pool = device if device.memory_stats() else None
             rows = 1 if mesh is None else mesh.shape[MEMBERS]
             held[pool] = held.get(pool, 0) + layout.padded // rows
+    host = "the host, with a checkpoint's copy" if is_saved else "the host"
     for pool, members in held.items():
         stats = pool and pool.memory_stats()
         free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else memory.available()
@@ -182,7 +187,7 @@ def check_fits(template: Any, layouts: Sequence[Layout]) -> None:
             what, remedy = _PARTS.get(largest, ("envs", "lower num_envs"))
             raise ValueError(
                 f"this run needs {needed:,} bytes ({size(needed)}) on "
-                f"{pool or 'the host, with the copy that is saved'}, but {size(max(free, 0))} are "
+                f"{pool or host}, but {size(max(free, 0))} are "
                 f"free. Most goes to each seed's {what}, at {size(parts[largest])}; {remedy}, or "
                 "train fewer seeds at once"
             )

@@ -82,6 +82,7 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
         setup = set_up(call, earlier.settings if earlier else stored, closing)
         batch_size = setup.batch_size or getattr(setup.config, "batch_size", None)
         devices = Devices.of(call.devices, call.split_batch, batch_size)
+        devices = dataclasses.replace(devices, is_saved=folder is not None)
         hosts, plan = Hosts(devices.span_hosts), _plan(call, setup, devices)
         settings = _settings(call, setup, plan)
         if earlier:

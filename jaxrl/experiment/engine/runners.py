@@ -107,10 +107,12 @@ class Runners(Sequence[Runner]):
         template: The shapes of all members' carries, along a leading axis.
     """
 
-    def __init__(self, starts: Start, template: Carry, layouts: list[Layout]) -> None:
+    def __init__(
+        self, starts: Start, template: Carry, layouts: list[Layout], is_saved: bool
+    ) -> None:
         self._starts, self.template, self._layouts = starts, template, layouts
         self._runners: list[Runner] = []
-        check_fits(template, self._layouts)
+        check_fits(template, self._layouts, is_saved)
 
     def open(self, saved: Carry | None) -> None:
         """Starts afresh, or from all members' carries."""
@@ -195,7 +197,9 @@ class OnlineRunners(Runners):
         template = compiled.start.eval_shape(None, *self._start, starts)
         self._devices, count = devices, len(starts.seed)
         together = devices.by_device(count) if envs else [devices.together(count)]
-        super().__init__(starts, template, devices.apart(count) if apart else together)
+        super().__init__(
+            starts, template, devices.apart(count) if apart else together, devices.is_saved
+        )
 
     def compile(self, compiler: Compiler, by_episodes: bool) -> None:
         if self._envs:
@@ -241,7 +245,7 @@ class OfflineRunners(Runners):
         template = compiled.start_offline.eval_shape(*self._start, starts)
         count = len(starts.seed)
         layouts = devices.apart(count) if loop.stream else [devices.together(count)]
-        super().__init__(starts, template, layouts)
+        super().__init__(starts, template, layouts, devices.is_saved)
 
     def _runner(self, part: slice, layout: Layout, saved: Carry | None) -> Runner:
         carry = saved or compiled.start_offline(*self._start, take(self._starts, part))

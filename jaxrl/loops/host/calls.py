@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl._helpers import control
+from jaxrl._helpers.alerts import ignoring
 from jaxrl._helpers.trees import map_members
 from jaxrl.loops import learner, updating
 from jaxrl.loops.host import acting
@@ -88,6 +89,17 @@ def blank_turn(loop: Learner, state: Any) -> tuple[Transition, TimeStep, jax.Arr
     _, action, log_prob = acting.act(spec, policy, memory, keys, shown, flags)
     extras = dict.fromkeys(loop.env.info_keys, shown.reward) or None
     return link(shown, action, log_prob, shown, extras), shown, flags
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _pack(form: Form, carry: Carry) -> Arrays:
+    return form.carry.pack(carry)
+
+
+def pack(form: Form, carry: Carry) -> Arrays:
+    """Consumes a carry, and keeps its large arrays where they are."""
+    with ignoring("Some donated buffers were not usable"):  # The small ones are joined.
+        return list(_pack(form, carry))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -26,6 +26,7 @@ _BLOCK = 256
 # The host holds back at most this many turns, and bytes of a member's. Fewer than the least would
 # not pay for the call that hands them over.
 _MOST_HELD, _MOST_HELD_BYTES, _LEAST_HELD = 128, 2**24, 4
+_MOST_COPIED_BYTES = 2**26
 
 
 class Hosted(Settings):
@@ -87,7 +88,9 @@ class HostRun:
         messages = Message(rows), Message(question), Message((rows, question))
         bundle = Bundle(carry, len(envs)) if envs[1:] else Alone(carry)
         self._form = calls.form_of(loop, bundle, *messages)
-        self._arrays = place(self._form.carry.pack(carry))
+        # Packing a new carry outside a call that consumes it would copy the buffer.
+        is_large = isinstance(carry.clock, jax.Array) and byte_count(carry) > _MOST_COPIED_BYTES
+        self._arrays = place(calls.pack(self._form, carry) if is_large else bundle.pack(carry))
 
         self._period = periods[0]
         room = min(self._period - 1, _MOST_HELD, _MOST_HELD_BYTES // byte_count(rows))
