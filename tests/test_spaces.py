@@ -1,6 +1,7 @@
 """Actions with parts, against PyTorch's distributions and through the whole product."""
 
 import itertools
+import pathlib
 
 import gymnasium
 import jax
@@ -197,6 +198,13 @@ def test_arrays_of_parts():
     for wrong in (4, 1.5):
         with pytest.raises(ValueError, match=f"action is {wrong:.1f} at row 0, which is outside"):
             build(wrong)
+
+
+def test_the_saved_sample_of_actions_with_parts():
+    data = load(pathlib.Path(__file__).parent / "samples" / "parts-v1.npz")
+    assert (data.spec, data._origin) == (Spec(DIALS, MIXED, masked=True), "Sample-v0")
+    assert data.observation.tolist() == [[2, 0, 8]]
+    assert data.action.tolist() == [[3, 2, -1, 8, 0.5, -1]]
 
 
 def test_dqn_chooses_the_best_legal_combination():
