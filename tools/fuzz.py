@@ -129,6 +129,7 @@ def outcome(path: pathlib.Path, options: dict) -> str:
     try:
         with warnings.catch_warnings(action="error"):
             warnings.simplefilter("ignore", DataWarning)
+            warnings.filterwarnings("ignore", ".*created on Python 2")  # NumPy reads these.
             str(load(path, **options))
         found = "loaded"
     except KeyboardInterrupt:

@@ -103,6 +103,8 @@ class Hybrid(Space):
         return np.asarray(self._joined([part._finite(x) for part, x in pairs]))
 
     def _packed(self, value: Any) -> Any:
+        if isinstance(value, list) and isinstance(self.parts, dict):
+            value = np.asarray(value)
         return value if hasattr(value, "shape") else self.pack(value)
 
     def _unpacked(self, value: Any) -> Any:

@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers.alerts import ignoring
 from jaxrl.data.files import memory
 
 # Scanning is far slower than unpickling, so a larger file is not scanned first.
@@ -164,7 +165,8 @@ def _check_memo(file: IO[bytes]) -> None:
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
     if size <= _MOST_SCANNED:
-        with contextlib.suppress(ValueError):  # Unpickling finds other damage, and names it.
+        # Unpickling finds other damage, and names it.
+        with contextlib.suppress(ValueError), ignoring(".*invalid (octal )?escape"):
             for code, number, _ in pickletools.genops(file.read()):
                 if code.name.endswith("PUT") and isinstance(number, int) and number > size:
                     raise pickle.UnpicklingError(f"it numbers an object {number:,}")
