@@ -159,11 +159,11 @@ class TestSpaces:
         [
             (with_spaces(spaces.Text(5)), "observation_space is Text.*TransformObservation"),
             (
-                with_spaces(spaces.Dict(a=spaces.MultiDiscrete([2, 3]))),
-                r"observation_space\['a'\] is MultiDiscrete.*FlattenObservation",
+                with_spaces(spaces.Dict(a=spaces.Sequence(spaces.Discrete(2)))),
+                r"observation_space\['a'\] is Sequence.*FilterObservation",
             ),
-            (with_spaces(action=spaces.MultiDiscrete([2, 3])), "action_space is .*TransformAction"),
-            (with_spaces(action=spaces.Box(0, 3, (2,), np.int64)), "a Box of floats"),
+            (with_spaces(action=spaces.Text(5)), "action_space is .*TransformAction"),
+            (with_spaces(action=spaces.Box(0, 10**9, (2,), np.int64)), "a Box of floats"),
             (with_spaces(spaces.Box(0, 9, (3,))), r"observation has shape \(2,\), expected \(3,\)"),
             (with_spaces(spaces.Dict(a=spaces.Discrete(2))), "observation has no part 'a'"),
         ],
