@@ -197,6 +197,7 @@ def test_mistakes_are_refused_by_row(read, old, new, message):
         ('{"action": 1}\n{"action": ', {}, "line 2 is not one whole JSON value"),
         (bytes(range(256)), {}, "is not text in UTF-8, UTF-16 or Windows-1252"),
         (gzip.compress(CLEAN.encode())[:-20], {}, "truncated"),
+        (pathlib.Path(__file__).with_name("damaged-footer.parquet").read_bytes(), {}, "damaged"),
         (b"PAR1 and no more", {}, "damaged Parquet"),
         ("action,reward\n", {}, "no rows"),
         (CLEAN, {"actions": ["call", "mail"]}, "'wait' at row 3 .* not one of the actions"),

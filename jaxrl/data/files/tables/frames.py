@@ -10,6 +10,8 @@ from jaxrl.data.files import memory
 from jaxrl.data.files.tables import table, unpacking
 from jaxrl.data.files.tables.table import Table
 
+_BATCH_ROWS = 2**13
+
 
 def from_frame(frame: Any) -> Table:
     """Reads a pandas DataFrame, or any table that Arrow can take, such as Polars'."""
@@ -29,12 +31,14 @@ def from_parquet(source: Any) -> Table:
     """Reads a path, or an Arrow reader."""
     try:
         with pq.ParquetFile(source) as file:
-            about = file.metadata
-            groups = map(about.row_group, range(about.num_row_groups))
-            cells = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
-            table.check_cells(about.num_rows, cells // max(about.num_rows, 1))
-            memory.check_fits({"its cells": 8 * cells})
-            return from_frame(file.read())
+            # Asking for a column's own count would end the process, if its footer were damaged.
+            rows, batches, size, done = file.metadata.num_rows, [], 0, 0
+            table.check_cells(rows, file.metadata.num_columns)
+            for batch in file.iter_batches(_BATCH_ROWS):
+                batches.append(batch)
+                size, done = size + batch.nbytes, done + len(batch)
+                memory.check_fits({"its cells": size * rows // max(done, 1)})
+            return from_frame(pa.Table.from_batches(batches, file.schema_arrow))
     except (*unpacking.DAMAGE, pa.ArrowException, UnicodeError) as error:
         raise ValueError(f"it is a truncated or damaged Parquet file: {error}") from None
 
