@@ -92,8 +92,10 @@ class Hybrid(Space):
         return {"hybrid": described(self.parts)}
 
     def _outside(self, values: NDArray[Any]) -> NDArray[np.bool_]:
-        pairs = zip(self._parts, self._values(values), strict=True)
-        is_rounded = (self._joined(self._values(values)) != values) & ~np.isnan(values)
+        with np.errstate(invalid="ignore"):  # A choice that no integer can hold is found below.
+            pieces = self._values(values)
+        pairs = zip(self._parts, pieces, strict=True)
+        is_rounded = (self._joined(pieces) != values) & ~np.isnan(values)
         return np.asarray(is_rounded | (self._joined([p._outside(x) for p, x in pairs]) > 0))
 
     def _finite(self, values: NDArray[Any]) -> NDArray[Any]:

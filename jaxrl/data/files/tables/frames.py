@@ -10,7 +10,7 @@ from jaxrl.data.files import memory
 from jaxrl.data.files.tables import table, unpacking
 from jaxrl.data.files.tables.table import Table
 
-_BATCH_ROWS = 2**13
+_BATCH_ROWS = 2**16
 
 
 def from_frame(frame: Any) -> Table:
