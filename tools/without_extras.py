@@ -26,10 +26,14 @@ pathlib.Path("table.csv").write_text("x,action,reward\n0.5,a,1\n0.2,b,0\n")
 pathlib.Path("data.hdf5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(100))
 
 uses = [
+    ("atari", lambda: jaxrl.envs.make("ALE/Pong-v5")),
     ("export", lambda: jaxrl.export(policy, "policy.jax")),
     ("gymnax", lambda: jaxrl.envs.from_gymnax("Breakout-MinAtar")),
     ("hdf5", lambda: jaxrl.data.load("data.hdf5")),
     ("minari", lambda: data.save("data-v0", format="minari")),
+    ("mujoco", lambda: jaxrl.envs.make("Hopper-v5")),
+    ("pgx", lambda: jaxrl.envs.make("pgx/minatar-breakout")),
+    ("playground", lambda: jaxrl.envs.make("playground/CartpoleBalance")),
     ("plot", jaxrl.load("run").plot),
     ("tables", lambda: jaxrl.data.load("table.csv")),
     ("tables", run.to_pandas),

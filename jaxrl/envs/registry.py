@@ -87,7 +87,8 @@ def _make_gymnasium(id: str, kwargs: dict[str, Any]) -> Any:
             f"{', '.join(BUILT_IN)}"
         ) from None
     except gymnasium.error.DependencyNotInstalled as error:
-        raise ImportError(f"the env {id!r} cannot be made: {error}") from None
+        hint = ", or install jaxrl's `mujoco` extra" if "mujoco" in str(error) else ""
+        raise ImportError(f"the env {id!r} cannot be made: {error}{hint}") from None
 
 
 def is_built_in(id: str) -> bool:
