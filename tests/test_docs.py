@@ -8,6 +8,7 @@ import shlex
 import sys
 import types
 
+import jax
 import matplotlib.pyplot as plt
 import pytest
 
@@ -69,8 +70,10 @@ def test_examples_run(page, tmp_path, monkeypatch, pytestconfig):
         if "--help" in example:
             with pytest.raises(SystemExit, match=r"^0$"):
                 cli.main(example)
-        elif "playground/" in str(example) and not importlib.util.find_spec("mujoco_playground"):
-            continue  # `make test-all` installs it.
+        elif isinstance(example, list) and "playground/" in str(example):
+            if importlib.util.find_spec("mujoco_playground"):  # `make test-all` installs it.
+                with jax.numpy_rank_promotion("allow"):  # MJX relies on it.
+                    cli.main(example)
         elif isinstance(example, list):
             cli.main(example)
         elif all(map(importlib.util.find_spec, re.findall(r"import (torch|gymnax)", example))):

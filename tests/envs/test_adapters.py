@@ -93,6 +93,7 @@ def test_pgx_keeps_the_last_observation_and_reloads(tmp_path):
 
 @pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore")
+@jax.numpy_rank_promotion("allow")  # MJX relies on it.
 def test_playground_steps_as_its_own_task_does():
     registry = pytest.importorskip("mujoco_playground").registry
     task = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
