@@ -74,7 +74,8 @@ def collect(
             played: Iterator[Any] = (stack([turn[:2] for turn in wave]) for wave in waves)
         else:
             env, size = as_arrays(resolve(env)), num_envs or min(episodes or _ENVS, _ENVS)
-            infos.extras_of(env, info_keys)
+            if info_keys:
+                infos.extras_of(env, info_keys)
             played = _waves(env, for_env(policy, env.spec), key, episodes, max_steps, size)
         parts, total = [], 0
         for rows, real in played:

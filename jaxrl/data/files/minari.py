@@ -114,7 +114,7 @@ def _without_text(space: Any, name: str, texts: list[str]) -> Any:
     """A gymnasium space without the parts that are text, whose names are added to `texts`."""
     from gymnasium import spaces
 
-    if not (parts := _parts(space)) or translating.is_text(space):
+    if not (parts := translating.parts_of(space)) or translating.is_text(space):
         return space
     kept = {}
     for key, part in parts.items():
@@ -127,17 +127,12 @@ def _without_text(space: Any, name: str, texts: list[str]) -> Any:
 
 def _kept(observations: Any, space: Any) -> Any:
     """The observations, without the parts that `_without_text` leaves out."""
-    if not (parts := _parts(space)):
+    if not (parts := translating.parts_of(space)):
         return observations
     kept = {
         key: _kept(observations[key], x) for key, x in parts.items() if not translating.is_text(x)
     }
     return kept if isinstance(observations, dict) else tuple(kept.values())
-
-
-def _parts(space: Any) -> dict[Any, Any]:
-    parts = getattr(space, "spaces", {})
-    return dict(parts if isinstance(parts, dict) else enumerate(parts))
 
 
 def _present(folder: pathlib.Path) -> int:

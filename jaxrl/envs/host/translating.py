@@ -16,7 +16,7 @@ def spec_of(observation: Any, action: Any, owner: str) -> Spec:
 def text_parts(space: Any, name: str) -> list[str]:
     """The names of the parts of a dict that are text, and are left out of the observations."""
     found = []
-    for key, part in _parts(space).items():
+    for key, part in parts_of(space).items():
         is_left_out = isinstance(key, str) and is_text(part)
         found += [f"{name}[{key!r}]"] if is_left_out else text_parts(part, f"{name}[{key!r}]")
     return found
@@ -24,7 +24,7 @@ def text_parts(space: Any, name: str) -> list[str]:
 
 def is_text(space: Any) -> bool:
     """Whether a space is of strings, as Text and MiniGrid's missions are, in all its parts."""
-    if parts := _parts(space):
+    if parts := parts_of(space):
         return all(map(is_text, parts.values()))
     return getattr(getattr(space, "dtype", None), "kind", None) == "U"
 
@@ -69,7 +69,8 @@ def gymnasium_space(space: PyTree) -> Any:
     return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), space.shape, space.dtype)
 
 
-def _parts(space: Any) -> dict[Any, Any]:
+def parts_of(space: Any) -> dict[Any, Any]:
+    """A Dict's or a Tuple's spaces, by key or by position; none for any other space."""
     from gymnasium import spaces
 
     if isinstance(space, spaces.Tuple):
@@ -104,7 +105,7 @@ def _observation_space(name: str, space: Any) -> PyTree:
 def _action_parts(name: str, space: Any) -> PyTree:
     from gymnasium import spaces
 
-    if parts := _parts(space):
+    if parts := parts_of(space):
         own = {key: _action_parts(f"{name}[{key!r}]", part) for key, part in parts.items()}
         return own if isinstance(space, spaces.Dict) else tuple(own.values())
     if isinstance(space, spaces.Discrete):
