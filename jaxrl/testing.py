@@ -115,8 +115,9 @@ class _Case:
         if self.data is not None:
             sampler = self.loop()._feed.sampler
             return 1, jax.jit(lambda own: own.gather(own.draw(key, 0)))(sampler)
-        loop, buffer = self.loop(), self.algorithm.buffer(self.config, self.env.spec)
+        loop = self.loop()
         carry = self.carry(loop)
+        buffer = learner.buffer_of(loop, carry.state)
         while not carry.updates:
             assert carry.clock < _MOST_TURNS, f"no update came in {_MOST_TURNS} turns"
             carry, _ = loop.run(carry, 2)

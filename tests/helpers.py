@@ -10,15 +10,21 @@ import optax
 import jaxrl
 from jaxrl.algorithms import (
     bc,
+    crossq,
     decision_transformer,
     dilo,
+    discrete_sac,
     dqn,
     iql,
     logged_dqn,
     ppo,
+    pqn,
+    qr_dqn,
+    rainbow,
     recoil,
     sac,
     td3,
+    tqc,
 )
 from jaxrl.networks import from_state_dict
 
@@ -46,7 +52,14 @@ TINY_DT = decision_transformer.Config(
 TINY_BC = bc.Config(hidden=(8,), batch_size=4)
 TINY_DILO = dilo.Config(hidden=(8,), batch_size=4)
 TINY_RECOIL = recoil.Config(hidden=(8,), batch_size=4)
+_REPLAY = {"hidden": (8,), "batch_size": 4, "buffer_size": 50}
 TINY_CONFIGS = {
+    "crossq": crossq.Config(**_REPLAY, critic_hidden=(6,), renorm_warmup=2, actor_period=2),
+    "discrete_sac": discrete_sac.Config(**_REPLAY),
+    "pqn": pqn.Config(hidden=(8,), rollout_steps=4, epochs=2, minibatches=2),
+    "qr_dqn": qr_dqn.Config(**_REPLAY, num_quantiles=5, target_period=2),
+    "rainbow": rainbow.Config(**_REPLAY, num_atoms=5, target_period=2),
+    "tqc": tqc.Config(**_REPLAY, num_quantiles=5),
     "bc": TINY_BC,
     "decision_transformer": TINY_DT,
     "dilo": TINY_DILO,

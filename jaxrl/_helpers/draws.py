@@ -50,3 +50,9 @@ def uniform(key: jax.Array, shape: tuple[int, ...], low: Any = 0.0, high: Any = 
     """Uniform float32 values between `low` and `high`."""
     unit = (bits(key, shape) >> 8).astype(jnp.float32) / 2**24
     return low + (high - low) * unit
+
+
+def normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Standard normal float32 values, which are all within ±5.3."""
+    inside = ((bits(key, shape) >> 9).astype(jnp.float32) + 0.5) / 2**22 - 1
+    return math.sqrt(2) * jax.lax.erf_inv(inside)

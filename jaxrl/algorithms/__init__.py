@@ -4,16 +4,22 @@ from typing import Any
 
 from jaxrl.algorithms import (
     bc,
+    crossq,
     decision_transformer,
     dilo,
+    discrete_sac,
     dqn,
     iql,
     logged_dqn,
     parts,
     ppo,
+    pqn,
+    qr_dqn,
+    rainbow,
     recoil,
     sac,
     td3,
+    tqc,
 )
 from jaxrl.algorithms.parts.overriding import WatchedModule
 from jaxrl.algorithms.tuning import Tuned, tuned
@@ -21,31 +27,43 @@ from jaxrl.algorithms.tuning import Tuned, tuned
 __all__ = [
     "Tuned",
     "bc",
+    "crossq",
     "decision_transformer",
     "dilo",
+    "discrete_sac",
     "dqn",
     "iql",
     "logged_dqn",
     "parts",
     "ppo",
+    "pqn",
+    "qr_dqn",
+    "rainbow",
     "recoil",
     "sac",
     "td3",
+    "tqc",
     "tuned",
 ]
 
 # By the names that the command line and saved runs use.
 BUILT_IN: dict[str, Any] = {
     "bc": bc,
+    "crossq": crossq,
     "decision_transformer": decision_transformer,
     "dilo": dilo,
+    "discrete_sac": discrete_sac,
     "dqn": dqn,
     "iql": iql,
     "logged_dqn": logged_dqn,
     "ppo": ppo,
+    "pqn": pqn,
+    "qr_dqn": qr_dqn,
+    "rainbow": rainbow,
     "recoil": recoil,
     "sac": sac,
     "td3": td3,
+    "tqc": tqc,
 }
 for _module in BUILT_IN.values():
     _module.__class__ = WatchedModule

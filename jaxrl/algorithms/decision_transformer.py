@@ -35,7 +35,7 @@ from jaxrl.algorithms.parts.observations import Normalizer, blank
 from jaxrl.algorithms.parts.overriding import is_built_in, replaceable
 from jaxrl.data import Episodes, Window, WindowSampler
 from jaxrl.data.episodes import check_episodes
-from jaxrl.networks import from_state_dict
+from jaxrl.networks import from_state_dict, statistics
 from jaxrl.networks.decision import DecisionNetwork, Prediction
 from jaxrl.networks.dropout import Dropout
 from jaxrl.settings import Settings, setting
@@ -201,9 +201,9 @@ def update(state: State, batch: Window) -> tuple[State, Metrics]:
     `learning_rate`. All are from before the step.
     """
     dropout_key = jax.random.fold_in(state.key, state.updates)
-    if is_built_in(state.config, loss):
+    if is_built_in(state.config, loss) and not statistics.are_in(state.params):
         grads, metrics = _gradient_in_parts(state, batch, dropout_key)
-    else:  # A user's loss need not be a sum over windows.
+    else:  # A user's loss need not be a sum over windows, and with BatchNorm none is.
         grads, metrics = jax.grad(loss, has_aux=True)(state.params, state, batch, dropout_key)
     state, of_step = supervised.step(state, grads)
     return state, metrics | of_step

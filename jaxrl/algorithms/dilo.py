@@ -43,6 +43,7 @@ from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.targets import future, move_targets
 from jaxrl.data import Episodes, TripleSampler
+from jaxrl.networks import statistics
 from jaxrl.networks.function import Function
 from jaxrl.settings import Settings, setting
 from jaxrl.types import Discrete, Metrics, Policy, PyTree, Sampler, Spec, Transition
@@ -239,7 +240,7 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     (l_f, before), g_f = jax.value_and_grad(forward_loss, has_aux=True)(*arguments)
     l_b, g_b = jax.value_and_grad(backward_loss)(*arguments)
     l_0, g_0 = jax.value_and_grad(initial_loss)(*arguments)
-    gradient = optax.tree.add(g_f, orthogonal_part(g_b, g_f), g_0)
+    gradient = optax.tree.add(g_f, orthogonal_part(*map(statistics.without, (g_b, g_f))), g_0)
     state = optimizing.step_entry(state, "value", gradient, rate)
 
     scores = v = values(state, *_first_pair(offline))

@@ -14,31 +14,32 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
-from flax import struct
 
 from jaxrl.algorithms.parts import (
     common,
-    feature_typing,
     networks,
     off_policy,
-    optimizing,
-    products,
+    q_learning,
 )
-from jaxrl.algorithms.parts.actions import discrete_actions
-from jaxrl.algorithms.parts.batches import check_transitions, mean_loss, per_row
+from jaxrl.algorithms.parts.batches import (
+    mean_loss,
+    per_row,
+)
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import with_feature_types
+from jaxrl.algorithms.parts.observations import (
+    with_feature_types,
+)
 from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.policies import EpsilonGreedy, exploring
-from jaxrl.algorithms.parts.schedules import count, exponential, linear
-from jaxrl.algorithms.parts.targets import move_target_if_due, td_target, uncut
-from jaxrl.data.sampling import decisions
+from jaxrl.algorithms.parts.targets import (
+    move_target_if_due,
+    td_target,
+)
 from jaxrl.networks import MLP, Dueling
 from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.networks.function import Function
 from jaxrl.settings import Settings, setting
 from jaxrl.spaces.distributions import best, pick
-from jaxrl.types import Discrete, Metrics, Policy, PyTree, Spec, Transition
+from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
     "Config", "State", "buffer", "init", "loss", "observe", "policy", "prepare", "q_values",
@@ -54,13 +55,13 @@ class Config(Settings, kw_only=True):
     decay_to: float = common.decay_to(0.0)
     max_grad_norm: float | None = common.max_grad_norm(None)
     discount: float = common.discount(0.99)
-    epsilon_start: float = setting(1.0, "The chance of a random action at first.", low=0, high=1)
-    epsilon_end: float = setting(0.05, "That chance in the end.", low=0, high=1)
+    epsilon_start: float = common.epsilon_start(1.0)
+    epsilon_end: float = common.epsilon_end(0.05)
     epsilon_steps: int = setting(10_000, "ε's length, or its time constant, in env steps.", low=1)
     epsilon_schedule: Literal["linear", "exponential"] = setting(
         "linear", 'How ε falls: "linear" or "exponential".', static=True
     )
-    epsilon_hold: int = setting(1, "The steps for which a random action lasts.", low=1, static=True)
+    epsilon_hold: int = common.epsilon_hold(1)
     epsilon_coin: Literal["agent", "team"] = setting(
         "agent", 'Who decides when to explore: each "agent", or the "team" as one.', static=True
     )
@@ -69,13 +70,13 @@ class Config(Settings, kw_only=True):
         "updates", '"updates", "steps" (summed over envs) or "episodes".', static=True
     )
     target_rate: float = common.target_rate(1.0, doc="How far it moves: 1 is a hard copy.")
-    double: bool = setting(True, "Whether the online network chooses the next action.", static=True)
+    double: bool = common.double(True)
     loss: Literal["huber", "mse"] | Callable[..., jax.Array] = common.loss("mse")
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     hidden: tuple[int, ...] = common.hidden((64, 64))
     divide_bytes: bool | None = common.divide_bytes(None)
     compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
-    dueling: bool = setting(False, "Whether the default network is a dueling one.", static=True)
+    dueling: bool = common.dueling(False)
     network: nn.Module | None = common.network("From observations to a value for each action.")
     scale_observations: bool = common.scale_observations(False)
     batch_size: int = common.batch_size(64)
@@ -86,37 +87,23 @@ class Config(Settings, kw_only=True):
     priority_exponent: float = common.priority_exponent(0.6)
     priority_correction: float = common.priority_correction(0.4)
     priority_updates: int = common.priority_updates(100_000)
+    hindsight: Literal["future", "final", "episode"] | None = common.hindsight(None)
+    hindsight_share: float = common.hindsight_share(0.8)
+    goal_reward: Callable[..., Any] | None = common.goal_reward(None)
+    goal_terminated: Callable[..., Any] | None = common.goal_terminated(None)
     overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("loss")
 
     def validate(self) -> None:
         off_policy.check_replay(self)
         if self.epsilon_coin == "team" and self.epsilon_hold > 1:
             raise ValueError("epsilon_hold must be 1 when epsilon_coin is 'team'")
-        if self.dueling and self.network is not None:
-            raise ValueError("dueling is for the default network; end yours with networks.Dueling")
+        q_learning.check_network(self)
 
 
-class State(struct.PyTreeNode):
-    """All that the next update needs.
-
-    Attributes:
-        updates: Updates made. Like `env_steps`, it stops at 2³¹ − 1.
-        env_steps: Env steps observed: the clock of ε.
-        until_target: What is left of the target's period.
-        key: The source of the network's dropout.
-        features: The types of a table's features, and None for any other observation.
-    """
+class State(q_learning.State):
+    __doc__ = q_learning.State.__doc__
 
     config: Config
-    params: PyTree
-    target_params: PyTree
-    optimizer_state: optax.OptState
-    updates: jax.Array
-    env_steps: jax.Array
-    until_target: jax.Array
-    key: jax.Array
-    features: FeatureTypes | None
-    spec: Spec = struct.field(pytree_node=False)
 
 
 @initializer
@@ -124,18 +111,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The target network starts as a copy."""
     network_key, key = jax.random.split(key)
     params = _q(config, spec, None).init(network_key)
-    return State(
-        config=config,
-        params=params,
-        target_params=params,
-        optimizer_state=optimizing.first_state(config, params),
-        updates=jnp.int32(0),
-        env_steps=jnp.int32(0),
-        until_target=jnp.int32(1 if config.target_unit == "episodes" else config.target_period),
-        key=key,
-        features=feature_typing.neutral(spec),
-        spec=spec,
-    )
+    return q_learning.first_state(State, key, spec, config, params)
 
 
 def q_values(state: State, observation: PyTree) -> jax.Array:
@@ -151,17 +127,14 @@ def loss(
 
     `state` supplies the settings and the target network. Dropout is off unless it has a key.
     """
-    config, spec = state.config, state.spec
-    needs = ("action", "reward", "next_mask") if spec.masked else ("action", "reward")
-    batch = decisions.folded(check_transitions(spec, batch, needs=needs), config.discount)
-    batch, q = products.flat_batch(spec, batch), _q(config, spec, params, state.features)
+    config, batch = state.config, q_learning.read(state, batch)
+    q = _q(config, state.spec, params, state.features)
 
     next_values = q.replace(params=state.target_params)(batch.next_observation)
     chooser = q(batch.next_observation) if config.double else next_values
     target = td_target(batch, config.discount, pick(next_values, best(chooser, batch.next_mask)))
 
-    taken = batch.action - _actions(spec).start
-    value = pick(q(batch.observation, dropout_key), taken)
+    value = pick(q(batch.observation, dropout_key), batch.action)
     losses = off_policy.losses(config.loss, value, target)
     mean, error = mean_loss(batch, losses), per_row(jnp.abs(value - target))
     return mean, {"loss": mean, "q_value": value.mean(), "priority": error}
@@ -173,14 +146,8 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     Metrics: `loss`; `q_value`, the batch's mean Q(s, a); `epsilon`; and `priority`, each row's
     absolute error. All are from before the step.
     """
-    dropout_key = jax.random.fold_in(state.key, state.updates)
-    gradient = jax.grad(uncut(state.config, loss), has_aux=True)
-    grads, metrics = gradient(state.params, state, batch, dropout_key)
-    state = optimizing.step(state, grads, optimizing.decayed(state), clip_epsilon=0)
-    state = state.replace(updates=optax.safe_increment(state.updates))
-    if state.config.target_unit == "updates":
-        state = move_target_if_due(state, 1)
-    return state, {**metrics, "epsilon": _epsilon(state)}
+    state, metrics = q_learning.update(state, loss, batch)
+    return state, {**metrics, "epsilon": q_learning.epsilon(state)}
 
 
 def observe(state: State, transitions: Transition) -> State:
@@ -188,7 +155,7 @@ def observe(state: State, transitions: Transition) -> State:
     ended = jnp.asarray(transitions.terminated, bool)
     if transitions.truncated is not None:
         ended = jnp.logical_or(ended, transitions.truncated)
-    state = state.replace(env_steps=count(state.env_steps, ended.size))
+    state = q_learning.observe(state, transitions)
     if state.config.target_unit == "steps":
         return move_target_if_due(state, ended.size)
     if state.config.target_unit == "episodes":
@@ -199,10 +166,7 @@ def observe(state: State, transitions: Transition) -> State:
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the greedy policy, or with `explore` the ε-greedy one at the current ε."""
     q = _q(state.config, state.spec, state.params, state.features)
-    flat = products.flat_spec("dqn", state.spec)
-    if explore:
-        return products.policy_in(state.spec, exploring(q, _epsilon(state), flat, state.config))
-    return products.policy_in(state.spec, EpsilonGreedy(q, jnp.float32(0), flat))
+    return q_learning.policy(state, q, explore)
 
 
 buffer = off_policy.buffer
@@ -211,15 +175,5 @@ prepare = with_feature_types
 
 
 def _q(config: Config, spec: Spec, params: PyTree, types: FeatureTypes | None = None) -> Function:
-    default, outputs = Dueling if config.dueling else MLP, _actions(spec).n
+    default, outputs = Dueling if config.dueling else MLP, q_learning.actions("dqn", spec).n
     return networks.network(config, "network", params, spec.observation, outputs, default, types)
-
-
-def _actions(spec: Spec) -> Discrete:
-    return discrete_actions("dqn", products.flat_spec("dqn", spec))
-
-
-def _epsilon(state: State) -> jax.Array:
-    config = state.config
-    schedule = linear if config.epsilon_schedule == "linear" else exponential
-    return schedule(config.epsilon_start, config.epsilon_end, config.epsilon_steps, state.env_steps)

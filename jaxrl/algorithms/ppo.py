@@ -22,16 +22,14 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms.parts import actor_value, actors, common, optimizing
-from jaxrl.algorithms.parts.batches import check_shape, check_transitions
+from jaxrl.algorithms.parts import actor_value, actors, common, on_policy, optimizing
+from jaxrl.algorithms.parts.batches import check_shape
 from jaxrl.algorithms.parts.initializing import initializer
 from jaxrl.algorithms.parts.observations import Normalizer, normalized
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.targets import carried, running_sums, td_target, uncut
-from jaxrl.data import RecentBuffer
-from jaxrl.data.sampling.orders import shuffles
 from jaxrl.settings import Settings, setting
-from jaxrl.types import Box, Buffer, Metrics, Policy, PyTree, Spec, Transition
+from jaxrl.types import Box, Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
     "Config", "Minibatch", "Rows", "State", "advantages", "buffer", "init", "loss", "policy",
@@ -61,9 +59,9 @@ class Config(Settings, kw_only=True):
     value_weight: float = setting(0.5, "c₁.", low=0)
     entropy_weight: float = setting(0.0, "c₂.", low=0)
     initial_std: float = setting(1.0, "The first spread of actions whose bounds are ±1.", above=0)
-    rollout_steps: int = setting(256, "The steps of each env in a batch.", low=1, static=True)
-    epochs: int = setting(10, "The passes over a batch.", low=1, static=True)
-    minibatches: int = setting(4, "The gradient steps of a pass.", low=1, static=True)
+    rollout_steps: int = common.rollout_steps(256)
+    epochs: int = common.epochs(10)
+    minibatches: int = common.minibatches(4)
     normalize_advantages: bool = setting(True, "Whether Â is standardised.", static=True)
     normalize_observations: bool = common.normalize_observations(
         True, doc="Whether observations are standardised by all batches so far."
@@ -86,13 +84,7 @@ class Config(Settings, kw_only=True):
     share_encoder: bool = setting(
         False, "Whether the actor and the value are two heads on one encoder.", static=True
     )
-    convolutions: tuple[tuple[int, int, int], ...] | None = setting(
-        None,
-        "The channels, kernel size and stride of each layer of the default encoder, which then "
-        "takes every grid that is large enough. Unset, images go through the Nature CNN.",
-        static=True,
-        check=common.check_convolutions,
-    )
+    convolutions: tuple[tuple[int, int, int], ...] | None = common.convolutions(None)
     encoder_width: int = setting(
         512,
         "The features of each grid, with `share_encoder` or `convolutions`.",
@@ -248,19 +240,14 @@ def update(
     `target_kl`, `stopped_share` is the share of the steps that were not taken.
     """
     config, batch = state.config, _checked(state, batch)
-    count, share = len(batch.reward), 1 / (state.updates + 1.0)
-    key, order_key, dropout_key = jax.random.split(state.key, 3)
-    if orders is None:
-        orders = shuffles(order_key, config.epochs, count)
-    check_shape("orders", orders, (config.epochs, count))
-
+    share = 1 / (state.updates + 1.0)
     if config.normalize_rewards:
         square = (1 - share) * state.reward_square + share * _reward_square(config, batch)
         state = state.replace(reward_square=square)
     advantage, value = uncut(config, advantages)(state, batch)
     if config.normalize_observations:  # Only now, since V was learned with the old statistics.
         state = state.replace(normalizer=state.normalizer.toward(state.spec, batch, share))
-    target, rate = advantage + value, optimizing.decayed(state)
+    target = advantage + value
     rows = Minibatch(
         **{field.name: getattr(batch, field.name) for field in dataclasses.fields(Transition)},
         inputs=_inputs(state, batch.observation),
@@ -268,20 +255,11 @@ def update(
         advantage=advantage,
         target=target,
     )
-
-    def minibatch_loss(params: PyTree, draws: Any) -> tuple[jax.Array, Metrics]:
-        minibatch = jax.tree.map(lambda x: jnp.take(x, draws[0], axis=0, mode="clip"), rows)
-        return loss(params, state, minibatch, draws[1])
-
-    size = count // config.minibatches
-    indices = orders[:, : size * config.minibatches].reshape(-1, size)
-    draws = indices, jax.random.split(dropout_key, len(indices))
     limit = config.target_kl
     until = None if limit is None else lambda metrics: metrics["approx_kl"] > 1.5 * limit
-    state, metrics = optimizing.steps(state, minibatch_loss, draws, rate, until)
-    state = state.replace(updates=optax.safe_increment(state.updates), key=key)
+    state, metrics = on_policy.learn(state, loss, rows, orders, until)
     explained = jnp.where(target.var() > 0, 1 - advantage.var() / target.var(), jnp.nan)
-    return state, jax.tree.map(jnp.mean, metrics) | {"explained_variance": explained}
+    return state, metrics | {"explained_variance": explained}
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
@@ -291,24 +269,13 @@ def policy(state: State, *, explore: bool = False) -> Policy:
     return actors.ActorPolicy(actor, log_std, normalizer, state.spec, explore, squash=False)
 
 
-def buffer(config: Config, spec: Spec) -> Buffer:
-    """Returns the buffer that gives a batch every `rollout_steps` steps."""
-    return RecentBuffer(config.rollout_steps, overlap=False)
+buffer = on_policy.buffer
 
 
 def _checked(state: State, batch: Any) -> Transition:
-    config, spec = state.config, state.spec
-    needs = ["action", "reward", "truncated", "log_prob"] + ["mask"] * spec.masked
-    checked = check_transitions(spec, batch, needs=needs)
+    checked = on_policy.checked("ppo", state, batch, ["log_prob"] + ["mask"] * state.spec.masked)
     count = len(checked.reward)
-    check_shape("batch.log_prob", checked.log_prob, (count, *spec.agent_shape))
-    if checked.weight is not None:
-        raise ValueError("batch.weight is not for ppo, which learns from whole rollouts")
-    if count % config.rollout_steps or count < config.minibatches:
-        raise ValueError(
-            f"batch has {count} rows, which must be rollout_steps = {config.rollout_steps} of each "
-            f"env, and at least minibatches = {config.minibatches}"
-        )
+    check_shape("batch.log_prob", checked.log_prob, (count, *state.spec.agent_shape))
     return checked.replace(extras=checked.extras if _has_rows(checked.extras, count) else None)
 
 

@@ -11,35 +11,42 @@ An update takes these steps in order, and each sees what the earlier ones did:
 
 With a value network, y bootstraps from V̄(s′), and the critics have no targets. Inside an update,
 actions and their densities are measured on [−1, 1], whatever the env's bounds.
+
+With `layer_norm`, `dropout`, `actor_period` and `actor_sees="mean"`, and many updates for each env
+step, it is DroQ (Hiraoka et al., 2022).
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import linen as nn
-from flax import struct
 
-from jaxrl._helpers.checks import check_number
-from jaxrl.algorithms.parts import common, feature_typing, networks, off_policy, optimizing
+from jaxrl.algorithms.parts import (
+    common,
+    networks,
+    off_policy,
+    optimizing,
+    soft,
+)
 from jaxrl.algorithms.parts.actions import float_actions
-from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
+from jaxrl.algorithms.parts.batches import (
+    check_transitions,
+    checked_noise,
+    mean_loss,
+)
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import with_feature_types
+from jaxrl.algorithms.parts.observations import (
+    with_feature_types,
+)
 from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.policies import SquashedPolicy
 from jaxrl.algorithms.parts.targets import move_targets, td_target, uncut
 from jaxrl.data.sampling import decisions
-from jaxrl.networks import SquashedNormal
-from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.networks.function import Function
 from jaxrl.settings import Settings, setting
-from jaxrl.spaces.distributions import to_unit
-from jaxrl.types import Box, Metrics, Policy, PyTree, Spec, Transition
+from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
     "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init", "policy",
@@ -57,10 +64,17 @@ class Config(Settings, kw_only=True):
     discount: float = common.discount(0.99)
     time_gaps: bool = common.time_gaps(False)
     target_rate: float = common.target_rate(0.005)
-    temperature: float = setting(1.0, "α, or its first value if it is learned.", low=0)
-    learn_temperature: bool = setting(True, "Whether α is learned.", static=True)
-    target_entropy: float | None = setting(None, "By default, minus the size of an action.")
-    num_critics: int = setting(2, "How many critics the minimum is over.", low=1, static=True)
+    temperature: float = common.temperature(1.0)
+    learn_temperature: bool = common.learn_temperature(True)
+    target_entropy: float | None = common.target_entropy(None)
+    noise_correlation: float | None = common.noise_correlation(None)
+    num_critics: int = common.num_critics(2)
+    actor_period: int = common.actor_period(1)
+    actor_sees: Literal["min", "mean"] = setting(
+        "min", 'What the actor maximises: the critics\' "min", or their "mean".', static=True
+    )
+    layer_norm: bool = common.layer_norm(False)
+    dropout: float = common.critic_dropout(0.0)
     learn_value: bool = setting(False, "Whether there is a value network.", static=True)
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     hidden: tuple[int, ...] = common.hidden((256, 256))
@@ -78,22 +92,25 @@ class Config(Settings, kw_only=True):
     priority_exponent: float = common.priority_exponent(0.6)
     priority_correction: float = common.priority_correction(0.4)
     priority_updates: int = common.priority_updates(100_000)
+    hindsight: Literal["future", "final", "episode"] | None = common.hindsight(None)
+    hindsight_share: float = common.hindsight_share(0.8)
+    goal_reward: Callable[..., Any] | None = common.goal_reward(None)
+    goal_terminated: Callable[..., Any] | None = common.goal_terminated(None)
     overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
         "critic_target", "critic_loss", "actor_loss", "temperature_loss", "value_loss"
     )
 
     def validate(self) -> None:
-        off_policy.check_replay(self)
-        if self.learn_temperature:
-            check_number("temperature", self.temperature, above=0)
+        soft.validate(self)
         if self.value is not None and not self.learn_value:
             raise ValueError("value is a network that is used only with learn_value=True")
-        for part in ("temperature", "value"):
-            if f"{part}_loss" in (self.overrides or {}) and not getattr(self, f"learn_{part}"):
-                raise ValueError(f"overrides has {part}_loss, which needs learn_{part}=True")
+        if "value_loss" in (self.overrides or {}) and not self.learn_value:
+            raise ValueError("overrides has value_loss, which needs learn_value=True")
+        if self.learn_value and self.actor_period > 1:
+            raise ValueError("actor_period must be 1 with learn_value, as V learns with the actor")
 
 
-class State(struct.PyTreeNode):
+class State(soft.State):
     """All that the next update needs.
 
     Attributes:
@@ -107,13 +124,6 @@ class State(struct.PyTreeNode):
     """
 
     config: Config
-    params: dict[str, PyTree]
-    target_params: dict[str, PyTree]
-    optimizer_state: dict[str, optax.OptState]
-    updates: jax.Array
-    key: jax.Array
-    features: FeatureTypes | None
-    spec: Spec = struct.field(pytree_node=False)
 
 
 @initializer
@@ -121,26 +131,19 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
     float_actions("sac", spec)
     key, actor_key, value_key, *critic_keys = jax.random.split(key, 3 + config.num_critics)
-    state = State(config, {}, {}, {}, jnp.int32(0), key, feature_typing.neutral(spec), spec)
-    params = {"actor": _actor(state, None).init(actor_key)}
-    for name, critic_key in zip(_critics(config), critic_keys, strict=True):
-        params[name] = _critic(state, None).init(critic_key)
+    state, names = soft.blank(State, key, spec, config), soft.critic_names(config)
+    params = {"actor": soft.actor(state, None).init(actor_key)}
+    for name, critic_key in zip(names, critic_keys, strict=True):
+        params[name] = soft.critic(state, None).init(critic_key)
     if config.learn_value:
         params["value"] = _value(state, None).init(value_key)
-    if config.learn_temperature:
-        params["log_temperature"] = jnp.log(config.temperature)
-    followed = ["value"] if config.learn_value else _critics(config)
-    return state.replace(
-        params=params,
-        target_params={name: params[name] for name in followed},
-        optimizer_state=optimizing.first_states(config, params),
-    )
+    return soft.filled(state, params, ["value"] if config.learn_value else names)
 
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     """Returns the least of the critics' Q(s, a), for actions in the env's units."""
-    action = to_unit(float_actions("sac", state.spec), action)
-    return _least_q(state, state.params, observation, action)
+    inputs = observation, soft.unit(state, action)
+    return soft.all_critics(state, state.params, inputs).min(axis=-1)
 
 
 @replaceable
@@ -152,9 +155,10 @@ def critic_target(state: State, batch: Transition, noise: jax.Array) -> jax.Arra
     if config.learn_value:
         value = _value(state, state.target_params["value"])(observation)[..., 0]
     else:
-        action, log_prob = _distribution(state, state.params["actor"], observation).unit_draw(noise)
-        value = _least_q(state, state.target_params, observation, action)
-        value -= _temperature(state) * log_prob
+        actor = soft.actor(state, state.params["actor"])
+        action, log_prob = soft.draw(state, actor, observation, noise)
+        values = soft.all_critics(state, state.target_params, (observation, action), site=0)
+        value = values.min(axis=-1) - soft.temperature(state) * log_prob
     return td_target(batch, config.discount, value)
 
 
@@ -163,8 +167,8 @@ def critic_loss(
     params: PyTree, state: State, batch: Transition, target: jax.Array, dropout_key: Any = None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the loss of one critic's `params`, and its Q(s, a)."""
-    inputs = batch.observation, to_unit(float_actions("sac", state.spec), batch.action)
-    q = _critic(state, params)(inputs, dropout_key)[..., 0]
+    inputs = batch.observation, soft.unit(state, batch.action)
+    q = soft.critic(state, params)(inputs, dropout_key)[..., 0]
     return mean_loss(batch, optax.squared_error(q, target)), q
 
 
@@ -173,17 +177,11 @@ def actor_loss(
     params: PyTree, state: State, batch: Transition, noise: jax.Array, dropout_key: Any = None
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """Returns the loss of the actor's `params`, with min Qᵢ(s, ã) and log π(ã|s)."""
-    action, log_prob = _distribution(state, params, batch.observation, dropout_key).unit_draw(noise)
-    q = _least_q(state, state.params, batch.observation, action)
-    return mean_loss(batch, _temperature(state) * log_prob - q), (q, log_prob)
-
-
-@replaceable
-def temperature_loss(log_temperature: jax.Array, state: State, log_prob: jax.Array) -> jax.Array:
-    """Returns the loss that raises α while the entropy is below its target."""
-    target = state.config.target_entropy
-    target = -math.prod(state.spec.action.shape) if target is None else target
-    return -log_temperature * (log_prob.mean() + target)
+    actor = soft.actor(state, params)
+    action, log_prob = soft.draw(state, actor, batch.observation, noise, dropout_key)
+    values = soft.all_critics(state, state.params, (batch.observation, action), site=1)
+    q = values.min(axis=-1) if state.config.actor_sees == "min" else values.mean(axis=-1)
+    return mean_loss(batch, soft.temperature(state) * log_prob - q), (q, log_prob)
 
 
 @replaceable
@@ -208,8 +206,9 @@ def update(
 
     Metrics: `loss`, the mean of the critics' losses; each network's own, as `q1_loss` and so on;
     `q_value`; `entropy`; `temperature`, after its step; and `priority`, each row's absolute error.
+    Those of the actor and α are NaN in an update that does not step them.
     """
-    config, names, rate = state.config, _critics(state.config), optimizing.decayed(state)
+    config, names, rate = state.config, soft.critic_names(state.config), optimizing.decayed(state)
     batch = check_transitions(state.spec, batch, needs=("action", "reward"))
     key, noise_key, actor_key, value_key, *critic_keys = jax.random.split(state.key, 4 + len(names))
     next_noise, noise = checked_noise(noise, noise_key, (2, *batch.action.shape))
@@ -219,62 +218,30 @@ def update(
         state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
     metrics = off_policy.critic_metrics(losses, qs, y)
 
-    state, (loss, (q, log_prob)) = descend(
-        state, "actor", rate, actor_loss, batch, noise, actor_key
-    )
-    metrics |= {"actor_loss": loss, "entropy": -log_prob.mean()}
-    if config.learn_temperature:
-        state, loss = descend(state, "log_temperature", rate, temperature_loss, log_prob)
-        metrics["temperature_loss"] = loss
-    if config.learn_value:
-        soft_value = q - _temperature(state) * log_prob
-        state, loss = descend(state, "value", rate, value_loss, batch, soft_value, value_key)
-        metrics["value_loss"] = loss
+    def step_actor(state: State) -> tuple[State, Metrics]:
+        state, found = descend(state, "actor", rate, actor_loss, batch, noise, actor_key)
+        loss, (q, log_prob) = found
+        state, own = soft.with_temperature_step(state, rate, temperature_loss, log_prob)
+        if config.learn_value:
+            soft_value = q - soft.temperature(state) * log_prob
+            state, own["value_loss"] = descend(
+                state, "value", rate, value_loss, batch, soft_value, value_key
+            )
+        return state, own | {"actor_loss": loss, "entropy": -log_prob.mean()}
 
-    state = move_targets(state).replace(updates=optax.safe_increment(state.updates), key=key)
-    return state, metrics | {"temperature": _temperature(state)}
+    state, of_actor = optimizing.delayed(state, step_actor)
+    return soft.finished(move_targets(state), key, metrics | of_actor)
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the policy that takes the squashed mean, or with `explore` the one that samples."""
-    return SquashedPolicy(_actor(state, state.params["actor"]), state.spec, explore)
+    return soft.policy(state, soft.actor(state, state.params["actor"]), explore)
 
 
+temperature_loss = soft.temperature_loss
 buffer = off_policy.buffer
 sampler = off_policy.sampler
 prepare = with_feature_types
-
-
-def _temperature(state: State) -> jax.Array:
-    if state.config.learn_temperature:
-        return jnp.exp(state.params["log_temperature"])
-    return jnp.asarray(state.config.temperature)
-
-
-def _distribution(
-    state: State, params: PyTree, observation: PyTree, dropout_key: Any = None
-) -> SquashedNormal:
-    outputs = _actor(state, params)(observation, dropout_key)
-    return SquashedNormal.from_outputs(outputs, float_actions("sac", state.spec))
-
-
-def _least_q(state: State, params: PyTree, observation: PyTree, action: jax.Array) -> jax.Array:
-    critics = [_critic(state, params[name]) for name in _critics(state.config)]
-    return jnp.concatenate([critic((observation, action)) for critic in critics], -1).min(axis=-1)
-
-
-def _critics(config: Config) -> list[str]:
-    return [f"q{i + 1}" for i in range(config.num_critics)]
-
-
-def _actor(state: State, params: PyTree) -> Function:
-    spaces, outputs = state.spec.observation, 2 * math.prod(state.spec.action.shape)
-    return networks.network(state.config, "actor", params, spaces, outputs, types=state.features)
-
-
-def _critic(state: State, params: PyTree) -> Function:
-    spaces = state.spec.observation, Box(-1, 1, state.spec.action.shape)
-    return networks.network(state.config, "critic", params, spaces, types=state.features)
 
 
 def _value(state: State, params: PyTree) -> Function:

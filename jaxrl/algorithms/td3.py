@@ -28,6 +28,7 @@ from jaxrl.algorithms.parts.initializing import initializer
 from jaxrl.algorithms.parts.observations import Normalizer, normalized, with_statistics
 from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
+from jaxrl.algorithms.parts.policies import correlated
 from jaxrl.algorithms.parts.schedules import countdown
 from jaxrl.algorithms.parts.targets import move_targets, td_target, uncut
 from jaxrl.data import Decision
@@ -54,6 +55,7 @@ class Config(Settings, kw_only=True):
     target_rate: float = common.target_rate(0.005, doc="How far the targets move each time.")
     actor_period: int = setting(2, "The updates from one step of the actor to the next.", low=1)
     exploration_noise: float = setting(0.1, "The exploring noise's standard deviation.", above=0)
+    noise_correlation: float | None = common.noise_correlation(None)
     target_noise: float = setting(0.2, "σ, that of the noise on a′.", low=0)
     target_noise_clip: float = setting(0.5, "c, the most that this noise can be.", low=0)
     cloning_weight: float | None = setting(
@@ -77,6 +79,10 @@ class Config(Settings, kw_only=True):
     priority_exponent: float = common.priority_exponent(0.6)
     priority_correction: float = common.priority_correction(0.4)
     priority_updates: int = common.priority_updates(100_000)
+    hindsight: Literal["future", "final", "episode"] | None = common.hindsight(None)
+    hindsight_share: float = common.hindsight_share(0.8)
+    goal_reward: Callable[..., Any] | None = common.goal_reward(None)
+    goal_terminated: Callable[..., Any] | None = common.goal_terminated(None)
     overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
         "critic_target", "critic_loss", "actor_loss"
     )
@@ -208,7 +214,8 @@ def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the actor's policy, or with `explore` one that adds normal noise and clips."""
     actor = networks.actor(state.config, state.spec, state.params["actor"])
     log_std = jnp.log(state.config.exploration_noise)
-    return actors.ActorPolicy(actor, log_std, state.normalizer, state.spec, explore)
+    plain = actors.ActorPolicy(actor, log_std, state.normalizer, state.spec, explore)
+    return correlated(plain, state.config) if explore else plain
 
 
 buffer = off_policy.buffer

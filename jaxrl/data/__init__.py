@@ -1,6 +1,7 @@
 """Stored experience: replay buffers, and offline data with its files and samplers."""
 
 from jaxrl.data.buffers.frames import FrameBuffer
+from jaxrl.data.buffers.hindsight import HindsightBuffer
 from jaxrl.data.buffers.n_step import NStepBuffer
 from jaxrl.data.buffers.prioritized import PrioritizedBuffer
 from jaxrl.data.buffers.recent import RecentBuffer
@@ -25,6 +26,7 @@ __all__ = [
     "DecisionSampler",
     "Episodes",
     "FrameBuffer",
+    "HindsightBuffer",
     "NStepBuffer",
     "PairedSampler",
     "PrioritizedBuffer",

@@ -1,6 +1,7 @@
 """Environments as pure functions. `jaxrl.types.Env` is the protocol."""
 
 from jaxrl.envs.classic.acrobot import Acrobot
+from jaxrl.envs.classic.bit_flipping import BitFlipping
 from jaxrl.envs.classic.cartpole import CartPole
 from jaxrl.envs.classic.mountain_car import MountainCar, MountainCarContinuous
 from jaxrl.envs.classic.offloading import Offloading
@@ -14,6 +15,7 @@ from jaxrl.envs.time_limit import TimeLimit
 
 __all__ = [
     "Acrobot",
+    "BitFlipping",
     "CartPole",
     "MountainCar",
     "MountainCarContinuous",

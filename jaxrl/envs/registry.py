@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl._helpers.checks import check_choice
 from jaxrl.envs.classic.acrobot import Acrobot
+from jaxrl.envs.classic.bit_flipping import BitFlipping
 from jaxrl.envs.classic.cartpole import CartPole
 from jaxrl.envs.classic.mountain_car import MountainCar, MountainCarContinuous
 from jaxrl.envs.classic.offloading import Offloading
@@ -28,6 +29,7 @@ BUILT_IN: dict[str, tuple[Any, int]] = {
     "MountainCar-v0": (MountainCar, 200),
     "MountainCarContinuous-v0": (MountainCarContinuous, 999),
     "Pendulum-v1": (Pendulum, 200),
+    "jaxrl/BitFlipping-v0": (BitFlipping, 20),
     "jaxrl/Offloading-v0": (Offloading, 19),
 }
 # By the prefix of their ids: other libraries' compiled envs, and the size of their pool of resets.

@@ -25,7 +25,7 @@ from jaxrl.settings import as_arrays
 
 # The fields of built-in algorithms' configs that their policies do not read.
 _CRITICS = {"critic", "value", "baseline"}
-_ONLY_FOR_TRAINING = {"optimizer", "loss", "overrides", *_CRITICS}
+_ONLY_FOR_TRAINING = {"optimizer", "loss", "overrides", "goal_reward", "goal_terminated", *_CRITICS}
 
 
 def load(

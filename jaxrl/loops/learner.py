@@ -13,6 +13,7 @@ from jaxrl._helpers import control
 from jaxrl._helpers.checks import INT32_MAX, check_number, check_size
 from jaxrl._helpers.limits import check_count
 from jaxrl.algorithms.parts.schedules import count
+from jaxrl.data import HindsightBuffer
 from jaxrl.loops import edits
 from jaxrl.loops.policies import RandomPolicy, WarmingUp
 from jaxrl.loops.tally import Tally
@@ -159,8 +160,9 @@ def check_state(state: Any) -> None:
 
 
 def buffer_of(loop: Learner, state: Any) -> Buffer:
-    """The algorithm's buffer."""
-    return loop.algorithm.buffer(state.config, loop.env.spec)
+    """The algorithm's buffer. One for hindsight gets the env's rules."""
+    buffer = loop.algorithm.buffer(state.config, loop.env.spec)
+    return buffer.for_env(loop.env) if isinstance(buffer, HindsightBuffer) else buffer
 
 
 def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
+from jaxrl.networks import calling
 from jaxrl.networks.mlp import as_floats, flatten, orthogonal, torch_init
+from jaxrl.networks.normalized import LAYER_NORM_EPSILON
 from jaxrl.types import PyTree
 
 
@@ -30,12 +32,14 @@ class CNN(nn.Module):
         outputs: The width of the linear layer.
         dtype: What the layers compute in, such as "bfloat16". Weights and outputs stay in float32.
         orthogonal: Whether the first weights are orthogonal with a gain of √2, as is usual in PPO.
+        layer_norm: Whether each ReLU has a layer normalisation before it, over the channels.
     """
 
     layers: Sequence[tuple[int, int, int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
     outputs: int = 512
     dtype: Any = None
     orthogonal: bool = False
+    layer_norm: bool = False
 
     def __post_init__(self) -> None:
         self.layers = tuple((c, k, s) for c, k, s in self.layers)  # Lists are unhashable.
@@ -72,11 +76,18 @@ class CNN(nn.Module):
         for i, (channels, kernel, stride) in enumerate(self.layers):
             options = {"conv_general_dilated": _convolve, **self._first(kernel**2 * x.shape[-1])}
             options |= {"name": str(2 * i), "dtype": self.dtype}
-            x = nn.relu(nn.Conv(channels, (kernel, kernel), stride, "VALID", **options)(x))
+            x = nn.Conv(channels, (kernel, kernel), stride, "VALID", **options)(x)
+            x = self._activated(x, i)
         x = flatten(jnp.moveaxis(x, 3, 1))
         name = str(2 * len(self.layers) + 1)
         layer = nn.Dense(self.outputs, name=name, dtype=self.dtype, **self._first(x.shape[1]))
-        return nn.relu(layer(x)).astype(jnp.float32)
+        return self._activated(layer(x), len(self.layers)).astype(jnp.float32)
+
+    @nn.nowrap
+    def _activated(self, x: jax.Array, layer: int) -> jax.Array:
+        if self.layer_norm:
+            x = nn.LayerNorm(LAYER_NORM_EPSILON, name=f"norm{layer}")(x)
+        return nn.relu(x)
 
 
 class Encoder(nn.Module):
@@ -100,9 +111,18 @@ class Encoder(nn.Module):
         return jnp.concatenate(features, axis=1)
 
 
+class Chain(nn.Sequential):
+    """A Sequential that tells each of its layers whether it is in training mode."""
+
+    def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:  # type: ignore[override]
+        for layer in self.layers:
+            inputs = layer(inputs, **calling.mode(layer, train))  # type: ignore[arg-type]
+        return jnp.asarray(inputs)
+
+
 def with_encoder(head: nn.Module, spaces: PyTree, dtype: Any = None) -> nn.Module:
     """Puts an Encoder before a network, if the observation has an image that it can take."""
-    return nn.Sequential((Encoder(CNN(dtype=dtype)), head)) if has_image(spaces) else head
+    return Chain((Encoder(CNN(dtype=dtype)), head)) if has_image(spaces) else head
 
 
 def has_image(spaces: PyTree) -> bool:

@@ -19,11 +19,13 @@ class Dueling(nn.Module):
         hidden: The widths of the hidden layers.
         outputs: The number of actions.
         dtype: As for an `MLP`. The last shared layer stays in float32 too.
+        atoms: How many numbers each action has, side by side, as for a distribution of returns.
     """
 
     hidden: Sequence[int]
     outputs: int
     dtype: Any = None
+    atoms: int = 1
 
     def __post_init__(self) -> None:
         self.hidden = tuple(self.hidden)  # A list would make the module unhashable.
@@ -34,6 +36,8 @@ class Dueling(nn.Module):
         shared, own = self.hidden[:-1], self.hidden[-1:]
         if shared:
             inputs = nn.relu(MLP(shared[:-1], shared[-1], dtype=self.dtype, name="shared")(inputs))
-        value = MLP(own, 1, dtype=self.dtype, name="value")(inputs)
-        advantage = MLP(own, self.outputs, dtype=self.dtype, name="advantage")(inputs)
-        return value + advantage - advantage.mean(axis=1, keepdims=True)
+        value = MLP(own, self.atoms, dtype=self.dtype, name="value")(inputs)
+        advantage = MLP(own, self.outputs * self.atoms, dtype=self.dtype, name="advantage")(inputs)
+        advantage = advantage.reshape(len(value), self.outputs, self.atoms)
+        q = value[:, None] + advantage - advantage.mean(axis=1, keepdims=True)
+        return jax.lax.collapse(q, 1)

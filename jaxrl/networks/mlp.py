@@ -40,7 +40,7 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> jax.Array:
-        x = jnp.concatenate([flatten(leaf) for leaf in jax.tree.leaves(inputs)], axis=1)
+        x = joined(inputs)
         for i, width in enumerate((*self.hidden, self.outputs)):
             if i > 0:
                 x = self.activation(x)
@@ -72,7 +72,7 @@ class OrthogonalMLP(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
-        x = jnp.concatenate([flatten(leaf) for leaf in jax.tree.leaves(inputs)], axis=1)
+        x = joined(inputs)
         for i, width in enumerate((*self.hidden, self.outputs)):
             if i > 0:
                 x = nn.LayerNorm(name=f"norm{i - 1}")(x) if self.layer_norm else x
@@ -101,6 +101,11 @@ def as_floats(x: jax.Array) -> jax.Array:
 def flatten(x: jax.Array) -> jax.Array:
     """One vector of floats for each row."""
     return as_floats(jnp.reshape(x, (len(x), math.prod(x.shape[1:]))))
+
+
+def joined(inputs: PyTree) -> jax.Array:
+    """One vector of floats for each row, from all leaves."""
+    return jnp.concatenate([flatten(leaf) for leaf in jax.tree.leaves(inputs)], axis=1)
 
 
 def torch_init(fan_in: int) -> dict[str, Any]:

@@ -8,9 +8,11 @@ import numpy as np
 from flax import traverse_util
 from numpy.typing import NDArray
 
+from jaxrl.networks import statistics
 from jaxrl.types import PyTree
 
 _TORCH_NAMES = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
+_TORCH_STATISTICS = {"mean": "running_mean", "var": "running_var"}
 
 
 def to_state_dict(
@@ -46,13 +48,14 @@ def from_state_dict(
         ValueError: If an entry is missing, left over or of the wrong shape.
     """
     wanted = _by_torch_key(like, names)
+    state_dict = {k: v for k, v in state_dict.items() if not k.endswith("num_batches_tracked")}
     if wanted.keys() != state_dict.keys():
         raise ValueError(
             f"state_dict lacks {sorted(wanted.keys() - state_dict.keys())} and has no place for "
             f"{sorted(state_dict.keys() - wanted.keys())}; if the layers are named differently, "
             "pass names={flax_name: torch_name}"
         )
-    params = {}
+    params = traverse_util.flatten_dict(like)
     for key, (path, template) in wanted.items():
         value, axes = to_numpy(state_dict[key]), _torch_axes(path, template)
         expected = tuple(template.shape[axis] for axis in axes)
@@ -67,19 +70,22 @@ def _by_torch_key(
 ) -> dict[str, tuple[tuple[str, ...], Any]]:
     names = names or {}
     flat = traverse_util.flatten_dict(params)
-    layers = {".".join(path[:-1]) for path in flat}
+    flat = {path: value for path, value in flat.items() if path[-1] != statistics.PASSES}
+    layers = set(map(_layer, flat))
     if unknown := names.keys() - layers:
         raise ValueError(f"names has {sorted(unknown)}, but the layers are {sorted(layers)}")
     entries = {}
     for path, value in flat.items():
-        layer = ".".join(path[:-1])
-        key = ".".join(
-            filter(None, [names.get(layer, layer), _TORCH_NAMES.get(path[-1], path[-1])])
-        )
+        layer, leaves = _layer(path), _TORCH_STATISTICS if statistics.KEY in path else _TORCH_NAMES
+        key = ".".join(filter(None, [names.get(layer, layer), leaves.get(path[-1], path[-1])]))
         if key in entries:
             raise ValueError(f"names gives two parameters the name {key!r}")
         entries[key] = path, value
     return entries
+
+
+def _layer(path: tuple[str, ...]) -> str:
+    return ".".join(part for part in path[:-1] if part != statistics.KEY)
 
 
 def _torch_axes(path: tuple[str, ...], value: Any) -> tuple[int, ...]:

@@ -90,7 +90,10 @@ class SquashedNormal(struct.PyTreeNode):
 
     def draw(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """An action in the env's units, and its exact log-density in those units."""
-        action, log_prob = self.unit_draw(jax.random.normal(key, self.mean.shape, jnp.float32))
+        return self._given(jax.random.normal(key, self.mean.shape, jnp.float32))
+
+    def _given(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        action, log_prob = self.unit_draw(noise)
         return from_unit(self.space, action), log_prob - self._log_stretch
 
     def sample(self, key: jax.Array) -> jax.Array:
@@ -127,8 +130,12 @@ class ClippedNormal(struct.PyTreeNode):
     space: Box = struct.field(pytree_node=False)
 
     def sample(self, key: jax.Array) -> jax.Array:
-        noise = jax.random.normal(key, self.mean.shape, jnp.float32)
-        return from_unit(self.space, self.mean + jnp.exp(self.log_std) * noise)
+        return self._given(jax.random.normal(key, self.mean.shape, jnp.float32))[0]
+
+    def _given(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The action that standard normal noise gives, and its log-probability."""
+        action = from_unit(self.space, self.mean + jnp.exp(self.log_std) * noise)
+        return action, self.log_prob(action)
 
     def log_prob(self, action: jax.Array) -> jax.Array:
         """In the env's units. An entry at a bound has the probability of all that lies past it."""

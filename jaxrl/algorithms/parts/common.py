@@ -122,6 +122,61 @@ priority_exponent = _shared("Prioritised odds are absolute errors to this power.
 priority_correction = _shared("The first exponent of the weights that undo them.", low=0, high=1)
 priority_updates = _shared("Over how many updates that exponent rises to 1.", low=1)
 
+hindsight = _shared(
+    'If set, replay swaps goals for ones that the episode achieved: at a "future" step, at its '
+    '"final" step, or anywhere in the "episode".',
+    static=True,
+)
+hindsight_share = _shared("The share of a batch whose goals are swapped.", low=0, high=1)
+goal_reward = _shared(
+    "A JAX function from one achieved and one desired goal to the reward. By default, the env's "
+    "`compute_reward`.",
+    static=True,
+)
+goal_terminated = _shared(
+    "Likewise, to whether the episode ends. By default, any `compute_terminated` of the env.",
+    static=True,
+)
+
+# Q-learning.
+epsilon_start = _shared("The chance of a random action at first.", low=0, high=1)
+epsilon_end = _shared("That chance in the end.", low=0, high=1)
+epsilon_steps = _shared("The env steps over which it falls.", low=1)
+epsilon_hold = _shared("The steps for which a random action lasts.", low=1, static=True)
+target_period = _shared("The updates from one move of the target to the next.", low=1)
+double = _shared("Whether the online network chooses the next action.", static=True)
+dueling = _shared("Whether the default network is a dueling one.", static=True)
+
+# Soft actor-critics.
+temperature = _shared("α, or its first value if it is learned.", low=0)
+learn_temperature = _shared("Whether α is learned.", static=True)
+target_entropy = _shared("By default, minus the size of an action.")
+num_critics = _shared("How many critics the minimum is over.", low=1, static=True)
+actor_period = _shared(
+    "The updates from one step of the actor and α to the next.", low=1, static=True
+)
+layer_norm = _shared("Whether the default critics have layer normalisation.", static=True)
+critic_dropout = _shared(
+    "The default critics' rate of dropout, which is on in targets and in the actor's loss too.",
+    low=0,
+    high=0.99,
+    static=True,
+)
+noise_correlation = _shared(
+    "If set, the correlation of the exploring noise from each step to the next.", low=0, high=0.9999
+)
+
+# Rollouts.
+rollout_steps = _shared("The steps of each env in a batch.", low=1, static=True)
+epochs = _shared("The passes over a batch.", low=1, static=True)
+minibatches = _shared("The gradient steps of a pass.", low=1, static=True)
+convolutions = _shared(
+    "The channels, kernel size and stride of each layer of the default encoder, which then takes "
+    "every grid that is large enough. Unset, images go through the Nature CNN.",
+    static=True,
+    check=check_convolutions,
+)
+
 # Cloning from windows.
 warmup_updates = _shared("Update n, from 1, has the share min(n ÷ this, 1) of the rate.", low=0)
 weight_decay = _shared("Decoupled, as in AdamW, on every parameter and for any optimiser.", low=0)

@@ -13,6 +13,7 @@ from jaxrl.data import (
     DecisionSampler,
     Episodes,
     FrameBuffer,
+    HindsightBuffer,
     NStepBuffer,
     PrioritizedBuffer,
     RecentBuffer,
@@ -30,6 +31,14 @@ def check_replay(config: Any) -> None:
     check_size("n_step", config.n_step, high=config.buffer_size)
     if config.n_step > 1 and config.replay == "none":
         raise ValueError(f"n_step must be 1 when replay is 'none', got {config.n_step}")
+    if getattr(config, "hindsight", None):
+        for name, plain in (("replay", "uniform"), ("n_step", 1), ("frame_stack", None)):
+            if (value := getattr(config, name)) != plain:
+                raise ValueError(f"{name} must be {plain!r} with hindsight, got {value!r}")
+        return
+    for name in ("goal_reward", "goal_terminated"):
+        if getattr(config, name, None) is not None:
+            raise ValueError(f'{name} is used only with hindsight, as in hindsight="future"')
 
 
 def critic_metrics(losses: Metrics, values: Metrics, target: jax.Array) -> Metrics:
@@ -56,6 +65,8 @@ def sampler(config: Any, data: Episodes) -> Sampler:
     """Returns the batches to learn from offline, by epochs."""
     if getattr(config, "target_unit", "updates") != "updates":
         raise ValueError("target_unit must be 'updates' to learn from data, with no env to count")
+    if getattr(config, "hindsight", None):
+        raise ValueError("hindsight is for learning in an env; give it data there, as prefill")
     if config.replay != "uniform":
         raise ValueError(f"replay must be 'uniform' to learn from data, got {config.replay!r}")
     rows = DecisionSampler(data, config.batch_size, n_step=config.n_step)
@@ -71,6 +82,11 @@ def buffer(config: Any, spec: Spec) -> Buffer:
     if config.replay == "none":
         return RecentBuffer()
     rows = ReplayBuffer(config.buffer_size, config.batch_size)
+    if strategy := getattr(config, "hindsight", None):
+        if spec.num_agents is not None:
+            raise ValueError(f"hindsight is for one agent, but num_agents is {spec.num_agents}")
+        rules = config.goal_reward, config.goal_terminated
+        return HindsightBuffer(rows, *rules, strategy, config.hindsight_share)
     if config.n_step > 1:
         rows = NStepBuffer(config.buffer_size, config.batch_size, config.n_step, config.discount)
     drawn: ReplayBuffer | PrioritizedBuffer = rows

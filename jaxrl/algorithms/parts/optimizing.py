@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from jaxrl._helpers import control
 from jaxrl.algorithms.parts import schedules
+from jaxrl.networks import statistics
 from jaxrl.types import Metrics, PyTree
 
 # Too small to change a float32 step, and large enough for its square not to be 0.
@@ -39,13 +41,14 @@ def gradient_step(
         clip_epsilon: That ε; by default PyTorch's.
         shrink: If set, every parameter also loses this share of itself: decoupled weight decay.
     """
+    reported, grads = grads, statistics.without(grads)
     if max_grad_norm is not None:
         share = max_grad_norm / (optax.tree.norm(jax.tree.map(_off_zero, grads)) + clip_epsilon)
         grads = optax.tree.scale(jnp.minimum(share, 1), grads)
     grads = jax.tree.map(_off_zero, grads)
     changes, optimizer_state = optimizer.update(grads, optimizer_state, params)
     kept = params if shrink is None else optax.tree.scale(1 - shrink, params)
-    return optax.apply_updates(kept, changes), optimizer_state
+    return statistics.updated(optax.apply_updates(kept, changes), params, reported), optimizer_state
 
 
 def first_state(config: Any, params: PyTree) -> optax.OptState:
@@ -149,6 +152,16 @@ def descend(state: Any, name: str, rate: Any, loss: Callable[..., Any], *args: A
     return step_entry(state, name, grads, rate), result
 
 
+def delayed(state: Any, step: Callable[[Any], tuple[Any, Metrics]]) -> tuple[Any, Metrics]:
+    """Takes a step in the last of every `actor_period` updates. In the others, metrics are NaN."""
+    if (period := state.config.actor_period) == 1:
+        return step(state)
+    step = jax.jit(step)  # So that it is traced once.
+    absent = dict.fromkeys(jax.eval_shape(step, state)[1], jnp.float32(jnp.nan))
+    is_due = state.updates % period == period - 1
+    return control.when(is_due, lambda before: step(before[0]), (state, absent))
+
+
 def _as_one_vector(config: Any, params: PyTree) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Functions that make each tree like `params` one vector, and that undo it.
 
@@ -157,8 +170,9 @@ def _as_one_vector(config: Any, params: PyTree) -> tuple[Callable[..., Any], Cal
     """
     leaves, structure = jax.tree.flatten(params)
     size = sum(leaf.size for leaf in leaves)
-    is_adam = getattr(config.optimizer, "func", config.optimizer) is optax.adam
-    if not is_adam or size > _MOST_JOINED or any(x.dtype != jnp.float32 for x in leaves):
+    is_adam = getattr(config.optimizer, "func", config.optimizer) in (optax.adam, optax.radam)
+    is_plain = all(x.dtype == jnp.float32 for x in leaves) and not statistics.are_in(params)
+    if not is_adam or not is_plain or size > _MOST_JOINED:
         return (lambda tree: tree), (lambda tree: tree)
 
     def is_like_params(tree: PyTree) -> bool:

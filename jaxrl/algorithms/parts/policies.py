@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl._helpers import draws
+from jaxrl.networks import noisy
 from jaxrl.spaces.distributions import Categorical, Certain, SquashedNormal, allowed, best, pick
 from jaxrl.types import Box, Discrete, Distribution, Policy, PyTree, Spec, TimeStep
 
@@ -50,7 +51,7 @@ def exploring(
     """The kind of ε-greedy policy that a config's `epsilon_hold` and `epsilon_coin` ask for."""
     if config.epsilon_hold > 1:
         return HoldingEpsilonGreedy(values, epsilon, spec, config.epsilon_hold)
-    one_coin = config.epsilon_coin == "team" and spec.num_agents is not None
+    one_coin = getattr(config, "epsilon_coin", None) == "team" and spec.num_agents is not None
     return (TeamEpsilonGreedy if one_coin else EpsilonGreedy)(values, epsilon, spec)
 
 
@@ -136,6 +137,96 @@ class HoldingEpsilonGreedy(EpsilonGreedy):
         free = epsilon_greedy(self.spec, values, self.epsilon, timestep.mask).probs
         held = jax.nn.one_hot(memory[0], free.shape[-1], dtype=free.dtype)
         return Categorical(jnp.where(_holding(memory, timestep)[..., None], held, free), self.start)
+
+
+class NoisyGreedy(Policy):
+    """Takes the best legal action under a fresh draw of noisy weights. Its odds are unknown.
+
+    Attributes:
+        values: Action values, whose `network` has the mean weights.
+        scales: The spreads of those.
+        spec: The spaces that it acts in.
+    """
+
+    values: Any
+    scales: PyTree
+    spec: Spec = struct.field(pytree_node=False)
+
+    def act(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array]:
+        network, noise = self.values.network, draws.normal(key, (noisy.noise_size(self.scales),))
+        network = network.replace(params=noisy.perturbed(network.params, self.scales, noise))
+        index = best(self.values.replace(network=network)(timestep.observation), timestep.mask)
+        action = index.astype(jnp.int32) + cast(Discrete, self.spec.action).start
+        return memory, action, jnp.full(index.shape, jnp.nan, jnp.float32)
+
+
+class Softmax(Policy):
+    """Samples the legal actions by their logits.
+
+    Attributes:
+        logits: A pytree that maps an observation to one for each action.
+        spec: The spaces that it acts in.
+    """
+
+    logits: Callable[[PyTree], jax.Array]
+    spec: Spec = struct.field(pytree_node=False)
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
+        probs = softened(self.logits(timestep.observation), timestep.mask, 1.0)
+        return Categorical(probs, cast(Discrete, self.spec.action).start)
+
+
+def correlated(policy: Policy, config: Any) -> Policy:
+    """An exploring policy, with the `noise_correlation` that a config asks for."""
+    return (
+        policy if config.noise_correlation is None else Correlated(policy, config.noise_correlation)
+    )
+
+
+class Correlated(Policy):
+    """A policy whose normal noise drifts: εₜ = ρ · εₜ₋₁ + √(1 − ρ²) · ξₜ, for fresh draws ξ.
+
+    Each εₜ is still standard normal. Independent noise cancels out in a task that needs momentum,
+    and this does not. The memory is the last ε, and whether there has been one.
+
+    Attributes:
+        policy: One whose distribution is a SquashedNormal or a ClippedNormal.
+        correlation: ρ.
+    """
+
+    policy: Any
+    correlation: jax.Array
+
+    @property
+    def spec(self) -> Spec:
+        """The spaces that it acts in."""
+        return cast(Spec, self.policy.spec)
+
+    def initial_memory(self) -> PyTree:
+        shape = (*self.spec.agent_shape, *self.spec.action.shape)
+        return jnp.zeros(shape, jnp.float32), jnp.bool_(False)
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Any:
+        """That of the action, given the last ε."""
+        normal, (kept, fresh) = self.policy.distribution((), timestep), self._parts(memory)
+        mean = normal.mean + jnp.exp(normal.log_std) * kept
+        return normal.replace(mean=mean, log_std=normal.log_std + jnp.log(fresh))
+
+    def act(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array]:
+        kept, fresh = self._parts(memory)
+        noise = draws.normal(key, kept.shape)
+        action, log_prob = self.distribution(memory, timestep)._given(noise)
+        return (kept + fresh * noise, jnp.bool_(True)), action, log_prob
+
+    def _parts(self, memory: PyTree) -> tuple[jax.Array, jax.Array]:
+        """What is kept of the last ε, and the weight of the fresh draw."""
+        last, has_begun = memory
+        correlation = self.correlation * has_begun
+        return correlation * last, jnp.sqrt(1 - correlation**2)
 
 
 class SquashedPolicy(Policy):

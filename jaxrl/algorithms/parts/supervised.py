@@ -15,9 +15,9 @@ from jaxrl.algorithms.parts import networks, optimizing
 from jaxrl.algorithms.parts.observations import batched, blank_inputs
 from jaxrl.data import Window
 from jaxrl.data.steps import where
-from jaxrl.networks import Encoder, calling
+from jaxrl.networks import Encoder, calling, statistics
 from jaxrl.networks.cnn import CNN, has_image
-from jaxrl.networks.mlp import flatten
+from jaxrl.networks.mlp import joined
 from jaxrl.spaces import Space
 from jaxrl.types import Box, PyTree, Spec
 
@@ -48,7 +48,7 @@ def features(
 def entries(state: Any, observation: PyTree) -> jax.Array:
     """Each raw observation, normalised and flattened."""
     inputs, leading = batched(state.spec, observation, state.normalizer)
-    return jnp.concatenate([flatten(x) for x in jax.tree.leaves(inputs)], 1).reshape(*leading, -1)
+    return joined(inputs).reshape(*leading, -1)
 
 
 def cleaned(space: Space, batch: Window) -> Window:
@@ -85,7 +85,7 @@ def step(state: Any, grads: PyTree) -> tuple[Any, dict[str, jax.Array]]:
     rate = config.learning_rate * jnp.minimum(updates / jnp.maximum(config.warmup_updates, 1), 1)
     rate = optimizing.decayed(state, rate)
     state = optimizing.step(state, grads, rate, shrink=rate * config.weight_decay)
-    metrics = {"grad_norm": optax.tree.norm(grads), "learning_rate": rate}
+    metrics = {"grad_norm": optax.tree.norm(statistics.without(grads)), "learning_rate": rate}
     return state.replace(updates=updates), metrics
 
 

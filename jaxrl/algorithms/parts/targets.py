@@ -26,7 +26,7 @@ def td_target(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Ar
 
 
 def bootstrapped(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
-    """Returns r + γ · (1 − terminated) · `next_value`, for each agent."""
+    """Returns r + γ · (1 − terminated) · `next_value`, for each of a row's values."""
     return spread(batch.reward, next_value) + future(batch, discount, next_value)
 
 
@@ -89,10 +89,18 @@ def lambda_returns(
         )
     if jnp.shape(next_value) not in [(rows,), np.shape(batch.log_prob) or (rows,)]:
         raise ValueError(f"next_value has shape {jnp.shape(next_value)}, for {rows} rows")
+    returns = returns_of(batch, next_value, discount, lambda_, steps)
+    return jax.lax.stop_gradient(returns) if stop_gradient else returns
+
+
+def returns_of(
+    batch: Transition, next_value: jax.Array, discount: Any, lambda_: Any, steps: int
+) -> jax.Array:
+    """`lambda_returns` with their gradient, for a batch that has been checked."""
+    rows = len(batch.reward)
     decay = lambda_ * carried(batch, discount) * (jnp.arange(rows) < rows - rows // steps)
     own = bootstrapped(batch, discount, next_value) - spread(decay, next_value) * next_value
-    returns = running_sums(own, decay, steps, reverse=True)
-    return jax.lax.stop_gradient(returns) if stop_gradient else returns
+    return running_sums(own, decay, steps, reverse=True)
 
 
 def carried(batch: Transition, discount: Any) -> jax.Array:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,16 @@ def ask_for_mask(env: Any) -> Any:
     if has_workers(owner):
         return call_env(owner.call, _MASK_METHOD)
     return [ask_for_mask(inner) for inner in owner.envs]
+
+
+def method_of(env: Any, name: str) -> Callable[..., Any] | None:
+    """The outermost method of this name under an env's wrappers; in a vector, its first env's."""
+    for layer in _layers(env):
+        if callable(method := getattr(layer, name, None)):
+            return method  # type: ignore[no-any-return]
+    if has_workers(layer) and layer.call("has_wrapper_attr", name)[0]:
+        return lambda *args: layer.call(name, *args)[0]
+    return method_of(layer.envs[0], name) if _is_sync(layer) else None
 
 
 def reported_return(info: Any, rows: int) -> Any:

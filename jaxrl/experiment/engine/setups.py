@@ -13,10 +13,10 @@ import numpy as np
 from jaxrl._helpers.limits import LIMITS, check_host_envs
 from jaxrl.algorithms import Tuned, tuned
 from jaxrl.algorithms.tuning import for_envs
-from jaxrl.data import Episodes
+from jaxrl.data import Episodes, HindsightBuffer
 from jaxrl.data.mixing import aligned, as_read
 from jaxrl.envs import infos
-from jaxrl.envs.host import conventions, opening
+from jaxrl.envs.host import conventions, goals, opening
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.registry import identify, resolve
 from jaxrl.experiment.engine import inheritance, preprocessing
@@ -125,6 +125,8 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
         config = preprocessing.with_grid_encoder(config, stored, loop.env.spec)
     sample = functools.partial(_first_observation, hosts[0] if hosts else env, call.seed)
     config = preprocessing.settled(config, call, stored, loop.env.spec, sample)
+    if hosts and isinstance(buffer := algorithm.buffer(config, loop.env.spec), HindsightBuffer):
+        loop = loop.replace(env=_with_goal_rules(loop.env, buffer, hosts[0].members[0], sample()))
     loop = loop.replace(env=as_arrays(loop.env), info_keys=logged, **schedule)
     if hosts and len(members) > 1:
         check_host_envs(len(members) * len(hosts[0].members), "seeds × sweep × num_envs")
@@ -234,6 +236,16 @@ def _first_observation(env: Any, seed: int) -> Any:
     if isinstance(env, HostEnvs):
         return env.begin(first_env_seed(Keys.of(seed).loop, env.num_envs)).observation
     return env.reset(jax.random.key(seed))[1].observation
+
+
+def _with_goal_rules(hosted: Hosted, buffer: HindsightBuffer, env: Any, shown: Any) -> Hosted:
+    """Adds those of the env's rules that the buffer lacks."""
+    if buffer.reward is None:
+        hosted = hosted.replace(compute_reward=goals.rule(env, "compute_reward", np.float32, shown))
+    if buffer.terminated is None:
+        ends = goals.rule(env, "compute_terminated", np.bool_, shown)
+        hosted = hosted.replace(compute_terminated=ends)
+    return hosted
 
 
 def _warn_of_wrappers(envs: Any, *, is_trained_in: bool) -> None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers import compiling
 from jaxrl._helpers.trees import byte_count, take
+from jaxrl.envs.goals import Rule
 from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.infos import SUCCESS
@@ -30,10 +31,15 @@ _MOST_COPIED_BYTES = 2**26
 
 
 class Hosted(Settings):
-    """What compiled code knows of a host env: its spaces, and the keys that become extras."""
+    """What compiled code knows of a host env.
+
+    That is its spaces, the keys that become extras, and for hindsight replay its rules for goals.
+    """
 
     spec: Spec = static()
     info_keys: tuple[str, ...] = static(default=())
+    compute_reward: Rule = static(default=None)
+    compute_terminated: Rule = static(default=None)
 
 
 class HostOnline(Learner):

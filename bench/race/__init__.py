@@ -1,0 +1,1 @@
+"""The race from a process's start to a score."""

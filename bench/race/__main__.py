@@ -1,0 +1,71 @@
+"""Seconds from a process's start to a score, with importing, compiling and evaluating included."""
+
+import math
+import pathlib
+
+import numpy as np
+import tyro
+
+from bench.harness import report, workers
+from bench.race.courses import COURSES, ENTRIES
+from bench.race.timing import Final, final
+
+
+def print_table(finals: dict[tuple[str, str], Final]) -> None:
+    def text(seconds: float) -> str:
+        return f"{seconds:.1f}" if math.isfinite(seconds) else "not reached"
+
+    rows = []
+    for (env, library), own in finals.items():
+        ours = finals.get((env, "jaxrl"))
+        ratio = own.median / ours.median if ours and own is not ours else math.nan
+        each = ", ".join(text(result.seconds) for result in own.results)
+        course = f"{env} to {COURSES[env].score:,}"
+        shown = f"{ratio:.2f}" if math.isfinite(ratio) else ""
+        rows.append([course, library, own.algorithm, text(own.median), shown, each])
+    report.table(["race", "library", "algorithm", "seconds", "÷ jaxrl's", "each seed"], rows)
+
+
+def plot(finals: dict[tuple[str, str], Final], path: pathlib.Path) -> None:
+    """Every run's scores against its seconds."""
+    import matplotlib.pyplot as plt
+
+    envs = list(dict.fromkeys(env for env, _ in finals))
+    canvas = plt.figure(figsize=(13, 3.2 * -(-len(envs) // 3)), layout="constrained")
+    for place, env in enumerate(envs, 1):
+        axes = canvas.add_subplot(-(-len(envs) // 3), 3, place)
+        for color, library in enumerate(ENTRIES):
+            own = finals.get((env, library), Final("", []))
+            for seed, result in enumerate(own.results):
+                seconds, _, scores = np.reshape(result.curve, (-1, 3)).T
+                label = f"{library}, {own.algorithm}" if seed == 0 else None
+                style = {"color": f"C{color}", "alpha": 0.7, "marker": "o", "markevery": [-1]}
+                axes.plot(seconds, scores, label=label, **style)
+        axes.axhline(COURSES[env].score, color="gray", linestyle=":")
+        axes.set(title=env, xlabel="seconds since the process began", ylabel="return", xlim=0)
+        axes.legend(fontsize="small")
+    canvas.savefig(path, dpi=80)
+
+
+def main(
+    envs: tuple[str, ...] = tuple(COURSES),
+    libraries: tuple[str, ...] = tuple(ENTRIES),
+    cores: int = 1,
+    figure: pathlib.Path = pathlib.Path("docs/figures/race.png"),
+) -> None:
+    """Results are kept in build/race, so a stopped race goes on. Delete it to measure afresh.
+
+    Args:
+        envs: The envs to race in.
+        libraries: Those that take part.
+        cores: How many runs go at once. Each has one core.
+        figure: Where the plot of return against seconds goes.
+    """
+    jobs = [(env, library) for env in envs for library in libraries if env in ENTRIES[library]]
+    finals = dict(zip(jobs, workers.each(final, jobs, cores), strict=True))
+    print_table(finals)
+    plot(finals, figure)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,105 @@
+"""Perceptrons with normalisation layers. They take what an `MLP` takes, and start as it does."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from jaxrl._helpers import draws
+from jaxrl.networks.mlp import joined, torch_init
+from jaxrl.types import PyTree
+
+LAYER_NORM_EPSILON = 1e-5  # PyTorch's.
+_MOMENTUM, _EPSILON, _MOST_SCALE, _MOST_SHIFT = 0.99, 1e-3, 3.0, 5.0
+
+
+class LayerNormMLP(nn.Module):
+    """Each hidden layer is linear → dropout → layer normalisation → ReLU, as in DroQ and PQN.
+
+    Attributes:
+        hidden: The widths of the hidden layers.
+        outputs: The width of the last layer.
+        layer_norm: Whether the normalisation is there.
+        dropout: Its rate, in training mode.
+        dtype: As for an `MLP`.
+    """
+
+    hidden: tuple[int, ...]
+    outputs: int
+    layer_norm: bool = True
+    dropout: float = 0.0
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
+        x = joined(inputs)
+        for i, width in enumerate(self.hidden):
+            x = nn.Dense(width, name=str(2 * i), dtype=self.dtype, **torch_init(x.shape[1]))(x)
+            if train and self.dropout:
+                is_kept = draws.uniform(self.make_rng("dropout"), x.shape) >= self.dropout
+                x = jnp.where(is_kept, x / (1 - self.dropout), 0)
+            if self.layer_norm:
+                x = nn.LayerNorm(LAYER_NORM_EPSILON, name=f"norm{i}")(x)
+            x = nn.relu(x)
+        return nn.Dense(self.outputs, name=str(2 * len(self.hidden)), **torch_init(x.shape[1]))(x)
+
+
+class BatchRenorm(nn.Module):
+    """Batch renormalisation (Ioffe, 2017), of a batch of vectors.
+
+    In training mode a batch is standardised by its own statistics, and then scaled and shifted,
+    within limits and with no gradient, to where the running ones would have put it.
+
+    Attributes:
+        warmup: The updates before that correction begins.
+    """
+
+    warmup: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x, shape = x.astype(jnp.float32), x.shape[1:]
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
+        var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
+        updates = self.variable("batch_stats", "updates", jnp.zeros, (), jnp.float32)
+        centre, spread = mean.value, jnp.sqrt(var.value + _EPSILON)
+        stretch, shift = 1 / spread, 0.0
+        if train and not self.is_initializing():
+            own_mean, own_var = x.mean(axis=0), x.var(axis=0)
+            own_spread, is_warm = jnp.sqrt(own_var + _EPSILON), updates.value >= self.warmup
+            ratio = jnp.clip(own_spread / spread, 1 / _MOST_SCALE, _MOST_SCALE)
+            gap = jnp.clip((own_mean - centre) / spread, -_MOST_SHIFT, _MOST_SHIFT)
+            stretch = jax.lax.stop_gradient(jnp.where(is_warm, ratio, 1)) / own_spread
+            centre, shift = own_mean, jax.lax.stop_gradient(jnp.where(is_warm, gap, 0))
+            mean.value = _MOMENTUM * mean.value + (1 - _MOMENTUM) * own_mean
+            var.value = _MOMENTUM * var.value + (1 - _MOMENTUM) * own_var
+            updates.value += 1
+        scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
+        return (x - centre[None]) * (stretch * scale)[None] + (shift * scale + bias)[None]
+
+
+class RenormMLP(nn.Module):
+    """CrossQ's network: batch renormalisation on the input, and after each ReLU.
+
+    Attributes:
+        hidden: The widths of the hidden layers.
+        outputs: The width of the last layer.
+        warmup: As for `BatchRenorm`.
+        dtype: As for an `MLP`.
+    """
+
+    hidden: tuple[int, ...]
+    outputs: int
+    warmup: int
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
+        x = joined(inputs)
+        for i, width in enumerate((*self.hidden, self.outputs)):
+            x = BatchRenorm(self.warmup, name=f"norm{i}")(nn.relu(x) if i else x, train)
+            dtype = self.dtype if i < len(self.hidden) else None
+            x = nn.Dense(width, name=str(2 * i), dtype=dtype, **torch_init(x.shape[1]))(x)
+        return x
