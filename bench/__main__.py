@@ -21,6 +21,7 @@ class Section(NamedTuple):
 _SB3 = "peers:stable-baselines3 peers:torch"
 SUITES = {
     "speed": {
+        "race": Section("race", f"{_SB3} peers:sb3-contrib peers:sbx-rl peers:rejax gymnasium"),
         "dqn": Section("speed.dqn --parts peers", f"{_SB3} peers:sbx-rl peers:rejax"),
         "buffer": Section("speed.dqn --parts capacity"),
         "train": Section("speed.dqn --parts train compile"),
@@ -37,7 +38,7 @@ SUITES = {
         "seeds": Section("speed.scaling --parts seeds", "peers:rejax"),
         "loading": Section("speed.loading", "numpy h5py minari"),
         "tables": Section("speed.tables", "numpy pyarrow"),
-        "parity": Section("speed.parity", f"{_SB3} peers:d3rlpy"),
+        "parity": Section("speed.parity", f"{_SB3} peers:sb3-contrib peers:d3rlpy"),
     },
     "learning": {
         "online": Section("learning.online", "gymnasium"),

@@ -6,7 +6,7 @@ import numpy as np
 import jaxrl
 from jaxrl.algorithms import BUILT_IN
 from jaxrl.data import Episodes
-from tests.helpers import TINY_CONFIGS, assert_identical
+from tests.helpers import ONLY_DISCRETE, TINY_CONFIGS, assert_identical
 
 LENGTHS = [3, 1, 2, 4]
 
@@ -65,10 +65,11 @@ def random_episodes(spec, lengths, seed=0):
 def tiny_case(name, **changes):
     """A built-in algorithm's tiny config, a spec that it can act in, and a batch that it takes."""
     algorithm, config = BUILT_IN[name], TINY_CONFIGS[name].replace(**changes)
-    spec = jaxrl.envs.make("CartPole-v1" if "dqn" in name else "Pendulum-v1").spec
+    spec = jaxrl.envs.make("CartPole-v1" if name in ONLY_DISCRETE else "Pendulum-v1").spec
     data = random_episodes(spec, [5, 1, 7, 3])
-    if name == "ppo":
+    if name in ("ppo", "pqn"):
         return config, spec, data.transitions.replace(log_prob=np.zeros(data.steps, np.float32))
+    config = config.replace(replay="uniform") if name == "rainbow" else config
     sampler = algorithm.sampler(
         config, dict.fromkeys(getattr(algorithm, "DATASETS", ()), data) or data
     )

@@ -52,6 +52,7 @@ TINY_DT = decision_transformer.Config(
 TINY_BC = bc.Config(hidden=(8,), batch_size=4)
 TINY_DILO = dilo.Config(hidden=(8,), batch_size=4)
 TINY_RECOIL = recoil.Config(hidden=(8,), batch_size=4)
+ONLY_DISCRETE = {"discrete_sac", "dqn", "logged_dqn", "pqn", "qr_dqn", "rainbow"}
 _REPLAY = {"hidden": (8,), "batch_size": 4, "buffer_size": 50}
 TINY_CONFIGS = {
     "crossq": crossq.Config(**_REPLAY, critic_hidden=(6,), renorm_warmup=2, actor_period=2),

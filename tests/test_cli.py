@@ -260,7 +260,7 @@ def test_a_command_resumes_its_run_after_its_env_has_gained_tuned_settings(tmp_p
         f"train dqn --env FrozenLake-v1 --eval-episodes 0 --config.discount 0.5 --out {tmp_path}"
     )
     main([*flags.split(), "--steps", "70"])
-    monkeypatch.setitem(tuning._DQN, "FrozenLake-v1", (9, {"num_envs": 2}, {"hidden": (3,)}))
+    monkeypatch.setitem(tuning.tables.DQN, "FrozenLake-v1", (9, {"num_envs": 2}, {"hidden": (3,)}))
     main([*flags.split(), "--steps", "80"])
     assert jaxrl.load(tmp_path).steps == 80
     with pytest.raises(SystemExit, match="2"):

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 from jaxrl._helpers import draws
 from jaxrl.data.sampling import orders
@@ -64,3 +65,8 @@ def test_shuffles_are_permutations_that_put_any_row_anywhere(size):
     assert (np.sort(found, axis=1) == np.arange(size)).all()
     counts = np.array([np.bincount(place, minlength=size) for place in found.T])
     assert np.abs(counts - 200).max() < 5 * np.sqrt(200)
+
+
+def test_normal_draws_are_standard_normal():
+    values = np.asarray(draws.normal(jax.random.key(0), (100_000,)))
+    assert stats.kstest(values, "norm").pvalue > 0.01

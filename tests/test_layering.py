@@ -68,7 +68,7 @@ def test_a_file_imports_only_what_its_layer_may(name):
 
 def test_the_folder_of_algorithms_lists_algorithms():
     files = {path.stem for path in ROOT.glob("algorithms/*.py")}
-    assert files == {*BUILT_IN, "__init__", "tuning"}
+    assert files == {*BUILT_IN, "__init__"}
 
 
 def test_importing_touches_no_device_and_no_optional_package():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import pathlib
 from typing import Any, Literal
 
@@ -29,8 +30,8 @@ TASKS = {
     "Acrobot-v1": ("dqn", 10),
     "MountainCar-v0": ("dqn", 10),
     "Pendulum-v1": ("sac", 5),
-    "CartPole-v1": ("dqn", 10),
-    "jaxrl/Offloading-v0": ("dqn", 10),
+    "CartPole-v1": ("dqn", 32),
+    "jaxrl/CongestedOffloading-v0": ("dqn", 5),
 }
 Task = tuple[str, str, int]
 SUITES: dict[str, list[Task]] = {
@@ -76,6 +77,13 @@ class Referee(gymnasium.Wrapper):
         return *result, self.info
 
 
+class Fixed(jaxrl.Policy):
+    action: jax.Array
+
+    def act(self, memory: Any, key: jax.Array, timestep: jaxrl.TimeStep) -> Any:
+        return memory, self.action, 0.0
+
+
 @dataclasses.dataclass
 class Result:
     """`returns` and `in_gymnasium` have a row for each seed, and a column for each episode."""
@@ -109,11 +117,13 @@ def measure(first_seed: int, task: Task) -> Result:
     if verdicts:
         result.remark = f"{verdicts.count(False)} of {len(verdicts):,} actions were illegal."
     if id.startswith("jaxrl/"):
-        fixed = score(env, lambda _: np.arange(spec.num_agents), 0).mean()
+        # Vehicles are alike, so their order does not matter.
+        choices = itertools.combinations_with_replacement(range(spec.action.n), spec.num_agents)
+        fixed = max(score(env, Fixed(np.array(choice)), 0).mean() for choice in choices)
         states = [dqn.init(jax.random.key(s), spec, tuned(dqn, id).config) for s in run.seeds]
         untrained = [score(env, dqn.policy(state), 0).mean() for state in states]
         result.remark = (
-            f"a server each gives {fixed:.1f}; untrained networks give "
+            f"the best fixed choice of servers gives {fixed:.1f}; untrained networks give "
             f"{interquartile_mean(untrained):.1f}."
         )
     elif is_built_in(id):

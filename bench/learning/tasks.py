@@ -1,4 +1,4 @@
-"""Scores on MuJoCo, MinAtar, Playground and actions with parts, each run on one core."""
+"""Scores on tasks that have a target, each run on one core."""
 
 import json
 import pathlib
@@ -12,7 +12,7 @@ import tyro
 import jaxrl
 from bench.harness import machine, report, workers
 from bench.learning.parts import Courier, Dials
-from jaxrl.algorithms import BUILT_IN, ppo
+from jaxrl.algorithms import BUILT_IN, dqn, ppo, tuned
 
 
 class Task(NamedTuple):
@@ -32,15 +32,37 @@ TASKS = [
     Task("ppo", "Walker2d-v5", 3000),
     Task("sac", "HalfCheetah-v5", 5000, steps=100_000),
     Task("td3", "HalfCheetah-v5", 5000, steps=100_000),
+    Task("crossq", "HalfCheetah-v5", 6595),
+    Task("crossq", "Pendulum-v1", -200, episodes=100),
+    Task("tqc", "Pendulum-v1", -200, episodes=100),
+    Task("pqn", "CartPole-v1", 495, seeds=5, episodes=100),
+    Task("pqn", "Acrobot-v1", -95, seeds=5, episodes=100),
+    Task("qr_dqn", "Acrobot-v1", -80, seeds=5, episodes=100),
+    Task("discrete_sac", "CartPole-v1", 475, episodes=100),
+    Task("rainbow", "LunarLander-v3", 230, seeds=5, episodes=50),
+    Task("dqn", "jaxrl/BitFlipping-v0", -9, episodes=200),
+    Task("dqn", "BitFlipping without hindsight", -9, episodes=200, steps=100_000),
+    Task("pqn", "pgx/minatar-breakout", 54, seeds=1, episodes=200),
     Task("ppo", "pgx/minatar-breakout", 28, seeds=1, episodes=200),
     Task("ppo", "pgx/minatar-space_invaders", 131, seeds=1, episodes=200),
     Task("ppo", "playground/CartpoleBalance", 950, seeds=1),
     Task("ppo", "Dials", 10, episodes=200, steps=60_000),
     Task("ppo", "Courier", 1.7, episodes=200, steps=60_000),
 ]
-OWN_ENVS = {
-    "Dials": (Dials, ppo.Config(learning_rate=3e-3, discount=0.5)),
-    "Courier": (Courier, ppo.Config(learning_rate=2e-3, discount=0.9, entropy_weight=0.03)),
+_BITS = tuned(dqn, "jaxrl/BitFlipping-v0")
+# The env, the config and the loop's settings, of tasks that have no tuned ones.
+OWN_SETTINGS = {
+    "Dials": (Dials, ppo.Config(learning_rate=3e-3, discount=0.5), {"num_envs": 8}),
+    "Courier": (
+        Courier,
+        ppo.Config(learning_rate=2e-3, discount=0.9, entropy_weight=0.03),
+        {"num_envs": 8},
+    ),
+    "BitFlipping without hindsight": (
+        "jaxrl/BitFlipping-v0",
+        _BITS.config.replace(hindsight=None),
+        _BITS.loop,
+    ),
 }
 RESULTS = pathlib.Path("build/tasks")
 
@@ -50,8 +72,8 @@ def measure(job: tuple[Task, int]) -> dict[str, Any]:
     task, seed = job
     file = RESULTS / f"{task.algorithm}-{task.env.replace('/', '-')}-{seed}.json"
     if not file.exists():
-        (env, config), began = OWN_ENVS.get(task.env, (task.env, None)), time.perf_counter()
-        options = {} if config is None else {"config": config, "num_envs": 8}
+        env, config, loop = OWN_SETTINGS.get(task.env, (task.env, None, {}))
+        began = time.perf_counter()
         run = jaxrl.train(
             BUILT_IN[task.algorithm],
             env=env,
@@ -59,7 +81,8 @@ def measure(job: tuple[Task, int]) -> dict[str, Any]:
             seed=seed,
             eval_episodes=0,
             progress=False,
-            **options,
+            config=config,
+            **loop,
         )
         seconds = time.perf_counter() - began
         played = jaxrl.evaluate(
@@ -81,11 +104,11 @@ def row(task: Task, results: list[dict[str, Any]]) -> list[str]:
     def mean(name: str) -> float:
         return float(np.mean([result[name] for result in results]))
 
-    digits = 0 if task.target > 20 else 2
+    digits = 0 if abs(task.target) > 20 else 2
     success = "" if np.isnan(mean("success")) else f" ({mean('success'):.0%} succeed)"
     return [
         task.env,
-        task.algorithm.upper(),
+        task.algorithm,
         f"{results[0]['steps']:,}",
         f"{task.target:,g}",
         f"{mean('return'):,.{digits}f}{success}",

@@ -12,17 +12,18 @@ from bench.race.timing import Final, final
 
 
 def print_table(finals: dict[tuple[str, str], Final]) -> None:
-    def text(seconds: float) -> str:
-        return f"{seconds:.1f}" if math.isfinite(seconds) else "not reached"
-
     rows = []
     for (env, library), own in finals.items():
-        ours = finals.get((env, "jaxrl"))
-        ratio = own.median / ours.median if ours and own is not ours else math.nan
-        each = ", ".join(text(result.seconds) for result in own.results)
-        course = f"{env} to {COURSES[env].score:,}"
-        shown = f"{ratio:.2f}" if math.isfinite(ratio) else ""
-        rows.append([course, library, own.algorithm, text(own.median), shown, each])
+        course, ours, ratio = COURSES[env], finals.get((env, "jaxrl")), ""
+        if ours and own is not ours:
+            least = min(own.median, course.limit) / ours.median
+            ratio = f"{least:.2f}" if math.isfinite(own.median) else f"over {least:.1f}"
+        median, *each = (
+            f"{seconds:.1f}" if math.isfinite(seconds) else f"over {course.limit}"
+            for seconds in (own.median, *(result.seconds for result in own.results))
+        )
+        title = f"{env} to {course.score:,}"
+        rows.append([title, library, own.algorithm, median, ratio, ", ".join(each)])
     report.table(["race", "library", "algorithm", "seconds", "÷ jaxrl's", "each seed"], rows)
 
 

@@ -31,7 +31,7 @@ COURSES = {
     "Acrobot-v1": Course(-100, 5, (10_000, 2500), 120),
     "Pendulum-v1": Course(-200, 5, (10_000, 500), 120),
     "LunarLander-v3": Course(200, 5, (32_000, 10_000), 400),
-    "HalfCheetah-v5": Course(4000, 3, (25_000, 5000), 1200),
+    "HalfCheetah-v5": Course(4000, 3, (25_000, 5000), 300),
 }
 
 
@@ -71,11 +71,11 @@ ZOO: dict[str, dict[str, dict[str, Any]]] = {
         "crossq": {"steps": 20_000, "policy_delay": 2, "policy_kwargs": _WIDE},
     },
     "LunarLander-v3": {
+        "dqn": {"steps": 100_000, **_DQN},
         "ppo": {
             **{"steps": 1_000_000, "envs": 16, "n_steps": 1024, "batch_size": 64, "n_epochs": 4},
             **{"gae_lambda": 0.98, "gamma": 0.999, "ent_coef": 0.01},
         },
-        "dqn": {"steps": 100_000, **_DQN},
     },
     "HalfCheetah-v5": {"sac": {"steps": 1_000_000, "learning_starts": 10_000}},
 }
@@ -111,7 +111,11 @@ REJAX: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 JAXRL = {
-    "CartPole-v1": ("ppo",),
+    "CartPole-v1": ("dqn", "pqn", "ppo"),
+    "Acrobot-v1": ("dqn", "qr_dqn", "pqn", "ppo"),
+    "Pendulum-v1": ("td3", "sac", "crossq"),
+    "LunarLander-v3": ("ppo", "rainbow"),
+    "HalfCheetah-v5": ("crossq", "ppo"),
 }
 
 # By library and env, the algorithms that enter.

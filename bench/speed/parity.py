@@ -1,4 +1,4 @@
-"""One update of PPO and of TD3 against Stable-Baselines3's own, and of IQL against d3rlpy's.
+"""Updates against the training steps of Stable-Baselines3, sb3-contrib and d3rlpy.
 
 Run it in the peers' environment. Both sides start from the same weights, and get the same batch and
 draws. They step by plain SGD, so that a weight's change is its gradient: Adam would hide a factor.
@@ -14,8 +14,10 @@ import gymnasium
 import jax
 import numpy as np
 import optax
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
+from sb3_contrib.common.torch_layers import BatchRenorm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -23,11 +25,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import jaxrl
 from bench.harness import report
 from jaxrl._helpers.trees import stack
-from jaxrl.algorithms import iql, ppo, td3
+from jaxrl.algorithms import crossq, iql, ppo, qr_dqn, td3, tqc
 from jaxrl.envs import spec_of
 from jaxrl.networks import from_state_dict
 
 RATE, TOLERANCE = 0.05, 1e-6
+FIXED_TEMPERATURE = {"temperature": 0.3, "learn_temperature": False, "optimizer": optax.sgd}
 RNG = np.random.default_rng(0)
 
 
@@ -37,9 +40,14 @@ def unit_pendulum() -> gymnasium.Env:
 
 
 def weights(like: Any, *modules: torch.nn.Module) -> Any:
-    """The linear layers of some modules, in order, as the parameters of one of our MLPs."""
-    layers = [x for module in modules for x in module.modules() if isinstance(x, torch.nn.Linear)]
+    """The layers of some modules, in order, as the parameters of one of our MLPs."""
+    parts = [x for module in modules for x in module.modules()]
+    layers = [x for x in parts if isinstance(x, torch.nn.Linear)]
     named = {f"{2 * i}.{k}": v for i, x in enumerate(layers) for k, v in x.state_dict().items()}
+    for i, x in enumerate(x for x in parts if isinstance(x, BatchRenorm)):
+        own = {"weight": x.scale, "bias": x.bias, "updates": x.steps}
+        own |= {"running_mean": x.ra_mean, "running_var": x.ra_var}
+        named |= {f"norm{i}.{name}": value for name, value in own.items()}
     return from_state_dict(named, like)
 
 
@@ -115,12 +123,109 @@ def check_ppo(name: str, make: Any, steps: int = 64, count: int = 4) -> list[str
     return row(f"PPO, {name}, 12 steps", before, after.params, read())
 
 
+def train_once(model: Any, batch: jaxrl.Transition) -> None:
+    """Takes a training step on this batch. PyTorch's next draws are then those that it made."""
+    columns = batch.observation, batch.action.reshape(-1, 1), batch.next_observation
+    columns += np.float32(batch.terminated[:, None]), batch.reward[:, None]
+    samples = ReplayBufferSamples(*map(torch.tensor, columns))
+    model.set_logger(Logger(None, []))
+    torch.manual_seed(1)
+    with mock.patch.object(model.replay_buffer, "sample", return_value=samples):
+        model.train(gradient_steps=1, batch_size=len(batch.reward))
+    torch.manual_seed(1)
+
+
+def check_qr_dqn() -> list[str]:
+    env = gymnasium.wrappers.DiscretizeAction(unit_pendulum(), 3)
+    options = {"optimizer_class": torch.optim.SGD, "optimizer_kwargs": {}, "n_quantiles": 25}
+    model = sb3_contrib.QRDQN("MlpPolicy", env, RATE, 1000, policy_kwargs=options, seed=0)
+    config = qr_dqn.Config(learning_rate=RATE, optimizer=optax.sgd, double=False)
+    state = qr_dqn.init(jax.random.key(0), spec_of(env), config)
+    batch = random_rows().replace(action=RNG.integers(0, 3, 256))
+
+    def read() -> Any:
+        """Its outputs go quantile by quantile, and ours action by action."""
+        own, order = weights(state.params, model.quantile_net), np.arange(75).reshape(25, 3).T
+        return own | {"4": jax.tree.map(lambda x: x[..., order.ravel()], own["4"])}
+
+    before = read()
+    train_once(model, batch)
+    after, _ = qr_dqn.update(state.replace(params=before, target_params=before), batch)
+    return row("QR-DQN", before, after.params, read())
+
+
+def soft_actor(like: Any, actor: torch.nn.Module) -> Any:
+    """Its two heads side by side, as our last layer."""
+    head = torch.nn.Linear(actor.mu.in_features, 2, device="meta")
+    for name in ("weight", "bias"):
+        both = torch.cat([getattr(own, name) for own in (actor.mu, actor.log_std)])
+        setattr(head, name, torch.nn.Parameter(both))
+    return weights(like, actor.latent_pi, head)
+
+
+def check_tqc() -> list[str]:
+    options = {"policy_kwargs": {"optimizer_class": torch.optim.SGD}, "ent_coef": 0.3, "seed": 0}
+    model = sb3_contrib.TQC("MlpPolicy", unit_pendulum(), RATE, 1000, tau=0.1, **options)
+    # Its loss is the mean of the two critics' losses, so they step half as far as ours would.
+    model.critic.optimizer.register_step_pre_hook(
+        lambda own, *_: own.param_groups[0].update(lr=2 * RATE)
+    )
+    config = tqc.Config(learning_rate=RATE, target_rate=0.1, **FIXED_TEMPERATURE)
+    state, batch = tqc.init(jax.random.key(0), spec_of(unit_pendulum), config), random_rows()
+
+    def read() -> list[Any]:
+        critics, targets = (
+            {f"q{i + 1}": weights(state.params["q1"], net) for i, net in enumerate(own.q_networks)}
+            for own in (model.critic, model.critic_target)
+        )
+        return [critics | {"actor": soft_actor(state.params["actor"], model.actor)}, targets]
+
+    before = read()
+    train_once(model, batch)
+    noise = np.stack([torch.randn(256, 1) for _ in range(2)])[::-1]  # It draws ã first.
+    after, _ = tqc.update(
+        state.replace(params=before[0], target_params=before[1]), batch, noise=noise
+    )
+    return row("TQC", before, [after.params, after.target_params], read())
+
+
+def check_crossq() -> list[str]:
+    options = {"optimizer_class": torch.optim.SGD, "optimizer_kwargs": {}, "net_arch": [256, 256]}
+    model = sb3_contrib.CrossQ(
+        "MlpPolicy",
+        unit_pendulum(),
+        RATE,
+        1000,
+        policy_kwargs=options,
+        ent_coef=0.3,
+        policy_delay=1,
+        seed=0,
+    )
+    model.actor.action_dist.epsilon = 0  # It adds this to tanh's slope, which we take exactly.
+    config = crossq.Config(learning_rate=RATE, actor_period=1, **FIXED_TEMPERATURE)
+    state, batch = crossq.init(jax.random.key(0), spec_of(unit_pendulum), config), random_rows()
+
+    def read() -> Any:
+        like = state.params["critics"]["q1"]
+        critics = {f"q{i + 1}": weights(like, x) for i, x in enumerate(model.critic.q_networks)}
+        return {"critics": critics, "actor": soft_actor(state.params["actor"], model.actor)}
+
+    before = read()
+    # Its batch variance divides by n − 1, where the authors' code and ours divide by n.
+    with mock.patch.object(
+        torch.Tensor, "var", functools.partialmethod(torch.Tensor.var, correction=0)
+    ):
+        train_once(model, batch)
+    noise = np.stack([torch.randn(256, 1) for _ in range(2)])
+    after, _ = crossq.update(state.replace(params=before), batch, noise=noise)
+    return row("CrossQ", before, after.params, read())
+
+
 def check_td3() -> list[str]:
     options = {"optimizer_class": torch.optim.SGD, "net_arch": [256, 256]}
     model = sb3.TD3(
         "MlpPolicy", unit_pendulum(), RATE, 1000, tau=0.1, policy_kwargs=options, seed=0
     )
-    model.set_logger(Logger(None, []))
     model._n_updates = 1  # It steps the actor in even updates, counting from 1.
     config = td3.Config(learning_rate=RATE, target_rate=0.1, optimizer=optax.sgd)
     state, batch = td3.init(jax.random.key(0), spec_of(unit_pendulum), config), random_rows()
@@ -131,13 +236,7 @@ def check_td3() -> list[str]:
         return [{k: weights(state.params[k], net) for k, net in own.items()} for own in nets]
 
     before = read()
-    columns = batch.observation, batch.action, batch.next_observation
-    columns += np.float32(batch.terminated[:, None]), batch.reward[:, None]
-    samples = ReplayBufferSamples(*map(torch.tensor, columns))
-    torch.manual_seed(1)
-    with mock.patch.object(model.replay_buffer, "sample", return_value=samples):
-        model.train(gradient_steps=1)
-    torch.manual_seed(1)
+    train_once(model, batch)
     state = state.replace(params=before[0], target_params=before[1])
     after, _ = td3.update(state, batch, noise=torch.randn(256, 1).numpy())
     return row("TD3", before, [after.params, after.target_params], read())
@@ -186,5 +285,5 @@ if __name__ == "__main__":
     jax.config.update("jax_default_matmul_precision", "highest")
     cartpole = functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=20)
     rows = [check_ppo("discrete", cartpole), check_ppo("continuous", unit_pendulum)]
-    rows += [check_td3(), check_iql()]
+    rows += [check_td3(), check_iql(), check_qr_dqn(), check_tqc(), check_crossq()]
     report.table(["one update", "the largest change of a weight", "the largest difference"], rows)

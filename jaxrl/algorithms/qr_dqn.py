@@ -135,7 +135,7 @@ def loss(
 def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     """Makes one gradient step, and then moves the target network if that is due.
 
-    Metrics: `loss`; `q_value`, the batch's mean Q(s, a); `epsilon`; and `priority`, each row's loss.
+    Metrics: `loss`; `q_value`, the batch's mean Q(s, a); `epsilon`; `priority`, each row's loss.
     """
     state, metrics = q_learning.update(state, loss, batch)
     return state, {**metrics, "epsilon": q_learning.epsilon(state)}

@@ -189,7 +189,7 @@ def update(
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
-    """Returns the greedy policy without noise; or with `explore`, one with fresh noise or with ε."""
+    """Returns the greedy policy without noise; or with `explore`, one with noise or with ε."""
     q = _q(state, state.params)
     if not (explore and state.config.noisy):
         return q_learning.policy(state, q, explore)
@@ -200,8 +200,8 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
     """Says what is wrong, by the means of some updates' metrics. `train` warns of each finding."""
     finding = (
-        f"over {_MUCH_CLIPPED:.0%} of the targets lie outside config.min_value to config.max_value; "
-        "widen that range until it holds the discounted returns"
+        f"over {_MUCH_CLIPPED:.0%} of the targets lie outside config.min_value to "
+        "config.max_value; widen that range until it holds the discounted returns"
     )
     return [finding] if metrics["clipped_share"] > _MUCH_CLIPPED else []
 

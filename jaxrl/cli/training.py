@@ -258,7 +258,8 @@ def _resumed(preset: Tuned, out: str, algorithm: Any, id: str) -> Tuned | None:
         return None
     is_raw = stored["env"]["name"] == id.rpartition(":")[2]
     loop = {name: x for name, x in stored["loop"].items() if name in preset.loop}
-    return Tuned(config, preset.steps, loop, None if is_raw else preset.env)
+    steps = max(preset.steps, Folder(out).read_options().get("steps") or 0)
+    return Tuned(config, steps, loop, None if is_raw else preset.env)
 
 
 def _default_for(algorithm: Any, options: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ from jaxrl.envs.classic.acrobot import Acrobot
 from jaxrl.envs.classic.bit_flipping import BitFlipping
 from jaxrl.envs.classic.cartpole import CartPole
 from jaxrl.envs.classic.mountain_car import MountainCar, MountainCarContinuous
-from jaxrl.envs.classic.offloading import Offloading
+from jaxrl.envs.classic.offloading import CongestedOffloading, Offloading
 from jaxrl.envs.classic.pendulum import Pendulum
 from jaxrl.envs.env_checker import check_env
 from jaxrl.envs.gymnax_adapter import from_gymnax
@@ -17,6 +17,7 @@ __all__ = [
     "Acrobot",
     "BitFlipping",
     "CartPole",
+    "CongestedOffloading",
     "MountainCar",
     "MountainCarContinuous",
     "Offloading",

@@ -11,7 +11,7 @@ from jaxrl.envs.classic.acrobot import Acrobot
 from jaxrl.envs.classic.bit_flipping import BitFlipping
 from jaxrl.envs.classic.cartpole import CartPole
 from jaxrl.envs.classic.mountain_car import MountainCar, MountainCarContinuous
-from jaxrl.envs.classic.offloading import Offloading
+from jaxrl.envs.classic.offloading import CongestedOffloading, Offloading
 from jaxrl.envs.classic.pendulum import Pendulum
 from jaxrl.envs.host import atari
 from jaxrl.envs.host.faults import call_env
@@ -30,6 +30,7 @@ BUILT_IN: dict[str, tuple[Any, int]] = {
     "MountainCarContinuous-v0": (MountainCarContinuous, 999),
     "Pendulum-v1": (Pendulum, 200),
     "jaxrl/BitFlipping-v0": (BitFlipping, 20),
+    "jaxrl/CongestedOffloading-v0": (CongestedOffloading, 19),
     "jaxrl/Offloading-v0": (Offloading, 19),
 }
 # By the prefix of their ids: other libraries' compiled envs, and the size of their pool of resets.

@@ -114,7 +114,7 @@ class Encoder(nn.Module):
 class Chain(nn.Sequential):
     """A Sequential that tells each of its layers whether it is in training mode."""
 
-    def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:  # type: ignore[override]
+    def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
         for layer in self.layers:
             inputs = layer(inputs, **calling.mode(layer, train))  # type: ignore[arg-type]
         return jnp.asarray(inputs)

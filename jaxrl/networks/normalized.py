@@ -64,7 +64,7 @@ class BatchRenorm(nn.Module):
         var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
         updates = self.variable("batch_stats", "updates", jnp.zeros, (), jnp.float32)
         centre, spread = mean.value, jnp.sqrt(var.value + _EPSILON)
-        stretch, shift = 1 / spread, 0.0
+        stretch, shift = 1 / spread, jnp.zeros_like(centre)
         if train and not self.is_initializing():
             own_mean, own_var = x.mean(axis=0), x.var(axis=0)
             own_spread, is_warm = jnp.sqrt(own_var + _EPSILON), updates.value >= self.warmup

@@ -28,6 +28,7 @@ from tests.datasets import random_episodes
 from tests.helpers import (
     TINY,
     TINY_BC,
+    TINY_CONFIGS,
     TINY_DILO,
     TINY_DT,
     TINY_IQL,
@@ -64,6 +65,7 @@ def on_data(algorithm, config, id):
     return Case(algorithm, config, env, data)
 
 
+TEAM = jaxrl.envs.TimeLimit(probes.Team(), 3)
 CASES = {
     "dqn": Case(dqn, TINY.replace(target_period=2), jaxrl.envs.make("CartPole-v1")),
     "dqn with every option": Case(
@@ -82,11 +84,23 @@ CASES = {
             replay="prioritized",
             n_step=2,
         ),
-        jaxrl.envs.TimeLimit(probes.Team(), 3),
+        TEAM,
     ),
     "sac": Case(sac, TINY_SAC, jaxrl.envs.make("Pendulum-v1")),
     "td3": Case(td3, TINY_TD3, jaxrl.envs.make("Pendulum-v1")),
-    "ppo": Case(ppo, TINY_PPO, jaxrl.envs.TimeLimit(probes.Team(), 3)),
+    "ppo": Case(ppo, TINY_PPO, TEAM),
+    **{
+        name: Case(BUILT_IN[name], TINY_CONFIGS[name].replace(**changes), env)
+        for name, changes, env in [
+            ("pqn", {}, TEAM),
+            ("qr_dqn", {"hindsight": "future"}, jaxrl.envs.make("jaxrl/BitFlipping-v0", bits=3)),
+            # Adam would turn the rounding noise in gradients that cancel into steps.
+            ("rainbow", {"optimizer": optax.sgd}, TEAM),
+            ("discrete_sac", {}, TEAM),
+            ("tqc", {"dropout": 0.1, "noise_correlation": 0.9}, jaxrl.envs.make("Pendulum-v1")),
+            ("crossq", {"optimizer": optax.sgd}, jaxrl.envs.make("Pendulum-v1")),
+        ]
+    },
     "iql": on_data(iql, TINY_IQL.replace(n_step=2), "Pendulum-v1"),
     # Adam would turn the rounding noise in the key bias's gradient into steps.
     "decision_transformer": on_data(

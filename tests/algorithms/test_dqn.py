@@ -277,12 +277,6 @@ class AlwaysDropping(nn.Module):
         return Dropping()(x, deterministic=False)
 
 
-class Normalising(nn.Module):
-    @nn.compact
-    def __call__(self, x, train):
-        return nn.Dense(3)(nn.BatchNorm(use_running_average=not train)(x))
-
-
 class TestNetworks:
     def test_dropout_is_on_in_updates_with_fresh_noise_and_off_when_acting(self):
         assert_dropout_only_in_updates(Dropping(), deterministic=True)
@@ -290,7 +284,6 @@ class TestNetworks:
     @pytest.mark.parametrize(
         ("network", "message"),
         [
-            (Normalising(), "Normalising uses BatchNorm"),
             (AlwaysDropping(), "AlwaysDropping draws random numbers when acting"),
             (nn.Dense(4), r"one value per row and action, of shape \(1, 3\), but gives \(1, 4\)"),
         ],

@@ -13,7 +13,7 @@ from jaxrl.algorithms import BUILT_IN, dqn, ppo, tuning
 from jaxrl.algorithms.parts.observations import as_read
 from jaxrl.experiment.engine import preprocessing
 from tests.gym_probes import Codes
-from tests.helpers import TINY, TINY_CONFIGS, assert_close, random_batch
+from tests.helpers import ONLY_DISCRETE, TINY, TINY_CONFIGS, assert_close, random_batch
 
 # From before `divide_bytes`, and before `action_masks()` was read.
 SAMPLE = pathlib.Path(__file__).parents[1] / "samples" / "run-v1-codes"
@@ -38,7 +38,7 @@ def test_with_no_config_codes_are_learned_from_as_floats_are(tmp_path):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_algorithm_can_read_them_as_numbers(name):
     algorithm, config = BUILT_IN[name], TINY_CONFIGS[name].replace(divide_bytes=False)
-    actions = jaxrl.Discrete(2) if "dqn" in name else jaxrl.Box(-1, 1, (1,))
+    actions = jaxrl.Discrete(2) if name in ONLY_DISCRETE else jaxrl.Box(-1, 1, (1,))
 
     def program(dtype):
         spec = jaxrl.Spec(jaxrl.Box(0, 10, (2, 2), dtype), actions)

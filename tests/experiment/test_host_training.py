@@ -413,7 +413,7 @@ def test_it_trains_in_64_bit_mode():
 def test_a_run_keeps_its_settings_when_its_env_gains_tuned_ones(tmp_path, monkeypatch):
     options = {"env": "FrozenLake-v1", "out": tmp_path, "eval_episodes": 0, "progress": False}
     before = jaxrl.train(dqn, steps=70, **options)
-    monkeypatch.setitem(tuning._DQN, "FrozenLake-v1", (9, {"num_envs": 2}, {"hidden": (3,)}))
+    monkeypatch.setitem(tuning.tables.DQN, "FrozenLake-v1", (9, {"num_envs": 2}, {"hidden": (3,)}))
     after = jaxrl.train(dqn, steps=80, **options)
     assert (after.steps, after.config) == (80, before.config)
 

@@ -4,7 +4,13 @@ import jax
 import pytest
 
 from jaxrl.algorithms import dqn
-from tests.helpers import TINY, assert_dropout_only_in_updates, random_batch, vector_spec
+from tests.helpers import (
+    TINY,
+    assert_close,
+    assert_dropout_only_in_updates,
+    random_batch,
+    vector_spec,
+)
 
 # NNX reads JAX's internals, so a new JAX can break its import: 0.12.2 does, for Flax 0.12.12.
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
@@ -39,3 +45,21 @@ def test_dropout_is_on_in_updates_with_fresh_noise_and_off_when_acting():
 def test_one_that_always_drops_is_refused():
     with pytest.raises(ValueError, match="draws random numbers when acting"):
         dqn.init(KEY, SPEC, TINY.replace(network=nnx.bridge.to_linen(AlwaysDropping)))
+
+
+class Normed(nnx.Module):
+    def __init__(self, rngs):
+        self.norm, self.linear = (
+            nnx.BatchNorm(5, momentum=0.5, rngs=rngs),
+            nnx.Linear(5, 3, rngs=rngs),
+        )
+
+    def __call__(self, x, train):
+        return self.linear(self.norm(x, use_running_average=not train))
+
+
+def test_batch_norm_keeps_its_statistics():
+    config, batch = TINY.replace(network=nnx.bridge.to_linen(Normed)), random_batch(SPEC, 4)
+    state, _ = jax.jit(dqn.update)(dqn.init(KEY, SPEC, config), batch)
+    expected = {"mean": batch.observation.mean(0) / 2, "var": (1 + batch.observation.var(0)) / 2}
+    assert_close(state.params["batch_stats"]["norm"], expected)

@@ -2,9 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size
+from jaxrl.envs.classic import rendering
 from jaxrl.envs.goals import ACHIEVED, DESIRED
 from jaxrl.settings import Settings, static
 from jaxrl.types import Box, Discrete, Spec, TimeStep
@@ -23,6 +26,8 @@ class BitFlipping(Settings, kw_only=True):
     """
 
     bits: int = static(default=20)
+
+    render_fps = 4
 
     def validate(self) -> None:
         check_size("bits", self.bits)
@@ -43,6 +48,11 @@ class BitFlipping(Settings, kw_only=True):
         state, is_done = {ACHIEVED: pair[0], DESIRED: pair[1]}, self.compute_terminated(*pair)
         reward = self.compute_reward(*pair)
         return state, TimeStep(state, reward, is_done, extras={"is_success": is_done})
+
+    def render(self, state: Goals) -> NDArray[np.uint8]:
+        """The string above its goal, with the bits that still differ marked."""
+        rows = np.stack([state[ACHIEVED], state[DESIRED]])
+        return rendering.grid(rows, np.stack([rows[0] != rows[1], np.zeros(self.bits, bool)]))
 
     def compute_reward(self, achieved_goal: jax.Array, desired_goal: jax.Array) -> jax.Array:
         """The reward for a step that ends on this string, if that one is the goal."""

@@ -160,6 +160,18 @@ class Offloading(Settings, kw_only=True):
         return jnp.broadcast_to(jnp.asarray(limit, jnp.float32), (1, self.servers))
 
 
+class CongestedOffloading(Offloading, kw_only=True):
+    """Offloading in which no fixed choice of servers will do.
+
+    Four links are slower than a vehicle's data arrives, and the server behind the one fast link has
+    room for about half of all data. So vehicles must turn to it when their backlogs have grown.
+    """
+
+    server_weight: float = 0.1
+    link_rate: Any = (1.0, 1.0, 2.0, 2.0, 8.0)
+    server_capacity: Any = (20.0, 20.0, 20.0, 20.0, 8.0)
+
+
 def _ratio(part: jax.Array, whole: jax.Array) -> jax.Array:
     """The ratio, which is 0 where `whole` is."""
     return jnp.where(whole > 0, part / jnp.where(whole > 0, whole, 1), 0)

@@ -54,7 +54,7 @@ def method_of(env: Any, name: str) -> Callable[..., Any] | None:
     """The outermost method of this name under an env's wrappers; in a vector, its first env's."""
     for layer in _layers(env):
         if callable(method := getattr(layer, name, None)):
-            return method  # type: ignore[no-any-return]
+            return method
     if has_workers(layer) and layer.call("has_wrapper_attr", name)[0]:
         return lambda *args: layer.call(name, *args)[0]
     return method_of(layer.envs[0], name) if _is_sync(layer) else None

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl._helpers.trees import take
 from jaxrl.envs.goals import ACHIEVED, DESIRED, Rule
 from jaxrl.envs.host.conventions import method_of
 from jaxrl.envs.host.faults import call_env
@@ -26,7 +27,7 @@ def rule(env: Any, name: str, dtype: Any, shown: PyTree) -> Rule:
     has_goals = isinstance(shown, dict) and shown.keys() >= {ACHIEVED, DESIRED}
     if not has_goals or (method := method_of(env, name)) is None:
         return None
-    one = jax.tree.map(lambda x: x[0], (shown[ACHIEVED], shown[DESIRED]))
+    one = take((shown[ACHIEVED], shown[DESIRED]), 0)
     on_rows = _for_rows(name, method, one)
 
     def on_host(*goals: PyTree) -> Any:
@@ -34,7 +35,7 @@ def rule(env: Any, name: str, dtype: Any, shown: PyTree) -> Rule:
         own, given = (jax.tree.leaves(tree)[0] for tree in (one, goals))
         leading = given.shape[: given.ndim - own.ndim]
         rows = jax.tree.map(lambda x, y: np.array(x).reshape(-1, *y.shape), goals, one)
-        return np.asarray(on_rows(*rows, math.prod(leading)), dtype).reshape(leading)
+        return np.asarray(on_rows(rows, math.prod(leading)), dtype).reshape(leading)
 
     result = jax.ShapeDtypeStruct((), dtype)
     return functools.partial(jax.pure_callback, on_host, result, vmap_method="broadcast_all")
@@ -43,22 +44,21 @@ def rule(env: Any, name: str, dtype: Any, shown: PyTree) -> Rule:
 def _for_rows(name: str, method: Callable[..., Any], one: PyTree) -> Callable[..., Any]:
     """The convention is that a method takes whole batches, but many take only one goal."""
 
-    def at_once(achieved: PyTree, desired: PyTree, count: int) -> Any:
-        return call_env(method, achieved, desired, np.array([{} for _ in range(count)]))
+    def at_once(rows: PyTree, count: int) -> Any:
+        return call_env(method, *rows, np.array([{} for _ in range(count)]))
 
-    def in_turn(achieved: PyTree, desired: PyTree, count: int) -> Any:
-        pairs = (jax.tree.map(lambda x, i=i: x[i], (achieved, desired)) for i in range(count))
-        return [call_env(method, *pair, {}) for pair in pairs]
+    def in_turn(rows: PyTree, count: int) -> Any:
+        return [call_env(method, *take(rows, i), {}) for i in range(count)]
 
     count = 1 + max(2, *(x.size for x in jax.tree.leaves(one)))  # Unlike any axis of a goal.
     rows = jax.tree.map(lambda x: np.stack([x] * count), one)
     try:
-        if np.shape(at_once(*rows, count)) == (count,):
+        if np.shape(at_once(rows, count)) == (count,):
             return at_once
     except (ValueError, TypeError, IndexError, KeyError):
         pass
     try:
-        shape = np.shape(in_turn(*rows, 1))[1:]
+        shape = np.shape(in_turn(rows, 1))[1:]
     except KeyError as error:
         raise ValueError(
             f"env's {name} reads info[{error}], but hindsight replay gives it an empty info; put "

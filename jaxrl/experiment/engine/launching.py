@@ -80,6 +80,9 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
         stored = folder.read_settings() if folder and folder.holds_run() else {}
         set_up = setups.online if call.data is None else setups.offline
         setup = set_up(call, earlier.settings if earlier else stored, closing)
+        if setup.tuned_steps and folder and stored:  # Its tuned budget may have been larger.
+            begun = folder.read_options().get("steps") or 0
+            setup = dataclasses.replace(setup, tuned_steps=max(setup.tuned_steps, begun))
         batch_size = setup.batch_size or getattr(setup.config, "batch_size", None)
         devices = Devices.of(call.devices, call.split_batch, batch_size)
         devices = dataclasses.replace(devices, is_saved=folder is not None)

@@ -1,0 +1,387 @@
+"""Tuned settings for each algorithm and some envs. docs/benchmarks.md has their scores."""
+
+from typing import Any
+
+from jaxrl.algorithms import crossq, discrete_sac, dqn, ppo, pqn, qr_dqn, rainbow, sac, td3, tqc
+from jaxrl.envs.host import atari
+
+# One convolution, as Young and Tian (2019) have for MinAtar.
+SMALL_ENCODER: dict[str, Any] = {"convolutions": ((8, 3, 1),), "encoder_width": 64}
+# The envs whose ids start so share their settings.
+_MINATAR = "pgx/minatar-"
+FAMILIES = atari.PREPROCESSED, _MINATAR
+
+# By env: the budget, the loop's settings and the config.
+_Table = dict[str, tuple[int, dict[str, int], dict[str, Any]]]
+
+
+def _decay(rate: float, updates: int, to: float = 0.02) -> dict[str, Any]:
+    """So that the last policy is a settled one; but not to 0, so that a longer run learns."""
+    return {"learning_rate": rate, "decay_updates": updates, "decay_to": to}
+
+
+DQN: _Table = {
+    "CartPole-v1": (
+        50_000,
+        {"warmup": 1000},
+        {
+            "learning_rate": 2.5e-3,
+            "decay_updates": 50_000,
+            "decay_to": 0.02,
+            "epsilon_steps": 8000,
+            "batch_size": 128,
+        },
+    ),
+    "Acrobot-v1": (
+        100_000,
+        {"warmup": 1000},
+        {
+            "decay_updates": 100_000,
+            "decay_to": 0.02,
+            "epsilon_steps": 12_000,
+            "target_period": 250,
+            "buffer_size": 50_000,
+        },
+    ),
+    "MountainCar-v0": (
+        120_000,
+        {"update_every": 2},
+        {
+            "learning_rate": 1.5e-3,
+            "decay_updates": 60_000,
+            "decay_to": 0.01,
+            "discount": 0.995,
+            "epsilon_start": 0.2,
+            "epsilon_end": 0.01,
+            "epsilon_steps": 30_000,
+            "epsilon_hold": 25,
+            "target_period": 200,
+            "scale_observations": True,
+            "buffer_size": 120_000,
+        },
+    ),
+    "jaxrl/Offloading-v0": (
+        1900,
+        {},
+        {
+            "epsilon_start": 0.1,
+            "epsilon_end": 0.1,
+            "epsilon_coin": "team",
+            "target_period": 10,
+            "target_unit": "episodes",
+            "double": False,
+            "hidden": (100, 100),
+            "replay": "none",
+        },
+    ),
+    "jaxrl/CongestedOffloading-v0": (
+        30_000,
+        {"update_every": 3},
+        {
+            **_decay(2e-3, 10_000),
+            "discount": 0.9,
+            "epsilon_coin": "team",
+            "loss": "huber",
+            "batch_size": 32,
+            "n_step": 3,
+        },
+    ),
+    "jaxrl/BitFlipping-v0": (
+        100_000,
+        {"num_envs": 16, "num_updates": 2},
+        {
+            "discount": 0.9,
+            "epsilon_start": 0.2,
+            "epsilon_end": 0.1,
+            "hidden": (256,),
+            "batch_size": 128,
+            "hindsight": "future",
+        },
+    ),
+    "Taxi-v4": (
+        60_000,
+        {"warmup": 1000},
+        {
+            "learning_rate": 3e-2,
+            "decay_updates": 60_000,
+            "decay_to": 0.05,
+            "discount": 0.95,
+            "epsilon_end": 0.1,
+            "epsilon_steps": 30_000,
+            "hidden": (),  # On one-hot states, that is a table.
+        },
+    ),
+    "LunarLander-v3": (
+        200_000,
+        {"warmup": 2000, "update_every": 2},
+        {
+            "decay_updates": 100_000,
+            "decay_to": 0.05,
+            "epsilon_steps": 20_000,
+            "hidden": (128, 128),
+            "batch_size": 128,
+            "buffer_size": 50_000,
+            "n_step": 3,
+        },
+    ),
+    # Mnih et al. (2015), with Adam and the shorter schedules of Stable-Baselines3's zoo.
+    atari.PREPROCESSED: (
+        10_000_000,
+        {"warmup": 20_000, "update_every": 4},
+        {
+            "learning_rate": 1e-4,
+            "max_grad_norm": 10.0,
+            "epsilon_end": 0.01,
+            "epsilon_steps": 1_000_000,
+            "target_period": 250,
+            "double": False,
+            "loss": "huber",
+            "hidden": (),
+            "batch_size": 32,
+            "buffer_size": 1_000_000,
+            "frame_stack": atari.SHAPE[0],
+        },
+    ),
+}
+
+QR_DQN: _Table = {
+    "Acrobot-v1": (
+        300_000,
+        {"warmup": 1000, "num_envs": 4},
+        {
+            **_decay(2e-3, 75_000),
+            "num_quantiles": 10,
+            "huber_threshold": 3.0,
+            "epsilon_end": 0.1,
+            "epsilon_steps": 20_000,
+            "epsilon_hold": 2,
+            "target_period": 250,
+            "batch_size": 128,
+            "n_step": 3,
+        },
+    ),
+}
+
+RAINBOW: _Table = {
+    "LunarLander-v3": (
+        120_000,
+        {"warmup": 2000, "num_envs": 4},
+        {
+            **_decay(1.5e-3, 30_000, to=0.05),
+            "discount": 0.995,
+            "min_value": -150.0,
+            "max_value": 150.0,
+            "hidden": (128, 128),
+            "batch_size": 128,
+        },
+    ),
+}
+
+DISCRETE_SAC: _Table = {
+    "CartPole-v1": (
+        50_000,
+        {"warmup": 1000, "update_every": 4},
+        {
+            **_decay(2e-3, 12_250),
+            "entropy_share": 0.7,
+            "scale_observations": True,
+            "batch_size": 128,
+            "n_step": 5,
+        },
+    ),
+}
+
+_SMALL = {"hidden": (64, 64), "batch_size": 128, "buffer_size": 100_000}
+
+# Smaller than the papers' networks and batches, for speed, and with a higher rate.
+_RUNNING = {
+    "hidden": (128, 128),
+    "batch_size": 128,
+    "learning_rate": 1e-3,
+    "buffer_size": 1_000_000,
+}
+_ON_MUJOCO: _Table = dict.fromkeys(
+    ["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"], (1_000_000, {"warmup": 5000}, _RUNNING)
+)
+
+SAC: _Table = {
+    **_ON_MUJOCO,
+    "Pendulum-v1": (
+        20_000,
+        {"warmup": 500},
+        _SMALL | {"learning_rate": 2e-3, "discount": 0.98},
+    ),
+    # A learned α either lets the noise die before the goal is found, or makes it pay to stay out.
+    "MountainCarContinuous-v0": (
+        40_000,
+        {"update_every": 4},
+        {
+            **_decay(1e-3, 10_000, to=0.1),
+            "discount": 0.999,
+            "temperature": 0.08,
+            "learn_temperature": False,
+            "noise_correlation": 0.95,
+            "hidden": (64, 64),
+            "scale_observations": True,
+            "batch_size": 64,
+            "buffer_size": 100_000,
+            "n_step": 10,
+        },
+    ),
+    "InvertedPendulum-v5": (50_000, {"warmup": 1000}, _SMALL | {"learning_rate": 1e-3}),
+}
+
+TD3: _Table = {
+    **_ON_MUJOCO,
+    # It cannot fall, so a shorter horizon costs nothing.
+    "HalfCheetah-v5": (
+        1_000_000,
+        {"warmup": 5000},
+        _RUNNING | {"target_rate": 0.02, "discount": 0.98},
+    ),
+    "Pendulum-v1": (
+        20_000,
+        {"warmup": 500},
+        _SMALL | {"learning_rate": 2e-3, "discount": 0.98, "target_rate": 0.02},
+    ),
+}
+
+
+TQC: _Table = {
+    "Pendulum-v1": (
+        15_000,
+        {"warmup": 500},
+        _SMALL
+        | {
+            "learning_rate": 2e-3,
+            "discount": 0.98,
+            "target_rate": 0.02,
+            "num_quantiles": 10,
+            "dropped_quantiles": 1,
+        },
+    ),
+}
+
+_QUICK_START = {"discount": 0.98, "temperature": 0.2}
+
+CROSSQ: _Table = {
+    # One critic is enough where values that are too high cannot make it fall.
+    "HalfCheetah-v5": (
+        110_000,
+        {"warmup": 3000, "num_envs": 4, "num_updates": 2},
+        {
+            **_decay(2e-3, 53_500, to=0.1),
+            **_QUICK_START,
+            "num_critics": 1,
+            "critic_hidden": (128, 128),
+            "hidden": (64, 64),
+            "batch_size": 128,
+            "buffer_size": 200_000,
+        },
+    ),
+    "Pendulum-v1": (
+        6000,
+        {"warmup": 300},
+        {
+            **_decay(3e-3, 6000, to=0.1),
+            **_QUICK_START,
+            "actor_period": 2,
+            "critic_hidden": (64, 64),
+            "hidden": (32, 32),
+            "batch_size": 64,
+            "buffer_size": 20_000,
+        },
+    ),
+}
+
+
+def _on_policy(
+    steps: int, num_envs: int, **config: Any
+) -> tuple[int, dict[str, int], dict[str, Any]]:
+    """A rate that decays over the budget."""
+    decay = {"decay_updates": steps // (num_envs * config["rollout_steps"]), "decay_to": 0.02}
+    return steps, {"num_envs": num_envs}, config | decay
+
+
+_MUJOCO: dict[str, Any] = {"initial_std": 0.4, "clip_observations": 10.0, "clip_rewards": 10.0}
+_WALKING = _MUJOCO | {"rollout_steps": 256, "minibatches": 16, "learning_rate": 4e-4}
+_ON_GRIDS: dict[str, Any] = {
+    "share_encoder": True,
+    "hidden": (),
+    "normalize_observations": False,
+    "entropy_weight": 0.01,
+}
+
+PPO: _Table = {
+    "CartPole-v1": _on_policy(100_000, 16, rollout_steps=64, learning_rate=1e-3),
+    "Acrobot-v1": _on_policy(500_000, 16, rollout_steps=128, learning_rate=1e-3, epochs=4),
+    "Pendulum-v1": _on_policy(500_000, 16, rollout_steps=128, learning_rate=1e-3, discount=0.95),
+    "LunarLander-v3": _on_policy(
+        400_000,
+        16,
+        rollout_steps=128,
+        learning_rate=2e-3,
+        discount=0.999,
+        gae_lambda=0.98,
+        epochs=8,
+        minibatches=8,
+        entropy_weight=0.003,
+    ),
+    "InvertedPendulum-v5": _on_policy(100_000, 8, rollout_steps=128, learning_rate=1e-3),
+    # With less noise or foresight, it settles on one long dive.
+    "Hopper-v5": _on_policy(1_000_000, 8, **_WALKING | {"initial_std": 0.7, "discount": 0.995}),
+    "Walker2d-v5": _on_policy(1_000_000, 8, **_WALKING),
+    "HalfCheetah-v5": _on_policy(
+        1_000_000, 8, **_MUJOCO, rollout_steps=128, minibatches=8, discount=0.98, gae_lambda=0.92
+    ),
+    "playground/CartpoleBalance": _on_policy(
+        500_000, 32, rollout_steps=64, learning_rate=1e-3, minibatches=8, epochs=5, initial_std=0.5
+    ),
+    _MINATAR: _on_policy(
+        10_000_000,
+        64,
+        **_ON_GRIDS | SMALL_ENCODER,
+        rollout_steps=128,
+        learning_rate=5e-3,
+        epochs=4,
+        minibatches=8,
+    ),
+    # Schulman et al. (2017).
+    atari.PREPROCESSED: _on_policy(
+        10_000_000,
+        8,
+        **_ON_GRIDS,
+        rollout_steps=128,
+        learning_rate=2.5e-4,
+        epochs=4,
+        clip_range=0.1,
+        normalize_rewards=False,
+    ),
+}
+
+_CLASSIC = {"rollout_steps": 32, "reward_scale": 10.0, "epsilon_steps": 40_000}
+
+PQN: _Table = {
+    # So many random actions keep falls in the data. Without those, it forgets what causes them.
+    "CartPole-v1": _on_policy(300_000, 32, **_CLASSIC, return_lambda=0.95, epsilon_end=0.4),
+    "Acrobot-v1": _on_policy(500_000, 32, **_CLASSIC, learning_rate=3e-3),
+    _MINATAR: _on_policy(
+        10_000_000,
+        64,
+        **SMALL_ENCODER,
+        hidden=(),
+        normalize_observations=False,
+        rollout_steps=32,
+        epochs=2,
+        minibatches=16,
+        learning_rate=1.5e-3,
+        return_lambda=0.65,
+        epsilon_end=0.01,
+        epsilon_steps=500_000,
+    ),
+}
+
+ALL = [
+    *((crossq, CROSSQ), (discrete_sac, DISCRETE_SAC), (dqn, DQN), (ppo, PPO), (pqn, PQN)),
+    *((qr_dqn, QR_DQN), (rainbow, RAINBOW), (sac, SAC), (td3, TD3), (tqc, TQC)),
+]
