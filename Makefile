@@ -23,7 +23,6 @@ PYTEST = $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 .PHONY: demo test test-slow test-all test-newer test-gymnax test-wheel test-floors
 .PHONY: lint fuzz docs notebooks bench bench-accelerator bench-learning
 
-# Several seeds, because about one DQN run in eight ends on a poor policy.
 demo: $(VENV)/.with-plot
 	$(VENV)/bin/jaxrl train dqn --env CartPole-v1 --seeds 4 --eval-episodes 100 \
 		--out runs/demo --plot runs/demo/curve.png

@@ -1,6 +1,7 @@
 """`python -m tools.samples` saves a tiny run of each algorithm, in tests/samples/<version>/.
 
-Beside each go some observations, and what its policy did in them before it was saved.
+Beside each go some observations, and what its policy did in them before it was saved. If the version
+has its samples, algorithms that lack one go into a further folder beside them.
 """
 
 import json
@@ -19,6 +20,7 @@ _REPLAY = _SMALL | {"buffer_size": 32}
 # Each algorithm's settings, its env, its data's files, and further arguments of `train`.
 _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
     "bc": (_SMALL | {"context": 2}, "Pendulum-v1", "pendulum", {}),
+    "crossq": (_REPLAY | {"critic_hidden": (4,), "renorm_warmup": 10}, "Pendulum-v1", None, {}),
     "decision_transformer": (
         {"width": 4, "layers": 1, "context": 3, "max_episode_steps": 20, "batch_size": 4},
         "Pendulum-v1",
@@ -26,6 +28,7 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
         {"target_returns": [-50]},
     ),
     "dilo": (_SMALL, "Pendulum-v1", {"offline": "pendulum", "expert": "demonstration"}, {}),
+    "discrete_sac": (_REPLAY | {"hidden": ()}, "CartPole-v1", None, {}),
     "dqn": (
         _REPLAY | {"hidden": (), "learning_rate": 1e-3, "replay": "prioritized", "n_step": 2},
         "CartPole-v1",
@@ -40,9 +43,13 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
         None,
         {"num_envs": 2},
     ),
+    "pqn": ({"hidden": (8,), "rollout_steps": 4, "epochs": 2}, "Acrobot-v1", None, {"num_envs": 2}),
+    "qr_dqn": (_REPLAY | {"hidden": (), "num_quantiles": 3}, "CartPole-v1", None, {}),
+    "rainbow": (_REPLAY | {"hidden": (), "num_atoms": 5}, "CartPole-v1", None, {}),
     "recoil": (_SMALL, "Pendulum-v1", {"offline": "pendulum", "expert": "demonstration"}, {}),
     "sac": (_REPLAY, "Pendulum-v1", None, {}),
     "td3": (_REPLAY, "Pendulum-v1", None, {"warmup": 8}),
+    "tqc": (_REPLAY | {"num_quantiles": 3, "noise_correlation": 0.5}, "Pendulum-v1", None, {}),
 }
 
 
@@ -70,12 +77,18 @@ def _datasets(rng: np.random.Generator) -> dict[str, jaxrl.data.Episodes]:
 
 def main() -> None:
     folder, rng = SAMPLES / jaxrl.__version__, np.random.default_rng(0)
-    folder.mkdir()  # A release's samples are never made again.
-    datasets, runs = _datasets(rng), {}
+    earlier = list(SAMPLES.glob(f"{jaxrl.__version__}*/"))  # Those are never made again.
+    names = [name for name in BUILT_IN if not any((own / name).exists() for own in earlier)]
+    if not names:
+        raise SystemExit("every algorithm has a sample of this version")
+    if earlier:
+        folder = folder.with_name(f"{folder.name}-{len(earlier) + 1}")
+    folder.mkdir()
+    datasets, runs = _datasets(rng) if any(_RUNS[name][2] for name in names) else {}, {}
     for name, data in datasets.items():
         data.save(folder / f"{name}.npz")
-    for name, algorithm in BUILT_IN.items():
-        settings, env, files, options = _RUNS[name]
+    for name in names:
+        algorithm, (settings, env, files, options) = BUILT_IN[name], _RUNS[name]
         options |= {"env": env, "data": data_of(folder, files), "out": folder / name}
         options |= {"steps": 40, "eval_every": 20, "eval_episodes": 1, "progress": False}
         run = jaxrl.train(algorithm, config=algorithm.Config(**settings), **options)

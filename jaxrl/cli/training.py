@@ -206,6 +206,8 @@ def _train(name: str, argv: list[str]) -> None:
         options["state"] = jaxrl.load(options["state"], algorithm=algorithm).state
     id, wrappers = options["env"], options.pop("wrappers")
     changes = {name: x for name, x in options["config"].items() if x != getattr(config, name)}
+    if preset and changes.get("replay") == "none":  # A tuned n_step is for replay.
+        changes.setdefault("n_step", 1)
     is_default = not (changes or known.state or resumed)
     if preset and preset.env and (wrappers or not is_default):
         id = preset.env

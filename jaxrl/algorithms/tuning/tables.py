@@ -21,15 +21,19 @@ def _decay(rate: float, updates: int, to: float = 0.02) -> dict[str, Any]:
 
 
 DQN: _Table = {
+    # Many random actions, long windows and a short memory keep recent falls in the data. Without
+    # those, a good policy forgets what causes them.
     "CartPole-v1": (
         50_000,
-        {"warmup": 1000},
+        {"warmup": 1000, "update_every": 4},
         {
-            "learning_rate": 2.5e-3,
-            "decay_updates": 50_000,
-            "decay_to": 0.02,
+            **_decay(2e-3, 12_250, to=0.01),
+            "epsilon_end": 0.4,
             "epsilon_steps": 8000,
+            "target_period": 25,
             "batch_size": 128,
+            "buffer_size": 10_000,
+            "n_step": 16,
         },
     ),
     "Acrobot-v1": (
@@ -362,7 +366,7 @@ PPO: _Table = {
 _CLASSIC = {"rollout_steps": 32, "reward_scale": 10.0, "epsilon_steps": 40_000}
 
 PQN: _Table = {
-    # So many random actions keep falls in the data. Without those, it forgets what causes them.
+    # As for DQN, so many random actions keep falls in the data.
     "CartPole-v1": _on_policy(300_000, 32, **_CLASSIC, return_lambda=0.95, epsilon_end=0.4),
     "Acrobot-v1": _on_policy(500_000, 32, **_CLASSIC, learning_rate=3e-3),
     _MINATAR: _on_policy(

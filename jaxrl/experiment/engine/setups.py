@@ -117,6 +117,9 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
         schedule = {**preset.loop, **schedule}
         if not stored:
             fitted = for_envs(preset, schedule.get("num_envs", 1))
+            if isinstance(call.prefill, Episodes) and hasattr(fitted, "buffer_size"):
+                rows = call.prefill.steps + schedule.get("num_envs", 1)
+                fitted = fitted.replace(buffer_size=max(fitted.buffer_size, rows))
             preset = dataclasses.replace(preset, config=fitted)
     elif call.config is not None and id:
         preprocessing.warn_of_raw_game(call.config, id)
