@@ -281,3 +281,17 @@ def test_names_that_lead_nowhere(own_file, capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         main(["train", *arguments.split()])
     assert re.search(message, capsys.readouterr().err)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tuned_choice_can_be_turned_off(monkeypatch):
+    def train(algorithm, config, **options):
+        sys.exit(f"{config.hindsight} {config.n_step}")
+
+    monkeypatch.setattr(jaxrl, "train", train)
+    for flags in (
+        "jaxrl/BitFlipping-v0 --config.hindsight None",
+        "CartPole-v1 --config.replay none",
+    ):
+        with pytest.raises(SystemExit, match=r"^None 1$"):
+            main(["train", "dqn", "--env", *flags.split()])

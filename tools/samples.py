@@ -1,7 +1,7 @@
 """`python -m tools.samples` saves a tiny run of each algorithm, in tests/samples/<version>/.
 
-Beside each go some observations, and what its policy did in them before it was saved. If the version
-has its samples, algorithms that lack one go into a further folder beside them.
+Beside each go some observations, and what its policy did in them before it was saved. If the
+version has its samples, algorithms that lack one go into a further folder beside them.
 """
 
 import json

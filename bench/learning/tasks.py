@@ -73,7 +73,9 @@ def measure(job: tuple[Task, int]) -> dict[str, Any]:
     file = RESULTS / f"{task.algorithm}-{task.env.replace('/', '-')}-{seed}.json"
     if not file.exists():
         env, config, loop = OWN_SETTINGS.get(task.env, (task.env, None, {}))
-        began = time.perf_counter()
+        began = (
+            time.process_time()
+        )  # On one core, what the clock would show with nothing else on it.
         run = jaxrl.train(
             BUILT_IN[task.algorithm],
             env=env,
@@ -84,7 +86,7 @@ def measure(job: tuple[Task, int]) -> dict[str, Any]:
             config=config,
             **loop,
         )
-        seconds = time.perf_counter() - began
+        seconds = time.process_time() - began
         played = jaxrl.evaluate(
             env, run.policy(), episodes=task.episodes, key=jax.random.key(seed), num_envs=20
         )

@@ -1,4 +1,4 @@
-"""Whole programs that train until they are stopped, and print the score of each evaluation.
+"""Whole programs that train, and print the score of each evaluation until they are stopped.
 
 Each imports its own library and nothing more, since importing counts.
 """
@@ -27,7 +27,7 @@ def stable_baselines3(name: str, env: str, seed: int, every: int) -> None:
     from bench.harness import machine
 
     machine.torch_device(1)
-    if name in ("tqc", "crossq"):
+    if name in ("qrdqn", "tqc", "crossq"):
         import sb3_contrib as library
     else:
         import stable_baselines3 as library

@@ -45,6 +45,11 @@ _DQN = {
     **{"target_update_interval": 250, "train_freq": 4, "gradient_steps": -1},
     **{"exploration_fraction": 0.12, "exploration_final_eps": 0.1, "policy_kwargs": _WIDE},
 }
+_CARTPOLE = {
+    **{"steps": 50_000, "learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000},
+    **{"learning_starts": 1000, "target_update_interval": 10, "train_freq": 256},
+    **{"gradient_steps": 128, "exploration_fraction": 0.16, "exploration_final_eps": 0.04},
+}
 # `steps`, `envs` and `normalize` are the zoo's own keys, and the rest are the algorithm's.
 ZOO: dict[str, dict[str, dict[str, Any]]] = {
     "CartPole-v1": {
@@ -53,6 +58,8 @@ ZOO: dict[str, dict[str, dict[str, Any]]] = {
             **{"gae_lambda": 0.8, "gamma": 0.98},
             **{"learning_rate": _falling(1e-3), "clip_range": _falling(0.2)},
         },
+        "dqn": _CARTPOLE | {"policy_kwargs": _WIDE},
+        "qrdqn": _CARTPOLE | {"policy_kwargs": _WIDE | {"n_quantiles": 10}},
     },
     "Acrobot-v1": {
         "ppo": {
@@ -60,6 +67,7 @@ ZOO: dict[str, dict[str, dict[str, Any]]] = {
             **{"n_steps": 256, "gae_lambda": 0.94, "n_epochs": 4},
         },
         "dqn": {"steps": 100_000, **_DQN},
+        "qrdqn": {"steps": 100_000, **_DQN, "policy_kwargs": _WIDE | {"n_quantiles": 25}},
     },
     "Pendulum-v1": {
         "ppo": {
@@ -77,6 +85,7 @@ ZOO: dict[str, dict[str, dict[str, Any]]] = {
             **{"gae_lambda": 0.98, "gamma": 0.999, "ent_coef": 0.01},
         },
     },
+    # The zoo's TQC and CrossQ cost more for each step: the critics of its CrossQ are 2,048 wide.
     "HalfCheetah-v5": {"sac": {"steps": 1_000_000, "learning_starts": 10_000}},
 }
 
@@ -118,5 +127,7 @@ JAXRL = {
     "HalfCheetah-v5": ("crossq", "ppo"),
 }
 
+SBX = {env: [name for name in own if name != "qrdqn"] for env, own in ZOO.items()}
+
 # By library and env, the algorithms that enter.
-ENTRIES: dict[str, Any] = {"jaxrl": JAXRL, "Stable-Baselines3": ZOO, "sbx": ZOO, "rejax": REJAX}
+ENTRIES: dict[str, Any] = {"jaxrl": JAXRL, "Stable-Baselines3": ZOO, "sbx": SBX, "rejax": REJAX}

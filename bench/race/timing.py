@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pathlib
+import signal
 import subprocess
 import tempfile
 import threading
@@ -71,6 +72,6 @@ def _watched(command: list[str], goal: float, limit: float) -> list[tuple[float,
                     process.kill()
                     break
             timer.cancel()
-    if process.returncode > 0:
+    if process.returncode not in (0, -signal.SIGKILL):
         raise RuntimeError(f"{' '.join(command)} failed; its traceback is above")
     return curve

@@ -17,11 +17,7 @@ from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import actions, common, networks, optimizing, supervised
-from jaxrl.algorithms.parts.actions import (
-    action_size,
-    check_clonable,
-    temperature_of,
-)
+from jaxrl.algorithms.parts.actions import action_size, check_clonable, temperature_of
 from jaxrl.algorithms.parts.batches import check_windows
 from jaxrl.algorithms.parts.initializing import initializer
 from jaxrl.algorithms.parts.observations import Normalizer, blank

@@ -27,13 +27,9 @@ from jaxrl.algorithms.parts import (
     q_learning,
     soft,
 )
-from jaxrl.algorithms.parts.batches import (
-    mean_loss,
-)
+from jaxrl.algorithms.parts.batches import mean_loss
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import (
-    with_feature_types,
-)
+from jaxrl.algorithms.parts.observations import with_feature_types
 from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.policies import Softmax

@@ -15,25 +15,12 @@ import jax.numpy as jnp
 import optax
 from flax import linen as nn
 
-from jaxrl.algorithms.parts import (
-    common,
-    networks,
-    off_policy,
-    q_learning,
-)
-from jaxrl.algorithms.parts.batches import (
-    mean_loss,
-    per_row,
-)
+from jaxrl.algorithms.parts import common, networks, off_policy, q_learning
+from jaxrl.algorithms.parts.batches import mean_loss, per_row
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import (
-    with_feature_types,
-)
+from jaxrl.algorithms.parts.observations import with_feature_types
 from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.targets import (
-    move_target_if_due,
-    td_target,
-)
+from jaxrl.algorithms.parts.targets import move_target_if_due, td_target
 from jaxrl.networks import MLP, Dueling
 from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.networks.function import Function

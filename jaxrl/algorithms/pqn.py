@@ -21,19 +21,9 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms.parts import (
-    common,
-    networks,
-    on_policy,
-    optimizing,
-    q_learning,
-)
+from jaxrl.algorithms.parts import common, networks, on_policy, optimizing, q_learning
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import (
-    Normalizer,
-    input_spaces,
-    normalized,
-)
+from jaxrl.algorithms.parts.observations import Normalizer, input_spaces, normalized
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.schedules import count
 from jaxrl.algorithms.parts.targets import returns_of

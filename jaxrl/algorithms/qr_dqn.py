@@ -15,20 +15,10 @@ import jax
 import optax
 from flax import linen as nn
 
-from jaxrl.algorithms.parts import (
-    common,
-    off_policy,
-    q_learning,
-    quantiles,
-)
-from jaxrl.algorithms.parts.batches import (
-    mean_loss,
-    per_row,
-)
+from jaxrl.algorithms.parts import common, off_policy, q_learning, quantiles
+from jaxrl.algorithms.parts.batches import mean_loss, per_row
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import (
-    with_feature_types,
-)
+from jaxrl.algorithms.parts.observations import with_feature_types
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.targets import td_target
 from jaxrl.networks.feature_types import FeatureTypes

@@ -22,21 +22,10 @@ from flax import linen as nn
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_number
-from jaxrl.algorithms.parts import (
-    common,
-    off_policy,
-    products,
-    q_learning,
-)
-from jaxrl.algorithms.parts.batches import (
-    check_shape,
-    mean_loss,
-    per_row,
-)
+from jaxrl.algorithms.parts import common, off_policy, products, q_learning
+from jaxrl.algorithms.parts.batches import check_shape, mean_loss, per_row
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import (
-    with_feature_types,
-)
+from jaxrl.algorithms.parts.observations import with_feature_types
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.policies import NoisyGreedy
 from jaxrl.algorithms.parts.targets import td_target

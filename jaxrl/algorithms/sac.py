@@ -23,23 +23,11 @@ import jax
 import optax
 from flax import linen as nn
 
-from jaxrl.algorithms.parts import (
-    common,
-    networks,
-    off_policy,
-    optimizing,
-    soft,
-)
+from jaxrl.algorithms.parts import common, networks, off_policy, optimizing, soft
 from jaxrl.algorithms.parts.actions import float_actions
-from jaxrl.algorithms.parts.batches import (
-    check_transitions,
-    checked_noise,
-    mean_loss,
-)
+from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import (
-    with_feature_types,
-)
+from jaxrl.algorithms.parts.observations import with_feature_types
 from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.targets import move_targets, td_target, uncut
@@ -176,7 +164,7 @@ def critic_loss(
 def actor_loss(
     params: PyTree, state: State, batch: Transition, noise: jax.Array, dropout_key: Any = None
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    """Returns the loss of the actor's `params`, with min Qᵢ(s, ã) and log π(ã|s)."""
+    """Returns the loss of the actor's `params`, with the Q(s, ã) that it sees and log π(ã|s)."""
     actor = soft.actor(state, params)
     action, log_prob = soft.draw(state, actor, batch.observation, noise, dropout_key)
     values = soft.all_critics(state, state.params, (batch.observation, action), site=1)

@@ -17,23 +17,11 @@ import jax
 import optax
 from flax import linen as nn
 
-from jaxrl.algorithms.parts import (
-    common,
-    off_policy,
-    optimizing,
-    quantiles,
-    soft,
-)
+from jaxrl.algorithms.parts import common, off_policy, optimizing, quantiles, soft
 from jaxrl.algorithms.parts.actions import float_actions
-from jaxrl.algorithms.parts.batches import (
-    check_transitions,
-    checked_noise,
-    mean_loss,
-)
+from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import (
-    with_feature_types,
-)
+from jaxrl.algorithms.parts.observations import with_feature_types
 from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.targets import move_targets, td_target, uncut

@@ -312,7 +312,8 @@ def _config_flags(config: Any) -> type:
         plain = (bool, int, float, str, bool | None, int | None, float | None)
         if names or hint in plain or typing.get_origin(hint) is tuple:
             default = dataclasses.field(default=getattr(config, name))
-            fields.append((name, names[0] if names else hint, default))
+            kind = (names[0] | None if type(None) in options else names[0]) if names else hint
+            fields.append((name, kind, default))
     flags = dataclasses.make_dataclass("Config", fields, frozen=True)
     flags.__doc__ = type(config).__doc__
     return flags

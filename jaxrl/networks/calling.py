@@ -50,6 +50,8 @@ def apply(
     variables = {"params": weights, statistics.KEY: running}
     if dropout_key is None:
         return network.apply(variables, batch, **switch)
+    if all(x.ndim == 2 and len(x) == 1 for x in jax.tree.leaves(batch)):
+        raise ValueError("BatchNorm cannot learn from a batch of one row; use more, or LayerNorm")
     outputs, changed = network.apply(variables, batch, rngs=rngs, mutable=statistics.KEY, **switch)
     return statistics.reported(outputs, old, statistics.first(changed[statistics.KEY]))
 

@@ -1,5 +1,6 @@
 """Hindsight replay: the buffer against its history, and the ways that an env gives its rules."""
 
+import contextlib
 import functools
 
 import gymnasium
@@ -11,7 +12,7 @@ import pytest
 import jaxrl
 from jaxrl.algorithms import dqn
 from jaxrl.data import HindsightBuffer, ReplayBuffer
-from jaxrl.envs.host import goals
+from jaxrl.envs.host import conventions, goals
 from tests.helpers import TINY, train
 
 KEY, ENVS, TURNS, CAPACITY, INTERRUPTED = jax.random.key(0), 3, 30, 41, 24
@@ -118,6 +119,23 @@ def test_a_gymnasium_env_s_rules_give_the_run_that_the_same_jax_functions_do(tmp
     jax.tree.map(np.testing.assert_allclose, called_back.state.params, compiled.state.params)
     assert called_back.state.updates.min() > 20
     assert jaxrl.Actor(jaxrl.load(tmp_path).policy())(make().reset()[0]) in range(3)
+
+
+class OneAtATime(Bits):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        assert achieved_goal.shape == (3,)
+        return info.get("bonus", 0) - float((achieved_goal != desired_goal).any())
+
+
+def test_the_rules_of_envs_in_workers_come_from_a_twin_and_need_not_take_batches():
+    pair = np.eye(3, dtype=np.int8), np.int8([[1, 0, 0]] * 3)
+    workers = gymnasium.vector.AsyncVectorEnv([OneAtATime], context="spawn")
+    with contextlib.ExitStack() as closing:
+        twin = conventions.one_in_this_process(workers, closing)
+        workers.close()
+        shown = dict(zip(Bits.observation_space, pair, strict=True))
+        rule = goals.rule(twin, "compute_reward", np.float32, shown)
+        assert jax.vmap(rule)(*pair).tolist() == [0, -1, -1]
 
 
 def test_a_rule_that_needs_the_step_s_info_is_refused():

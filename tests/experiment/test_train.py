@@ -12,6 +12,7 @@ import pytest
 import jaxrl
 from jaxrl._helpers.compiling import Compiler
 from jaxrl.algorithms import dqn, sac, tuned
+from jaxrl.algorithms.tuning import for_envs
 from jaxrl.envs import TimeLimit
 from jaxrl.envs.registry import BUILT_IN
 from jaxrl.experiment.engine import compiled as seeding
@@ -194,6 +195,11 @@ class TestTunedSettings:
         assert "Using the tuned settings for dqn on CartPole-v1" in capsys.readouterr().err
         assert train().latest[0]["updates"] == 200 - TINY.batch_size + 1
         assert "tuned" not in capsys.readouterr().err
+
+    def test_their_buffer_grows_to_hold_a_window_of_each_env(self):
+        preset = tuned(dqn, "CartPole-v1")
+        assert for_envs(preset, 8) == preset.config
+        assert for_envs(preset, 10_000).buffer_size == 10_000 * preset.config.n_step
 
     def test_every_built_in_env_has_them_for_the_algorithm_that_can_play_it(self):
         for id in BUILT_IN:

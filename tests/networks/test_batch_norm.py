@@ -150,3 +150,8 @@ class AlwaysTraining(Normed):
 def test_batch_norm_that_cannot_be_switched_is_refused(network):
     with pytest.raises(ValueError, match="`use_running_average=not train`"):
         dqn.init(KEY, SPEC, TINY.replace(network=network))
+
+
+def test_a_batch_of_one_row_is_refused():
+    with pytest.raises(ValueError, match="batch of one row"):
+        train(config=TINY.replace(network=Normed(2), replay="none"))

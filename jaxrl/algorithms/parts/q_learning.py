@@ -119,7 +119,7 @@ def read(state: Any, batch: Any, needs: tuple[str, ...] = ()) -> Transition:
     needs += ("action", "reward", "next_mask") if spec.masked else ("action", "reward")
     batch = decisions.folded(check_transitions(spec, batch, needs=needs), state.config.discount)
     flat = products.flat_batch(spec, batch)
-    return flat.replace(action=flat.action - actions("it", spec).start)
+    return flat.replace(action=flat.action - actions("Q-learning", spec).start)
 
 
 def of_action(outputs: jax.Array, index: jax.Array) -> jax.Array:
@@ -155,7 +155,7 @@ def epsilon(state: Any) -> jax.Array:
 
 def policy(state: Any, values: Callable[[PyTree], jax.Array], explore: bool) -> Policy:
     """The policy that is greedy for these values, or with `explore` ε-greedy."""
-    flat = products.flat_spec("it", state.spec)
+    flat = products.flat_spec("Q-learning", state.spec)
     if explore:
         return products.policy_in(state.spec, exploring(values, epsilon(state), flat, state.config))
     return products.policy_in(state.spec, EpsilonGreedy(values, jnp.float32(0), flat))

@@ -56,14 +56,25 @@ def wants_bytes_whole(config: Any, spec: Spec) -> bool:
 
 
 def for_envs(preset: Tuned, num_envs: int) -> Any:
-    """The tuned config for another number of envs: its rate decays over as many steps."""
+    """The tuned config for another number of envs.
+
+    Its rate decays over as many steps, or its buffer holds a window of each env.
+    """
     config, share = preset.config, num_envs / preset.loop.get("num_envs", num_envs)
+    if hasattr(config, "n_step"):
+        return with_room(config, config.n_step * num_envs)
     if share == 1 or not hasattr(config, "rollout_steps") or config.decay_updates is None:
         return config
     # Minibatches keep their size, as far as that leaves the default number of them.
     minibatches = max(round(config.minibatches * min(share, 1)), min(config.minibatches, 4))
     decay_updates = max(round(config.decay_updates / share), 1)
     return config.replace(decay_updates=decay_updates, minibatches=minibatches)
+
+
+def with_room(config: Any, rows: int) -> Any:
+    """The config, with a buffer of at least so many rows if it has one."""
+    is_short = getattr(config, "buffer_size", rows) < rows
+    return config.replace(buffer_size=rows) if is_short else config
 
 
 def for_small_grids(config: Any, spec: Spec) -> dict[str, Any]:

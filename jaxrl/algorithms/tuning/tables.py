@@ -21,19 +21,18 @@ def _decay(rate: float, updates: int, to: float = 0.02) -> dict[str, Any]:
 
 
 DQN: _Table = {
-    # Many random actions, long windows and a short memory keep recent falls in the data. Without
-    # those, a good policy forgets what causes them.
+    # Many random actions and long windows keep falls in the targets. Without those, a good policy
+    # forgets what causes them.
     "CartPole-v1": (
-        50_000,
-        {"warmup": 1000, "update_every": 4},
+        100_000,
+        {"warmup": 1000, "update_every": 8},
         {
-            **_decay(2e-3, 12_250, to=0.01),
-            "epsilon_end": 0.4,
+            **_decay(2e-3, 12_375, to=0.01),
+            "epsilon_end": 0.45,
             "epsilon_steps": 8000,
             "target_period": 25,
             "batch_size": 128,
-            "buffer_size": 10_000,
-            "n_step": 16,
+            "n_step": 20,
         },
     ),
     "Acrobot-v1": (
@@ -217,10 +216,10 @@ SAC: _Table = {
     ),
     # A learned α either lets the noise die before the goal is found, or makes it pay to stay out.
     "MountainCarContinuous-v0": (
-        40_000,
+        80_000,
         {"update_every": 4},
         {
-            **_decay(1e-3, 10_000, to=0.1),
+            **_decay(1e-3, 20_000),
             "discount": 0.999,
             "temperature": 0.08,
             "learn_temperature": False,
@@ -269,14 +268,12 @@ TQC: _Table = {
 _QUICK_START = {"discount": 0.98, "temperature": 0.2}
 
 CROSSQ: _Table = {
-    # One critic is enough where values that are too high cannot make it fall.
     "HalfCheetah-v5": (
-        110_000,
-        {"warmup": 3000, "num_envs": 4, "num_updates": 2},
+        80_000,
+        {"warmup": 5000, "num_envs": 4, "num_updates": 2},
         {
-            **_decay(2e-3, 53_500, to=0.1),
+            **_decay(1.5e-3, 37_500, to=0.2),
             **_QUICK_START,
-            "num_critics": 1,
             "critic_hidden": (128, 128),
             "hidden": (64, 64),
             "batch_size": 128,

@@ -50,14 +50,17 @@ def ask_for_mask(env: Any) -> Any:
     return [ask_for_mask(inner) for inner in owner.envs]
 
 
+def one_in_this_process(env: Any, closing: contextlib.ExitStack) -> Any:
+    """A single env: this one, a vector's first, or a twin of one that a worker has."""
+    *_, base = _layers(env)
+    if has_workers(base):
+        return closing.enter_context(contextlib.closing(base.env_fns[0]()))
+    return base.envs[0] if _is_sync(base) else env
+
+
 def method_of(env: Any, name: str) -> Callable[..., Any] | None:
-    """The outermost method of this name under an env's wrappers; in a vector, its first env's."""
-    for layer in _layers(env):
-        if callable(method := getattr(layer, name, None)):
-            return method
-    if has_workers(layer) and layer.call("has_wrapper_attr", name)[0]:
-        return lambda *args: layer.call(name, *args)[0]
-    return method_of(layer.envs[0], name) if _is_sync(layer) else None
+    """The outermost method of this name under an env's wrappers."""
+    return next(filter(callable, (getattr(layer, name, None) for layer in _layers(env))), None)
 
 
 def reported_return(info: Any, rows: int) -> Any:

@@ -1,5 +1,6 @@
 """A gymnasium env's `compute_reward` and `compute_terminated`, as functions that JAX can call."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -19,7 +20,7 @@ def rule(env: Any, name: str, dtype: Any, shown: PyTree) -> Rule:
     """The env's method of this name, if it has one, called back from compiled code.
 
     Args:
-        env: A gymnasium env or vector env.
+        env: A gymnasium env.
         name: The method, which takes an achieved goal, a desired goal and an `info`.
         dtype: What it gives.
         shown: Some envs' observations, to try it on before anything compiles.
@@ -52,11 +53,9 @@ def _for_rows(name: str, method: Callable[..., Any], one: PyTree) -> Callable[..
 
     count = 1 + max(2, *(x.size for x in jax.tree.leaves(one)))  # Unlike any axis of a goal.
     rows = jax.tree.map(lambda x: np.stack([x] * count), one)
-    try:
+    with contextlib.suppress(Exception):  # An error that is not about batches comes again below.
         if np.shape(at_once(rows, count)) == (count,):
             return at_once
-    except (ValueError, TypeError, IndexError, KeyError):
-        pass
     try:
         shape = np.shape(in_turn(rows, 1))[1:]
     except KeyError as error:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrl._helpers.limits import LIMITS, check_host_envs
 from jaxrl.algorithms import Tuned, tuned
-from jaxrl.algorithms.tuning import for_envs
+from jaxrl.algorithms.tuning import for_envs, with_room
 from jaxrl.data import Episodes, HindsightBuffer
 from jaxrl.data.mixing import aligned, as_read
 from jaxrl.envs import infos
@@ -117,9 +117,8 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
         schedule = {**preset.loop, **schedule}
         if not stored:
             fitted = for_envs(preset, schedule.get("num_envs", 1))
-            if isinstance(call.prefill, Episodes) and hasattr(fitted, "buffer_size"):
-                rows = call.prefill.steps + schedule.get("num_envs", 1)
-                fitted = fitted.replace(buffer_size=max(fitted.buffer_size, rows))
+            if isinstance(call.prefill, Episodes):
+                fitted = with_room(fitted, call.prefill.steps + schedule.get("num_envs", 1))
             preset = dataclasses.replace(preset, config=fitted)
     elif call.config is not None and id:
         preprocessing.warn_of_raw_game(call.config, id)
@@ -129,7 +128,8 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     sample = functools.partial(_first_observation, hosts[0] if hosts else env, call.seed)
     config = preprocessing.settled(config, call, stored, loop.env.spec, sample)
     if hosts and isinstance(buffer := algorithm.buffer(config, loop.env.spec), HindsightBuffer):
-        loop = loop.replace(env=_with_goal_rules(loop.env, buffer, hosts[0].members[0], sample()))
+        source = conventions.one_in_this_process(hosts[0].members[0], closing)
+        loop = loop.replace(env=_with_goal_rules(loop.env, buffer, source, sample()))
     loop = loop.replace(env=as_arrays(loop.env), info_keys=logged, **schedule)
     if hosts and len(members) > 1:
         check_host_envs(len(members) * len(hosts[0].members), "seeds × sweep × num_envs")
