@@ -6,9 +6,10 @@ import pathlib
 import numpy as np
 import tyro
 
-from bench.harness import report, workers
+from bench.harness import machine, report
+from bench.race import timing
 from bench.race.courses import COURSES, ENTRIES
-from bench.race.timing import Final, final
+from bench.race.timing import Final
 
 
 def print_table(finals: dict[tuple[str, str], Final]) -> None:
@@ -51,7 +52,7 @@ def plot(finals: dict[tuple[str, str], Final], path: pathlib.Path) -> None:
 def main(
     envs: tuple[str, ...] = tuple(COURSES),
     libraries: tuple[str, ...] = tuple(ENTRIES),
-    cores: int = 1,
+    cores: int = machine.CORES,
     figure: pathlib.Path = pathlib.Path("docs/figures/race.png"),
 ) -> None:
     """Results are kept in build/race, so a stopped race goes on. Delete it to measure afresh.
@@ -63,7 +64,7 @@ def main(
         figure: Where the plot of return against seconds goes.
     """
     jobs = [(env, library) for env in envs for library in libraries if env in ENTRIES[library]]
-    finals = dict(zip(jobs, workers.each(final, jobs, cores), strict=True))
+    finals = timing.finals(jobs, cores)
     print_table(finals)
     plot(finals, figure)
 

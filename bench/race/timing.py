@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench.harness import machine
+from bench.harness import machine, workers
 from bench.race.courses import COURSES, ENTRIES
 
 RESULTS = pathlib.Path("build/race")
@@ -36,15 +36,38 @@ class Final(NamedTuple):
         return float(np.median([result.seconds for result in self.results]))
 
 
-def final(job: tuple[str, str]) -> Final:
-    """A library's runs in an env, with the algorithm that won a heat on a seed of its own."""
-    env, library = job
+def finals(entrants: list[tuple[str, str]], cores: int) -> dict[tuple[str, str], Final]:
+    """The runs of each pair of an env and a library, with the algorithm that won its heat.
+
+    Libraries take turns seed by seed, so that a slow spell of the machine falls on all of them.
+    """
+    chosen = dict(zip(entrants, workers.each(_heat, entrants, cores), strict=True))
+    runs = [
+        (library, name, env, seed)
+        for env, course in COURSES.items()
+        for seed in range(course.seeds)
+        for (own, library), name in chosen.items()
+        if own == env
+    ]
+    found = {entrant: Final(name, []) for entrant, name in chosen.items()}
+    for (library, _, env, _), result in zip(runs, workers.each(_run, runs, cores), strict=True):
+        found[env, library].results.append(result)
+    return found
+
+
+def _heat(entrant: tuple[str, str]) -> str:
+    """The library's algorithm that is fastest on a seed of the heats' own."""
+    env, library = entrant
     names = list(ENTRIES[library][env])
     chosen, fastest = names[0], math.inf
     for name in names if names[1:] else ():
         if (seconds := timed(library, name, env, HEAT_SEED, fastest).seconds) < fastest:
             chosen, fastest = name, seconds
-    return Final(chosen, [timed(library, chosen, env, seed) for seed in range(COURSES[env].seeds)])
+    return chosen
+
+
+def _run(run: tuple[str, str, str, int]) -> Result:
+    return timed(*run)
 
 
 def timed(library: str, name: str, env: str, seed: int, limit: float = math.inf) -> Result:

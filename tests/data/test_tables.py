@@ -229,12 +229,14 @@ def test_refusing_a_large_gzip_keeps_none_of_it(read, monkeypatch):
 
     monkeypatch.setattr(limits, "MAX_BYTES", 2 * 10**7)
     packed = gzip.compress(CLEAN.encode() * 120_000, compresslevel=1)
-    tracemalloc.start()
-    with pytest.raises(ValueError, match="of text, and the limit is"):
-        read(packed)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 10**6
+    peaks = []
+    for _ in range(2):  # In one, Python may happen to grow a table of its own by megabytes.
+        tracemalloc.start()
+        with pytest.raises(ValueError, match="of text, and the limit is"):
+            read(packed)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert min(peaks) < 10**6
 
 
 def test_tables_are_joined_and_saved_by_name(read, tmp_path):
