@@ -421,11 +421,11 @@ def test_a_run_keeps_its_settings_when_its_env_gains_tuned_ones(tmp_path, monkey
 @pytest.mark.slow
 def test_a_run_keeps_its_settings_and_budget_when_the_tuned_ones_change(tmp_path, monkeypatch):
     options = {"env": "FrozenLake-v1", "out": tmp_path, "eval_episodes": 0, "progress": False}
-    monkeypatch.setitem(tuning.tables.DQN, "FrozenLake-v1", (80, {}, {"discount": 0.5}))
-    before = jaxrl.train(dqn, callbacks=[lambda run: run.steps >= 40], **options)
+    monkeypatch.setitem(tuning.tables.DQN, "FrozenLake-v1", (160, {}, {"discount": 0.5}))
+    before = jaxrl.train(dqn, callbacks=[lambda run: run.steps >= 80], **options)
     monkeypatch.setitem(tuning.tables.DQN, "FrozenLake-v1", (9, {"num_envs": 2}, {"hidden": (3,)}))
     after = jaxrl.train(dqn, **options)
-    assert (before.steps, after.steps, after.config) == (40, 80, before.config)
+    assert (before.steps, after.steps, after.config) == (80, 160, before.config)
 
 
 @pytest.mark.slow

@@ -191,7 +191,7 @@ class TestTunedSettings:
         preset = tuned(dqn, "CartPole-v1")
         run = train(config=None, out=tmp_path, steps=1100, eval_every=1100)
         assert run.config == preset.config != dqn.Config()
-        assert run.latest[0]["updates"] == 1100 - preset.loop["warmup"] + 1
+        assert run.latest[0]["updates"] == 100 // preset.loop["update_every"] + 1
         assert "Using the tuned settings for dqn on CartPole-v1" in capsys.readouterr().err
         assert train().latest[0]["updates"] == 200 - TINY.batch_size + 1
         assert "tuned" not in capsys.readouterr().err

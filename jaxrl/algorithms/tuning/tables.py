@@ -166,16 +166,23 @@ QR_DQN: _Table = {
 }
 
 RAINBOW: _Table = {
+    # With noisy weights in place of ε, half the seeds hover until the time limit and never land.
     "LunarLander-v3": (
-        120_000,
-        {"warmup": 2000, "num_envs": 4},
+        300_000,
+        {"warmup": 2000, "num_envs": 8},
         {
-            **_decay(1.5e-3, 30_000, to=0.05),
+            **_decay(3e-3, 37_500),
             "discount": 0.995,
+            "num_atoms": 31,
             "min_value": -150.0,
             "max_value": 150.0,
-            "hidden": (128, 128),
+            "noisy": False,
+            "epsilon_end": 0.1,
+            "epsilon_steps": 60_000,
+            "target_period": 25,
             "batch_size": 128,
+            "n_step": 8,
+            "priority_correction": 1.0,
         },
     ),
 }
