@@ -60,6 +60,7 @@ def test_it_sweeps_evaluates_plots_and_starts_from_a_run(tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     tiny = "train dqn --env CartPole-v1 --steps 60 --warmup 0 --eval-every 30 --no-progress"
     sizes = "--config.hidden 8 --config.batch-size 4 --config.buffer-size 50"
+    sizes += " --config.n-step 1 --update-every 1"
     flags = "--seeds 2 --sweep learning-rate=0.01,1e30 --sweep discount=0.99 --out a"
     flags += " --keep-best evaluation/return_mean"
     main(f"{tiny} {sizes} {flags} --tensorboard board".split())
@@ -292,6 +293,7 @@ def test_a_tuned_choice_can_be_turned_off(monkeypatch):
     for flags in (
         "jaxrl/BitFlipping-v0 --config.hindsight None",
         "CartPole-v1 --config.replay none",
+        "CartPole-v1 --config.buffer-size 150 --num-envs 100",
     ):
         with pytest.raises(SystemExit, match=r"^None 1$"):
             main(["train", "dqn", "--env", *flags.split()])

@@ -51,7 +51,8 @@ def finals(entrants: list[tuple[str, str]], cores: int) -> dict[tuple[str, str],
     ]
     found = {entrant: Final(name, []) for entrant, name in chosen.items()}
     for (library, _, env, _), result in zip(runs, workers.each(_run, runs, cores), strict=True):
-        found[env, library].results.append(result)
+        if result:
+            found[env, library].results.append(result)
     return found
 
 
@@ -66,13 +67,21 @@ def _heat(entrant: tuple[str, str]) -> str:
     return chosen
 
 
-def _run(run: tuple[str, str, str, int]) -> Result:
-    return timed(*run)
+def _run(run: tuple[str, str, str, int]) -> Result | None:
+    """Nothing, if most seeds have already missed the limit, which settles the median."""
+    *entrant, seed = run
+    earlier = [timed(*entrant, own) for own in range(seed) if _file(*entrant, own).exists()]
+    missed = sum(math.isinf(result.seconds) for result in earlier)
+    return None if missed > COURSES[run[2]].seeds // 2 else timed(*run)
+
+
+def _file(library: str, name: str, env: str, seed: int) -> pathlib.Path:
+    return RESULTS / f"{env}-{library}-{name}-{seed}.json"
 
 
 def timed(library: str, name: str, env: str, seed: int, limit: float = math.inf) -> Result:
     """Runs a contestant with an empty compile cache, unless its result is already in the folder."""
-    course, file = COURSES[env], RESULTS / f"{env}-{library}-{name}-{seed}.json"
+    course, file = COURSES[env], _file(library, name, env, seed)
     if not file.exists():
         python = machine.PYTHONS["" if library == "jaxrl" else "peers"]
         command = [python, "-m", "bench.race.contestants", library, name, env, str(seed)]

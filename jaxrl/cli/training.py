@@ -206,8 +206,8 @@ def _train(name: str, argv: list[str]) -> None:
         options["state"] = jaxrl.load(options["state"], algorithm=algorithm).state
     id, wrappers = options["env"], options.pop("wrappers")
     changes = {name: x for name, x in options["config"].items() if x != getattr(config, name)}
-    if preset and changes.get("replay") == "none":  # A tuned n_step is for replay.
-        changes.setdefault("n_step", 1)
+    if preset and changes and hasattr(config, "n_step"):
+        changes.setdefault("n_step", _fitting_n_step(options["config"], options["num_envs"] or 1))
     is_default = not (changes or known.state or resumed)
     if preset and preset.env and (wrappers or not is_default):
         id = preset.env
@@ -247,6 +247,12 @@ def _train(name: str, argv: list[str]) -> None:
             print(f"Learning curve: {plot}")
     if run.out is not None and not is_saved(run):
         raise OSError(f"the last checkpoint could not be written to {run.out}")
+
+
+def _fitting_n_step(flags: dict[str, Any], num_envs: int) -> int:
+    """A tuned n_step, cut to what the replay that the user chose can hold."""
+    rows = 1 if flags["replay"] == "none" else flags["buffer_size"] // num_envs
+    return min(flags["n_step"], max(rows, 1))
 
 
 def _resumed(preset: Tuned, out: str, algorithm: Any, id: str) -> Tuned | None:

@@ -26,11 +26,6 @@ RATE, DISCOUNT = 0.05, 0.9
 PLAIN = {"learning_rate": RATE, "optimizer": optax.sgd, "discount": DISCOUNT, "max_grad_norm": None}
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def batches(weighted=False):
     """Ours, and the same as tensors. The action taken is legal, and so is some next one."""
     for seed in range(UPDATES):
@@ -70,6 +65,7 @@ def assert_same_loss(ours, theirs):
 
 
 def test_qr_dqn():
+    torch.manual_seed(0)
     config = qr_dqn.Config(
         **PLAIN, hidden=(16,), num_quantiles=7, huber_threshold=0.5, target_period=3
     )
@@ -86,6 +82,7 @@ def test_qr_dqn():
 
 
 def test_rainbow():
+    torch.manual_seed(0)
     support = {"num_atoms": 7, "min_value": -2, "max_value": 4}
     state = rainbow.init(
         KEY, SPEC, rainbow.Config(**PLAIN, **support, hidden=(8,), target_period=3)
@@ -112,6 +109,7 @@ def test_rainbow():
 
 
 def test_pqn():
+    torch.manual_seed(0)
     sizes = {"hidden": (16, 8), "rollout_steps": 4, "epochs": 2, "minibatches": 2}
     config = pqn.Config(**PLAIN, **sizes, return_lambda=0.7, normalize_observations=False)
     network, state = value_based.layer_norm_mlp(5, 16, 8, 3), pqn.init(KEY, SPEC, config)
@@ -131,6 +129,7 @@ def test_pqn():
 
 
 def test_discrete_sac():
+    torch.manual_seed(0)
     config = discrete_sac.Config(**PLAIN, hidden=(16,), target_rate=0.2, entropy_share=0.7)
     networks = {name: mlp(5, 16, 3) for name in ("actor", "q1", "q2")}
     actor, *critics = networks.values()
@@ -200,6 +199,7 @@ CONTINUOUS = {
 @pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_continuous_actions(name):
+    torch.manual_seed(0)
     (config, reference, actor, critic), algorithm = CONTINUOUS[name], globals().get(name, sac)
     spec = jaxrl.Spec(SPEC.observation, jaxrl.Box(0, 4, (2,)))
     networks = {"actor": actor(), "q1": critic(), "q2": critic()}
