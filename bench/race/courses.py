@@ -30,7 +30,7 @@ COURSES = {
     "CartPole-v1": Course(475, 5, (5000, 2500), 120),
     "Acrobot-v1": Course(-100, 5, (10_000, 2500), 120),
     "Pendulum-v1": Course(-200, 5, (10_000, 500), 120),
-    "LunarLander-v3": Course(200, 5, (32_000, 10_000), 300),
+    "LunarLander-v3": Course(200, 5, (32_000, 10_000), 240),
     "HalfCheetah-v5": Course(4000, 3, (25_000, 5000), 300),
 }
 

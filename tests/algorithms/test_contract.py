@@ -119,6 +119,8 @@ CASES = {
         recoil, TINY_RECOIL.replace(actor_dropout=0.1, value_layer_norm=True), "Pendulum-v1"
     ),
 }
+# These take a minute or two each, and are built from the parts of qr_dqn and sac, which CI checks.
+AKIN = "rainbow", "discrete_sac", "tqc"
 
 
 @pytest.fixture(params=CASES.values(), ids=CASES)
@@ -131,7 +133,10 @@ def test_every_built_in_algorithm_has_a_case():
 
 
 @pytest.mark.tiers(quick=1)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.thorough] * (name in AKIN)) for name in CASES],
+)
 def test_the_contract(name):
     case = CASES[name]
     jaxrl.testing.check_algorithm(**vars(case), strict=True)

@@ -26,6 +26,7 @@ def odds(policy):
     return policy.distribution((), shown).probs
 
 
+@pytest.mark.slow
 def test_with_no_config_codes_are_learned_from_as_floats_are(tmp_path):
     run = jaxrl.train(ppo, env=Codes, out=tmp_path, **QUICK)
     floats = jaxrl.train(ppo, env=functools.partial(Codes, np.float32), **QUICK)
@@ -78,6 +79,7 @@ def test_the_space_decides(high, shape, in_dqn, in_ppo):
     assert (as_read(spec.observation, False).dtype == np.float32) == in_ppo
 
 
+@pytest.mark.slow
 def test_a_run_from_before_acts_as_it_did_and_the_same_call_resumes_it(tmp_path):
     out = shutil.copytree(SAMPLE, tmp_path / "run")
     np.testing.assert_allclose(odds(jaxrl.load(out).policy(explore=True)), SAMPLE_ODDS, rtol=1e-5)
