@@ -44,7 +44,7 @@ def check(python: str, package: str, train_in_full: bool) -> None:
         _run(scripts / "jaxrl", "--help", cwd=folder)
         budget = [] if train_in_full else ["--steps", 1100]
         trained = _run(scripts / "jaxrl", "train", "dqn", "--env=CartPole-v1", *budget, cwd=folder)
-        assert f"after {'50,000' if train_in_full else '1,100'} steps" in trained, trained
+        assert f"after {'100,000' if train_in_full else '1,100'} steps" in trained, trained
         found = _run(scripts / "python", "-I", ROOT / "tools" / "without_extras.py", cwd=folder)
     print(f"{found}. {trained}", flush=True)
 
