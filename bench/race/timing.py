@@ -69,10 +69,10 @@ def _heat(entrant: tuple[str, str]) -> str:
 
 def _run(run: tuple[str, str, str, int]) -> Result | None:
     """Nothing, if most seeds have already missed the limit, which settles the median."""
-    *entrant, seed = run
-    earlier = [timed(*entrant, own) for own in range(seed) if _file(*entrant, own).exists()]
-    missed = sum(math.isinf(result.seconds) for result in earlier)
-    return None if missed > COURSES[run[2]].seeds // 2 else timed(*run)
+    library, name, env, seed = run
+    finished = [own for own in range(seed) if _file(library, name, env, own).exists()]
+    missed = sum(math.isinf(timed(library, name, env, own).seconds) for own in finished)
+    return None if missed > COURSES[env].seeds // 2 else timed(library, name, env, seed)
 
 
 def _file(library: str, name: str, env: str, seed: int) -> pathlib.Path:

@@ -166,7 +166,7 @@ QR_DQN: _Table = {
 }
 
 RAINBOW: _Table = {
-    # With noisy weights in place of ε, half the seeds hover until the time limit and never land.
+    # With noisy weights in place of ε, the lander often hovers until the time limit.
     "LunarLander-v3": (
         300_000,
         {"warmup": 2000, "num_envs": 8},
