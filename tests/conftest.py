@@ -13,7 +13,11 @@ os.environ["MPLBACKEND"] = "agg"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 # Tests spend their time compiling, and not running. XLA's older emitters compile faster still,
 # but without optimisation they round equal kernels apart, and can even give NaN.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Tests compare bits, which a GPU's default kernels need not repeat, and its workers share one GPU.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_gpu_deterministic_ops=true"
+)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs default to TF32.
 jax.devices()  # Fixes the CPU at one device, whatever a test asks of the command.
