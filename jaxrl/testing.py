@@ -14,9 +14,10 @@ import numpy as np
 
 from jaxrl._helpers.checks import check_choice, is_key
 from jaxrl._helpers.programs import Program
-from jaxrl._helpers.trees import take
+from jaxrl._helpers.trees import padded, take
 from jaxrl.data import Episodes
 from jaxrl.data.buffers.timing import when_ready
+from jaxrl.envs import calling
 from jaxrl.envs.registry import resolve
 from jaxrl.experiment.exporting import export
 from jaxrl.experiment.training import train
@@ -238,8 +239,8 @@ def _scanned(case: _Case) -> None:
 def _policy(case: _Case) -> None:
     """The policy must act in the spec, report its own log-probability, and export."""
     state, spec, key = case.state(), case.env.spec, jax.random.key(0)
-    policy, shown = case.algorithm.policy(state, explore=True), case.env.reset(key)[1]
-    shown, keys = as_arrays(shown), jax.random.split(key, 64)
+    policy, shown = case.algorithm.policy(state, explore=True), calling.reset(case.env, key)[1]
+    keys = jax.random.split(key, 64)
     _, action, log_prob = jax.jit(type(policy).act)(policy, policy.initial_memory(), key, shown)
     chex.assert_shape(action, (*spec.agent_shape, *spec.action.shape))
     try:
@@ -266,7 +267,7 @@ def _policy(case: _Case) -> None:
     others = {}
     if jax.tree.leaves(greedy.initial_memory()):
         memory = np.zeros((3, exported.out_avals[-1].shape[1]), np.uint32)
-        others = {"memory": memory, "reward": np.zeros(3, np.float32)}
+        others = {"memory": memory, "reward": np.zeros((3, *spec.reward_shape), np.float32)}
     # Only a certain action can be compared, and only within its episode.
     for step in (take(rows, 0), take(rows, 1)) if np.all(rows.log_prob == 0) else ():
         others |= {"mask": step.mask} if spec.masked else {}
@@ -274,7 +275,8 @@ def _policy(case: _Case) -> None:
         _assert_close(spec.action._packed(action), step.action)
         going = ~(step.terminated | step.truncated)
         for memory in memories:
-            others |= {"memory": memory * going[:, None], "reward": step.reward * going}
+            reward = step.reward * padded(going, step.reward)
+            others |= {"memory": memory * going[:, None], "reward": reward}
 
 
 def _resume(case: _Case) -> None:

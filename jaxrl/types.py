@@ -39,11 +39,17 @@ class TimeStep(struct.PyTreeNode):
 
     Attributes:
         observation: A pytree that follows `spec.observation`.
-        reward: The reward for the step that led here; 0 after a reset.
+        reward: The reward for the step that led here; 0 after a reset. With `spec.agent_rewards`,
+            one for each agent.
         terminated: The episode reached a real end, after which nothing more can be earned.
         truncated: The episode was cut short, as by a time limit.
         mask: Which actions are legal next, if `spec.masked`.
         extras: Any further arrays, which are passed on to `Transition.extras`.
+        active: With `spec.agent_rewards`, which agents act next; by default all. An agent that
+            has left can earn nothing more, as if it had terminated.
+        agent_truncated: Which agents left at this step only because their own time ran out, so
+            that their targets still bootstrap; by default none.
+        global_state: A pytree that follows `spec.global_state`, if there is one.
     """
 
     observation: PyTree
@@ -52,6 +58,9 @@ class TimeStep(struct.PyTreeNode):
     truncated: Any = False
     mask: Any = None
     extras: PyTree = None
+    active: Any = None
+    agent_truncated: Any = None
+    global_state: PyTree = None
 
 
 class Transition(struct.PyTreeNode, kw_only=True):
@@ -71,6 +80,12 @@ class Transition(struct.PyTreeNode, kw_only=True):
         discount: Replaces the config's discount for this row, as for an n-step window.
         weight: Multiplies this row's loss.
         extras: Any further arrays.
+        memory: What a recurrent policy remembered before it saw `observation`.
+        active: With `spec.agent_rewards`, the agents that acted. The others carry no loss.
+        next_active: Those that act next.
+        agent_truncated: Those that left at this step because their own time ran out.
+        global_state: The env's global state at `observation`.
+        next_global_state: That at `next_observation`.
     """
 
     observation: PyTree
@@ -85,10 +100,21 @@ class Transition(struct.PyTreeNode, kw_only=True):
     discount: Any = None
     weight: Any = None
     extras: PyTree = None
+    memory: PyTree = None
+    active: Any = None
+    next_active: Any = None
+    agent_truncated: Any = None
+    global_state: PyTree = None
+    next_global_state: PyTree = None
 
 
 def link(
-    before: TimeStep, action: Any, log_prob: Any, after: TimeStep, extras: PyTree = None
+    before: TimeStep,
+    action: Any,
+    log_prob: Any,
+    after: TimeStep,
+    extras: PyTree = None,
+    memory: PyTree = None,
 ) -> Transition:
     """The transition that an action made, from what the env showed before and after it."""
     return Transition(
@@ -102,6 +128,12 @@ def link(
         next_mask=after.mask,
         log_prob=log_prob,
         extras=after.extras if extras is None else extras,
+        memory=memory,
+        active=before.active,
+        next_active=after.active,
+        agent_truncated=after.agent_truncated,
+        global_state=before.global_state,
+        next_global_state=after.global_state,
     )
 
 
@@ -129,6 +161,10 @@ class Policy(struct.PyTreeNode):
     def initial_memory(self) -> PyTree:
         """The memory with which each episode starts."""
         return ()
+
+    def _recorded(self, memory: PyTree) -> PyTree:
+        """The part of its memory that an update needs, which loops put in `Transition.memory`."""
+        return None
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
         """The distribution from which `act` draws."""

@@ -112,7 +112,7 @@ def test_likelihood_entropy_and_cloning_are_pytorchs(is_masked):
     arrays = jnp.asarray(outputs), mask if is_masked else None
     found = MIXED._likelihood(*arrays, log_std, action)
     np.testing.assert_allclose(found[0], chosen + turned.sum(1), rtol=1e-5)
-    np.testing.assert_allclose(found[1], entropy.mean(), rtol=1e-5)
+    np.testing.assert_allclose(found[1], entropy, rtol=1e-5)
     acting = MIXED._distribution(*arrays, log_std, 1.0, squash=False)
     np.testing.assert_allclose(acting.log_prob(action), found[0], rtol=1e-5)
     squared = np.square(np.tanh(outputs[:, 12:]) - (turn - 1) / 3).mean(axis=1)

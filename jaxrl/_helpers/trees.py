@@ -19,6 +19,11 @@ def stack(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
 
 
+def padded(x: Any, like: Any) -> Any:
+    """An array with axes of length 1 added at its end, until it has as many as `like`."""
+    return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
+
+
 def byte_count(tree: Any) -> int:
     """The size of some arrays, or of arrays of some shapes."""
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))

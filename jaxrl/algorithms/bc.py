@@ -3,7 +3,8 @@
     loss = mean ℓ(π(sₜ₋ₖ₊₁, …, sₜ), aₜ)
 
 ℓ is the squared error, or the cross-entropy for discrete actions, summed over an action's parts.
-With `top_fraction` it is %BC.
+With `top_fraction` it is %BC. With `memory`, π reads the whole episode so far through a recurrent
+cell, and batches are whole episodes.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,20 +17,23 @@ from flax import linen as nn
 from flax import struct
 
 from jaxrl._helpers import draws
-from jaxrl.algorithms.parts import actions, common, networks, optimizing, supervised
+from jaxrl.algorithms.parts import actions, common, memory, networks, optimizing, supervised
 from jaxrl.algorithms.parts.actions import action_size, check_clonable, temperature_of
 from jaxrl.algorithms.parts.batches import check_windows
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import Normalizer, blank
+from jaxrl.algorithms.parts.observations import Normalizer, blank, normalized
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.data import Episodes, Window, WindowSampler
 from jaxrl.data.episodes import check_episodes
+from jaxrl.data.sampling.samplers import EpisodeSampler
 from jaxrl.networks.dropout import Dropout, drop
 from jaxrl.networks.mlp import torch_init
 from jaxrl.settings import Settings, setting
 from jaxrl.types import Distribution, Metrics, Policy, PyTree, Sampler, Spec, TimeStep
 
 __all__ = ["Config", "State", "init", "loss", "policy", "prepare", "sampler", "update"]
+
+_LEAST_EPISODES = 8
 
 
 class Config(Settings, kw_only=True):
@@ -52,11 +56,21 @@ class Config(Settings, kw_only=True):
     compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     encoder: nn.Module | None = common.encoder()
-    batch_size: int = common.batch_size(256, doc="Windows per update.")
+    batch_size: int = common.batch_size(
+        256,
+        doc="Windows per update. With `memory`, as many episodes as hold this many steps, but at "
+        "least 8.",
+    )
     top_fraction: float = common.top_fraction(1.0)
     anchor: Literal["start", "end"] = common.anchor("end")
     replacement: bool = common.replacement(True)
+    memory: Literal["gru", "lstm"] | nn.RNNCellBase | None = common.memory(None)
+    memory_size: int = common.memory_size(64)
     overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("loss")
+
+    def validate(self) -> None:
+        if self.memory is not None and self.context > 1:
+            raise ValueError("context must be 1 with memory, which reads the whole episode so far")
 
 
 class State(struct.PyTreeNode):
@@ -84,15 +98,20 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     encoder_key, network_key, key = jax.random.split(key, 3)
     state = State(
         config=config,
-        params=supervised.init_encoder(encoder_key, spec, config),
+        params=None,
         optimizer_state=None,
         normalizer=Normalizer.neutral(spec, config.divide_bytes),
         updates=jnp.int32(0),
         key=key,
         spec=spec,
     )
-    features = supervised.features(state, state.params, blank(spec, 1, config.context))
-    params = state.params | _network(state).init(network_key, features, None)["params"]
+    if config.memory is None:
+        params = supervised.init_encoder(encoder_key, spec, config)
+        features = supervised.features(state, params, blank(spec, 1, config.context))
+    else:
+        params = {"memory": _memory(state, {}).init(encoder_key)}
+        features = jnp.zeros((1, *memory.outputs(config).shape), jnp.float32)
+    params |= _network(state).init(network_key, features, None)["params"]
     optimizer_state = optimizing.first_state(config, params)
     return state.replace(params=params, optimizer_state=optimizer_state)
 
@@ -105,8 +124,12 @@ def prepare(state: State, data: Episodes) -> State:
 def sampler(config: Config, data: Episodes) -> Sampler:
     """Returns the windows that it learns from."""
     check_episodes("data", data)
+    data = data.top(config.top_fraction)
+    if config.memory is not None:
+        episodes = max(-(-config.batch_size * len(data) // data.steps), _LEAST_EPISODES)
+        return EpisodeSampler(data, episodes, replacement=config.replacement)
     return WindowSampler(
-        data.top(config.top_fraction),
+        data,
         config.batch_size,
         config.context,
         anchor=config.anchor,
@@ -121,19 +144,27 @@ def loss(
     """Returns the loss of `params` on a batch, and its metrics. Dropout is off without a key."""
     config, space = state.config, state.spec.action
     batch = supervised.cleaned(space, check_windows(state.spec, batch))
-    rows, context = batch.valid.shape
-    if context != config.context:
-        raise ValueError(f"batch has windows of {context} steps, but context is {config.context}")
+    rows, steps = batch.valid.shape
+    if config.memory is None and steps != config.context:
+        raise ValueError(f"batch has windows of {steps} steps, but context is {config.context}")
     noise = encoder_key = None
     if dropout_key is not None:
-        noise = Dropout(draws.bits(dropout_key, (rows,)), config.dropout)
+        count = rows if config.memory is None else rows * steps
+        noise = Dropout(draws.bits(dropout_key, (count,)), config.dropout)
         encoder_key = jax.random.key(noise.seeds[0])
 
-    features = supervised.features(state, params, batch.observation, encoder_key)
+    if config.memory is None:
+        features = supervised.features(state, params, batch.observation, encoder_key)
+        cloned, counted = jax.tree.map(lambda x: x[:, -1], (batch.mask, batch.action)), None
+    else:  # The padding comes first, and leaves the memory fresh.
+        inputs = normalized(state, batch.observation)
+        features = _memory(state, params).unroll(None, inputs, ~batch.valid, encoder_key)
+        features, counted, *cloned = jax.tree.map(
+            lambda x: jax.lax.collapse(x, 0, 2), (features, batch.valid, batch.mask, batch.action)
+        )
     outputs: Any = _network(state).apply({"params": params}, features, noise)
-    mask = None if batch.mask is None else batch.mask[:, -1]
-    losses, errors = space._cloning(outputs, mask, batch.action[:, -1])
-    return losses.mean(), {"loss": losses.mean(), "action_error": errors.mean()}
+    mean, error = (x.mean(where=counted) for x in space._cloning(outputs, *cloned))
+    return mean, {"loss": mean, "action_error": error}
 
 
 def update(state: State, batch: Window) -> tuple[State, Metrics]:
@@ -150,8 +181,10 @@ def update(state: State, batch: Window) -> tuple[State, Metrics]:
 
 def policy(state: State, *, explore: bool = False, temperature: Any = 1.0) -> Policy:
     """Returns the policy. With `explore`, it samples discrete actions at that temperature."""
-    acting = state.replace(optimizer_state=None)
-    return _Cloned(acting, temperature_of(explore, temperature))
+    cloned = _Cloned(state.replace(optimizer_state=None), temperature_of(explore, temperature))
+    if state.config.memory is None:
+        return cloned
+    return memory.Remembering(_memory(state, state.params), cloned, state.normalizer, state.spec)
 
 
 class _Network(nn.Module):
@@ -177,8 +210,16 @@ def _network(state: State) -> _Network:
     return _Network(config.hidden, outputs, networks.compute_dtype(config))
 
 
+def _memory(state: State, params: PyTree) -> memory.Memory:
+    encoder = supervised.encoder_of(state.spec, state.config)
+    return memory.of(state.config, state.spec, params.get("memory"), encoder)
+
+
 class _Cloned(Policy):
-    """Its memory is the features of the last K − 1 observations, padded as in training."""
+    """Its memory is the features of the last K − 1 observations, padded as in training.
+
+    Under a config with `memory`, it is shown the cell's output in place of an observation.
+    """
 
     state: State
     temperature: jax.Array | None
@@ -205,8 +246,10 @@ class _Cloned(Policy):
         return memory, action, distribution.log_prob(action)
 
     def _look(self, memory: PyTree, timestep: TimeStep) -> tuple[PyTree, Distribution]:
-        state = self.state
-        window = supervised.features(state, state.params, timestep.observation)[None]
+        state, seen = self.state, timestep.observation
+        if state.config.memory is None:
+            seen = supervised.features(state, state.params, seen)
+        window = seen[None]
         if state.config.context > 1:
             window = jnp.concatenate([memory, window])
             memory = window[1:]

@@ -4,7 +4,8 @@
     y    = r + γ · (1 − terminated) · Q̄(s′, a*)
     loss = mean ℓ(Q(s, a), y)
 
-Q̄ is the target network, and no gradient of the loss flows through y.
+Q̄ is the target network, and no gradient of the loss flows through y. With `mixer="vdn"`, Q and Q̄
+are sums over a team's agents.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import optax
 from flax import linen as nn
 
-from jaxrl.algorithms.parts import common, networks, off_policy, q_learning
+from jaxrl.algorithms.parts import common, networks, off_policy, q_learning, teams
 from jaxrl.algorithms.parts.batches import mean_loss, per_row
 from jaxrl.algorithms.parts.initializing import initializer
 from jaxrl.algorithms.parts.observations import with_feature_types
@@ -23,7 +24,6 @@ from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.targets import move_target_if_due, td_target
 from jaxrl.networks import MLP, Dueling
 from jaxrl.networks.feature_types import FeatureTypes
-from jaxrl.networks.function import Function
 from jaxrl.settings import Settings, setting
 from jaxrl.spaces.distributions import best, pick
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
@@ -78,6 +78,8 @@ class Config(Settings, kw_only=True):
     hindsight_share: float = common.hindsight_share(0.8)
     goal_reward: Callable[..., Any] | None = common.goal_reward(None)
     goal_terminated: Callable[..., Any] | None = common.goal_terminated(None)
+    agent_weights: Literal["shared", "with_id", "separate"] = common.agent_weights("shared")
+    mixer: Literal["vdn"] | None = common.mixer(None)
     overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("loss")
 
     def validate(self) -> None:
@@ -103,7 +105,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def q_values(state: State, observation: PyTree) -> jax.Array:
     """Returns Q(s, ·) for raw observations with any leading axes, with dropout off."""
-    return _q(state.config, state.spec, state.params, state.features)(observation)
+    return jnp.asarray(_q(state.config, state.spec, state.params, state.features)(observation))
 
 
 @replaceable
@@ -115,16 +117,21 @@ def loss(
     `state` supplies the settings and the target network. Dropout is off unless it has a key.
     """
     config, batch = state.config, q_learning.read(state, batch)
-    q = _q(config, state.spec, params, state.features)
+    q, target_q = (_q(config, state.spec, x, state.features) for x in (params, state.target_params))
+    mixed = teams.Mixed.of(config, state.spec, batch)
 
-    next_values = q.replace(params=state.target_params)(batch.next_observation)
+    next_values = target_q(batch.next_observation)
     chooser = q(batch.next_observation) if config.double else next_values
-    target = td_target(batch, config.discount, pick(next_values, best(chooser, batch.next_mask)))
+    next_value = mixed.next_value(pick(next_values, best(chooser, batch.next_mask)))
+    target = td_target(mixed.batch, config.discount, next_value)
 
-    value = pick(q(batch.observation, dropout_key), batch.action)
-    losses = off_policy.losses(config.loss, value, target)
-    mean, error = mean_loss(batch, losses), per_row(jnp.abs(value - target))
-    return mean, {"loss": mean, "q_value": value.mean(), "priority": error}
+    value, active = (
+        mixed.value(pick(q(batch.observation, dropout_key), batch.action)),
+        mixed.batch.active,
+    )
+    mean = mean_loss(mixed.batch, off_policy.losses(config.loss, value, target))
+    error = per_row(jnp.abs(value - target), active)
+    return mean, {"loss": mean, "q_value": teams.mean(value, active), "priority": error}
 
 
 def update(state: State, batch: Transition) -> tuple[State, Metrics]:
@@ -161,6 +168,7 @@ sampler = off_policy.sampler
 prepare = with_feature_types
 
 
-def _q(config: Config, spec: Spec, params: PyTree, types: FeatureTypes | None = None) -> Function:
+def _q(config: Config, spec: Spec, params: PyTree, types: FeatureTypes | None = None) -> Any:
     default, outputs = Dueling if config.dueling else MLP, q_learning.actions("dqn", spec).n
-    return networks.network(config, "network", params, spec.observation, outputs, default, types)
+    q = networks.network(config, "network", params, spec.observation, outputs, default, types)
+    return teams.for_agents(config, spec, q)

@@ -9,9 +9,11 @@ so that a time limit stops the sum but still bootstraps. Then it goes through th
 times, in shuffled minibatches, with ρ = π(a|s) / π_old(a|s) and Â standardised in each:
 
     loss = −min(ρ · Â, clip(ρ, 1 ± ε) · Â) + c₁ · (V(s) − V_old(s) − A)² − c₂ · entropy
+
+With `memory`, minibatches are whole sequences of steps. In a team each agent has its own ρ and A:
+that is IPPO (de Witt et al., 2020), or with `global_critic` MAPPO (Yu et al., 2022).
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -22,7 +24,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms.parts import actor_value, actors, common, on_policy, optimizing
+from jaxrl.algorithms.parts import actor_value, actors, common, memory, on_policy, optimizing, teams
 from jaxrl.algorithms.parts.batches import check_shape
 from jaxrl.algorithms.parts.initializing import initializer
 from jaxrl.algorithms.parts.observations import Normalizer, normalized
@@ -101,19 +103,32 @@ class Config(Settings, kw_only=True):
         "From normalised observations to a vector. With this, `share_encoder` or `convolutions`, "
         "`actor` and `value` are given the encoder's vector."
     )
+    memory: Literal["gru", "lstm"] | nn.RNNCellBase | None = common.memory(None)
+    memory_size: int = common.memory_size(64)
+    sequence_steps: int | None = common.sequence_steps(None)
+    agent_weights: Literal["shared", "with_id", "separate"] = common.agent_weights("shared")
+    global_critic: bool = setting(
+        False,
+        "Whether the value also sees the env's global state, or else every agent's observation.",
+        static=True,
+    )
     overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("advantages", "loss")
+
+    def validate(self) -> None:
+        on_policy.check_sequences(self)
 
 
 class State(struct.PyTreeNode):
     """All that the next update needs.
 
     Attributes:
-        params: The `actor` and the `value` network, or one that is `shared`; and for
-            continuous actions `log_std`.
+        params: The `actor` and the `value` network, or one that is `shared`; any `memory`; and
+            for continuous actions `log_std`.
         normalizer: The observations' statistics, over all batches so far.
         reward_square: The mean square of the discounted sums of rewards, over all batches so far.
         updates: Updates made. It stops at 2³¹ − 1.
         key: The source of the next update's minibatches and dropout.
+        global_normalizer: The global state's statistics, if the value sees one.
     """
 
     config: Config
@@ -124,6 +139,7 @@ class State(struct.PyTreeNode):
     updates: jax.Array
     key: jax.Array
     spec: Spec = struct.field(pytree_node=False)
+    global_normalizer: Normalizer | None = None
 
     @property
     def reward_scale(self) -> jax.Array:
@@ -145,17 +161,21 @@ class Rows(NamedTuple):
 class Minibatch(Transition, kw_only=True):
     """What `update` hands the loss: a Transition of raw steps, with more fields.
 
+    With a memory its leading axes are (sequence, step), and `memory` is each sequence's first.
+
     Attributes:
         inputs: The normalised observations.
         next_inputs: The normalised next observations.
         advantage: A, before it is standardised.
         target: V_old + A.
+        global_inputs: What a global critic sees besides, normalised.
     """
 
     inputs: PyTree
     next_inputs: PyTree
     advantage: jax.Array
     target: jax.Array
+    global_inputs: PyTree = None
 
 
 @initializer
@@ -167,10 +187,17 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
             "a jaxrl.MultiDiscrete"
         )
     spec.action._check_bounded("ppo's actions")
+    has_state = config.global_critic and spec.global_state is not None
+    if config.global_critic and not has_state and spec.num_agents is None:
+        raise ValueError("global_critic needs a team, or an env whose spec has a global_state")
     key, actor_key, value_key = jax.random.split(key, 3)
     params = actor_value.init(config, spec, actor_key, value_key)
     if size := spec.action._spread_size:
-        params["log_std"] = jnp.full(size, jnp.log(config.initial_std))
+        agents = spec.agent_shape if teams.are_separate(config) else ()
+        params["log_std"] = jnp.full((*agents, size), jnp.log(config.initial_std))
+    of_state = (
+        Normalizer.neutral(teams.global_spec(spec), config.divide_bytes) if has_state else None
+    )
     return State(
         config=config,
         params=params,
@@ -180,15 +207,14 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         updates=jnp.int32(0),
         key=key,
         spec=spec,
+        global_normalizer=of_state,
     )
 
 
 @replaceable
 def advantages(state: State, batch: Transition) -> tuple[jax.Array, jax.Array]:
     """Returns A and V(s) for each row of a batch, in units of `state.reward_scale`."""
-    config, network = state.config, actor_value.value(state.config, state.spec, state.params)
-    value = network(_inputs(state, batch.observation))[..., 0]
-    next_value = network(_inputs(state, batch.next_observation))[..., 0]
+    config, (value, next_value) = state.config, _values(state, batch)
     reward = batch.reward / state.reward_scale
     if config.clip_rewards is not None:
         reward = jnp.clip(reward, -config.clip_rewards, config.clip_rewards)
@@ -203,25 +229,33 @@ def loss(
 ) -> tuple[jax.Array, Metrics]:
     """Returns the loss of `params` on a minibatch, and its metrics. Dropout needs a key."""
     config, spec = state.config, state.spec
-    outputs, value = actor_value.both(config, spec, params, rows.inputs, dropout_key)
+    inputs, active = rows.inputs, getattr(rows, "active", None)
+    if config.memory is not None:
+        inputs, dropout_key = memory.replayed(_memory(state, params), rows, dropout_key)
+    global_inputs = getattr(rows, "global_inputs", None)
+    outputs, value = actor_value.both(config, spec, params, inputs, global_inputs, dropout_key)
     log_std = params.get("log_std")
-    log_prob, entropy = spec.action._likelihood(outputs, rows.mask, log_std, rows.action)
+    log_prob, entropies = spec.action._likelihood(outputs, rows.mask, log_std, rows.action)
 
+    mean = functools.partial(teams.mean, active=active)
     advantage, log_ratio = rows.advantage, log_prob - rows.log_prob
+    if active is not None:  # Whatever the others' rows hold, it must not overflow.
+        log_ratio = jnp.where(active, log_ratio, 0)
     if config.normalize_advantages and advantage.size > 1:
-        advantage = (advantage - advantage.mean()) / (advantage.std(ddof=1) + 1e-8)
+        spread = jnp.sqrt(teams.variance(advantage, active, ddof=1))
+        advantage = (advantage - mean(advantage)) / (spread + 1e-8)
     ratio = jnp.exp(log_ratio)
     clipped = jnp.clip(ratio, 1 - config.clip_range, 1 + config.clip_range)
-    actor_loss = -jnp.minimum(ratio * advantage, clipped * advantage).mean()
-    value_loss = optax.squared_error(value, rows.target).mean()
+    actor_loss = -mean(jnp.minimum(ratio * advantage, clipped * advantage))
+    value_loss, entropy = mean(optax.squared_error(value, rows.target)), mean(entropies)
     total = actor_loss + config.value_weight * value_loss - config.entropy_weight * entropy
     return total, {
         "loss": total,
         "actor_loss": actor_loss,
         "value_loss": value_loss,
         "entropy": entropy,
-        "approx_kl": jnp.mean(ratio - 1 - log_ratio),
-        "clipped_share": jnp.mean(ratio != clipped, dtype=jnp.float32),
+        "approx_kl": mean(ratio - 1 - log_ratio),
+        "clipped_share": mean((ratio != clipped).astype(jnp.float32)),
     }
 
 
@@ -233,7 +267,7 @@ def update(
     Args:
         state: The state to go on from.
         batch: `rollout_steps` steps of every env, the oldest first, with the acting `log_prob`.
-        orders: A permutation of the rows for each epoch, in place of the state's own.
+        orders: A permutation of the rows or sequences for each epoch, in place of the state's own.
 
     Metrics: the means over those steps of `loss`, `actor_loss`, `value_loss`, `entropy`,
     `approx_kl` and `clipped_share`; and the values' `explained_variance` before them. With
@@ -245,35 +279,49 @@ def update(
         square = (1 - share) * state.reward_square + share * _reward_square(config, batch)
         state = state.replace(reward_square=square)
     advantage, value = uncut(config, advantages)(state, batch)
-    if config.normalize_observations:  # Only now, since V was learned with the old statistics.
-        state = state.replace(normalizer=state.normalizer.toward(state.spec, batch, share))
-    target = advantage + value
+    # The statistics move only now, since V was learned with the old ones. With a memory they move
+    # last of all, so that replaying a sequence gives what the policy computed.
+    if config.memory is None:
+        state = _with_statistics(state, batch, share)
+    target, inputs = advantage + value, _inputs(state, batch.observation)
     rows = Minibatch(
-        **{field.name: getattr(batch, field.name) for field in dataclasses.fields(Transition)},
-        inputs=_inputs(state, batch.observation),
+        **on_policy.fields(batch),
+        inputs=inputs,
         next_inputs=_inputs(state, batch.next_observation),
         advantage=advantage,
         target=target,
+        global_inputs=_global_inputs(state, inputs, batch.global_state),
     )
     limit = config.target_kl
     until = None if limit is None else lambda metrics: metrics["approx_kl"] > 1.5 * limit
     state, metrics = on_policy.learn(state, loss, rows, orders, until)
-    explained = jnp.where(target.var() > 0, 1 - advantage.var() / target.var(), jnp.nan)
-    return state, metrics | {"explained_variance": explained}
+    if config.memory is not None:
+        state = _with_statistics(state, batch, share)
+    missed, whole = (teams.variance(x, batch.active) for x in (advantage, target))
+    return state, metrics | {
+        "explained_variance": jnp.where(whole > 0, 1 - missed / whole, jnp.nan)
+    }
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the policy that takes the likeliest action, or with `explore` one that samples."""
-    actor = actor_value.actor(state.config, state.spec, state.params)
-    log_std, normalizer = state.params.get("log_std"), _normalizer(state)
-    return actors.ActorPolicy(actor, log_std, normalizer, state.spec, explore, squash=False)
+    config, spec, normalizer = state.config, state.spec, _normalizer(state)
+    actor, log_std = actor_value.actor(config, spec, state.params), state.params.get("log_std")
+    if config.memory is None:
+        return actors.ActorPolicy(actor, log_std, normalizer, spec, explore, squash=False)
+    head = actors.ActorPolicy(actor, log_std, None, spec, explore, squash=False)
+    return memory.Remembering(_memory(state, state.params), head, normalizer, spec)
 
 
 buffer = on_policy.buffer
 
 
 def _checked(state: State, batch: Any) -> Transition:
-    checked = on_policy.checked("ppo", state, batch, ["log_prob"] + ["mask"] * state.spec.masked)
+    needs = ["log_prob"] + ["mask"] * state.spec.masked
+    needs += ["global_state", "next_global_state"] * (state.global_normalizer is not None)
+    checked = on_policy.checked("ppo", state, batch, needs)
+    if state.config.memory is not None:
+        memory.check_recorded(_memory(state, state.params), checked)
     count = len(checked.reward)
     check_shape("batch.log_prob", checked.log_prob, (count, *state.spec.agent_shape))
     return checked.replace(extras=checked.extras if _has_rows(checked.extras, count) else None)
@@ -286,9 +334,41 @@ def _has_rows(extras: PyTree, count: int) -> bool:
 def _reward_square(config: Config, batch: Transition) -> jax.Array:
     """The mean square of the discounted sums of each episode's rewards so far in the batch."""
     steps = config.rollout_steps
-    before = jnp.roll(carried(batch, config.discount), len(batch.reward) // steps)
+    before = jnp.roll(carried(batch, config.discount), len(batch.reward) // steps, axis=0)
     sums = running_sums(batch.reward.astype(jnp.float32), before, steps, reverse=False)
-    return jnp.mean(sums**2)
+    return teams.mean(sums**2, batch.active)
+
+
+def _values(state: State, batch: Transition) -> tuple[jax.Array, jax.Array]:
+    """V(s) and V(s′)."""
+    inputs = [_inputs(state, x) for x in (batch.observation, batch.next_observation)]
+    states = batch.global_state, batch.next_global_state
+    besides = [_global_inputs(state, *pair) for pair in zip(inputs, states, strict=True)]
+    if state.config.memory is not None:
+        inputs = memory.now_and_next(_memory(state, state.params), batch, *inputs)
+    value = functools.partial(actor_value.value, state.config, state.spec, state.params)
+    return value(inputs[0], besides[0]), value(inputs[1], besides[1])
+
+
+def _memory(state: State, params: PyTree) -> memory.Memory:
+    return actor_value.memory_of(state.config, state.spec, params)
+
+
+def _with_statistics(state: State, batch: Transition, share: jax.Array) -> State:
+    if not state.config.normalize_observations:
+        return state
+    if (of_state := state.global_normalizer) is not None:
+        as_seen = batch.replace(observation=batch.global_state, active=None)
+        of_state = of_state.toward(teams.global_spec(state.spec), as_seen, share)
+    normalizer = state.normalizer.toward(state.spec, batch, share)
+    return state.replace(normalizer=normalizer, global_normalizer=of_state)
+
+
+def _global_inputs(state: State, inputs: PyTree, global_state: PyTree) -> PyTree:
+    if state.global_normalizer is None:
+        return inputs if state.config.global_critic else None
+    spec = teams.global_spec(state.spec)
+    return _inputs(state.replace(spec=spec, normalizer=state.global_normalizer), global_state)
 
 
 def _normalizer(state: State) -> Normalizer:

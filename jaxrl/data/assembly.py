@@ -65,6 +65,19 @@ def assemble(
     return Steps.of(rows, ends, final_observation), np.diff(ends, prepend=-1)
 
 
+def with_team_reward(rows: Transition) -> Transition:
+    """Episodes have one reward for each step. What else a team's env gave joins the extras."""
+    names = "active", "agent_truncated", "global_state"
+    more = {name: value for name in names if (value := getattr(rows, name)) is not None}
+    if rows.active is not None and np.ndim(rows.reward) == 2:
+        more["agent_reward"] = rows.reward
+        rows = rows.replace(reward=np.mean(rows.reward, axis=1))
+    if not more:
+        return rows
+    own = {} if rows.extras is None else rows.extras
+    return rows.replace(extras=more | (own if isinstance(own, dict) else {"extras": own}))
+
+
 def may_miss(spec: Spec | None) -> bool:
     """Whether observations may hold NaN, as a table's features may."""
     return spec is not None and isinstance(spec.observation, Features)

@@ -341,7 +341,7 @@ class Episodes:
                 unless they were kept for these bounds before.
         """
         check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
-        spec = recoding.adopted(self.spec, spec_of(env))
+        spec = recoding.adopted(self.spec, spec_of(env)._for_data())
         kept = out_of_bounds == "keep" or (self._kept and spec.action == self.spec.action)
         origin = origin_of(env) or (self._origin if spec == self.spec else None)
         data = self._moved(spec)._replace(_inferred=False, _kept=kept, _origin=origin)
@@ -426,6 +426,8 @@ def build(
     """`Episodes.from_arrays`, for arrays that need no copy, and a spec known to be theirs."""
     if spec is not None:
         check_spec(spec)
+        spec = spec._for_data()
+    rows = assembly.with_team_reward(rows)
     steps, lengths = assembly.assemble(rows, lengths, final_observation, spec, copy=copy)
     undecided = np.full(len(lengths), rows.terminated is None)
     if rows.terminated is None and rows.truncated is not None:

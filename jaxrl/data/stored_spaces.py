@@ -10,14 +10,28 @@ def describe(spec: Spec) -> dict[str, Any]:
     """The stored form of a spec."""
     observation, action = described(spec.observation), described(spec.action)
     stored = {"observation": observation, "action": action, "masked": spec.masked}
-    return stored if spec.num_agents is None else stored | {"num_agents": spec.num_agents}
+    others = {
+        "num_agents": spec.num_agents,
+        "agent_rewards": spec.agent_rewards,
+        "agent_names": spec.agent_names and list(spec.agent_names),
+        "global_state": spec.global_state and described(spec.global_state),
+    }
+    return stored | {name: value for name, value in others.items() if value}
 
 
 def rebuild(stored: Any) -> Spec:
     """The inverse of `describe`."""
     try:
         observation, action = _rebuild(stored["observation"]), _rebuild(stored["action"])
-        return Spec(observation, action, stored.get("num_agents"), stored["masked"])
+        return Spec(
+            observation,
+            action,
+            stored.get("num_agents"),
+            stored["masked"],
+            agent_rewards=stored.get("agent_rewards", False),
+            agent_names=stored.get("agent_names"),
+            global_state=_rebuild(stored["global_state"]) if "global_state" in stored else None,
+        )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"the stored spaces are damaged: {error!r}") from None
 

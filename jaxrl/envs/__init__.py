@@ -2,13 +2,15 @@
 
 from jaxrl.envs.classic.acrobot import Acrobot
 from jaxrl.envs.classic.bit_flipping import BitFlipping
-from jaxrl.envs.classic.cartpole import CartPole
+from jaxrl.envs.classic.cartpole import CartPole, CartPoleNoVelocity
+from jaxrl.envs.classic.cue import Cue
 from jaxrl.envs.classic.mountain_car import MountainCar, MountainCarContinuous
 from jaxrl.envs.classic.offloading import CongestedOffloading, Offloading
 from jaxrl.envs.classic.pendulum import Pendulum
 from jaxrl.envs.env_checker import check_env
 from jaxrl.envs.gymnax_adapter import from_gymnax
 from jaxrl.envs.host.opening import spec_of
+from jaxrl.envs.jaxmarl_adapter import from_jaxmarl
 from jaxrl.envs.registry import make
 from jaxrl.envs.reset_pool import pool_resets
 from jaxrl.envs.time_limit import TimeLimit
@@ -17,7 +19,9 @@ __all__ = [
     "Acrobot",
     "BitFlipping",
     "CartPole",
+    "CartPoleNoVelocity",
     "CongestedOffloading",
+    "Cue",
     "MountainCar",
     "MountainCarContinuous",
     "Offloading",
@@ -25,6 +29,7 @@ __all__ = [
     "TimeLimit",
     "check_env",
     "from_gymnax",
+    "from_jaxmarl",
     "make",
     "pool_resets",
     "spec_of",

@@ -46,27 +46,49 @@ def _conform(spec: Spec, result: Any, source: str) -> tuple[PyTree, TimeStep]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
         raise TypeError(f"{source} must return (state, TimeStep), got {jax.tree.structure(result)}")
     state, shown = result
-    check_structure(f"{source}'s observation", shown.observation, spec.observation)
     if spec.masked != (shown.mask is not None):
         given = "no mask" if spec.masked else "a mask"
         raise ValueError(f"{source} gives {given}, but spec.masked is {spec.masked}")
-
-    def conform_observation(path: Any, x: Any, space: Space) -> jax.Array:
-        name = f"{source}'s observation{jax.tree_util.keystr(path)}"
-        return _in_space(name, x, space, spec.agent_shape)
 
     mask = shown.mask
     if spec.masked:
         mask = mask if spec.agent_shape else spec.action._flat_mask(mask)
         mask = _array(f"{source}'s mask", mask, (*spec.agent_shape, spec.action._mask_size), bool)
+    reward = shown.reward
+    if source == "env.reset" and not jnp.ndim(reward):
+        reward = jnp.broadcast_to(reward, spec.reward_shape)
     return as_arrays(state), TimeStep(
-        jax.tree.map_with_path(conform_observation, shown.observation, spec.observation),
-        _array(f"{source}'s reward", shown.reward, (), jnp.float32),
+        _in_spaces(
+            f"{source}'s observation", shown.observation, spec.observation, spec.agent_shape
+        ),
+        _array(f"{source}'s reward", reward, spec.reward_shape, jnp.float32),
         _array(f"{source}'s terminated", shown.terminated, (), bool),
         _array(f"{source}'s truncated", shown.truncated, (), bool),
         mask,
         as_arrays(shown.extras),
+        _agent_flags(spec, f"{source}'s active", shown.active, default=True),
+        _agent_flags(spec, f"{source}'s agent_truncated", shown.agent_truncated, default=False),
+        _in_spaces(f"{source}'s global_state", shown.global_state, spec.global_state, ()),
     )
+
+
+def _in_spaces(name: str, values: PyTree, spaces: PyTree, agents: tuple[int, ...]) -> PyTree:
+    check_structure(name, values, spaces)
+    return jax.tree.map_with_path(
+        lambda path, x, space: _in_space(name + jax.tree_util.keystr(path), x, space, agents),
+        values,
+        spaces,
+    )
+
+
+def _agent_flags(spec: Spec, name: str, flags: Any, *, default: bool) -> jax.Array | None:
+    if not spec.agent_rewards:
+        if flags is not None:
+            raise ValueError(f"{name} needs a spec with agent_rewards=True")
+        return None
+    flags = jnp.full(spec.agent_shape, default) if flags is None else flags
+    checked: jax.Array = _array(name, flags, spec.agent_shape, bool)
+    return checked
 
 
 def _types(tree: PyTree) -> PyTree:

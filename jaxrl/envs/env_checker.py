@@ -111,7 +111,9 @@ def _check_values(spec: Spec, state: PyTree, shown: TimeStep, source: str) -> No
             name = f"observation{jax.tree_util.keystr(path)}"
             raise ValueError(f"{source} gave {x[~inside][0]} in {name}, which is outside {space}")
     if shown.mask is not None:
-        playable = (spec.action._allowed(shown.mask) == shown.mask).reshape(_COPIES, -1).all(axis=1)
+        is_open = (spec.action._allowed(shown.mask) == shown.mask).all(axis=-1)
+        is_open = is_open if shown.active is None else is_open | ~shown.active
+        playable = is_open.reshape(_COPIES, -1).all(axis=1)
         if not (playable | shown.terminated | shown.truncated).all():
             raise ValueError(f"{source} gave a mask that allows no action, but its episode goes on")
 

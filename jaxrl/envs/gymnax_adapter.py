@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl._helpers.extras import need
 from jaxrl.envs.registry import is_gymnax
 from jaxrl.settings import Settings, static
-from jaxrl.types import Box, Discrete, PyTree, Spec, TimeStep
+from jaxrl.types import Box, Discrete, MultiDiscrete, PyTree, Spec, TimeStep
 
 
 class Gymnax(Settings):
@@ -62,27 +62,30 @@ def from_gymnax(env: Any, params: PyTree = None, **changes: Any) -> Gymnax:
             "env is from an old gymnax, which cannot tell a time limit from a termination "
             "and drops an episode's last observation; install 'gymnax>=1.1'"
         )
-    action = _space("action_space", env.action_space(params))
+    action = space_of("action_space", env.action_space(params))
     if not isinstance(action, Box | Discrete):
         raise TypeError(f"env.action_space must be a Box or Discrete, got {action}")
     # Some envs declare another dtype than they give.
     given = jax.eval_shape(lambda: env.reset(jax.random.key(0), params)[0])
     observation = jax.tree.map(
         lambda s, x: Box(s.low, s.high, s.shape, x.dtype) if isinstance(s, Box) else s,
-        _space("observation_space", env.observation_space(params)),
+        space_of("observation_space", env.observation_space(params)),
         given,
     )
     return Gymnax(env, params, Spec(observation, action))
 
 
-def _space(name: str, space: Any) -> PyTree:
+def space_of(name: str, space: Any) -> PyTree:
+    """Converts a space of gymnax's, or of JaxMARL's."""
     inner = getattr(space, "spaces", None)
     if isinstance(inner, dict):
-        return {key: _space(f"{name}[{key!r}]", part) for key, part in inner.items()}
+        return {key: space_of(f"{name}[{key!r}]", part) for key, part in inner.items()}
     if inner is not None:
-        return tuple(_space(f"{name}[{i}]", part) for i, part in enumerate(inner))
+        return tuple(space_of(f"{name}[{i}]", part) for i, part in enumerate(inner))
     if hasattr(space, "n"):
         return Discrete(int(space.n))
+    if hasattr(space, "num_categories"):
+        return MultiDiscrete(np.asarray(space.num_categories))
     if hasattr(space, "low"):
         shape = tuple(np.atleast_1d(space.shape).astype(int))
         return Box(space.low, space.high, shape, jax.dtypes.canonicalize_dtype(space.dtype))

@@ -1,6 +1,7 @@
 """Envs by id."""
 
 import dataclasses
+import types
 from typing import Any, Literal
 
 import jax
@@ -9,7 +10,8 @@ import numpy as np
 from jaxrl._helpers.checks import check_choice
 from jaxrl.envs.classic.acrobot import Acrobot
 from jaxrl.envs.classic.bit_flipping import BitFlipping
-from jaxrl.envs.classic.cartpole import CartPole
+from jaxrl.envs.classic.cartpole import CartPole, CartPoleNoVelocity
+from jaxrl.envs.classic.cue import Cue
 from jaxrl.envs.classic.mountain_car import MountainCar, MountainCarContinuous
 from jaxrl.envs.classic.offloading import CongestedOffloading, Offloading
 from jaxrl.envs.classic.pendulum import Pendulum
@@ -30,7 +32,9 @@ BUILT_IN: dict[str, tuple[Any, int]] = {
     "MountainCarContinuous-v0": (MountainCarContinuous, 999),
     "Pendulum-v1": (Pendulum, 200),
     "jaxrl/BitFlipping-v0": (BitFlipping, 20),
+    "jaxrl/CartPoleNoVelocity-v0": (CartPoleNoVelocity, 500),
     "jaxrl/CongestedOffloading-v0": (CongestedOffloading, 19),
+    "jaxrl/Cue-v0": (Cue, 100_000),
     "jaxrl/Offloading-v0": (Offloading, 19),
 }
 # By the prefix of their ids: other libraries' compiled envs, and the size of their pool of resets.
@@ -120,6 +124,11 @@ def is_gymnax(env: Any) -> bool:
     return hasattr(env, "default_params") and callable(getattr(env, "action_space", None))
 
 
+def is_jaxmarl(env: Any) -> bool:
+    """Whether an env has JaxMARL's interface."""
+    return hasattr(env, "step_env") and hasattr(env, "agents")
+
+
 def resolve(env: Env | str) -> Env:
     """Builds an env from its id, and refuses anything that is not a functional env."""
     if isinstance(env, str) and is_built_in(env):
@@ -128,6 +137,10 @@ def resolve(env: Env | str) -> Env:
         resolve(env.env)
     if is_gymnax(env):
         raise TypeError("env is a gymnax env; pass jaxrl.envs.from_gymnax(env)")
+    if is_jaxmarl(env):
+        raise TypeError("env is a JaxMARL env; pass jaxrl.envs.from_jaxmarl(env)")
+    if isinstance(env, types.ModuleType) and hasattr(env, "parallel_env"):
+        raise TypeError(f"env is the module {env.__name__}; pass its parallel_env")
     if isinstance(env, str) or not has_spec(env) or isinstance(env, type):
         raise TypeError(
             "env must be a built-in id, or a functional env with a jaxrl `spec`, `reset(key)` "

@@ -56,14 +56,14 @@ def export(
         observation: PyTree, seed: Any, mask: Any = None, memory: Any = None, reward: Any = None
     ) -> tuple[PyTree, ...]:
         never = jnp.zeros(jax.tree.leaves(observation)[0].shape[0], bool)
-        reward = never.astype(jnp.float32) if reward is None else reward
+        reward = jnp.zeros((*never.shape, *spec.reward_shape)) if reward is None else reward
         shown = TimeStep(observation, reward, never, never, mask)
         keys = jax.random.split(jax.random.key(seed), never.shape)
         if not has_memory:
-            _, action, log_prob = acting.act(spec, policy, first, keys, shown, never)
+            _, (action, log_prob, _) = acting.act(spec, policy, first, keys, shown, never)
             return spec.action._unpacked(action), log_prob
         held, is_first = jax.vmap(lambda row: _unpacked(row, first))(memory), memory[:, 0] == 0
-        held, action, log_prob = acting.act(spec, policy, held, keys, shown, is_first)
+        held, (action, log_prob, _) = acting.act(spec, policy, held, keys, shown, is_first)
         return spec.action._unpacked(action), log_prob, jax.vmap(_packed)(held)
 
     (batch,) = jax.export.symbolic_shape("batch")
@@ -76,7 +76,7 @@ def export(
         others["mask"] = rows(bool, *agents, spec.action._mask_size)
     if has_memory:
         others["memory"] = rows(jnp.uint32, *jax.eval_shape(_packed, first).shape)
-        others["reward"] = rows(jnp.float32)
+        others["reward"] = rows(jnp.float32, *spec.reward_shape)
     observation = jax.tree.map(lambda s: rows(s.dtype, *agents, *s.shape), spec.observation)
     seed = jax.ShapeDtypeStruct((), jnp.int32)
     exported = jax.export.export(jax.jit(act), platforms=platforms)(observation, seed, **others)

@@ -1,6 +1,6 @@
 """A policy for a hand-written Python loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jaxrl._helpers.checks import key_or_default
 from jaxrl._helpers.trees import take
 from jaxrl.envs.host import arrays
 from jaxrl.envs.host.reading import observed_mask
+from jaxrl.envs.host.teams import TeamReader, is_team
 from jaxrl.loops.policies import as_policy
 from jaxrl.types import Policy, PyTree, Spec, TimeStep
 
@@ -31,12 +32,19 @@ class Actor:
     Args:
         policy: A Policy, or a JAX function from an observation to an action.
         key: The source of all randomness; by default `jax.random.key(0)`.
+        env: A PettingZoo parallel env. Observations, masks and actions are then dicts by agent, and
+            there is an action for each of `env.agents`.
     """
 
     def __init__(
-        self, policy: Policy | Callable[[PyTree], Any], *, key: jax.Array | None = None
+        self,
+        policy: Policy | Callable[[PyTree], Any],
+        *,
+        key: jax.Array | None = None,
+        env: Any = None,
     ) -> None:
-        self._policy = as_policy(policy)
+        self._policy, self._env = as_policy(policy), env
+        self._team = None if env is None else _reader(env, self._policy)
         self._key, self._alert = key_or_default(key), Alerts()
         self.reset()
 
@@ -54,14 +62,22 @@ class Actor:
                 "reward is needed by this policy after an episode's first step: call "
                 "act(observation, reward), or act.reset() if a new episode has started"
             )
+        if self._team is not None:
+            if not isinstance(observation, Mapping) or not isinstance(mask, Mapping | None):
+                raise TypeError("with env, observation and mask must be dicts by agent")
+            chosen = self._choose(self._team.shown(observation, mask or {}))
+            return self._team.actions([self._env], chosen[None])[0]
         observation, mask = self._read(observation, mask)
-        timestep = TimeStep(observation, np.float32(0 if reward is None else reward), mask=mask)
-        self._memory, self._key, action = _act(self._policy, self._memory, self._key, timestep)
-        self._is_first = False
-        chosen = jax.tree.map(np.array, action)
+        earned = np.float32(0 if reward is None else reward)
+        chosen = self._choose(TimeStep(observation, earned, mask=mask))
         if isinstance(spec := getattr(self._policy, "spec", None), Spec):
             chosen = spec.action._unpacked(spec.action._packed(chosen))
         return jax.tree.map(lambda x: x[()], chosen)
+
+    def _choose(self, timestep: TimeStep) -> Any:
+        self._memory, self._key, action = _act(self._policy, self._memory, self._key, timestep)
+        self._is_first = False
+        return jax.tree.map(np.array, action)
 
     def _read(self, observation: PyTree, mask: Any) -> tuple[PyTree, Any]:
         """Reads an observation and its mask as training does."""
@@ -71,6 +87,8 @@ class Actor:
             mask = np.asarray(spec.action._flat_mask(mask) if spec and is_for_one else mask, bool)
         if not isinstance(spec, Spec):
             return jax.tree.map(_as_array, observation, is_leaf=_is_numbers), mask
+        if isinstance(observation, Mapping) and set(observation) & set(spec.agent_names or ()):
+            raise TypeError("for observations by agent, give the env: Actor(policy, env=env)")
         observation = take(arrays.read("observation", spec.observation, [observation], None), 0)
         if spec.masked and mask is None:
             mask = observed_mask(spec, observation)
@@ -79,6 +97,17 @@ class Actor:
         elif mask is not None and mask.shape[-1:] != (count := spec.action._mask_size,):
             raise ValueError(f"mask has shape {mask.shape}, but there are {count} actions")
         return observation, mask
+
+
+def _reader(env: Any, policy: Policy) -> TeamReader:
+    if not is_team(env):
+        raise TypeError(f"env must be a PettingZoo parallel env, got {env!r}; others need none")
+    reader = TeamReader(env)
+    if isinstance(spec := getattr(policy, "spec", None), Spec):
+        reader.follow(spec)
+        if reader.spec._for_data() != spec._for_data():
+            raise ValueError(f"policy is for {spec._for_data()}, but env has {reader.spec}")
+    return reader
 
 
 def _is_numbers(value: Any) -> bool:

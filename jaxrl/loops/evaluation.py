@@ -30,16 +30,18 @@ class Evaluation(struct.PyTreeNode):
     """The outcome of each episode.
 
     Attributes:
-        returns: Undiscounted sums of rewards.
+        returns: Undiscounted sums of rewards. A team's is the mean of its agents'.
         lengths: Steps taken.
         terminated: Whether the episode reached a real end, rather than a time limit.
         info: The last step's value of each of `info_keys`, and of `is_success` if the env gives it.
+        agent_returns: Each agent's returns by its name, if agents have rewards of their own.
     """
 
     returns: jax.Array | np.ndarray
     lengths: jax.Array | np.ndarray
     terminated: jax.Array | np.ndarray
     info: dict[str, Any] = struct.field(default_factory=dict)
+    agent_returns: dict[str, Any] = struct.field(default_factory=dict)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """In a notebook, a summary in place of the arrays."""
@@ -103,7 +105,7 @@ def _evaluate(
     num_envs: int,
     info_keys: tuple[str, ...],
 ) -> Evaluation:
-    names = infos.reported_keys(env, info_keys)
+    names, spec = infos.reported_keys(env, info_keys), env.spec
 
     def goes_on(episode: rollouts.Episode) -> jax.Array:
         return ~episode.ended & (episode.length < max_steps)
@@ -122,6 +124,7 @@ def _evaluate(
             lambda now: jax.lax.scan(step, now, length=_CHUNK)[0],
             (first, dict.fromkeys(names, jnp.float32(jnp.nan))),
         )
-        return Evaluation(last.total_reward, last.length, last.timestep.terminated, info)
+        total, of_agents = (f(last.total_reward) for f in (spec._team_reward, spec._by_agent))
+        return Evaluation(total, last.length, last.timestep.terminated, info, of_agents)
 
     return jax.lax.map(play, jnp.arange(episodes), batch_size=num_envs)

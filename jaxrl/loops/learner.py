@@ -21,6 +21,7 @@ from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.types import Buffer, Metrics, Policy, PyTree, Transition
 
 _EPISODE_METRICS = ("episode_return", "episode_length")
+_OF_AGENT = "episode_return_of_"
 _OTHER_NAMES = ("episodes", "updates", "return", "length", "train_loss")
 
 
@@ -179,7 +180,8 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
         return loop.algorithm.update(state, buffer.gather(stored, buffer.draw(stored, key)))
 
     metrics = jax.eval_shape(one_update, state, stored, key)[1]
-    check_info_keys(loop.info_keys, metrics)
+    of_agents = [_OF_AGENT + name for name in loop.env.spec._earners]
+    check_info_keys(loop.info_keys, [*metrics, *of_agents])
     return Carry(
         state=as_arrays(state),
         buffer=stored,
@@ -189,7 +191,7 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
         finished=jnp.int32(0),
         updates=jnp.int32(0),
         update_tally=Tally.empty(scalar_names(metrics)),
-        episode_tally=Tally.empty((*_EPISODE_METRICS, *loop.info_keys)),
+        episode_tally=Tally.empty((*_EPISODE_METRICS, *of_agents, *loop.info_keys)),
         fault=jnp.float32(0),
     )
 
@@ -224,16 +226,19 @@ def absorb(loop: Learner, carry: Carry, rows: Transition, learn: Learn | None, i
     `carry.episodes` must hold each episode's `total_reward` and `length`, with this step counted.
     `info` has the loop's `info_keys`.
     """
-    ended = rows.terminated | rows.truncated
-    finished = {
-        "episode_return": jnp.where(ended, carry.episodes.total_reward, jnp.nan),
-        "episode_length": jnp.where(ended, carry.episodes.length, jnp.nan),
-        **{key: jnp.where(ended, info[key], jnp.nan) for key in loop.info_keys},
+    spec, total = loop.env.spec, carry.episodes.total_reward
+    ended, reward = rows.terminated | rows.truncated, spec._team_reward(rows.reward)
+    figures = {
+        "episode_return": spec._team_reward(total),
+        "episode_length": carry.episodes.length,
+        **{_OF_AGENT + name: own for name, own in spec._by_agent(total).items()},
+        **{key: info[key] for key in loop.info_keys},
     }
+    finished = {name: jnp.where(ended, values, jnp.nan) for name, values in figures.items()}
     # `fault` keeps any reward that is not finite, unless an action from diverged weights earned it.
     is_fair = jnp.isfinite(rows.action).reshape(len(ended), -1).all(axis=1)
     carry = carry.replace(
-        fault=carry.fault + jnp.where(is_fair & ~jnp.isfinite(rows.reward), rows.reward, 0).sum(),
+        fault=carry.fault + jnp.where(is_fair & ~jnp.isfinite(reward), reward, 0).sum(),
         clock=carry.clock + 1,
         buffer=buffer_of(loop, carry.state).add(carry.buffer, rows),
         finished=count(carry.finished, ended.sum(dtype=jnp.int32)),

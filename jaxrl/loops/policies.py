@@ -93,6 +93,9 @@ class WarmingUp(Policy):
     def initial_memory(self) -> PyTree:
         return self.policy.initial_memory()
 
+    def _recorded(self, memory: PyTree) -> PyTree:
+        return self.policy._recorded(memory)
+
     def act(
         self, memory: PyTree, key: jax.Array, timestep: TimeStep
     ) -> tuple[PyTree, jax.Array, jax.Array]:

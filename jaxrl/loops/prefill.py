@@ -22,6 +22,8 @@ def arranged(loop: learner.Learner, config: Any, data: Episodes) -> Transition:
     check_episodes("prefill", data)
     if isinstance(loop.algorithm.buffer(config, loop.env.spec), RecentBuffer):
         raise ValueError("prefill needs a replay buffer, and this config learns without one")
+    if loop.env.spec.agent_rewards or loop.env.spec.global_state is not None:
+        raise ValueError("prefill is for envs with one reward for each step, and no global state")
     try:
         data = data.with_spec(loop.env.spec)._with_masks()
     except ValueError as error:

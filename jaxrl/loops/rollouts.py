@@ -39,7 +39,8 @@ def start(env: Env, policy: Policy, key: jax.Array) -> Episode:
     """Begins an episode in one env."""
     env_state, timestep = calling.reset(env, key)
     memory = as_arrays(policy.initial_memory())
-    return Episode(env_state, timestep.replace(extras=None), memory, jnp.float32(0), jnp.int32(0))
+    total = jnp.zeros(env.spec.reward_shape, jnp.float32)
+    return Episode(env_state, timestep.replace(extras=None), memory, total, jnp.int32(0))
 
 
 def step(
@@ -50,7 +51,8 @@ def step(
     memory, action, log_prob = policy.act(episode.memory, policy_key, before)
     action = calling.action(env.spec, action)
     env_state, after = calling.step(env, env_key, episode.env_state, action)
-    transition = link(before, action, jnp.asarray(log_prob, jnp.float32), after)
+    log_prob, recorded = jnp.asarray(log_prob, jnp.float32), policy._recorded(episode.memory)
+    transition = link(before, action, log_prob, after, memory=recorded)
     # Extras go to the transition alone, so a reset need not invent any.
     shown = after.replace(extras=None)
     total = episode.total_reward + after.reward

@@ -101,7 +101,7 @@ class Space(abc.ABC):
     def _likelihood(
         self, outputs: jax.Array, mask: Any, log_std: Any, action: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """An action's log-probability at temperature 1 with no squashing, and the mean entropy."""
+        """Each row's log-probability at temperature 1 with no squashing, and its entropy."""
 
     @abc.abstractmethod
     def _cloning(

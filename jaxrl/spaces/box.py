@@ -111,7 +111,8 @@ class Box(Space):
         self, outputs: jax.Array, mask: Any, log_std: Any, action: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         normal = self._distribution(outputs, None, log_std, None, squash=False)
-        return normal.log_prob(action), jnp.sum(log_std + math.log(2 * math.pi * math.e) / 2)
+        entropy = jnp.sum(log_std + math.log(2 * math.pi * math.e) / 2, axis=-1)
+        return normal.log_prob(action), jnp.broadcast_to(entropy, outputs.shape[:-1])
 
     def _cloning(
         self, outputs: jax.Array, mask: Any, action: jax.Array

@@ -87,7 +87,7 @@ class Discrete(Space):
         self, outputs: jax.Array, mask: Any, log_std: Any, action: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         log_probs = jax.nn.log_softmax(self._logits(outputs, mask))
-        entropy = -jnp.sum(jnp.exp(log_probs) * log_probs, axis=-1).mean()
+        entropy = -jnp.sum(jnp.exp(log_probs) * log_probs, axis=-1)
         return pick(log_probs, action - self.start), entropy
 
     def _cloning(
@@ -199,7 +199,7 @@ class MultiDiscrete(Space):
     ) -> tuple[jax.Array, jax.Array]:
         rows, legal = self._rows(outputs), self._legal(outputs.shape[:-1], mask)
         log_probs, entropy = self._row._likelihood(rows, legal, None, self._index(action))
-        return log_probs.sum(axis=-1), entropy * self.counts.size
+        return log_probs.sum(axis=-1), entropy.sum(axis=-1)
 
     def _cloning(
         self, outputs: jax.Array, mask: Any, action: jax.Array

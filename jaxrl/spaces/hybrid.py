@@ -152,7 +152,7 @@ class Hybrid(Space):
     ) -> tuple[jax.Array, jax.Array]:
         pairs = zip(self._shares(outputs, mask, log_std), self._values(action), strict=True)
         log_probs, entropies = zip(*(p._likelihood(*own, x) for (p, *own), x in pairs), strict=True)
-        return jnp.stack(log_probs).sum(axis=0), jnp.stack(entropies).sum()
+        return jnp.stack(log_probs).sum(axis=0), jnp.stack(entropies).sum(axis=0)
 
     def _cloning(
         self, outputs: jax.Array, mask: Any, action: jax.Array

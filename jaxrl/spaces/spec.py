@@ -22,21 +22,28 @@ class Spec:
         observation: A space, or a pytree of spaces such as a dict.
         action: The action space.
         num_agents: If set, observations, actions and masks have a leading axis of this size,
-            and the spaces describe one agent. Reward and flags stay per env.
+            and the spaces describe one agent. `terminated` and `truncated` are the whole team's.
         masked: Whether the env says which discrete actions are legal at each step.
+        agent_rewards: Whether rewards have the agent axis too, and agents may leave or join in
+            mid-episode. If not, the team earns one reward.
+        agent_names: What results call the agents; by default "agent_0", "agent_1" and so on.
+        global_state: The spaces of what a critic may see in training and no policy does, if the
+            env gives that. It has no agent axis.
     """
 
     observation: Any
     action: Box | Discrete | MultiDiscrete | Hybrid
     num_agents: int | None = None
     masked: bool = False
+    _: dataclasses.KW_ONLY
+    agent_rewards: bool = False
+    agent_names: tuple[str, ...] | None = None
+    global_state: Any = None
 
     def __post_init__(self) -> None:
-        for space in jax.tree.leaves(self.observation) or [self.observation]:
-            if not isinstance(space, Box | Discrete | MultiDiscrete):
-                raise TypeError(
-                    f"observation must be a jaxrl Box or Discrete or MultiDiscrete, got {space!r}"
-                )
+        _check_spaces("observation", self.observation)
+        if self.global_state is not None:
+            _check_spaces("global_state", self.global_state)
         if not isinstance(self.action, Space):
             raise TypeError(
                 f"action must be a jaxrl Box or Discrete or MultiDiscrete, or a Hybrid of those, "
@@ -44,19 +51,66 @@ class Spec:
             )
         if self.num_agents is not None:
             check_size("num_agents", self.num_agents)
+        elif self.agent_rewards:
+            raise ValueError("agent_rewards needs num_agents")
+        if (names := self.agent_names) is not None:
+            is_list = isinstance(names, tuple | list) and all(isinstance(x, str) for x in names)
+            if not is_list or not len(names) == len(set(names)) == self.num_agents:
+                raise ValueError(
+                    f"agent_names must be a different string for each agent, got {names!r} where "
+                    f"num_agents is {self.num_agents}"
+                )
+            vars(self)["agent_names"] = tuple(names)
         if self.masked and not self.action._mask_size:
             raise ValueError(
                 f"masked needs Discrete actions, or some with discrete parts, got {self.action}"
             )
 
     def __hash__(self) -> int:
-        spaces, structure = jax.tree.flatten(self.observation)
+        spaces, structure = jax.tree.flatten((self.observation, self.global_state))
         return hash((*spaces, structure, self.action, self.num_agents, self.masked))
+
+    def __repr__(self) -> str:
+        """The keyword-only fields show where they are set."""
+        fields = (f for f in dataclasses.fields(self) if not f.kw_only or getattr(self, f.name))
+        return f"Spec({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in fields)})"
 
     @property
     def agent_shape(self) -> tuple[int, ...]:
         """The agent axis, or no axis."""
         return () if self.num_agents is None else (self.num_agents,)
+
+    @property
+    def reward_shape(self) -> tuple[int, ...]:
+        """The shape of one step's reward."""
+        return self.agent_shape if self.agent_rewards else ()
+
+    @property
+    def _earners(self) -> tuple[str, ...]:
+        """The names of the agents that have returns of their own."""
+        if not self.agent_rewards:
+            return ()
+        return self.agent_names or tuple(f"agent_{i}" for i in range(*self.agent_shape))
+
+    def _team_reward(self, reward: Any) -> Any:
+        """The team's reward or return, which is the mean of its agents'."""
+        return reward.mean(axis=-1) if self.agent_rewards else reward
+
+    def _by_agent(self, reward: Any) -> dict[str, Any]:
+        """Each agent's own reward or return, by its name."""
+        return {name: reward[..., i] for i, name in enumerate(self._earners)}
+
+    def _for_data(self) -> "Spec":
+        """The spec of Episodes from such an env, whose reward is the team's."""
+        return Spec(self.observation, self.action, self.num_agents, self.masked)
+
+
+def _check_spaces(name: str, spaces: Any) -> None:
+    for space in jax.tree.leaves(spaces) or [spaces]:
+        if not isinstance(space, Box | Discrete | MultiDiscrete):
+            raise TypeError(
+                f"{name} must be a jaxrl Box or Discrete or MultiDiscrete, got {space!r}"
+            )
 
 
 def check_spec(spec: Any) -> None:

@@ -1,4 +1,4 @@
-"""An actor and a value network, which may share an encoder."""
+"""An actor and a value network, which may share an encoder or a memory."""
 
 import functools
 from typing import Any
@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from jaxrl.algorithms.parts import networks
+from jaxrl.algorithms.parts import memory, networks, teams
 from jaxrl.algorithms.parts.actions import action_size
 from jaxrl.algorithms.parts.observations import input_spaces
 from jaxrl.networks import calling
-from jaxrl.networks.cnn import CNN, Encoder
+from jaxrl.networks.cnn import CNN, Encoder, has_image
 from jaxrl.networks.function import Function
 from jaxrl.networks.mlp import OrthogonalMLP
 from jaxrl.types import PyTree, Spec
@@ -35,58 +35,119 @@ class _Headed(nn.Module):
 
 
 def init(config: Any, spec: Spec, actor_key: jax.Array, value_key: jax.Array) -> dict[str, PyTree]:
-    """The first weights: of `actor` and `value`, or of the one `shared` network."""
-    if config.share_encoder:
-        return {"shared": _headed(config, spec, None, actor=True, value=True).init(actor_key)}
-    return {
+    """The first weights: of `actor`, `value` and any `memory`, or of the one `shared` network."""
+    if _is_shared(config):
+        return {"shared": _shared(config, spec, None).init(actor_key)}
+    params = {}
+    if config.memory is not None:
+        actor_key, memory_key = jax.random.split(actor_key)
+        params["memory"] = memory_of(config, spec, {}).init(memory_key)
+    return params | {
         "actor": actor(config, spec, {}).init(actor_key),
-        "value": value(config, spec, {}).init(value_key),
+        "value": _value(config, spec, {}).init(value_key),
     }
 
 
-def actor(config: Any, spec: Spec, params: dict[str, PyTree]) -> Function:
-    """From normalised observations to the parameters of the actions' distribution."""
-    weights = params.get("shared", params.get("actor"))
-    if _has_encoder(config):
-        return _headed(config, spec, weights, actor=True, value=False)
-    return networks.actor(config, spec, weights, _ACTOR)
+def memory_of(config: Any, spec: Spec, params: dict[str, PyTree]) -> memory.Memory:
+    """What comes before both networks, if the config has a memory."""
+    is_encoded = _has_encoder(config) or has_image(spec.observation)
+    encoder = (config.encoder or _default_encoder(config)) if is_encoded else None
+    return memory.of(config, spec, params.get("memory"), encoder)
 
 
-def value(config: Any, spec: Spec, params: dict[str, PyTree]) -> Function:
-    """From normalised observations to one value."""
-    weights = params.get("shared", params.get("value"))
-    if _has_encoder(config):
-        return _headed(config, spec, weights, actor=False, value=True)
-    return networks.value(config, spec, weights, _VALUE)
+def actor(config: Any, spec: Spec, params: dict[str, PyTree]) -> Any:
+    """From normalised observations, or a memory's output, to the actions' distribution."""
+    weights, spaces = params.get("shared", params.get("actor")), _spaces(config, spec)
+    if _has_encoder(config) and config.memory is None:
+        function = _headed(config, spec, weights, spaces, actor=True, value=False)
+    else:
+        size = action_size(spec.action)
+        function = networks.network(config, "actor", weights, spaces, size, _ACTOR)
+    return teams.for_agents(config, spec, function, with_id=config.memory is None)
+
+
+def value(
+    config: Any,
+    spec: Spec,
+    params: dict[str, PyTree],
+    inputs: PyTree,
+    global_inputs: PyTree,
+    dropout_key: Any = None,
+) -> jax.Array:
+    """The values of what the actor is given. A global critic also takes `global_inputs`."""
+    if config.global_critic:
+        leaf, space = jax.tree.leaves(inputs)[0], jax.tree.leaves(_spaces(config, spec))[0]
+        leading = leaf.shape[: leaf.ndim - len(space.shape)]
+        inputs = inputs, teams.shown_to_each(_global_spaces(spec), global_inputs, leading, spec)
+    return jnp.asarray(_value(config, spec, params)(inputs, dropout_key)[..., 0])
 
 
 def both(
-    config: Any, spec: Spec, params: dict[str, PyTree], inputs: PyTree, dropout_key: Any
+    config: Any,
+    spec: Spec,
+    params: dict[str, PyTree],
+    inputs: PyTree,
+    global_inputs: PyTree,
+    dropout_key: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """The actor's outputs and the values, from one pass through any encoder that they share."""
-    if config.share_encoder:
-        joined = _headed(config, spec, params["shared"], actor=True, value=True)(
-            inputs, dropout_key
-        )
+    if _is_shared(config):
+        joined = _shared(config, spec, params["shared"])(inputs, dropout_key)
         return joined[..., :-1], joined[..., -1]
     keys = (None, None) if dropout_key is None else jax.random.split(dropout_key)
     outputs = actor(config, spec, params)(inputs, keys[0])
-    return outputs, value(config, spec, params)(inputs, keys[1])[..., 0]
+    return outputs, value(config, spec, params, inputs, global_inputs, keys[1])
+
+
+def _value(config: Any, spec: Spec, params: dict[str, PyTree]) -> Any:
+    weights, spaces = params.get("shared", params.get("value")), _spaces(config, spec)
+    if config.global_critic:
+        spaces = spaces, _global_spaces(spec)
+    if _has_encoder(config) and config.memory is None:
+        function = _headed(config, spec, weights, spaces, actor=False, value=True)
+    else:
+        function = networks.network(config, "value", weights, spaces, 1, _VALUE)
+    return teams.for_agents(config, spec, function, with_id=config.memory is None)
+
+
+def _shared(config: Any, spec: Spec, weights: PyTree) -> Any:
+    function = _headed(config, spec, weights, input_spaces(spec), actor=True, value=True)
+    return teams.for_agents(config, spec, function)
+
+
+def _spaces(config: Any, spec: Spec) -> PyTree:
+    return input_spaces(spec) if config.memory is None else memory.outputs(config)
+
+
+def _global_spaces(spec: Spec) -> PyTree:
+    """Without a global state, all agents' observations stand in for one."""
+    if spec.global_state is not None:
+        return input_spaces(teams.global_spec(spec))
+    return teams.side_by_side(input_spaces(spec), *spec.agent_shape)
+
+
+def _is_shared(config: Any) -> bool:
+    return bool(config.share_encoder and config.memory is None and not config.global_critic)
 
 
 def _has_encoder(config: Any) -> bool:
     return bool(config.share_encoder or config.convolutions or config.encoder is not None)
 
 
-def _headed(config: Any, spec: Spec, weights: PyTree, *, actor: bool, value: bool) -> Function:
+def _default_encoder(config: Any) -> Encoder:
+    dtype = networks.compute_dtype(config)
+    return Encoder(CNN(config.convolutions or CNN.layers, config.encoder_width, dtype, True))
+
+
+def _headed(
+    config: Any, spec: Spec, weights: PyTree, spaces: PyTree, *, actor: bool, value: bool
+) -> Function:
     size, dtype = action_size(spec.action), networks.compute_dtype(config)
-    cnn = CNN(config.convolutions or CNN.layers, config.encoder_width, dtype, orthogonal=True)
+    is_global = value and config.global_critic  # A user's encoder is for one agent's observations.
     module = _Headed(
-        config.encoder or Encoder(cnn),
+        (None if is_global else config.encoder) or _default_encoder(config),
         (config.actor or _ACTOR(config.hidden, size, dtype=dtype)) if actor else None,
         (config.value or _VALUE(config.hidden, 1, dtype=dtype)) if value else None,
     )
     name = "actor" if actor else "value"
-    return networks.function(
-        config, name, module, weights, input_spaces(spec), size * actor + value
-    )
+    return networks.function(config, name, module, weights, spaces, size * actor + value)

@@ -1,5 +1,7 @@
 """An actor on normalised observations: its policy, and the loss by which it clones actions."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,7 +10,6 @@ from jax.scipy.stats import norm
 
 from jaxrl.algorithms.parts import actions
 from jaxrl.algorithms.parts.observations import Normalizer, normalized
-from jaxrl.networks.function import Function
 from jaxrl.spaces.distributions import allowed
 from jaxrl.types import Distribution, Policy, PyTree, Spec, TimeStep, Transition
 
@@ -21,18 +22,20 @@ class ActorPolicy(Policy):
     Attributes:
         actor: A function from inputs to logits, or to continuous actions on the scale of [−1, 1].
         log_std: The spread of continuous actions around that, on the same scale.
+        normalizer: The observations' statistics, or None if it is shown a memory's output.
         squash: Whether continuous actions go through a tanh first.
     """
 
-    actor: Function
+    actor: Callable[[PyTree], jax.Array]
     log_std: jax.Array | None
-    normalizer: Normalizer
+    normalizer: Normalizer | None
     spec: Spec = struct.field(pytree_node=False)
     explore: bool = struct.field(pytree_node=False)
     squash: bool = struct.field(pytree_node=False, default=True)
 
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
-        outputs = self.actor(normalized(self, timestep.observation))
+        seen = timestep.observation
+        outputs = self.actor(seen if self.normalizer is None else normalized(self, seen))
         log_std = self.log_std if self.explore else None
         temperature = actions.temperature_of(self.explore, 1.0)
         found: Distribution = self.spec.action._distribution(

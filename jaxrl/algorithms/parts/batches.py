@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._helpers.trees import padded
+from jaxrl.algorithms.parts import teams
 from jaxrl.data import Window
 from jaxrl.spaces import check_structure
 from jaxrl.types import Spec, Transition
@@ -34,14 +36,22 @@ def check_rows(name: str, spec: Spec, batch: Any, needs: Collection[str]) -> Tra
 
     rows = np.shape(jax.tree.leaves(batch.observation)[0])[:1]
     agents = (*rows, *spec.agent_shape)
-    shapes = dict.fromkeys(["reward", "terminated", "truncated", "discount", "weight"], rows)
+    shapes = dict.fromkeys(["terminated", "truncated", "discount", "weight"], rows)
+    shapes |= dict.fromkeys(["active", "next_active", "agent_truncated"], agents)
+    shapes["reward"] = (*rows, *spec.reward_shape)
     shapes["action"] = (*agents, *spec.action.shape)
     if size := spec.action._mask_size:
         shapes["mask"] = shapes["next_mask"] = (*agents, size)
 
     _check_shapes(name, spec, batch, agents, shapes)
     arrays: Transition = _as_arrays(name, spec, batch)
-    return arrays
+    if not spec.agent_rewards:
+        return arrays.replace(active=None, next_active=None, agent_truncated=None)
+    everyone = jnp.ones(agents, bool)
+    flags = {name: getattr(arrays, name) for name in ("active", "next_active")}
+    return arrays.replace(
+        **{k: everyone if x is None else x.astype(bool) for k, x in flags.items()}
+    )
 
 
 def check_windows(spec: Spec, batch: Any, *, needs: Collection[str] = ()) -> Window:
@@ -64,18 +74,21 @@ def check_windows(spec: Spec, batch: Any, *, needs: Collection[str] = ()) -> Win
 
 
 def mean_loss(batch: Transition, losses: jax.Array) -> jax.Array:
-    """The mean over rows and agents, with each row multiplied by its weight."""
-    return jnp.mean(losses if batch.weight is None else spread(batch.weight, losses) * losses)
+    """The mean over rows and the agents that acted, with each row multiplied by its weight."""
+    weighted = losses if batch.weight is None else spread(batch.weight, losses) * losses
+    return teams.mean(weighted, batch.active)
 
 
-def per_row(values: jax.Array) -> jax.Array:
-    """The mean over any agents."""
+def per_row(values: jax.Array, active: Any = None) -> jax.Array:
+    """The mean over any agents that acted."""
+    if active is not None:
+        return jax.vmap(teams.mean)(values, active)
     return values.reshape(len(values), -1).mean(axis=1)
 
 
 def spread(x: Any, like: jax.Array) -> jax.Array:
     """Gives a row's value an agent axis, if `like` has one."""
-    return jnp.reshape(x, (-1,) + (1,) * (like.ndim - 1))
+    return jnp.asarray(padded(jnp.atleast_1d(x), like))
 
 
 def _check_shapes(

@@ -7,7 +7,8 @@ from typing import Any
 
 from flax import linen as nn
 
-from jaxrl._helpers.checks import check_size, nearest
+from jaxrl._helpers.checks import check_choice, check_size, nearest
+from jaxrl.networks.recurrent import CELLS
 from jaxrl.settings import setting
 
 
@@ -23,6 +24,16 @@ def _check_optimizer(name: str, value: Any) -> None:
 def _check_network(name: str, value: Any) -> None:
     if not isinstance(value, nn.Module):
         raise TypeError(f"{name} must be a flax.linen.Module instance, got {value!r}")
+
+
+def _check_memory(name: str, value: Any) -> None:
+    if isinstance(value, str):
+        check_choice(name, value, CELLS)
+    elif not isinstance(value, nn.Module) or not hasattr(value, "initialize_carry"):
+        raise TypeError(
+            f'{name} must be "gru", "lstm" or a Flax cell, such as flax.linen.GRUCell(64); got '
+            f"{value!r}"
+        )
 
 
 def check_convolutions(name: str, value: Any) -> None:
@@ -175,6 +186,32 @@ convolutions = _shared(
     "every grid that is large enough. Unset, images go through the Nature CNN.",
     static=True,
     check=check_convolutions,
+)
+
+# Memory.
+memory = _shared(
+    'If set, a recurrent cell before the networks: "gru", "lstm", or a Flax cell of your own.',
+    static=True,
+    check=_check_memory,
+)
+memory_size = _shared("The width of that cell, and of the layer before it.", low=1, static=True)
+sequence_steps = _shared(
+    "With `memory`, how many steps a gradient goes back through. By default the whole rollout, or "
+    "as much of it as gives each minibatch a sequence.",
+    low=1,
+    static=True,
+)
+
+# Teams.
+agent_weights = _shared(
+    'A team\'s networks: "shared" by all agents, shared "with_id" so that they can tell who they '
+    'act for, or "separate".',
+    static=True,
+)
+mixer = _shared(
+    "With \"vdn\", the sum of the agents' values is fitted to the team's reward. Unset, each "
+    "agent's is fitted to its own.",
+    static=True,
 )
 
 # Cloning from windows.

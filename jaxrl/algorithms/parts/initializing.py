@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._helpers.checks import check_scalars
+from jaxrl.algorithms.parts import teams
 from jaxrl.settings import as_arrays
 from jaxrl.spaces import Spec, check_spec
 
@@ -33,6 +34,7 @@ def initializer(build: _Init) -> _Init:
             article = "an" if name[0] in "aeiou" else "a"
             raise TypeError(f"config must be {article} {name}.Config, got {config!r}")
         check_spec(spec)
+        teams.check(config, spec)
         check_scalars("config", config)
         return first_state(key, spec, as_arrays(config))
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxrl._helpers.trees import padded
 from jaxrl.algorithms.parts import feature_typing
 from jaxrl.data import Episodes, columns
 from jaxrl.data.episodes import check_episodes
@@ -70,8 +71,9 @@ class Normalizer(struct.PyTreeNode):
             if not _is_scaled(space):
                 return mean, std
             x = x.reshape(-1, *space.shape).astype(jnp.float32)
-            gap = x.mean(axis=0) - mean
-            variance = (1 - share) * (std**2 + share * gap**2) + share * x.var(axis=0)
+            counted = None if batch.active is None else padded(batch.active.ravel(), x)
+            gap = x.mean(axis=0, where=counted) - mean
+            variance = (1 - share) * (std**2 + share * gap**2) + share * x.var(0, where=counted)
             std = jnp.sqrt(jnp.maximum(variance, 1e-8))  # A root has no gradient at 0.
             return mean + share * gap, jnp.maximum(std, 0.01)
 

@@ -1,5 +1,6 @@
 """What algorithms that learn from whole rollouts share: their checks, and their minibatches."""
 
+import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -33,6 +34,23 @@ def checked(name: str, state: Any, batch: Any, needs: Collection[str]) -> Transi
     return rows
 
 
+def check_sequences(config: Any) -> None:
+    """Checks that `sequence_steps` goes with the other settings."""
+    if (steps := config.sequence_steps) is None:
+        return
+    if config.memory is None:
+        raise ValueError('sequence_steps is used only with memory, as in memory="gru"')
+    if config.rollout_steps % steps:
+        raise ValueError(
+            f"sequence_steps must divide rollout_steps = {config.rollout_steps}, got {steps}"
+        )
+
+
+def fields(batch: Transition) -> dict[str, Any]:
+    """A batch's fields by name, for a kind of Transition that has more."""
+    return {field.name: getattr(batch, field.name) for field in dataclasses.fields(Transition)}
+
+
 def learn(
     state: Any,
     loss: Callable[..., Any],
@@ -45,14 +63,17 @@ def learn(
     Args:
         state: The state to go on from.
         loss: A function of the parameters, the state, some rows and a key for dropout.
-        rows: Arrays with one leading axis.
-        orders: A permutation of the rows for each epoch; by default the state's own.
+        rows: Arrays with one leading axis. With a memory they are a Transition, and the loss gets
+            whole sequences of them.
+        orders: A permutation of the rows or sequences for each epoch; by default the state's own.
         until: As for `optimizing.steps`.
 
     Returns:
         The state, and the means of the loss's metrics.
     """
-    config, count = state.config, len(jax.tree.leaves(rows)[0])
+    config = state.config
+    rows = rows if config.memory is None else _in_sequences(config, rows)
+    count = len(jax.tree.leaves(rows)[0])
     key, order_key, dropout_key = jax.random.split(state.key, 3)
     if orders is None:
         orders = shuffles(order_key, config.epochs, count)
@@ -70,3 +91,22 @@ def learn(
     )
     after = after.replace(updates=optax.safe_increment(state.updates), key=key)
     return after, jax.tree.map(jnp.mean, metrics)
+
+
+def _in_sequences(config: Any, rows: Transition) -> Transition:
+    """A rollout with axes (sequence, step), and with only each sequence's first `memory`."""
+    count, steps = len(rows.terminated), config.rollout_steps
+    longest = min(count // config.minibatches, steps)
+    length = config.sequence_steps or next(n for n in range(longest, 0, -1) if steps % n == 0)
+    if length > longest:
+        raise ValueError(
+            f"{count} rows make {count // length} sequences of sequence_steps = {length}, which "
+            f"are fewer than minibatches = {config.minibatches}; lower either, or add envs"
+        )
+
+    def arranged(x: jax.Array) -> jax.Array:
+        by_env = x.reshape(steps, -1, *x.shape[1:]).swapaxes(0, 1)
+        return by_env.reshape(-1, length, *x.shape[1:])
+
+    rows = jax.tree.map(arranged, rows)
+    return rows.replace(memory=jax.tree.map(lambda x: x[:, 0], rows.memory))

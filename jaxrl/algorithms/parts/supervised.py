@@ -24,7 +24,7 @@ from jaxrl.types import Box, PyTree, Spec
 
 def init_encoder(key: jax.Array, spec: Spec, config: Any) -> PyTree:
     """The parameters that `features` needs: `{"encoder": …}`, or none."""
-    if (encoder := _encoder(spec, config)) is None:
+    if (encoder := encoder_of(spec, config)) is None:
         return {}
     return {"encoder": calling.init(encoder, key, blank_inputs(spec))}
 
@@ -33,7 +33,7 @@ def features(
     state: Any, params: PyTree, observation: PyTree, dropout_key: jax.Array | None = None
 ) -> jax.Array:
     """A vector for each raw observation: the encoder's output, or all its normalised entries."""
-    if (encoder := _encoder(state.spec, state.config)) is None:
+    if (encoder := encoder_of(state.spec, state.config)) is None:
         return entries(state, observation)
     inputs, leading = batched(state.spec, observation, state.normalizer)
     outputs = calling.apply(encoder, params["encoder"], inputs, dropout_key=dropout_key)
@@ -63,7 +63,8 @@ def cleaned(space: Space, batch: Window) -> Window:
     return jax.tree.map(lambda x: where(batch.valid, x, 0), batch)
 
 
-def _encoder(spec: Spec, config: Any) -> nn.Module | None:
+def encoder_of(spec: Spec, config: Any) -> nn.Module | None:
+    """The config's encoder; or the default one, if there is an image."""
     default = Encoder(CNN(dtype=networks.compute_dtype(config)))
     return config.encoder or (default if has_image(spec.observation) else None)
 

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from jaxrl._helpers.checks import check_size
-from jaxrl.algorithms.parts import schedules
+from jaxrl.algorithms.parts import schedules, teams
 from jaxrl.algorithms.parts.batches import spread
 from jaxrl.algorithms.parts.overriding import is_built_in
 from jaxrl.types import PyTree, Transition
@@ -50,7 +50,10 @@ def uncut(config: Any, function: Callable[..., Any]) -> Callable[..., Any]:
 def future(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
     """Returns γ · (1 − terminated) · `next_value`. A row's own discount replaces γ."""
     discount = spread(discount if batch.discount is None else batch.discount, next_value)
-    return jnp.where(spread(batch.terminated, next_value), 0, discount * next_value)
+    is_over = spread(batch.terminated, next_value)
+    if batch.next_active is not None:
+        is_over = jnp.logical_or(is_over, ~teams.bootstraps(batch))
+    return jnp.where(is_over, 0, discount * next_value)
 
 
 def lambda_returns(
@@ -82,7 +85,10 @@ def lambda_returns(
     for name in ("reward", "truncated"):
         if getattr(batch, name) is None:
             raise ValueError(f"batch.{name} is missing")
-    if jnp.ndim(batch.reward) != 1 or (rows := len(batch.reward)) % steps:
+    if (
+        jnp.ndim(batch.reward) != 1 + (batch.next_active is not None)
+        or (rows := len(batch.reward)) % steps
+    ):
         raise ValueError(
             f"batch.reward has shape {jnp.shape(batch.reward)}, but a batch has one axis of rows: "
             f"steps = {steps} of each env"
@@ -98,20 +104,25 @@ def returns_of(
 ) -> jax.Array:
     """`lambda_returns` with their gradient, for a batch that has been checked."""
     rows = len(batch.reward)
-    decay = lambda_ * carried(batch, discount) * (jnp.arange(rows) < rows - rows // steps)
+    decay = lambda_ * carried(batch, discount)
+    decay *= spread(jnp.arange(rows) < rows - rows // steps, decay)
     own = bootstrapped(batch, discount, next_value) - spread(decay, next_value) * next_value
     return running_sums(own, decay, steps, reverse=True)
 
 
 def carried(batch: Transition, discount: Any) -> jax.Array:
-    """The discount from each row to its env's next, which is 0 where an episode ends."""
+    """The discount from each row to its env's next, which is 0 where an episode ends.
+
+    If agents may leave, each has its own.
+    """
     discount = discount if batch.discount is None else batch.discount
-    return jnp.where(jnp.logical_or(batch.terminated, batch.truncated), 0, discount)
+    of_team = jnp.where(jnp.logical_or(batch.terminated, batch.truncated), 0, discount)
+    return of_team if batch.next_active is None else of_team[:, None] * batch.next_active
 
 
 def running_sums(x: jax.Array, decay: jax.Array, steps: int, *, reverse: bool) -> jax.Array:
     """xₜ + decayₜ · (the sum that comes next), along each env's steps in a rollout."""
-    pairs = x.reshape(steps, len(x) // steps, -1), decay.reshape(steps, -1, 1)
+    pairs = tuple(own.reshape(steps, len(x) // steps, -1) for own in (x, decay))
 
     def add(total: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         return (pair[0] + pair[1] * total,) * 2

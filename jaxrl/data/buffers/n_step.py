@@ -4,9 +4,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._helpers.checks import check_number, check_size
+from jaxrl._helpers.trees import padded
 from jaxrl.data.buffers.uniform import ReplayBuffer, ReplayState
 from jaxrl.settings import static
 from jaxrl.types import Transition
+
+_OF_THE_LAST_STEP = (
+    *("next_observation", "next_mask", "next_active", "next_global_state"),
+    *("terminated", "truncated", "agent_truncated"),
+)
 
 
 class NStepState(ReplayState):
@@ -69,26 +75,24 @@ class NStepBuffer(ReplayBuffer):
         offsets = jnp.arange(self.n_step, dtype=jnp.int32)[None] * state.num_envs
         slots = (indices[:, None] + offsets) % self.capacity
         rows = super().gather(state, slots.ravel())
-        ended = jnp.logical_or(rows.terminated, rows.truncated).reshape(slots.shape)
+        ended = jnp.logical_or(rows.terminated, rows.truncated)
+        if rows.active is not None:  # A window also ends where an agent leaves or joins.
+            ended |= jnp.any(rows.active != rows.next_active, axis=1)
+        ended = ended.reshape(slots.shape)
         newer_rows = (state.head - 1 - indices[:, None]) % self.capacity
         inside = (offsets <= newer_rows) & (jnp.cumsum(ended, axis=1) - ended == 0)
 
         each = self.discount if rows.discount is None else rows.discount.reshape(slots.shape)
         after = jnp.cumprod(jnp.where(inside, each, 1).astype(jnp.float32), axis=1)
         before = jnp.concatenate([jnp.ones_like(after[:, :1]), after[:, :-1]], axis=1)
-        rewards = jnp.where(inside, before * rows.reward.reshape(slots.shape), 0)
+        rewards = rows.reward.reshape(slots.shape + rows.reward.shape[1:])
+        rewards = jnp.where(padded(inside, rewards), padded(before, rewards) * rewards, 0)
 
         reach = jnp.where(inside, offsets, 0).max(axis=1)
         last = super().gather(state, (indices + reach) % self.capacity)
         first: Transition = super().gather(state, indices)
-        return first.replace(
-            reward=rewards.sum(axis=1),
-            discount=after[:, -1],
-            next_observation=last.next_observation,
-            next_mask=last.next_mask,
-            terminated=last.terminated,
-            truncated=last.truncated,
-        )
+        ending = {name: getattr(last, name) for name in _OF_THE_LAST_STEP}
+        return first.replace(reward=rewards.sum(axis=1), discount=after[:, -1], **ending)
 
     def interrupt(self, state: NStepState) -> ReplayState:  # type: ignore[override]
         """Marks each env's latest step as truncated, so that no window goes on past it."""

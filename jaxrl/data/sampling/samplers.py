@@ -226,7 +226,7 @@ class WindowSampler(_Sampler):
         size: How many steps it draws from.
     """
 
-    _ARRAYS = ("_columns", "_reach", "_steps")
+    _ARRAYS: tuple[str, ...] = ("_columns", "_reach", "_steps")
 
     def __init__(
         self,
@@ -286,3 +286,17 @@ class WindowSampler(_Sampler):
             )
         padded: Window = jax.tree.map(lambda x: where(valid, x, 0), window)
         return padded.replace(action=where(valid, window.action, _PADDED_ACTION), valid=valid)
+
+
+class EpisodeSampler(WindowSampler):
+    """Uniform batches of whole episodes, as Windows that are padded to the longest's length."""
+
+    _ARRAYS = (*WindowSampler._ARRAYS, "_starts")
+
+    def __init__(self, data: Episodes, batch_size: int, *, replacement: bool = True) -> None:
+        super().__init__(data, batch_size, int(data.lengths.max()), replacement=replacement)
+        self.size, self._starts = len(data), data.starts.astype(np.int32)
+
+    def gather(self, indices: Any) -> Window:
+        """The episodes with these numbers."""
+        return super().gather(gather(self._starts, indices))

@@ -60,3 +60,19 @@ class CartPole(Physics, kw_only=True):
         return rendering.classic(
             "CartPole-v1", state, length=self.pole_half_length, x_threshold=self.max_position
         )
+
+
+class CartPoleNoVelocity(CartPole, kw_only=True):
+    """CartPole that shows only the position and the angle, so a policy must remember the last."""
+
+    spec = Spec(Box(-_HIGH[::2], _HIGH[::2]), Discrete(2))
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+        state, shown = super().reset(key)
+        return state, shown.replace(observation=state[::2])
+
+    def step(
+        self, key: jax.Array, state: jax.Array, action: jax.Array
+    ) -> tuple[jax.Array, TimeStep]:
+        state, shown = super().step(key, state, action)
+        return state, shown.replace(observation=state[::2])

@@ -17,6 +17,7 @@ from jaxrl.envs.host.conventions import has_workers
 from jaxrl.envs.host.faults import call_env, raised_by_env
 from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.host.reading import Reader
+from jaxrl.envs.host.teams import TeamReader, is_team
 from jaxrl.types import PyTree, Spec, TimeStep
 
 
@@ -50,7 +51,7 @@ class HostEnvs(abc.ABC):
         info: What reads each step's `info`. By default none does.
     """
 
-    _reader: Reader
+    _reader: Any  # A Reader, or for PettingZoo's envs a TeamReader.
 
     def __init__(self, members: Sequence[Any], num_envs: int, owned: bool) -> None:
         self.members, self.num_envs, self._owned = members, num_envs, owned
@@ -148,12 +149,17 @@ def close_all(envs: Sequence[Any], *, after_error: bool) -> None:
             raise
 
 
+def reader_for(env: Any) -> Reader | TeamReader:
+    """What reads one env."""
+    return TeamReader(env) if is_team(env) else Reader(env)
+
+
 class SingleEnvs(HostEnvs):
     """Plain envs, stepped one after another."""
 
-    def __init__(self, envs: Sequence[Any], reader: Reader | None = None, *, owned: bool) -> None:
+    def __init__(self, envs: Sequence[Any], reader: Any = None, *, owned: bool) -> None:
         super().__init__(envs, len(envs), owned)
-        self._reader, *others = [reader] if reader else map(Reader, envs)
+        self._reader, *others = [reader] if reader else map(reader_for, envs)
         if other := next((r.spec for r in others if r.spec != self._reader.spec), None):
             raise ValueError(
                 f"env made envs with different spaces: {self._reader.spec} and {other}"
@@ -180,10 +186,10 @@ class SingleEnvs(HostEnvs):
         return self._reader.returns_so_far(self.members)
 
     def _step(self, envs: Sequence[Any], actions: NDArray[Any]) -> Outcome:
-        pairs = zip(envs, self._reader.actions(actions), strict=True)
+        pairs = zip(envs, self._reader.actions(envs, actions), strict=True)
         results = [call_env(env.step, action) for env, action in pairs]
         self._reader.check_playable(after := self._reader.step(envs, results))
-        ended, infos = after.terminated | after.truncated, [result[4] for result in results]
+        ended, infos = after.terminated | after.truncated, list(map(self._reader.info, results))
         info = self.info and self.info.read(infos, ended, is_vector=False)
         if not np.count_nonzero(ended):
             return Outcome(after, after, ended, info=info)
@@ -194,6 +200,24 @@ class SingleEnvs(HostEnvs):
         results = [call_env(self.members[i].reset, seed=seed) for i, seed in seeds.items()]
         self._reader.check_playable(shown := self._reader.reset(envs, results))
         return shown
+
+
+class TeamEnvs(SingleEnvs):
+    """PettingZoo's parallel envs, stepped one after another."""
+
+    def follow(self, spec: Spec) -> None:
+        super().follow(spec)
+        self._begun = None  # What it showed may have had a global state.
+
+    def apart(self) -> HostEnvs:
+        """Only training needs the global state."""
+        self._reader.reads_state = False
+        return self
+
+    @functools.cached_property
+    def origin(self) -> tuple[str, Any]:
+        env = self.members[0]
+        return str(getattr(env, "metadata", {}).get("name", type(env).__name__)), None
 
 
 class VectorEnvs(HostEnvs):
@@ -255,7 +279,7 @@ class VectorEnvs(HostEnvs):
         return self._step(actions, going)
 
     def _step(self, actions: NDArray[Any], going: NDArray[np.bool_] | None) -> Outcome:
-        result = call_env(self._env.step, self._reader.actions(actions))
+        result = call_env(self._env.step, self._reader.actions(self.members, actions))
         after = take(self._reader.step(self.members, [result]), 0)
         ended = after.terminated | after.truncated
         if going is not None and ended[going].all() and self._conclude == self._reset_ended:

@@ -9,7 +9,8 @@ from jaxrl.envs import registry
 from jaxrl.envs.host import atari
 from jaxrl.envs.host.conventions import has_workers
 from jaxrl.envs.host.faults import call_env, raised_by_env
-from jaxrl.envs.host.live import HostEnvs, SingleEnvs, VectorEnvs, close_all
+from jaxrl.envs.host.live import HostEnvs, SingleEnvs, TeamEnvs, VectorEnvs, close_all
+from jaxrl.envs.host.teams import is_team
 from jaxrl.types import Spec
 
 
@@ -21,10 +22,11 @@ def is_hosted(env: Any) -> bool:
 
 
 def is_instance(env: Any) -> bool:
-    """Whether this is a live env with gymnasium's interface, single or vector."""
+    """Whether this is a live env with gymnasium's interface, single or vector, or PettingZoo's."""
     parts = ("reset", "step", "observation_space", "action_space")
     has_all = not isinstance(env, type) and all(hasattr(env, part) for part in parts)
-    return has_all and not registry.has_spec(env) and not registry.is_gymnax(env)
+    is_compiled = registry.has_spec, registry.is_gymnax, registry.is_jaxmarl
+    return has_all and not any(test(env) for test in is_compiled)
 
 
 def is_vector(env: Any) -> bool:
@@ -41,8 +43,8 @@ def build(source: Any, **options: Any) -> Any:
     env = call_env(source)
     if not is_instance(env):
         raise TypeError(
-            f"env, as a function, must return a gymnasium env or vector env, got {env!r}; a "
-            "functional env is passed as it is"
+            "env, as a function, must return a gymnasium env or vector env, or a PettingZoo env, "
+            f"got {env!r}; a functional env is passed as it is"
         )
     return env
 
@@ -67,7 +69,7 @@ def open_envs(source: Any, num_envs: int | None = None, like: Spec | None = None
             check_host_envs(num_envs or 1, "num_envs")
             envs.extend(build(source) for _ in range(1, num_envs or 1))
             check_apart(envs, f"num_envs is {num_envs}")
-            opened = SingleEnvs(envs, owned=owned)
+            opened = (TeamEnvs if is_team(envs[0]) else SingleEnvs)(envs, owned=owned)
         if like is not None:
             opened.follow(like)
         return opened
@@ -131,7 +133,8 @@ def _cores(env: Any) -> list[Any]:
 def another(source: Any) -> Any:
     """A source of envs like these that surely step apart from them, or None if there is none.
 
-    Only gymnasium's own classes are copied. A copy of any other might share a pipe or a simulator
+    Only gymnasium's own classes are copied, and PettingZoo envs that are rebuilt from their
+    arguments. A copy of any other might share a pipe or a simulator
     with the original, and one that renders would share its window or its files.
     """
     if not is_instance(source):
@@ -144,7 +147,9 @@ def another(source: Any) -> Any:
         twin = build(source.env_fns[0])
         if {*map(id, _cores(twin))} & {*map(id, _cores(source))}:
             return None
-    elif _is_gymnasiums(source) and source.render_mode is None:
+    elif (_is_gymnasiums(source) or _is_rebuilt(source)) and not getattr(
+        source, "render_mode", None
+    ):
         try:
             twin = copy.deepcopy(source)
         except TypeError:  # It holds what cannot be copied, such as a generator or a file.
@@ -152,6 +157,12 @@ def another(source: Any) -> Any:
     else:
         return None
     return lambda: twin
+
+
+def _is_rebuilt(env: Any) -> bool:
+    from gymnasium.utils import EzPickle
+
+    return is_team(env) and isinstance(getattr(env, "unwrapped", None), EzPickle)
 
 
 def _is_gymnasiums(env: Any) -> bool:

@@ -119,11 +119,7 @@ class Reader:
         ends = arrays.array("the env's terminated", terminated, self._leading, bool)
         observation = self.observations(observations, self._leading, ends)
         reward = arrays.array("the env's reward", rewards, self._leading, np.float32)
-        if not math.isfinite(sum(reward.ravel().tolist())):
-            raise ValueError(
-                f"the env's reward is {reward[~np.isfinite(reward)][0]}, but must be a finite "
-                f"float32; {_MEND}"
-            )
+        check_reward(reward)
         cuts = arrays.array("the env's truncated", truncated, self._leading, bool)
         if self._masks_asked and self.spec.masked:
             infos = tuple(map(_with_mask, infos, envs, ends))
@@ -134,12 +130,7 @@ class Reader:
     ) -> PyTree:
         """Reads observations, by default the last ones of single envs."""
         found = arrays.read("the env's observation", self.spec.observation, values, leading)
-        for leaf in jax.tree.leaves(found):
-            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
-                message = _NOT_FINITE.format(leaf[~np.isfinite(leaf)][0])
-                if self.insists_on_finite and not np.isfinite(leaf[~np.bool_(is_last)]).all():
-                    raise ValueError(f"{message}; {_MEND}")
-                self.alert("observation", message)
+        check_finite(self, found, is_last)
         return found
 
     def returns(self, infos: Sequence[Any], ended: NDArray[np.bool_]) -> NDArray[np.float32]:
@@ -213,12 +204,35 @@ class Reader:
             )
         self.spec, self.knows_masks = dataclasses.replace(self.spec, masked=masked), True
 
-    def actions(self, actions: NDArray[Any]) -> Any:
+    def info(self, result: Any) -> Any:
+        """The `info` in what one env's `step` returned."""
+        return result[4]
+
+    def actions(self, envs: Sequence[Any], actions: NDArray[Any]) -> Any:
         """Actions, along a leading axis, as the envs expect them."""
         space = self.spec.action
         if self._leading:
             return translating.as_given(self._given_actions, space._unpacked(actions))
         return [translating.as_given(self._given_actions, space._unpacked(x)) for x in actions]
+
+
+def check_reward(reward: NDArray[np.float32]) -> None:
+    """Refuses rewards that are not all finite."""
+    if not math.isfinite(sum(reward.ravel().tolist())):
+        raise ValueError(
+            f"the env's reward is {reward[~np.isfinite(reward)][0]}, but must be a finite "
+            f"float32; {_MEND}"
+        )
+
+
+def check_finite(reader: Any, observations: PyTree, is_last: Any) -> None:
+    """Warns of an observation that is not finite; or refuses one to act on, if a reader insists."""
+    for leaf in jax.tree.leaves(observations):
+        if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+            message = _NOT_FINITE.format(leaf[~np.isfinite(leaf)][0])
+            if reader.insists_on_finite and not np.isfinite(leaf[~np.bool_(is_last)]).all():
+                raise ValueError(f"{message}; {_MEND}")
+            reader.alert("observation", message)
 
 
 def observed_mask(spec: Spec, observation: PyTree) -> Any:

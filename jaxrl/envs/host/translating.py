@@ -9,7 +9,7 @@ from jaxrl.types import Box, Discrete, Hybrid, MultiDiscrete, PyTree, Spec
 
 def spec_of(observation: Any, action: Any, owner: str) -> Spec:
     """Converts gymnasium's spaces. An error puts `owner` before their names."""
-    spaces = _observation_space(f"{owner}observation_space", observation)
+    spaces = observation_space(f"{owner}observation_space", observation)
     return Spec(spaces, action_space(f"{owner}action_space", action))
 
 
@@ -78,14 +78,15 @@ def parts_of(space: Any) -> dict[Any, Any]:
     return dict(space) if isinstance(space, spaces.Dict) else {}
 
 
-def _observation_space(name: str, space: Any) -> PyTree:
+def observation_space(name: str, space: Any) -> PyTree:
+    """Converts gymnasium's space of observations."""
     from gymnasium import spaces
 
     if isinstance(space, spaces.Dict) and space.spaces and not is_text(space):
         kept = {key: part for key, part in space.items() if not is_text(part)}
-        return {key: _observation_space(f"{name}[{key!r}]", part) for key, part in kept.items()}
+        return {key: observation_space(f"{name}[{key!r}]", part) for key, part in kept.items()}
     if isinstance(space, spaces.Tuple) and space.spaces:
-        return tuple(_observation_space(f"{name}[{i}]", s) for i, s in enumerate(space))
+        return tuple(observation_space(f"{name}[{i}]", s) for i, s in enumerate(space))
     if isinstance(space, spaces.Discrete):
         return Discrete(int(space.n), int(space.start))
     if isinstance(space, spaces.MultiDiscrete):

@@ -64,9 +64,10 @@ def learned(state: Any, template: Any, members: Members) -> dict[str, Any]:
 
 
 def _spaces(state: Any) -> Any:
-    """A state's spec, less whether there are masks, which change no weights."""
+    """A state's spec, less its masks and its global state, which a run may or may not read."""
     spec = getattr(state, "spec", None)
-    return dataclasses.replace(spec, masked=False) if isinstance(spec, Spec) else spec
+    is_spec = isinstance(spec, Spec)
+    return dataclasses.replace(spec, masked=False, global_state=None) if is_spec else spec
 
 
 def adopt(fresh: Any, arrays: dict[str, Any]) -> Any:

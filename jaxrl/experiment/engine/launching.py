@@ -206,9 +206,9 @@ def _check_best(best: Best, runners: Runners, plan: Plan) -> None:
     keys = list(entries.training(jax.tree.map(lambda _: 0.0, shapes)))
     if plan.scorer:
         blank = np.zeros((len(plan.scorer.target_returns) or 1, 1))
+        named = (dict.fromkeys(x, blank) for x in (plan.scorer.reported_keys, plan.scorer.agents))
         keys += entries.evaluation(
-            Evaluation(blank, blank, blank, dict.fromkeys(plan.scorer.reported_keys, blank)),
-            plan.scorer.target_returns,
+            Evaluation(blank, blank, blank, *named), plan.scorer.target_returns
         )
     best.check(keys)
 

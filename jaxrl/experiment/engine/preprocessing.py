@@ -58,6 +58,18 @@ def with_grid_encoder(config: Any, stored: Mapping[str, Any], spec: Spec) -> Any
     return dataclasses.replace(config, **changes) if changes and was_used else config
 
 
+def with_agent_ids(config: Any, spec: Spec) -> Any:
+    """A default config, whose networks can tell agents apart if those have their own rewards."""
+    is_wanted = spec.agent_rewards and _is_built_in(config) and hasattr(config, "agent_weights")
+    return dataclasses.replace(config, agent_weights="with_id") if is_wanted else config
+
+
+def reads_global_state(config: Any) -> bool:
+    """Whether the env's global state is worth computing and storing, as far as can be told."""
+    is_ours = _is_built_in(config) and not getattr(config, "overrides", None)
+    return not is_ours or getattr(config, "global_critic", False)
+
+
 def warn_of_raw_game(config: Any, id: str) -> None:
     """A config that was made for an Atari game's frames, in that game without preprocessing."""
     is_for_frames = getattr(config, "frame_stack", None) or getattr(config, "share_encoder", False)
@@ -84,5 +96,9 @@ def _inherited(config: Any, learned_with: bool | None, spec: Spec) -> Any:
 
 def needs_finite_observations(config: Any) -> bool:
     """Whether a NaN would surely spoil the weights. A user's own network may expect some."""
-    is_built_in = type(config).__module__.startswith("jaxrl.algorithms.")
-    return is_built_in and not any(isinstance(x, nn.Module) for x in vars(config).values())
+    has_networks = any(isinstance(x, nn.Module) for x in vars(config).values())
+    return _is_built_in(config) and not has_networks
+
+
+def _is_built_in(config: Any) -> bool:
+    return type(config).__module__.startswith("jaxrl.algorithms.")

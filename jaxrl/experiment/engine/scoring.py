@@ -60,6 +60,7 @@ class Scorer:
             self.reported_keys = (*info_keys, infos.SUCCESS)
         else:
             self.reported_keys = infos.reported_keys(env, info_keys)
+        self.agents = env.spec._earners
         self.target_returns, self._info_keys = target_returns, info_keys
         targets = np.array(target_returns, np.float32)
         self._options: Any = {"target_return": targets} if target_returns else {}

@@ -125,6 +125,10 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     config, members = _members(call, preset.config if preset else call.config)
     if is_tunable and not preset:
         config = preprocessing.with_grid_encoder(config, stored, loop.env.spec)
+        config = preprocessing.with_agent_ids(config, loop.env.spec)
+    if hosts and loop.env.spec.global_state and not preprocessing.reads_global_state(config):
+        hosts[0].follow(dataclasses.replace(loop.env.spec, global_state=None))
+        loop = loop.replace(env=loop.env.replace(spec=hosts[0].spec))
     sample = functools.partial(_first_observation, hosts[0] if hosts else env, call.seed)
     config = preprocessing.settled(config, call, stored, loop.env.spec, sample)
     if hosts and isinstance(buffer := algorithm.buffer(config, loop.env.spec), HindsightBuffer):

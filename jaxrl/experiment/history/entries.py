@@ -38,6 +38,7 @@ def evaluation(result: Evaluation, target_returns: Sequence[float]) -> Row:
     row = {}
     for prefix, i in [("", 0), *named]:
         named_values = {"return": result.returns[i], "length": result.lengths[i]}
+        named_values |= {f"return_of_{name}": x[i] for name, x in result.agent_returns.items()}
         for name, values in result.info.items():  # Of the episodes that gave one.
             is_given = ~np.isnan(values[i])
             named_values[name] = values[i][is_given] if is_given.any() else values[i]

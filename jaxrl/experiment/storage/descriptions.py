@@ -29,6 +29,7 @@ from jaxrl.data import Episodes, stored_spaces
 from jaxrl.envs.gymnax_adapter import Gymnax
 from jaxrl.envs.host import atari
 from jaxrl.envs.host.live import HostEnvs
+from jaxrl.envs.jaxmarl_adapter import JaxMarl
 from jaxrl.envs.playground_adapter import Playground
 from jaxrl.envs.registry import identify
 from jaxrl.envs.reset_pool import ResetPool
@@ -80,7 +81,7 @@ def describe_env(env: Any) -> dict[str, Any]:
         settings = describe_fields(env) | settings
     else:
         settings["leaves"] = _describe(jax.tree.leaves(env))
-    name = id or (env.env.name if isinstance(env, Gymnax) else type(env).__name__)
+    name = id or (env.env.name if isinstance(env, Gymnax | JaxMarl) else type(env).__name__)
     return {"name": name, "built_in": id is not None, "settings": settings}
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl._helpers.trees import stack, take
+from jaxrl._helpers.trees import padded, stack, take
 from jaxrl.envs import calling
 from jaxrl.envs.host import conventions
 from jaxrl.envs.host.live import HostEnvs
@@ -40,16 +40,28 @@ def first_memory(policy: Policy, num_envs: int) -> PyTree:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (num_envs, *x.shape)), memory)
 
 
+class Choice(NamedTuple):
+    """Each env's action, its log-probability, and what goes into `Transition.memory`."""
+
+    action: Any
+    log_prob: Any
+    recorded: PyTree = None
+
+    def linking(self, before: TimeStep, after: TimeStep, extras: PyTree) -> Transition:
+        return link(before, self.action, self.log_prob, after, extras, self.recorded)
+
+
 def act(
     spec: Spec, policy: Policy, memory: PyTree, keys: jax.Array, shown: TimeStep, first: Any
-) -> tuple[PyTree, jax.Array, jax.Array]:
+) -> tuple[PyTree, Choice]:
     """`policy.act` for every env, with a fresh memory where an episode starts."""
 
     def one(memory: PyTree, key: jax.Array, shown: TimeStep, first: jax.Array) -> Any:
         fresh = as_arrays(policy.initial_memory())
         memory = jax.tree.map(lambda a, b: jnp.where(first, a, b), fresh, memory)
-        memory, action, log_prob = policy.act(memory, key, shown)
-        return as_arrays(memory), calling.action(spec, action), jnp.asarray(log_prob, jnp.float32)
+        after, action, log_prob = policy.act(memory, key, shown)
+        action, log_prob = calling.action(spec, action), jnp.asarray(log_prob, jnp.float32)
+        return as_arrays(after), Choice(action, log_prob, policy._recorded(memory))
 
     return jax.vmap(one)(memory, keys, shown, first)
 
@@ -72,8 +84,8 @@ class Pilot:
 
     def __call__(
         self, shown: TimeStep, first: NDArray[np.bool_], stream: int, step: int, going: Any = None
-    ) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
-        """Returns actions and log-probabilities. Env i draws by `stream + i` and by `step`.
+    ) -> Choice:
+        """Chooses actions. Env i draws by `stream + i` and by `step`.
 
         A plain function is not called for an env that is not `going`, which gets another's action.
         """
@@ -81,14 +93,15 @@ class Pilot:
             going = np.ones_like(first) if going is None else going
             chosen = [self._policy(take(shown.observation, i)) for i in np.flatnonzero(going)]
             actions = np.array([calling.action(self._spec, action, np) for action in chosen])
-            return self._within(actions)[np.cumsum(going) - 1], None
+            return Choice(self._within(actions)[np.cumsum(going) - 1], None)
         if self._memory is None:
             self._memory = first_memory(self._policy, len(first))
         place = np.array([stream, step], np.uint32)
-        self._memory, action, log_prob = _act(
+        self._memory, (action, log_prob, recorded) = _act(
             self._spec, self._policy, self._memory, self._key, place, shown, first
         )
-        return self._within(np.asarray(action)), np.asarray(log_prob)
+        recorded = jax.tree.map(np.asarray, recorded)
+        return Choice(self._within(np.asarray(action)), np.asarray(log_prob), recorded)
 
     def _within(self, actions: NDArray[Any]) -> NDArray[Any]:
         check_within("the policy's action", self._spec.action, actions)
@@ -104,7 +117,7 @@ def _act(
     place: jax.Array,
     shown: TimeStep,
     first: jax.Array,
-) -> tuple[PyTree, jax.Array, jax.Array]:
+) -> tuple[PyTree, Choice]:
     streams = place[0] + jnp.arange(len(first), dtype=jnp.uint32)
     keys = jax.vmap(lambda s: jax.random.fold_in(jax.random.fold_in(key, s), place[1]))(streams)
     return act(spec, policy, memory, keys, shown, first)
@@ -136,12 +149,12 @@ class Collector:
         ]
         self.shown, self.first = envs.begin(seed), np.ones(envs.num_envs, bool)
 
-    def step(self, action: NDArray[Any], log_prob: Any) -> Transition | None:
+    def step(self, choice: Choice) -> Transition | None:
         """Steps the envs, and returns a turn unless some env has no transition to give yet."""
         before = self.shown
-        after, self.shown, self.first, real, returns, info = self._envs.step(action)
+        after, self.shown, self.first, real, returns, info = self._envs.step(choice.action)
         extras = Report(returns, info or {}) if self._reports else _extras(self._envs, info)
-        rows = link(before, action, log_prob, after, extras)
+        rows = choice.linking(before, after, extras)
         if real is None or (real.all() and not any(self._queues)):
             return rows
         if self._reports:
@@ -163,7 +176,7 @@ def rollout(envs: HostEnvs, policy: Any, key: jax.Array, length: int) -> Transit
     turns: list[Transition] = []
     step = 0
     while len(turns) < length:
-        rows = collector.step(*pilot(collector.shown, collector.first, 0, step))
+        rows = collector.step(pilot(collector.shown, collector.first, 0, step))
         turns += [] if rows is None else [rows]
         step += 1
     return stack(turns)
@@ -196,11 +209,11 @@ def waves(
         for step in range(max_steps):
             if step == _LONG and max_steps > 5 * _LONG and _may_be_endless(envs):
                 envs.alert("endless", _ENDLESS.format(step, max_steps))
-            before, (action, log_prob) = shown, pilot()(shown, first, number, step, going)
-            after, shown, first, _, total, info = single.finish(action, going)
+            before, choice = shown, pilot()(shown, first, number, step, going)
+            after, shown, first, _, total, info = single.finish(choice.action, going)
             if step == max_steps - 1:  # An episode that is cut here has had no report.
                 total = np.where(np.isnan(total), single.returns_so_far(), total)
-            rows = link(before, action, log_prob, after, _extras(single, info))
+            rows = choice.linking(before, after, _extras(single, info))
             yield Turn(rows, going, Report(total, info or {}))
             if np.count_nonzero(ended := going & (after.terminated | after.truncated)):
                 envs.has_ended, going = True, going & ~ended
@@ -216,19 +229,24 @@ def _may_be_endless(envs: HostEnvs) -> bool:
 
 def play(
     envs: HostEnvs, policy: Any, key: jax.Array, episodes: int, max_steps: int
-) -> tuple[NDArray[np.float32], NDArray[np.int32], NDArray[np.bool_], dict[str, Any]]:
-    """Returns each episode's return, its length, whether it terminated, and its last `info`."""
+) -> tuple[Any, ...]:
+    """Returns the fields of an `Evaluation`."""
     shape = -(-episodes // envs.num_envs), envs.num_envs
-    returns, lengths, terminated = np.zeros(shape), np.zeros(shape, np.int32), np.zeros(shape, bool)
+    lengths, terminated = np.zeros(shape, np.int32), np.zeros(shape, bool)
     info: dict[str, Any] = collections.defaultdict(lambda: np.full(shape, np.nan, np.float32))
+    returns = []
     for i, wave in enumerate(waves(envs, policy, key, episodes, max_steps)):
+        so_far: Any = np.float64(0)
         for rows, going, (reported, latest) in wave:
             for name, values in latest.items():
                 np.copyto(info[name][i], values, where=going)
-            total = np.where(np.isnan(reported), returns[i] + rows.reward, reported)
-            np.copyto(returns[i], total, where=going)
+            total = np.where(np.isnan(reported), so_far + rows.reward, reported)
+            so_far = np.where(padded(going, total), total, so_far)
             lengths[i] += going
             terminated[i] |= going & rows.terminated
-    played = lengths > 0
+        returns.append(so_far)
+    played, spec = lengths > 0, envs.apart().spec
+    totals = np.array(returns, np.float32)[played]
     last = {name: values[played] for name, values in info.items()}
-    return returns[played].astype(np.float32), lengths[played], terminated[played], last
+    of_team, of_agents = spec._team_reward(totals), spec._by_agent(totals)
+    return of_team, lengths[played], terminated[played], last, of_agents

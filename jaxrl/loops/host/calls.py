@@ -11,14 +11,16 @@ from flax import struct
 
 from jaxrl._helpers import control
 from jaxrl._helpers.alerts import ignoring
-from jaxrl._helpers.trees import map_members
+from jaxrl._helpers.trees import map_members, padded
 from jaxrl.loops import learner, updating
 from jaxrl.loops.host import acting
 from jaxrl.loops.host.bundles import Bundle, Message
 from jaxrl.loops.learner import Carry, Learner
-from jaxrl.types import PyTree, TimeStep, Transition, link
+from jaxrl.types import PyTree, TimeStep, Transition
 
 Arrays = list[Any]
+# For each env, a row of words with its log-probability and then its action; and what is recorded.
+Answers = tuple[jax.Array, PyTree]
 
 
 class Ongoing(struct.PyTreeNode):
@@ -32,7 +34,8 @@ class Ongoing(struct.PyTreeNode):
     def fresh(cls, loop: Learner, state: Any) -> "Ongoing":
         count = loop.num_envs
         memory = acting.first_memory(loop.algorithm.policy(state, explore=True), count)
-        return cls(memory, jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.int32))
+        total = jnp.zeros((count, *loop.env.spec.reward_shape), jnp.float32)
+        return cls(memory, total, jnp.zeros(count, jnp.int32))
 
 
 class Question(NamedTuple):
@@ -77,18 +80,27 @@ def blank_turn(loop: Learner, state: Any) -> tuple[Transition, TimeStep, jax.Arr
     """Arrays like a turn's rows, and like a Question's `shown` and `first`."""
     spec, count = loop.env.spec, loop.num_envs
     flags = jnp.zeros(count, bool)
+
+    def zeros(spaces: PyTree, *leading: int) -> PyTree:
+        return jax.tree.map(lambda x: jnp.zeros((count, *leading, *x.shape), x.dtype), spaces)
+
+    each = count, *spec.agent_shape
+    of_agents = jnp.zeros(each, bool) if spec.agent_rewards else None
     shown = TimeStep(
-        jax.tree.map(lambda space: jnp.zeros((count, *space.shape), space.dtype), spec.observation),
-        jnp.zeros(count, jnp.float32),
+        zeros(spec.observation, *spec.agent_shape),
+        jnp.zeros((count, *spec.reward_shape), jnp.float32),
         flags,
         flags,
-        jnp.ones((count, spec.action._mask_size), bool) if spec.masked else None,
+        jnp.ones((*each, spec.action._mask_size), bool) if spec.masked else None,
+        active=of_agents,
+        agent_truncated=of_agents,
+        global_state=zeros(spec.global_state),
     )
     policy, memory = loop.algorithm.policy(state, explore=True), Ongoing.fresh(loop, state).memory
     keys = jax.random.split(jax.random.key(0), count)
-    _, action, log_prob = acting.act(spec, policy, memory, keys, shown, flags)
-    extras = dict.fromkeys(loop.env.info_keys, shown.reward) or None
-    return link(shown, action, log_prob, shown, extras), shown, flags
+    _, choice = acting.act(spec, policy, memory, keys, shown, flags)
+    extras = dict.fromkeys(loop.env.info_keys, jnp.zeros(count, jnp.float32)) or None
+    return choice.linking(shown, shown, extras), shown, flags
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -103,10 +115,10 @@ def pack(form: Form, carry: Carry) -> Arrays:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def act(form: Form, arrays: Arrays, memory: PyTree, questions: Arrays) -> tuple[PyTree, jax.Array]:
+def act(form: Form, arrays: Arrays, memory: PyTree, questions: Arrays) -> tuple[PyTree, Answers]:
     """Chooses actions, and changes nothing of the carry. Returns the memory and the answers."""
 
-    def one(carry: Carry, memory: PyTree, data: Arrays) -> tuple[PyTree, jax.Array]:
+    def one(carry: Carry, memory: PyTree, data: Arrays) -> tuple[PyTree, Answers]:
         question = form.question.unpack(data)
 
         def varied(keys: jax.Array) -> jax.Array:
@@ -118,9 +130,7 @@ def act(form: Form, arrays: Arrays, memory: PyTree, questions: Arrays) -> tuple[
         keep = functools.partial(jnp.where, question.is_wanted)
         return jax.tree.map(keep, after, memory), answer
 
-    answers: tuple[PyTree, jax.Array] = map_members(
-        one, form.carry.unpack(arrays), memory, questions
-    )
+    answers: tuple[PyTree, Answers] = map_members(one, form.carry.unpack(arrays), memory, questions)
     return answers
 
 
@@ -140,7 +150,7 @@ def store(form: Form, arrays: Arrays, turns: Arrays, count: Any) -> Arrays:
 @functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=1)
 def turn(
     form: Form, arrays: Arrays, memory: PyTree, both: Arrays, updates: bool
-) -> tuple[Arrays, PyTree, jax.Array]:
+) -> tuple[Arrays, PyTree, Answers]:
     """Takes in one turn, makes its updates if it has `updates`, and chooses the next actions."""
 
     def one(carry: Carry, memory: PyTree, data: Arrays) -> Any:
@@ -191,7 +201,7 @@ def _absorb(loop: Learner, carry: Carry, rows: Transition, learn: learner.Learn 
     rows, length = rows.replace(extras=extras or None), ongoing.length + 1
     carry = carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
     carry = learner.absorb(loop, carry, rows, learn, info)
-    total, length = jnp.where(ended, 0, total), jnp.where(ended, 0, length)
+    total, length = jnp.where(padded(ended, total), 0, total), jnp.where(ended, 0, length)
     return carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
 
 
@@ -201,9 +211,9 @@ def _keys(carry: Any, question: Question) -> jax.Array:
 
 def _answer(
     loop: Learner, carry: Carry, memory: PyTree, keys: jax.Array, question: Question
-) -> tuple[PyTree, jax.Array]:
-    """The new memory, and for each env a row of words: its log-probability, then its action."""
+) -> tuple[PyTree, Answers]:
+    """The new memory, and the answers."""
     policy, shown, first = learner.behaviour(loop, carry), question.shown, question.first
-    memory, action, log_prob = acting.act(loop.env.spec, policy, memory, keys, shown, first)
-    parts = [x.reshape(len(x), -1).view(jnp.uint32) for x in (log_prob, action)]
-    return memory, jnp.concatenate(parts, axis=1)
+    memory, choice = acting.act(loop.env.spec, policy, memory, keys, shown, first)
+    parts = [x.reshape(len(x), -1).view(jnp.uint32) for x in (choice.log_prob, choice.action)]
+    return memory, (jnp.concatenate(parts, axis=1), choice.recorded)

@@ -15,8 +15,7 @@ from jaxrl._helpers.trees import take
 from jaxrl.data import Step, Trajectory
 from jaxrl.envs import calling
 from jaxrl.envs.host import opening
-from jaxrl.envs.host.live import close_all
-from jaxrl.envs.host.reading import Reader
+from jaxrl.envs.host.live import close_all, reader_for
 from jaxrl.envs.host.window import Window
 from jaxrl.envs.registry import resolve
 from jaxrl.loops.host.acting import Pilot, env_seed
@@ -147,7 +146,7 @@ def _course(
         while not (shown.terminated or shown.truncated):
             t, before = len(trajectory), shown
             batched = jax.tree.map(lambda x: x[None], before)
-            action, log_prob = take(pilot(batched, np.array([t == 0]), 0, t), 0)
+            action, log_prob, _ = take(pilot(batched, np.array([t == 0]), 0, t), 0)
             shown, info = env.read_step((yield env.step(action)))
             shown = shown.replace(truncated=shown.truncated | (t + 1 == max_steps))
             step = Step(
@@ -155,7 +154,7 @@ def _course(
                 sequence_number=t,
                 observation=before.observation,
                 action=action,
-                reward=float(shown.reward),
+                reward=float(env.spec._team_reward(shown.reward)),
                 next_observation=shown.observation,
                 terminated=bool(shown.terminated),
                 truncated=bool(shown.truncated),
@@ -199,7 +198,7 @@ def frame_rate(env: Any) -> float:
 
 class _Gymnasium:
     def __init__(self, env: Any) -> None:
-        self._env, self._reader, self.fps = env, Reader(env), frame_rate(env)
+        self._env, self._reader, self.fps = env, reader_for(env), frame_rate(env)
 
     @property
     def spec(self) -> Spec:
@@ -209,7 +208,7 @@ class _Gymnasium:
         return self._env.reset(seed=env_seed(key))
 
     def step(self, action: Any) -> Any:
-        return self._env.step(self._reader.actions(action[None])[0])
+        return self._env.step(self._reader.actions([self._env], action[None])[0])
 
     def read_reset(self, result: Any) -> TimeStep:
         self._reader.check_playable(shown := self._reader.reset([self._env], [result]))

@@ -73,7 +73,7 @@ class HostRun:
         self, loop: Learner, envs: Sequence[HostEnvs], carry: Carry, place: Callable[[Any], Any]
     ) -> None:
         self.turn, self.finished = (int(np.asarray(x)[0]) for x in (carry.clock, carry.finished))
-        self._envs, self._space = envs, loop.env.spec.action
+        self._envs, self._spec = envs, loop.env.spec
         self._keys = _Keys(carry.key, loop.num_envs + 2)
         self._collectors: list[acting.Collector] = []
         self._held = self._waits = 0
@@ -85,7 +85,8 @@ class HostRun:
             return calls.blank_turn(loop, take(carry.state, 0))
 
         rows, shown, first = jax.eval_shape(shapes, carry)
-        names = dict.fromkeys([*loop.env.info_keys, SUCCESS], rows.reward)
+        number = jax.ShapeDtypeStruct((loop.num_envs,), np.float32)
+        names = dict.fromkeys([*loop.env.info_keys, SUCCESS], number)
         rows = rows.replace(extras=acting.Report(rows.reward, names))
         for own in envs:
             own.info = InfoReader(loop.env.info_keys, are_scalars=True)
@@ -150,12 +151,12 @@ class HostRun:
     def _collect(self) -> list[Any]:
         """Each member's next turn. Its envs may take several steps for that, while others wait."""
         pairs = zip(self._collectors, self._choices, strict=True)
-        turns = [collector.step(*choice) for collector, choice in pairs]
+        turns = [collector.step(choice) for collector, choice in pairs]
         while any(waiting := [rows is None for rows in turns]):
             self._waits += 1
             choices = self._act(waiting)
             for i in np.flatnonzero(waiting):
-                turns[i] = self._collectors[i].step(*choices[i])
+                turns[i] = self._collectors[i].step(choices[i])
         return turns
 
     def _take_in(self, turns: list[Transition]) -> None:
@@ -187,7 +188,7 @@ class HostRun:
             self._arrays = calls.store(self._form, self._arrays, turns, np.int32(self._held))
             self._held = 0
 
-    def _act(self, wanted: list[bool]) -> list[tuple[Any, Any]]:
+    def _act(self, wanted: list[bool]) -> list[acting.Choice]:
         for i, is_wanted in enumerate(wanted):
             self._questions.write(i, self._question(i, is_wanted))
         questions = self._questions.arrays
@@ -198,14 +199,18 @@ class HostRun:
         collector, words = self._collectors[member], self._keys.at(self.turn)[member]
         return Question(collector.shown, collector.first, words, self._held, self._waits, is_wanted)
 
-    def _read(self, answers: jax.Array) -> list[tuple[Any, Any]]:
-        """Each member's actions and their log-probabilities."""
-        words, space = np.asarray(answers), self._space
-        log_prob = words[..., 0].view(np.float32)
-        action = words[..., 1:].view(space.dtype).reshape(log_prob.shape + space.shape)
+    def _read(self, answers: calls.Answers) -> list[acting.Choice]:
+        """Each member's choice."""
+        words, space, agents = np.asarray(answers[0]), self._spec.action, self._spec.num_agents or 1
+        leading = words.shape[:2] + self._spec.agent_shape
+        log_prob = words[..., :agents].view(np.float32).reshape(leading)
+        action = words[..., agents:].view(space.dtype).reshape(leading + space.shape)
         # If the learner has diverged, an env that failed on NaN would stop the other seeds too.
         action = space._finite(action)
-        return [(action[i], log_prob[i]) for i in range(len(words))]
+        if answers[1] is None:
+            return list(map(acting.Choice, action, log_prob))
+        recorded = jax.tree.map(np.asarray, answers[1])
+        return [acting.Choice(action[i], log_prob[i], take(recorded, i)) for i in range(len(words))]
 
 
 class _Keys:

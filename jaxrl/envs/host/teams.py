@@ -1,0 +1,211 @@
+"""What a PettingZoo parallel env declares and returns, read as arrays with an agent axis."""
+
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl._helpers.alerts import Alerts
+from jaxrl._helpers.trees import stack, take
+from jaxrl.envs.host import arrays, translating
+from jaxrl.envs.host.faults import call_env
+from jaxrl.envs.host.reading import MASK, check_finite, check_reward, observed_mask
+from jaxrl.envs.roster import Roster
+from jaxrl.types import Box, PyTree, Spec, TimeStep
+
+_TURN_BASED = (
+    "env is one of PettingZoo's turn-based (AEC) envs. jaxrl's learners need all agents to act at "
+    "each step, since a step's rewards are put down to that step's actions. Pass the module's "
+    "parallel_env; a game in which players really take turns, such as chess, has none"
+)
+_MASKS_DIFFER = (
+    "env gives action masks, but the run began without them; env and eval_env must both give masks "
+    "from their first reset on, or neither"
+)
+
+
+def is_team(env: Any) -> bool:
+    """Whether a live env has PettingZoo's interface."""
+    return hasattr(env, "possible_agents") or hasattr(env, "agent_iter")
+
+
+class TeamReader:
+    """A `Reader` for PettingZoo's parallel envs.
+
+    An agent that is not in the env has an observation of zeros and a reward of 0. An episode ends
+    when no agent is left, and is truncated if any of the last ones was.
+
+    Attributes:
+        knows_masks: Whether `spec` is settled: masks and `state()` show only at the first reset.
+        reads_state: Whether `state()` is called. It may cost more than a step does.
+    """
+
+    def __init__(self, env: Any) -> None:
+        if hasattr(env, "agent_iter"):
+            raise TypeError(_TURN_BASED)
+        agents = tuple(env.possible_agents)
+        if not agents:
+            raise ValueError("env.possible_agents is empty")
+        observed = [env.observation_space(agent) for agent in agents]
+        self._given_actions = [env.action_space(agent) for agent in agents]
+        owners = [f"{agent}'s " for agent in agents]
+        specs = tuple(map(translating.spec_of, observed, self._given_actions, owners))
+        self._roster = Roster(agents, specs)
+        self._spec = self._roster.spec
+        self._blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._spec.observation)
+        self.left_out = translating.text_parts(observed[0], "observation")
+        self.knows_masks = self.insists_on_finite = False
+        self.reads_state, self.alert = True, Alerts()
+
+    @property
+    def spec(self) -> Spec:
+        if self.reads_state:
+            return self._spec
+        return dataclasses.replace(self._spec, global_state=None)
+
+    def follow(self, spec: Spec) -> None:
+        """Reads the env as a run that has this spec does."""
+        masked = self._roster.spec.masked or (spec.masked and self._spec.action._mask_size > 0)
+        self._spec = dataclasses.replace(self._spec, masked=masked, global_state=spec.global_state)
+        self.knows_masks = True
+
+    def reset(self, envs: Sequence[Any], results: Sequence[Any]) -> TimeStep:
+        """Reads what each env's `reset` returned."""
+        for result in results:
+            _check_dicts("reset", result, "observations", "infos")
+        if not self.knows_masks:
+            self._settle(envs[0], *results[0])
+        shown = self.step(envs, [(seen, {}, {}, {}, infos) for seen, infos in results])
+        if shown.terminated.any():
+            raise ValueError("env.agents is empty after a reset")
+        return shown
+
+    def step(self, envs: Sequence[Any], results: Sequence[Any]) -> TimeStep:
+        """Reads what each env's `step` returned."""
+        shown: TimeStep = stack(list(map(self._one, envs, results)))
+        check_reward(shown.reward)
+        check_finite(self, (shown.observation, shown.global_state), shown.terminated)
+        return shown
+
+    def shown(self, observations: Mapping[Any, Any], masks: Mapping[Any, Any]) -> TimeStep:
+        """What one team sees, given some agents' observations and any masks that came apart."""
+        roster, seen, legal = self._roster, [], []
+        for i, (agent, spec) in enumerate(zip(roster.agents, roster.specs, strict=True)):
+            mask, own = masks.get(agent), observations.get(agent)
+            if own is not None:
+                own = take(arrays.read(f"{agent}'s observation", spec.observation, [own], ()), 0)
+                mask = observed_mask(spec, own) if mask is None else mask
+            seen.append(self._blank if own is None else roster.observation(i, own))
+            if mask is not None and spec.action._mask_size:
+                flat, shape = [spec.action._flat_mask(mask)], (spec.action._mask_size,)
+                mask = arrays.array(f"{agent}'s action mask", flat, shape, bool)[0]
+                if self.knows_masks and not self._spec.masked:
+                    raise ValueError(_MASKS_DIFFER)
+            legal.append(roster.mask(i, mask) if spec.action._mask_size else None)
+        return TimeStep(stack(seen), mask=np.array(legal) if self._spec.masked else None)
+
+    def actions(self, envs: Sequence[Any], actions: NDArray[Any]) -> list[dict[Any, Any]]:
+        """For each env, the actions of the agents that are in it."""
+
+        def as_given(i: int, chosen: NDArray[Any]) -> Any:
+            own = self._roster.specs[i].action._unpacked(self._roster.action(i, chosen[i]))
+            return translating.as_given(self._given_actions[i], own)
+
+        agents = list(enumerate(self._roster.agents))
+        return [
+            {agent: as_given(i, chosen) for i, agent in agents if agent in env.agents}
+            for env, chosen in zip(envs, actions, strict=True)
+        ]
+
+    def check_playable(self, shown: TimeStep) -> None:
+        """Refuses a mask that allows no action to an agent that must act."""
+        if shown.mask is not None:
+            is_open = (self._spec.action._allowed(shown.mask) == shown.mask).all(axis=-1)
+            for _, i in np.argwhere(shown.active & ~is_open):
+                agent = self._roster.agents[i]
+                raise ValueError(f"{agent}'s action mask allows no action, but it is in env.agents")
+
+    def info(self, result: Any) -> dict[Any, float]:
+        """Each number in the agents' infos, as the mean over those that give it."""
+        found: dict[Any, list[Any]] = {}
+        for own in filter(lambda own: isinstance(own, Mapping), result[4].values()):
+            for key, value in own.items():
+                if isinstance(value, numbers.Real | np.bool_):
+                    found.setdefault(key, []).append(float(value))
+        return {key: sum(values) / len(values) for key, values in found.items()}
+
+    def returns(self, infos: Sequence[Any], ended: NDArray[np.bool_]) -> Any:
+        """PettingZoo's envs report no returns."""
+        return np.float32(np.nan)
+
+    def returns_so_far(self, envs: Sequence[Any]) -> Any:
+        return np.float32(np.nan)
+
+    def _one(self, env: Any, result: Any) -> TimeStep:
+        names = "observations", "rewards", "terminations", "truncations", "infos"
+        _check_dicts("step", result, *names)
+        observations, rewards, terminations, truncations, infos = result
+        agents = self._roster.agents
+        for agent in env.agents:
+            if agent not in agents:
+                raise ValueError(f"env.agents has {agent!r}, which env.possible_agents lacks")
+
+        def each(name: str, values: Mapping[Any, Any], dtype: Any) -> NDArray[Any]:
+            return arrays.array(f"an agent's {name}", [values.get(a, 0) for a in agents], (), dtype)
+
+        stopped = each("termination", terminations, bool)
+        cut = each("truncation", truncations, bool) & ~stopped
+        active = np.array([agent in env.agents for agent in agents]) & ~stopped & ~cut
+        for i in np.flatnonzero(active):
+            if observations.get(agents[i]) is None:
+                raise ValueError(f"{agents[i]} is in env.agents, but has no observation")
+        ended = ~active.any()
+        return self.shown(observations, _masks_in(infos)).replace(
+            reward=each("reward", rewards, np.float32),
+            terminated=ended & ~cut.any(),
+            truncated=ended & cut.any(),
+            active=active,
+            agent_truncated=cut,
+            global_state=self._state(env),
+        )
+
+    def _state(self, env: Any) -> PyTree:
+        if not self.reads_state or (spaces := self._spec.global_state) is None:
+            return None
+        return take(arrays.read("env.state()", spaces, [call_env(env.state)], ()), 0)
+
+    def _settle(self, env: Any, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> None:
+        spaces = [spec.observation for spec in self._roster.specs]
+        is_observed = any(isinstance(own, dict) and MASK in own for own in spaces)
+        has_masks = self._spec.action._mask_size > 0 and (is_observed or bool(_masks_in(infos)))
+        state = _state_spaces(env) if self.reads_state else None
+        self.follow(dataclasses.replace(self._spec, masked=has_masks, global_state=state))
+
+
+def _state_spaces(env: Any) -> PyTree:
+    """Those of `state()`, or None if the env has none that can be read."""
+    with contextlib.suppress(NotImplementedError, AttributeError):
+        state = call_env(env.state)
+        if (space := getattr(env, "state_space", None)) is not None:
+            return translating.observation_space("env.state_space", space)
+        if isinstance(state, np.ndarray):
+            return Box(-np.inf, np.inf, state.shape)
+    return None
+
+
+def _masks_in(infos: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {a: own[MASK] for a, own in infos.items() if isinstance(own, Mapping) and MASK in own}
+
+
+def _check_dicts(method: str, result: Any, *names: str) -> None:
+    is_whole = isinstance(result, tuple) and len(result) == len(names)
+    if not is_whole or not all(isinstance(part, Mapping) for part in result):
+        raise TypeError(
+            f"env.{method} must return ({', '.join(names)}), each a dict by agent, as in "
+            "PettingZoo 1.24 and later"
+        )
