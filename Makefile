@@ -55,12 +55,13 @@ test-all: $(VENV)/.with-dev $(VENV)/.with-playground test-gymnax test-floors
 test-wheel:
 	$(PYTHON) -m tools.installation $(PYTHON) $(NEWER) $(NEWEST)
 
-# gymnax holds gymnasium and JAX back, so it gets an environment of its own.
+# gymnax and JaxMARL hold gymnasium and JAX back, so they get an environment of their own.
 test-gymnax: VENV = .venv-gymnax
 test-gymnax:
-	$(MAKE) VENV=$(VENV) $(VENV)/.with-gymnax $(VENV)/.with-test
-	$(VENV)/bin/python -c "import gymnax"
-	$(PYTEST) tests/envs/test_gymnax.py tests/envs/test_hosted.py tests/test_docs.py -k "not test_docs or envs.md"
+	$(MAKE) VENV=$(VENV) $(VENV)/.with-jaxmarl $(VENV)/.with-test
+	$(VENV)/bin/python -c "import gymnax, jaxmarl"
+	$(PYTEST) tests/envs/test_gymnax.py tests/envs/test_jaxmarl.py tests/envs/test_hosted.py \
+		tests/test_docs.py -k "not test_docs or envs.md"
 
 # Every dependency at the lowest version that pyproject.toml allows.
 test-floors:

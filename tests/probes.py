@@ -107,6 +107,26 @@ class Team(jaxrl.Settings):
         return mask, shown.replace(reward=jnp.where(legal, 1.0, -1000.0), extras={"legal": legal})
 
 
+class Leaving(jaxrl.Settings):
+    """Three agents with rewards of their own, and a global state. The last leaves after step 2."""
+
+    spec = Spec(
+        Box(0, 1, (5,)),
+        Box(-1, 1, (2,)),
+        num_agents=3,
+        agent_rewards=True,
+        global_state=Discrete(9),
+    )
+
+    def reset(self, key):
+        return 0, TimeStep(jax.random.uniform(key, (3, 5)), global_state=0)
+
+    def step(self, key, steps, action):
+        active = jnp.array([True, True, steps < 1])
+        shown = TimeStep(jax.random.uniform(key, (3, 5)), action[:, 0], active=active)
+        return steps + 1, shown.replace(global_state=steps + 1)
+
+
 class StepCounting(jaxrl.Policy):
     """Its action, of shape (1,), is the number of steps that it remembers, plus the last reward."""
 

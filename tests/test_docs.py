@@ -76,7 +76,9 @@ def test_examples_run(page, tmp_path, monkeypatch, pytestconfig):
                     cli.main(example)
         elif isinstance(example, list):
             cli.main(example)
-        elif all(map(importlib.util.find_spec, re.findall(r"import (torch|gymnax)", example))):
+        elif all(
+            map(importlib.util.find_spec, re.findall(r"import (torch|gymnax|jaxmarl)", example))
+        ):
             exec(compile(example, page, "exec"), vars(module))
     plt.close("all")
 

@@ -124,7 +124,7 @@ def _evaluate(
             lambda now: jax.lax.scan(step, now, length=_CHUNK)[0],
             (first, dict.fromkeys(names, jnp.float32(jnp.nan))),
         )
-        total, of_agents = (f(last.total_reward) for f in (spec._team_reward, spec._by_agent))
+        total, of_agents = spec._team_reward(last.total_reward), spec._by_agent(last.total_reward)
         return Evaluation(total, last.length, last.timestep.terminated, info, of_agents)
 
     return jax.lax.map(play, jnp.arange(episodes), batch_size=num_envs)

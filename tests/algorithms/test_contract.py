@@ -89,10 +89,21 @@ CASES = {
     "sac": Case(sac, TINY_SAC, jaxrl.envs.make("Pendulum-v1")),
     "td3": Case(td3, TINY_TD3, jaxrl.envs.make("Pendulum-v1")),
     "ppo": Case(ppo, TINY_PPO, TEAM),
+    "recurrent mappo": Case(
+        ppo,
+        TINY_PPO.replace(
+            memory="lstm",
+            memory_size=4,
+            global_critic=True,
+            agent_weights="separate",
+            optimizer=optax.sgd,
+        ),
+        jaxrl.envs.TimeLimit(probes.Leaving(), 3),
+    ),
     **{
         name: Case(BUILT_IN[name], TINY_CONFIGS[name].replace(**changes), env)
         for name, changes, env in [
-            ("pqn", {}, TEAM),
+            ("pqn", {"memory": "gru", "memory_size": 4, "mixer": "vdn", "epsilon_hold": 2}, TEAM),
             ("qr_dqn", {"hindsight": "future"}, jaxrl.envs.make("jaxrl/BitFlipping-v0", bits=3)),
             # Adam would turn the rounding noise in gradients that cancel into steps.
             ("rainbow", {"optimizer": optax.sgd}, TEAM),
@@ -107,6 +118,7 @@ CASES = {
         decision_transformer, TINY_DT.replace(optimizer=optax.sgd), "Pendulum-v1"
     ),
     "bc": on_data(bc, TINY_BC.replace(context=2, replacement=False), "CartPole-v1"),
+    "recurrent bc": on_data(bc, TINY_BC.replace(memory="gru", memory_size=4), "Pendulum-v1"),
     # And the rounding noise in the gradient of what the advantages have in common.
     "logged_dqn": on_data(
         logged_dqn,
@@ -119,8 +131,8 @@ CASES = {
         recoil, TINY_RECOIL.replace(actor_dropout=0.1, value_layer_norm=True), "Pendulum-v1"
     ),
 }
-# These take a minute or two each, and are built from the parts of qr_dqn and sac, which CI checks.
-AKIN = "rainbow", "discrete_sac", "tqc"
+# These take a minute or two each, and are built from the parts of cases that CI checks.
+AKIN = "rainbow", "discrete_sac", "tqc", "ppo", "recurrent bc"
 
 
 @pytest.fixture(params=CASES.values(), ids=CASES)

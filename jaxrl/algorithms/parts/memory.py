@@ -119,7 +119,7 @@ def check_recorded(memory: Memory, batch: Transition) -> None:
     if batch.memory is None:
         raise ValueError(
             "batch.memory is missing; with config.memory, a batch comes from this algorithm's own "
-            "policy, through a loop or jaxrl.rollout"
+            "policy, through a loop or jaxrl.loops.rollout"
         )
     like = jax.eval_shape(memory.initial)
     check_structure("batch.memory", batch.memory, like)

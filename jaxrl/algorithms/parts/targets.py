@@ -122,7 +122,7 @@ def carried(batch: Transition, discount: Any) -> jax.Array:
 
 def running_sums(x: jax.Array, decay: jax.Array, steps: int, *, reverse: bool) -> jax.Array:
     """xₜ + decayₜ · (the sum that comes next), along each env's steps in a rollout."""
-    pairs = tuple(own.reshape(steps, len(x) // steps, -1) for own in (x, decay))
+    pairs = x.reshape(steps, len(x) // steps, -1), decay.reshape(steps, len(x) // steps, -1)
 
     def add(total: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         return (pair[0] + pair[1] * total,) * 2

@@ -39,7 +39,7 @@ def for_agents(config: Any, spec: Spec, function: Function, *, with_id: bool = T
         return _Separate(function, spec.agent_shape[0])
     if not with_id or getattr(config, "agent_weights", None) != "with_id":
         return function
-    leaves, structure = jax.tree.flatten((function._spaces, Discrete(*spec.agent_shape)))
+    leaves, structure = jax.tree.flatten((function._spaces, Discrete(spec.agent_shape[0])))
     return _WithId(function.replace(spaces=(tuple(leaves), structure)))
 
 

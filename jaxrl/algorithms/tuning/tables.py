@@ -10,6 +10,8 @@ SMALL_ENCODER: dict[str, Any] = {"convolutions": ((8, 3, 1),), "encoder_width": 
 # The envs whose ids start so share their settings.
 _MINATAR = "pgx/minatar-"
 FAMILIES = atari.PREPROCESSED, _MINATAR
+# The name in the metadata of mpe2's env.
+_SPREAD = "simple_spread_v4"
 
 # By env: the budget, the loop's settings and the config.
 _Table = dict[str, tuple[int, dict[str, int], dict[str, Any]]]
@@ -33,6 +35,19 @@ DQN: _Table = {
             "target_period": 25,
             "batch_size": 128,
             "n_step": 20,
+        },
+    ),
+    _SPREAD: (
+        80_000,
+        {"warmup": 1000, "num_envs": 8},
+        {
+            **_decay(3e-3, 10_000, to=0.05),
+            "mixer": "vdn",
+            "discount": 0.85,
+            "epsilon_end": 0.1,
+            "epsilon_steps": 20_000,
+            "batch_size": 128,
+            "n_step": 2,
         },
     ),
     "Acrobot-v1": (
@@ -319,9 +334,39 @@ _ON_GRIDS: dict[str, Any] = {
     "normalize_observations": False,
     "entropy_weight": 0.01,
 }
+_REMEMBERING: dict[str, Any] = {"memory": "gru", "memory_size": 32, "hidden": (64,)}
 
 PPO: _Table = {
     "CartPole-v1": _on_policy(100_000, 16, rollout_steps=64, learning_rate=1e-3),
+    "jaxrl/CartPoleNoVelocity-v0": _on_policy(
+        200_000,
+        16,
+        **_REMEMBERING,
+        rollout_steps=64,
+        sequence_steps=32,
+        epochs=8,
+        learning_rate=1e-3,
+        discount=0.98,
+        gae_lambda=0.9,
+    ),
+    "jaxrl/Cue-v0": _on_policy(
+        100_000,
+        16,
+        **_REMEMBERING,
+        rollout_steps=128,
+        epochs=4,
+        learning_rate=3e-3,
+        entropy_weight=0.01,
+    ),
+    _SPREAD: _on_policy(
+        150_000,
+        8,
+        rollout_steps=128,
+        learning_rate=3e-3,
+        discount=0.9,
+        gae_lambda=0.8,
+        entropy_weight=0.01,
+    ),
     "Acrobot-v1": _on_policy(500_000, 16, rollout_steps=128, learning_rate=1e-3, epochs=4),
     "Pendulum-v1": _on_policy(500_000, 16, rollout_steps=128, learning_rate=1e-3, discount=0.95),
     "LunarLander-v3": _on_policy(
@@ -373,6 +418,24 @@ PQN: _Table = {
     # As for DQN, so many random actions keep falls in the data.
     "CartPole-v1": _on_policy(300_000, 32, **_CLASSIC, return_lambda=0.95, epsilon_end=0.4),
     "Acrobot-v1": _on_policy(500_000, 32, **_CLASSIC, learning_rate=3e-3),
+    "jaxrl/CartPoleNoVelocity-v0": _on_policy(
+        600_000, 32, **_CLASSIC, **_REMEMBERING, return_lambda=0.95, epsilon_end=0.3
+    ),
+    "jaxrl/Cue-v0": _on_policy(
+        150_000, 16, **_REMEMBERING, rollout_steps=128, return_lambda=0.95, learning_rate=3e-3
+    ),
+    _SPREAD: _on_policy(
+        200_000,
+        8,
+        mixer="vdn",
+        rollout_steps=64,
+        epochs=8,
+        learning_rate=3e-3,
+        discount=0.85,
+        return_lambda=0.5,
+        epsilon_end=0.4,
+        epsilon_steps=30_000,
+    ),
     _MINATAR: _on_policy(
         10_000_000,
         64,

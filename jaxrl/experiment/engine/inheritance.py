@@ -66,8 +66,9 @@ def learned(state: Any, template: Any, members: Members) -> dict[str, Any]:
 def _spaces(state: Any) -> Any:
     """A state's spec, less its masks and its global state, which a run may or may not read."""
     spec = getattr(state, "spec", None)
-    is_spec = isinstance(spec, Spec)
-    return dataclasses.replace(spec, masked=False, global_state=None) if is_spec else spec
+    if not isinstance(spec, Spec):
+        return spec
+    return dataclasses.replace(spec, masked=False, global_state=None)
 
 
 def adopt(fresh: Any, arrays: dict[str, Any]) -> Any:

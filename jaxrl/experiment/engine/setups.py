@@ -17,7 +17,7 @@ from jaxrl.data import Episodes, HindsightBuffer
 from jaxrl.data.mixing import aligned, as_read
 from jaxrl.envs import infos
 from jaxrl.envs.host import conventions, goals, opening
-from jaxrl.envs.host.live import HostEnvs
+from jaxrl.envs.host.live import HostEnvs, TeamEnvs
 from jaxrl.envs.registry import identify, resolve
 from jaxrl.experiment.engine import inheritance, preprocessing
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
@@ -95,6 +95,11 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     if opening.is_hosted(env):
         like = descriptions.spec_in(stored)
         hosts.append(closing.enter_context(opening.open_envs(env, copies, like)))
+        is_made = isinstance(hosts[0], TeamEnvs) and not opening.is_instance(env)
+        if is_made and is_tunable and not copies:  # Only now is its name known.
+            preset = _preset(call, hosts[0].origin[0], stored)
+            if preset and (copies := preset.loop.get("num_envs")):
+                hosts[0] = closing.enter_context(opening.open_envs(env, copies, like))
         if not hosts[0].knows_masks:
             _first_observation(hosts[0], call.seed)  # Training starts on this same reset.
         _warn_of_wrappers(hosts[0], is_trained_in=True)
