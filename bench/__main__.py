@@ -29,6 +29,7 @@ SUITES = {
         "host": Section("speed.dqn --parts host", f"{_SB3} peers:sbx-rl gymnasium"),
         "sac": Section("speed.sac", f"{_SB3} peers:sbx-rl peers:rejax gymnasium"),
         "ppo": Section("speed.baselines --parts ppo", f"{_SB3} peers:rejax"),
+        "recurrent": Section("speed.memory", f"{_SB3} peers:sb3-contrib gymnasium"),
         "mujoco": Section("speed.tasks mujoco", f"{_SB3} gymnasium mujoco"),
         "pong": Section("speed.tasks pong", f"{_SB3} gymnasium ale-py"),
         "offline": Section("speed.baselines --parts offline", "peers:d3rlpy peers:torch"),
@@ -44,6 +45,8 @@ SUITES = {
         "online": Section("learning.online", "gymnasium"),
         "baselines": Section("learning.online --suite baselines", "gymnasium"),
         "tasks": Section("learning.tasks", "gymnasium mujoco pgx playground"),
+        "memory": Section("learning.memory_and_teams memory", "minigrid"),
+        "teams": Section("learning.memory_and_teams teams", "pettingzoo mpe2"),
         "recipe": Section("learning.acrobot_recipe", "torch"),
         "conditioned": Section("learning.conditioned --policies DATA/policies", "gymnasium"),
         "offline-baselines": Section(

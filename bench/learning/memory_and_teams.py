@@ -53,10 +53,10 @@ TASKS = {
 _GRID_SETTINGS = Tuned(
     ppo.Config(
         **{"memory": "gru", "hidden": (64,), "rollout_steps": 64, "sequence_steps": 16},
-        **{"epochs": 4, "discount": 0.995, "entropy_weight": 0.02},
-        **{"learning_rate": 3e-3, "decay_updates": 390, "decay_to": 0.2},
+        **{"epochs": 4, "minibatches": 8, "discount": 0.995, "entropy_weight": 0.05},
+        **{"learning_rate": 2e-3, "decay_updates": 488, "decay_to": 0.1},
     ),
-    400_000,
+    500_000,
     {"num_envs": 16},
 )
 
@@ -80,7 +80,11 @@ def measure(job: tuple[Task, int]) -> dict[str, float]:
     """Trains and scores one seed, unless the folder has the result for these settings."""
     task, seed = job
     preset, env = settings(task), env_of(task.env)
-    options = {"config": preset.config.replace(**task.changes), "steps": preset.steps, **preset.loop}
+    options = {
+        "config": preset.config.replace(**task.changes),
+        "steps": preset.steps,
+        **preset.loop,
+    }
     digest = hashlib.sha256(repr((task.env, task.episodes, options)).encode()).hexdigest()[:12]
     file = RESULTS / f"{task.algorithm}-{digest}-{seed}.json"
     if not file.exists():

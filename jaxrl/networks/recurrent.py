@@ -4,6 +4,7 @@ Each takes its inputs already multiplied by their weights, `gates` numbers for e
 product does not depend on the memory, so it is made for all steps at once, outside the scan.
 """
 
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
+from jaxrl._helpers.trees import padded
 from jaxrl.networks import calling
 from jaxrl.networks.mlp import joined, orthogonal
 from jaxrl.networks.normalized import LAYER_NORM_EPSILON
@@ -45,21 +47,27 @@ class Embedding(nn.Module):
 
 
 class _Cell(nn.Module):
+    """A cell whose output h is the last array in its memory, and enters its gates as h · W + b."""
+
     features: int
     gates: ClassVar[int]
 
-    @nn.nowrap
-    def _recurrent(self, hidden: jax.Array) -> list[jax.Array]:
-        """The memory's part of each gate. The second gate, in both cells, is what is kept."""
-
-        def first_bias(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-            bias = np.zeros((self.gates, self.features))
+    @nn.compact
+    def __call__(self, memory: PyTree, inputs: jax.Array) -> tuple[PyTree, jax.Array]:
+        def first_bias(key: jax.Array, shape: Any, dtype: Any = None) -> jax.Array:
+            bias = np.zeros((self.gates, self.features))  # The second gate is what is kept.
             bias[1] = np.linspace(0, np.log(_LONGEST_MEMORY - 1), self.features)
             return jnp.asarray(bias.ravel(), dtype)
 
-        first = {"kernel_init": orthogonal(1.0), "bias_init": first_bias}
-        layer = nn.Dense(self.gates * self.features, name="recurrent", **first)  # type: ignore[arg-type]
-        return jnp.split(layer(hidden), self.gates, axis=1)
+        first: dict[str, Any] = {"kernel_init": orthogonal(1.0), "bias_init": first_bias}
+        layer = nn.Dense(self.gates * self.features, name="recurrent", **first)
+        memory = self.advance(memory, inputs, layer(_output(memory)))
+        return memory, _output(memory)
+
+    @staticmethod
+    def advance(memory: PyTree, new: jax.Array, old: jax.Array) -> PyTree:
+        """The next memory, given the inputs' part of the gates and the memory's."""
+        raise NotImplementedError
 
 
 class GRU(_Cell):
@@ -71,12 +79,11 @@ class GRU(_Cell):
     def initialize_carry(self, key: jax.Array, input_shape: tuple[int, ...]) -> jax.Array:
         return jnp.zeros((input_shape[0], self.features), jnp.float32)
 
-    @nn.compact
-    def __call__(self, hidden: jax.Array, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-        new, old = jnp.split(inputs, self.gates, axis=1), self._recurrent(hidden)
-        reset, keep = nn.sigmoid(new[0] + old[0]), nn.sigmoid(new[1] + old[1])
-        hidden = (1 - keep) * jnp.tanh(new[2] + reset * old[2]) + keep * hidden
-        return hidden, hidden
+    @staticmethod
+    def advance(memory: PyTree, new: jax.Array, old: jax.Array) -> PyTree:
+        x, h = jnp.split(new, 3, axis=1), jnp.split(old, 3, axis=1)
+        reset, keep = nn.sigmoid(x[0] + h[0]), nn.sigmoid(x[1] + h[1])
+        return (1 - keep) * jnp.tanh(x[2] + reset * h[2]) + keep * memory
 
 
 class LSTM(_Cell):
@@ -88,14 +95,79 @@ class LSTM(_Cell):
     def initialize_carry(self, key: jax.Array, input_shape: tuple[int, ...]) -> PyTree:
         return (jnp.zeros((input_shape[0], self.features), jnp.float32),) * 2
 
-    @nn.compact
-    def __call__(self, memory: PyTree, inputs: jax.Array) -> tuple[PyTree, jax.Array]:
-        cell, hidden = memory
-        new, old = jnp.split(inputs, self.gates, axis=1), self._recurrent(hidden)
-        write, keep, content, read = map(jnp.add, new, old)
-        cell = nn.sigmoid(keep) * cell + nn.sigmoid(write) * jnp.tanh(content)
-        hidden = nn.sigmoid(read) * jnp.tanh(cell)
-        return (cell, hidden), hidden
+    @staticmethod
+    def advance(memory: PyTree, new: jax.Array, old: jax.Array) -> PyTree:
+        write, keep, content, read = jnp.split(new + old, 4, axis=1)
+        cell = nn.sigmoid(keep) * memory[0] + nn.sigmoid(write) * jnp.tanh(content)
+        return cell, nn.sigmoid(read) * jnp.tanh(cell)
 
 
 CELLS: dict[str, type[GRU | LSTM]] = {"gru": GRU, "lstm": LSTM}
+
+
+def first_carry(cell: Any, rows: int, width: int) -> PyTree:
+    """Any Flax cell's memory at an episode's start, for inputs of this width."""
+    one = cell.initialize_carry(jax.random.key(0), (1, width))
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape[1:])), one)
+
+
+def step(cell: Any, params: PyTree, memory: PyTree, inputs: jax.Array) -> tuple[PyTree, jax.Array]:
+    """Any Flax cell's next memory, in the dtypes of the last, and its output."""
+    after, output = cell.apply({"params": params}, memory, inputs)
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), after, memory), output
+
+
+def unroll(
+    cell: Any, params: PyTree, memory: PyTree, inputs: jax.Array, ended: jax.Array
+) -> jax.Array:
+    """A cell's outputs, for inputs with axes (step, row). It starts afresh after `ended`."""
+    if isinstance(cell, _Cell):
+        return _unroll(cell.advance, params["recurrent"], memory, inputs, ended)
+    fresh = first_carry(cell, *inputs.shape[1:])
+
+    def one(memory: PyTree, now: tuple[jax.Array, jax.Array]) -> tuple[PyTree, jax.Array]:
+        memory, output = step(cell, params, memory, now[0])
+        kept = jax.tree.map(lambda a, b: jnp.where(padded(now[1], a), a, b), fresh, memory)
+        return kept, output
+
+    return jax.lax.scan(one, memory, (inputs, ended))[1]
+
+
+def _output(memory: PyTree) -> jax.Array:
+    return jnp.asarray(jax.tree.leaves(memory)[-1])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _unroll(
+    advance: Any, weights: PyTree, memory: PyTree, inputs: jax.Array, ended: jax.Array
+) -> jax.Array:
+    return _scan(advance, weights, ended, memory, inputs, jnp.zeros_like(inputs))
+
+
+@_unroll.defjvp
+def _unroll_with_slope(advance: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The same slope, with the weights' part in one product for all steps.
+
+    A plain scan's gradient adds a matrix of the weights' size at every step, which takes longer
+    than the rest of the step.
+    """
+    (weights, memory, inputs, ended), (moved, *others, _) = primals, tangents
+    scan = functools.partial(_scan, advance, weights, ended)
+    outputs, slope = jax.linearize(scan, memory, inputs, jnp.zeros_like(inputs))
+    kept = jnp.where(ended[..., None], 0, outputs)
+    before = jnp.concatenate([_output(memory)[None], kept[:-1]])
+    return outputs, slope(*others, before @ moved["kernel"] + moved["bias"][None, None])
+
+
+def _scan(
+    advance: Any, weights: PyTree, ended: jax.Array, memory: PyTree, *gates: jax.Array
+) -> jax.Array:
+    """`gates` are the inputs' part of them, and what to add to the memory's part."""
+
+    def one(memory: PyTree, now: Any) -> tuple[PyTree, jax.Array]:
+        is_last, new, added = now
+        old = _output(memory) @ weights["kernel"] + weights["bias"][None] + added
+        memory = advance(memory, new, old)
+        return jax.tree.map(lambda x: jnp.where(is_last[:, None], 0, x), memory), _output(memory)
+
+    return jax.lax.scan(one, memory, (ended, *gates))[1]

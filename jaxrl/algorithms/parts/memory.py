@@ -14,11 +14,10 @@ import numpy as np
 from flax import linen as nn
 from flax import struct
 
-from jaxrl._helpers.trees import padded
 from jaxrl.algorithms.parts import networks, teams
 from jaxrl.algorithms.parts.batches import check_shape
 from jaxrl.algorithms.parts.observations import Normalizer, input_spaces, normalized
-from jaxrl.networks.recurrent import CELLS, Embedding
+from jaxrl.networks import recurrent
 from jaxrl.spaces import check_structure
 from jaxrl.types import Box, Distribution, Policy, PyTree, Spec, TimeStep, Transition
 
@@ -54,12 +53,22 @@ class Memory(struct.PyTreeNode):
 
     def initial(self) -> PyTree:
         """One env's memory at an episode's start."""
-        one = _first_carry(self.cell, self.width)
+        one = recurrent.first_carry(self.cell, 1, self.width)
         return jax.tree.map(lambda x: jnp.broadcast_to(x[0], self.agents + x.shape[1:]), one)
 
     def step(self, memory: PyTree, inputs: PyTree) -> tuple[PyTree, jax.Array]:
         """Returns the new memory, and the cell's output."""
-        return self._recur(memory, self.embed(inputs))
+
+        def call(params: PyTree, memory: PyTree, x: jax.Array) -> Any:
+            leading = x.shape[:-1]
+            rows = jax.tree.map(lambda y: y.reshape(-1, *y.shape[len(leading) :]), (memory, x))
+            found = recurrent.step(self.cell, params, *rows)
+            return jax.tree.map(lambda y: y.reshape(leading + y.shape[1:]), found)
+
+        x = self.embed(inputs)
+        each = jax.vmap(call, (0, x.ndim - 2, x.ndim - 2), x.ndim - 2) if self.separate else call
+        after, output = each(self.params, memory, x)
+        return after, output
 
     def unroll(
         self, memory: PyTree, inputs: PyTree, ended: jax.Array, dropout_key: Any = None
@@ -72,35 +81,26 @@ class Memory(struct.PyTreeNode):
             ended: The steps after which the memory starts afresh, with the same axes.
             dropout_key: A key for the encoder's dropout.
         """
-        fresh = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(ended), *x.shape)), self.initial())
-
-        def one(memory: PyTree, now: tuple[jax.Array, jax.Array]) -> tuple[PyTree, jax.Array]:
-            memory, output = self._recur(memory, now[0])
-            kept = jax.tree.map(lambda a, b: jnp.where(padded(now[1], a), a, b), fresh, memory)
-            return kept, output
-
+        if memory is None:
+            memory = jax.tree.map(lambda x: jnp.repeat(x[None], len(ended), 0), self.initial())
         inputs, ended = jax.tree.map(lambda x: x.swapaxes(0, 1), (inputs, ended))
-        each = self.embed(inputs, dropout_key), ended
-        return jax.lax.scan(one, fresh if memory is None else memory, each)[1].swapaxes(0, 1)
-
-    def _recur(self, memory: PyTree, x: jax.Array) -> tuple[PyTree, jax.Array]:
-        def call(params: PyTree, pair: tuple[PyTree, jax.Array]) -> Any:
-            leading = pair[1].shape[:-1]
-            rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), pair)
-            found = self.cell.apply({"params": params}, *rows)
-            return jax.tree.map(lambda x: x.reshape(leading + x.shape[1:]), found)
-
+        x, unroll = self.embed(inputs, dropout_key), functools.partial(recurrent.unroll, self.cell)
         if self.separate:
-            after, output = teams.each_agent(call, x.ndim - 2, self.params, (memory, x))
+            outputs = jax.vmap(unroll, (0, 1, 2, None), 2)(self.params, memory, x, ended)
+        elif self.agents:  # Each agent's sequence is a row of its own.
+            memory = jax.tree.map(lambda own: jax.lax.collapse(own, 0, 2), memory)
+            rows = jax.lax.collapse(x, 1, 3), jnp.repeat(ended, self.agents[0], axis=1)
+            outputs = unroll(self.params, memory, *rows).reshape(*x.shape[:-1], -1)
         else:
-            after, output = call(self.params, (memory, x))
-        return jax.tree.map(lambda new, old: new.astype(old.dtype), after, memory), output
+            outputs = unroll(self.params, memory, x, ended)
+        return outputs.swapaxes(0, 1)
 
 
 def of(config: Any, spec: Spec, params: PyTree, encoder: nn.Module | None) -> Memory:
     """The config's memory. `params` are from its `init`, or None before that."""
     cell, width = _cell(config)
-    embedding = Embedding(encoder, config.memory_size, None if cell is config.memory else width)
+    gates = None if cell is config.memory else width
+    embedding = recurrent.Embedding(encoder, config.memory_size, gates)
     own = params or {}
     embed = networks.function(
         config, "encoder", embedding, own.get("embed"), input_spaces(spec), width
@@ -182,16 +182,13 @@ def _cell(config: Any) -> tuple[Any, int]:
     """The cell, and the size of its inputs."""
     if not isinstance(config.memory, str):
         return config.memory, config.memory_size
-    kind = CELLS[config.memory]
+    kind = recurrent.CELLS[config.memory]
     return kind(config.memory_size), kind.gates * config.memory_size
 
 
-def _first_carry(cell: Any, width: int) -> PyTree:
-    return cell.initialize_carry(jax.random.key(0), (1, width))
-
-
 def _first_weights(cell: Any, width: int, key: jax.Array) -> PyTree:
-    variables = dict(cell.init(key, _first_carry(cell, width), jnp.zeros((1, width), jnp.float32)))
+    carry, inputs = recurrent.first_carry(cell, 1, width), jnp.zeros((1, width), jnp.float32)
+    variables = dict(cell.init(key, carry, inputs))
     params = variables.pop("params", {})
     if variables:
         raise ValueError(f"memory keeps {sorted(variables)}, but a cell may keep only 'params'")
@@ -201,7 +198,7 @@ def _first_weights(cell: Any, width: int, key: jax.Array) -> PyTree:
 @functools.cache
 def _outputs(cell: Any, width: int) -> Box:
     def first_step() -> Any:
-        carry, inputs = _first_carry(cell, width), jnp.zeros((1, width), jnp.float32)
+        carry, inputs = recurrent.first_carry(cell, 1, width), jnp.zeros((1, width), jnp.float32)
         return carry, cell.init_with_output(jax.random.key(0), carry, inputs)[0]
 
     carry, result = jax.eval_shape(first_step)

@@ -1,7 +1,6 @@
 """Learning as a team: each agent's networks, what a critic sees of all, and whose rows count."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -43,11 +42,6 @@ def for_agents(config: Any, spec: Spec, function: Function, *, with_id: bool = T
     return _WithId(function.replace(spaces=(tuple(leaves), structure)))
 
 
-def each_agent(function: Callable[..., Any], axis: int, params: PyTree, inputs: PyTree) -> Any:
-    """`function(params, inputs)` with each agent's weights, for its part of the inputs' axis."""
-    return jax.vmap(function, (0, axis), axis)(params, inputs)
-
-
 class _Separate(struct.PyTreeNode):
     function: Function
     agents: int = struct.field(pytree_node=False)
@@ -61,7 +55,7 @@ class _Separate(struct.PyTreeNode):
 
         keys = None if dropout_key is None else jax.random.split(dropout_key, self.agents)
         axis = len(_leading(self.function._spaces, observation, self.agents)) - 1
-        return jnp.asarray(each_agent(own, axis, (self.function.params, keys), observation))
+        return jax.vmap(own, (0, axis), axis)((self.function.params, keys), observation)
 
 
 class _WithId(struct.PyTreeNode):
