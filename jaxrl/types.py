@@ -1,5 +1,6 @@
 """The data and the protocols that envs, algorithms and loops exchange."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
@@ -58,6 +59,7 @@ class TimeStep(struct.PyTreeNode):
     truncated: Any = False
     mask: Any = None
     extras: PyTree = None
+    _: dataclasses.KW_ONLY
     active: Any = None
     agent_truncated: Any = None
     global_state: PyTree = None

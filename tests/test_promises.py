@@ -30,13 +30,13 @@ def test_the_public_names_signatures_and_flags_are_those_of_the_snapshot():
 
 
 def test_every_algorithm_has_a_saved_run():
-    assert {name for expected in RELEASES.values() for name in expected["runs"]} == set(BUILT_IN)
+    assert {name for expected in RELEASES.values() for name in expected["runs"]} >= set(BUILT_IN)
 
 
 @pytest.mark.parametrize(("folder", "name", "expected"), each("runs"))
 def test_a_saved_run_acts_as_it_did(folder, name, expected):
     run = jaxrl.load(folder / name)
-    assert (run.steps, run.algorithm) == (40, BUILT_IN[name])
+    assert (run.steps, run.algorithm) == (40, samples.algorithm_of(name))
     assert [row["step"] for row in run.history[:: len(run.members)]] == [20, 40]
     found = samples.actions(run.policy(), expected["observations"])
     np.testing.assert_allclose(found, expected["actions"], rtol=1e-4, atol=1e-5)
@@ -49,7 +49,7 @@ def test_a_saved_run_goes_on(folder, name, expected, tmp_path):
     before, updates = list(run.history), run.state.updates
     data = {"data": samples.data_of(folder, expected["data"])} if expected["data"] else {}
     with warnings.catch_warnings(action="ignore"):  # Of what so small a run cannot learn.
-        run.resume(steps=60, progress=False, **data)
+        run.resume(steps=60, progress=False, **data, **samples.env_for(name))
     np.testing.assert_equal(run.history[: len(before)], before)
     assert before[-1].keys() <= run.latest[-1].keys()  # Every metric has kept its name.
     assert (run.steps, run.failed) == (60, [])

@@ -17,6 +17,9 @@ from jaxrl.algorithms import BUILT_IN
 SAMPLES = pathlib.Path(__file__).parents[1] / "tests" / "samples"
 _SMALL = {"hidden": (4,), "batch_size": 8, "learning_rate": 0.01}
 _REPLAY = _SMALL | {"buffer_size": 32}
+_ROLLOUTS = {"hidden": (4,), "rollout_steps": 4, "epochs": 2}
+_MEMORY = {"memory": "gru", "memory_size": 4}
+_SPREAD = "simple_spread_v4"
 # Each algorithm's settings, its env, its data's files, and further arguments of `train`.
 _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
     "bc": (_SMALL | {"context": 2}, "Pendulum-v1", "pendulum", {}),
@@ -50,6 +53,29 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
     "sac": (_REPLAY, "Pendulum-v1", None, {}),
     "td3": (_REPLAY, "Pendulum-v1", None, {"warmup": 8}),
     "tqc": (_REPLAY | {"num_quantiles": 3, "noise_correlation": 0.5}, "Pendulum-v1", None, {}),
+    # Settings that change what a state holds. The algorithm's name comes before the hyphen.
+    "bc-memory": (_SMALL | _MEMORY, "Pendulum-v1", "pendulum", {}),
+    "ppo-team": (
+        _ROLLOUTS
+        | _MEMORY
+        | {"memory": "lstm", "global_critic": True, "agent_weights": "separate"},
+        _SPREAD,
+        None,
+        {},
+    ),
+    "pqn-team": (
+        _ROLLOUTS
+        | _MEMORY
+        | {
+            "hidden": (16,),
+            "mixer": "vdn",
+            "agent_weights": "with_id",
+            "normalize_observations": False,
+        },
+        "jaxrl/Offloading-v0",
+        None,
+        {},
+    ),
 }
 
 
@@ -57,6 +83,20 @@ def actions(policy: jaxrl.Policy, observations: Any) -> list[Any]:
     """What a policy does in one episode of these observations, with a reward of −1 for each."""
     act = jaxrl.Actor(policy)
     return [act(np.float32(observation), -1.0).tolist() for observation in observations]
+
+
+def algorithm_of(name: str) -> Any:
+    """The algorithm of the sample with this name."""
+    return BUILT_IN[name.partition("-")[0]]
+
+
+def env_for(name: str) -> dict[str, Any]:
+    """The `env` argument, for a sample whose env has no id to be made from."""
+    if _RUNS[name][1] != _SPREAD:
+        return {}
+    from mpe2 import simple_spread_v4
+
+    return {"env": simple_spread_v4.parallel_env}
 
 
 def data_of(folder: pathlib.Path, names: Any) -> Any:
@@ -78,7 +118,7 @@ def _datasets(rng: np.random.Generator) -> dict[str, jaxrl.data.Episodes]:
 def main() -> None:
     folder, rng = SAMPLES / jaxrl.__version__, np.random.default_rng(0)
     earlier = list(SAMPLES.glob(f"{jaxrl.__version__}*/"))  # Those are never made again.
-    names = [name for name in BUILT_IN if not any((own / name).exists() for own in earlier)]
+    names = [name for name in _RUNS if not any((own / name).exists() for own in earlier)]
     if not names:
         raise SystemExit("every algorithm has a sample of this version")
     if earlier:
@@ -88,11 +128,12 @@ def main() -> None:
     for name, data in datasets.items():
         data.save(folder / f"{name}.npz")
     for name in names:
-        algorithm, (settings, env, files, options) = BUILT_IN[name], _RUNS[name]
+        algorithm, (settings, env, files, options) = algorithm_of(name), _RUNS[name]
         options |= {"env": env, "data": data_of(folder, files), "out": folder / name}
+        options |= env_for(name)
         options |= {"steps": 40, "eval_every": 20, "eval_episodes": 1, "progress": False}
         run = jaxrl.train(algorithm, config=algorithm.Config(**settings), **options)
-        shape = run.state.spec.observation.shape
+        shape = run.state.spec.agent_shape + run.state.spec.observation.shape
         seen = rng.normal(0, 2, (12, *shape)) if env else datasets[files].observation[:12]
         seen = np.float64(seen).round(2).tolist()
         runs[name] = {"data": files, "observations": seen, "actions": actions(run.policy(), seen)}

@@ -66,9 +66,13 @@ def _conform(spec: Spec, result: Any, source: str) -> tuple[PyTree, TimeStep]:
         _array(f"{source}'s truncated", shown.truncated, (), bool),
         mask,
         as_arrays(shown.extras),
-        _agent_flags(spec, f"{source}'s active", shown.active, default=True),
-        _agent_flags(spec, f"{source}'s agent_truncated", shown.agent_truncated, default=False),
-        _in_spaces(f"{source}'s global_state", shown.global_state, spec.global_state, ()),
+        active=_agent_flags(spec, f"{source}'s active", shown.active, default=True),
+        agent_truncated=_agent_flags(
+            spec, f"{source}'s agent_truncated", shown.agent_truncated, default=False
+        ),
+        global_state=_in_spaces(
+            f"{source}'s global_state", shown.global_state, spec.global_state, ()
+        ),
     )
 
 
