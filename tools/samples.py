@@ -67,7 +67,8 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
         _ROLLOUTS
         | _MEMORY
         | {
-            "hidden": (16,),
+            "hidden": (),
+            "memory_size": 24,
             "mixer": "vdn",
             "agent_weights": "with_id",
             "normalize_observations": False,

@@ -12,7 +12,7 @@ from jaxrl._helpers.trees import take
 from jaxrl.envs.host import arrays
 from jaxrl.envs.host.reading import observed_mask
 from jaxrl.envs.host.teams import TeamReader, is_team
-from jaxrl.loops.policies import as_policy
+from jaxrl.loops.policies import as_policy, check_agents
 from jaxrl.types import Policy, PyTree, Spec, TimeStep
 
 _NO_MASK = (
@@ -65,6 +65,8 @@ class Actor:
         if self._team is not None:
             if not isinstance(observation, Mapping) or not isinstance(mask, Mapping | None):
                 raise TypeError("with env, observation and mask must be dicts by agent")
+            if not mask and self._team.needs_masks_apart:
+                self._alert("mask", _NO_MASK)
             chosen = self._choose(self._team.shown(observation, mask or {}))
             return self._team.actions([self._env], chosen[None])[0]
         observation, mask = self._read(observation, mask)
@@ -105,6 +107,7 @@ def _reader(env: Any, policy: Policy) -> TeamReader:
     reader = TeamReader(env)
     if isinstance(spec := getattr(policy, "spec", None), Spec):
         reader.follow(spec)
+        check_agents(spec, reader.spec)
         if reader.spec._for_data() != spec._for_data():
             raise ValueError(f"policy is for {spec._for_data()}, but env has {reader.spec}")
     return reader

@@ -27,7 +27,9 @@ def as_policy(policy: Policy | Callable[[PyTree], Any]) -> Policy:
 def for_env(policy: Policy | Callable[[PyTree], Any], spec: Spec) -> Policy:
     """Like `as_policy`. One whose labels are some of the env's numbers gives those numbers."""
     policy, space = as_policy(policy), spec.action
-    own = getattr(getattr(policy, "spec", None), "action", None)
+    if isinstance(learned_in := getattr(policy, "spec", None), Spec):
+        check_agents(learned_in, spec)
+    own = getattr(learned_in, "action", None)
     if not (isinstance(own, Discrete) and own.names and isinstance(space, Discrete)):
         return policy
     places = {label: i for i, label in enumerate(labels_of(space))}
@@ -38,6 +40,13 @@ def for_env(policy: Policy | Callable[[PyTree], Any], spec: Spec) -> Policy:
     if own.n != space.n:
         raise ValueError(f"policy's actions are {own}, but the env's are {space}")
     return policy
+
+
+def check_agents(learned_in: Spec, spec: Spec) -> None:
+    """Refuses an env that has a policy's agents in another order, since networks go by position."""
+    was, now = learned_in.agent_names or (), spec.agent_names or ()
+    if was != now and set(was) == set(now):
+        raise ValueError(f"policy has its agents in the order {was}, but env has them as {now}")
 
 
 class _Renumbered(Policy):

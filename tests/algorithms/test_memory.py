@@ -164,6 +164,7 @@ def updated(algorithm, config, **changes):
         (lambda: ppo.Config(memory="GRU"), "memory must be .*gru"),
         (lambda: ppo.Config(memory=True), 'memory must be "gru", "lstm" or a Flax cell'),
         (lambda: pqn.Config(memory=nn.GRUCell), "or a Flax cell"),
+        (lambda: ppo.Config(actor=nn.GRUCell(2)), "take a cell as memory="),
         (lambda: pqn.Config(sequence_steps=8), "only with memory"),
         (lambda: GRU.replace(sequence_steps=3), "must divide rollout_steps = 8"),
         (lambda: bc.Config(memory="gru", context=3), "context must be 1"),

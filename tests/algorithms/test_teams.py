@@ -113,7 +113,7 @@ def test_dqns_loss_with_separate_weights(mixer):
     later = 0.9 * own_flags(batch)[0] * q(batch.next_observation).max(axis=2)
     errors = (batch.reward + later - value)[batch.active]
     if mixer:
-        errors = batch.reward.mean(axis=1) + np.sum(batch.active * (later - value), axis=1)
+        errors = batch.reward.mean(axis=1) + np.sum(later - batch.active * value, axis=1)
     found = jax.jit(dqn.loss)(state.params, state, batch)[0]
     np.testing.assert_allclose(found, np.mean(errors**2), rtol=1e-5)
     assert np.ptp(state.params["0"]["kernel"], axis=0).all()
@@ -133,11 +133,32 @@ def test_pqns_targets_and_loss(mixer):
     ]
     if mixer:
         total = np.sum(later.max(axis=2) * own_flags(batch)[0], axis=1)
-        flags = ~batch.terminated, ~(batch.terminated | batch.truncated)
+        flags = (
+            ~batch.terminated,
+            ~(batch.terminated | batch.truncated | batch.agent_truncated.any(axis=1)),
+        )
         errors = looped_returns(batch.reward.mean(axis=1), total, *flags)
         errors -= np.sum(value * batch.active, axis=1)
     found = jax.jit(pqn.update)(state, batch)[1]["loss"]
     np.testing.assert_allclose(found, np.mean(errors**2) / 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("change", ["joins", "is truncated"])
+def test_vdn_loses_no_agents_value_where_one(change):
+    """With every Q at 10, no rewards and no discount, two agents are worth 20 at any λ."""
+    spec = vector_spec(1, 2, num_agents=2, agent_rewards=True)
+    state = pqn.init(KEY, spec, PQN.replace(mixer="vdn", hidden=(), rollout_steps=2, discount=1))
+    state = state.replace(params={"0": {"kernel": jnp.zeros((1, 2)), "bias": jnp.full(2, 10.0)}})
+    joins, never = change == "joins", np.zeros(2, bool)
+    batch = random_batch(spec, 2).replace(
+        reward=np.zeros((2, 2), np.float32),
+        terminated=never,
+        truncated=never,
+        active=np.bool_([[1, not joins], [1, joins]]),
+        next_active=np.bool_([[1, joins]] * 2),
+        agent_truncated=np.bool_([[0, not joins], [0, 0]]),
+    )
+    assert jax.jit(pqn.targets)(state, batch)[0] == pytest.approx(20)
 
 
 @pytest.mark.slow
@@ -251,6 +272,8 @@ def test_episodes_hold_the_teams_reward_and_keep_each_agents(tmp_path):
     assert_close(data.reward, extras["agent_reward"].mean(axis=1))
     assert extras["active"][:4].sum(axis=1).tolist() == [3, 3, 2, 2]
     assert not data.spec.agent_rewards
+    with pytest.raises(ValueError, match="agents that leave"):
+        sac.sampler(sac.Config(), data)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import gymnasium
 import jax
 import numpy as np
 import pytest
@@ -120,9 +121,29 @@ def test_recurrent_mappo_learns_resumes_and_acts_on_dicts(tmp_path):
 def test_an_instance_of_simple_spread_trains_with_no_config_and_without_its_state():
     env = pytest.importorskip("mpe2.simple_spread_v4").parallel_env(max_cycles=5)
     assert jaxrl.envs.spec_of(env).global_state.shape == (54,)
+    env.state = None
     run = jaxrl.train(dqn, env=env, steps=140, warmup=0, eval_episodes=1)
     assert (run.config.mixer, run.state.spec.global_state) == ("vdn", None)
     assert run.latest[0]["evaluation/length_mean"] == 5
+
+
+def test_an_actor_tells_of_forgotten_masks_and_of_agents_in_another_order():
+    class Alike(Relay):
+        def action_space(self, agent):
+            return spaces.Discrete(2)
+
+    policy, env = jaxrl.random_policy(Alike), Alike()
+    with pytest.warns(RuntimeWarning, match="was given none"):
+        jaxrl.Actor(policy, env=env)(env.reset()[0])
+    env.possible_agents = Relay.possible_agents[::-1]
+    with pytest.raises(ValueError, match="in the order"):
+        jaxrl.Actor(policy, env=env)
+
+
+def test_a_gymnasium_env_that_names_agents_is_no_team():
+    env = gymnasium.make("CartPole-v1")
+    env.possible_agents = ["me"]
+    assert jaxrl.envs.spec_of(env).num_agents is None
 
 
 def test_unlike_actions_are_padded_and_come_back_in_each_agents_own_space():

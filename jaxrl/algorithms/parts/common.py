@@ -24,6 +24,11 @@ def _check_optimizer(name: str, value: Any) -> None:
 def _check_network(name: str, value: Any) -> None:
     if not isinstance(value, nn.Module):
         raise TypeError(f"{name} must be a flax.linen.Module instance, got {value!r}")
+    if hasattr(value, "initialize_carry"):
+        raise TypeError(
+            f"{name} is a recurrent cell, but must be a plain network; ppo, pqn and bc take a cell "
+            "as memory="
+        )
 
 
 def _check_memory(name: str, value: Any) -> None:

@@ -1,6 +1,5 @@
 """Learning as a team: each agent's networks, what a critic sees of all, and whose rows count."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -64,7 +63,11 @@ class _WithId(struct.PyTreeNode):
     function: Function
 
     def init(self, key: jax.Array) -> PyTree:
-        return self.function.init(key)
+        try:
+            return self.function.init(key)
+        except Exception as error:
+            error.add_note('With agent_weights="with_id", a network is given (inputs, one-hot id).')
+            raise
 
     def __call__(self, observation: PyTree, dropout_key: jax.Array | None = None) -> jax.Array:
         spaces, ids = self.function._spaces
@@ -129,8 +132,9 @@ def variance(values: jax.Array, active: Any, ddof: int = 0) -> jax.Array:
 
 def bootstraps(batch: Transition) -> jax.Array:
     """The agents whose next observation has a value, unless the whole episode has terminated."""
-    cut = False if batch.agent_truncated is None else batch.agent_truncated
-    return jnp.logical_or(batch.next_active, cut)
+    if batch.agent_truncated is None:
+        return jnp.asarray(batch.next_active)
+    return jnp.logical_or(batch.next_active, jnp.logical_and(batch.active, batch.agent_truncated))
 
 
 class Mixed(struct.PyTreeNode):
@@ -153,9 +157,17 @@ class Mixed(struct.PyTreeNode):
             return cls(batch, None, None, sums=False)
         if batch.active is None:
             return cls(batch, None, None, sums=True)
-        reward = spec._team_reward(batch.reward)
-        as_one = dataclasses.replace(batch, reward=reward, active=None, next_active=None)
-        return cls(as_one, batch.active, batch.active & bootstraps(batch), sums=True)
+        # Later rewards lack an agent that was truncated, so a sum of them must stop there.
+        is_cut = jnp.any(bootstraps(batch) & ~batch.next_active, axis=-1)
+        as_one = batch.replace(
+            reward=spec._team_reward(batch.reward),
+            truncated=is_cut
+            if batch.truncated is None
+            else jnp.logical_or(batch.truncated, is_cut),
+            active=None,
+            next_active=None,
+        )
+        return cls(as_one, batch.active, bootstraps(batch), sums=True)
 
     def value(self, values: jax.Array) -> jax.Array:
         """What is fitted, given each agent's value of its action."""

@@ -145,7 +145,13 @@ def check_data(data: Episodes, *, gap_discount: Any = None, metrics: Sequence[st
         if getattr(data, name) is None:
             hint = f'columns={{"{name}": …}}'
             raise ValueError(f"data has no {name}s; name a table's column for them, with {hint}")
-    first = gather(data._steps.rows, np.arange(1))
+    rows = data._steps.rows
+    if _extra(rows, "agent_reward") is not None and not np.all(_extra(rows, "active")):
+        raise ValueError(
+            "data has agents that leave or join in mid-episode, and learning from data would count "
+            "their rows while they are away; train such a team in its env"
+        )
+    first = gather(rows, np.arange(1))
     discounts(first, 1.0, gap_discount is not None)
     if gap_discount and first.discount is None and len(data) < data.steps:
         inner = np.delete(_extra(data._steps.rows, "time_diff"), data._ends)

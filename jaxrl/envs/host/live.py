@@ -205,13 +205,14 @@ class SingleEnvs(HostEnvs):
 class TeamEnvs(SingleEnvs):
     """PettingZoo's parallel envs, stepped one after another."""
 
-    def follow(self, spec: Spec) -> None:
-        super().follow(spec)
-        self._begun = None  # What it showed may have had a global state.
+    def read_state(self, is_wanted: bool) -> None:
+        """Says whether `state()` is called from the next reset on, which at first it is."""
+        if is_wanted != self._reader.reads_state:
+            self._reader.reads_state, self._begun = is_wanted, None
 
     def apart(self) -> HostEnvs:
         """Only training needs the global state."""
-        self._reader.reads_state = False
+        self.read_state(False)
         return self
 
     @functools.cached_property

@@ -1,6 +1,5 @@
 """What a PettingZoo parallel env declares and returns, read as arrays with an agent axis."""
 
-import contextlib
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
@@ -31,7 +30,8 @@ _MASKS_DIFFER = (
 
 def is_team(env: Any) -> bool:
     """Whether a live env has PettingZoo's interface."""
-    return hasattr(env, "possible_agents") or hasattr(env, "agent_iter")
+    has_agents = hasattr(env, "possible_agents") or hasattr(env, "agent_iter")
+    return has_agents and callable(getattr(env, "observation_space", None))
 
 
 class TeamReader:
@@ -41,7 +41,6 @@ class TeamReader:
     when no agent is left, and is truncated if any of the last ones was.
 
     Attributes:
-        knows_masks: Whether `spec` is settled: masks and `state()` show only at the first reset.
         reads_state: Whether `state()` is called. It may cost more than a step does.
     """
 
@@ -59,8 +58,13 @@ class TeamReader:
         self._spec = self._roster.spec
         self._blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._spec.observation)
         self.left_out = translating.text_parts(observed[0], "observation")
-        self.knows_masks = self.insists_on_finite = False
+        self._knows_masks = self._knows_state = self.insists_on_finite = False
         self.reads_state, self.alert = True, Alerts()
+
+    @property
+    def knows_masks(self) -> bool:
+        """Whether `spec` is settled: masks and `state()` show only at a reset."""
+        return self._knows_masks and (self._knows_state or not self.reads_state)
 
     @property
     def spec(self) -> Spec:
@@ -70,16 +74,17 @@ class TeamReader:
 
     def follow(self, spec: Spec) -> None:
         """Reads the env as a run that has this spec does."""
-        masked = self._roster.spec.masked or (spec.masked and self._spec.action._mask_size > 0)
-        self._spec = dataclasses.replace(self._spec, masked=masked, global_state=spec.global_state)
-        self.knows_masks = True
+        self._settle_masks(spec.masked)
+        self._settle_state(spec.global_state)
 
     def reset(self, envs: Sequence[Any], results: Sequence[Any]) -> TimeStep:
         """Reads what each env's `reset` returned."""
         for result in results:
             _check_dicts("reset", result, "observations", "infos")
-        if not self.knows_masks:
-            self._settle(envs[0], *results[0])
+        if not self._knows_masks:
+            self._settle_masks(self._observes_masks or bool(_masks_in(results[0][1])))
+        if self.reads_state and not self._knows_state:
+            self._settle_state(_state_spaces(envs[0]))
         shown = self.step(envs, [(seen, {}, {}, {}, infos) for seen, infos in results])
         if shown.terminated.any():
             raise ValueError("env.agents is empty after a reset")
@@ -104,10 +109,15 @@ class TeamReader:
             if mask is not None and spec.action._mask_size:
                 flat, shape = [spec.action._flat_mask(mask)], (spec.action._mask_size,)
                 mask = arrays.array(f"{agent}'s action mask", flat, shape, bool)[0]
-                if self.knows_masks and not self._spec.masked:
+                if self._knows_masks and not self._spec.masked:
                     raise ValueError(_MASKS_DIFFER)
             legal.append(roster.mask(i, mask) if spec.action._mask_size else None)
         return TimeStep(stack(seen), mask=np.array(legal) if self._spec.masked else None)
+
+    @property
+    def needs_masks_apart(self) -> bool:
+        """Whether masks are expected that follow from neither the observations nor the padding."""
+        return self._spec.masked and not (self._roster.spec.masked or self._observes_masks)
 
     def actions(self, envs: Sequence[Any], actions: NDArray[Any]) -> list[dict[Any, Any]]:
         """For each env, the actions of the agents that are in it."""
@@ -179,23 +189,30 @@ class TeamReader:
             return None
         return take(arrays.read("env.state()", spaces, [call_env(env.state)], ()), 0)
 
-    def _settle(self, env: Any, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> None:
-        spaces = [spec.observation for spec in self._roster.specs]
-        is_observed = any(isinstance(own, dict) and MASK in own for own in spaces)
-        has_masks = self._spec.action._mask_size > 0 and (is_observed or bool(_masks_in(infos)))
-        state = _state_spaces(env) if self.reads_state else None
-        self.follow(dataclasses.replace(self._spec, masked=has_masks, global_state=state))
+    @property
+    def _observes_masks(self) -> bool:
+        spaces = (spec.observation for spec in self._roster.specs)
+        return any(isinstance(own, dict) and MASK in own for own in spaces)
+
+    def _settle_masks(self, are_given: bool) -> None:
+        masked = self._roster.spec.masked or (are_given and self._spec.action._mask_size > 0)
+        self._spec, self._knows_masks = dataclasses.replace(self._spec, masked=masked), True
+
+    def _settle_state(self, spaces: PyTree) -> None:
+        self._spec, self._knows_state = dataclasses.replace(self._spec, global_state=spaces), True
 
 
 def _state_spaces(env: Any) -> PyTree:
-    """Those of `state()`, or None if the env has none that can be read."""
-    with contextlib.suppress(NotImplementedError, AttributeError):
-        state = call_env(env.state)
-        if (space := getattr(env, "state_space", None)) is not None:
-            return translating.observation_space("env.state_space", space)
-        if isinstance(state, np.ndarray):
-            return Box(-np.inf, np.inf, state.shape)
-    return None
+    """Those of `state()`, or None if the env has none."""
+    try:
+        state = call_env(env.state) if hasattr(env, "state") else None
+    except NotImplementedError:
+        return None
+    if state is None:
+        return None
+    if (space := getattr(env, "state_space", None)) is not None:
+        return translating.observation_space("env.state_space", space)
+    return Box(-np.inf, np.inf, np.shape(state))
 
 
 def _masks_in(infos: Mapping[Any, Any]) -> dict[Any, Any]:

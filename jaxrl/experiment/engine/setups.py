@@ -100,6 +100,8 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
             preset = _preset(call, hosts[0].origin[0], stored)
             if preset and (copies := preset.loop.get("num_envs")):
                 hosts[0] = closing.enter_context(opening.open_envs(env, copies, like))
+        if isinstance(hosts[0], TeamEnvs):
+            hosts[0].read_state(False)  # Until the config is known.
         if not hosts[0].knows_masks:
             _first_observation(hosts[0], call.seed)  # Training starts on this same reset.
         _warn_of_wrappers(hosts[0], is_trained_in=True)
@@ -131,8 +133,8 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     if is_tunable and not preset:
         config = preprocessing.with_grid_encoder(config, stored, loop.env.spec)
         config = preprocessing.with_agent_ids(config, loop.env.spec)
-    if hosts and loop.env.spec.global_state and not preprocessing.reads_global_state(config):
-        hosts[0].follow(dataclasses.replace(loop.env.spec, global_state=None))
+    if hosts and isinstance(hosts[0], TeamEnvs) and preprocessing.reads_global_state(config):
+        hosts[0].read_state(True)
         loop = loop.replace(env=loop.env.replace(spec=hosts[0].spec))
     sample = functools.partial(_first_observation, hosts[0] if hosts else env, call.seed)
     config = preprocessing.settled(config, call, stored, loop.env.spec, sample)
