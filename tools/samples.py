@@ -19,6 +19,7 @@ _SMALL = {"hidden": (4,), "batch_size": 8, "learning_rate": 0.01}
 _REPLAY = _SMALL | {"buffer_size": 32}
 _ROLLOUTS = {"hidden": (4,), "rollout_steps": 4, "epochs": 2}
 _MEMORY = {"memory": "gru", "memory_size": 4}
+_VDN = {"mixer": "vdn", "agent_weights": "with_id", "discount": 0.0}
 _SPREAD = "simple_spread_v4"
 # Each algorithm's settings, its env, its data's files, and further arguments of `train`.
 _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
@@ -63,16 +64,8 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
         None,
         {},
     ),
-    "pqn-team": (
-        _ROLLOUTS
-        | _MEMORY
-        | {
-            "hidden": (),
-            "memory_size": 24,
-            "mixer": "vdn",
-            "agent_weights": "with_id",
-            "normalize_observations": False,
-        },
+    "pqn-team": (  # With targets near 0, no one action comes to dominate.
+        _ROLLOUTS | _MEMORY | _VDN | {"hidden": (), "learning_rate": 0.1, "reward_scale": 1e6},
         "jaxrl/Offloading-v0",
         None,
         {},

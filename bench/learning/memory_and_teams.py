@@ -53,10 +53,10 @@ TASKS = {
 _GRID_SETTINGS = Tuned(
     ppo.Config(
         **{"memory": "gru", "hidden": (64,), "rollout_steps": 64, "sequence_steps": 16},
-        **{"epochs": 4, "minibatches": 8, "discount": 0.995, "entropy_weight": 0.05},
-        **{"learning_rate": 2e-3, "decay_updates": 488, "decay_to": 0.1},
+        **{"epochs": 4, "minibatches": 8, "discount": 0.995, "entropy_weight": 0.07},
+        **{"learning_rate": 2e-3, "decay_updates": 781, "decay_to": 0.3},
     ),
-    500_000,
+    800_000,
     {"num_envs": 16},
 )
 

@@ -338,16 +338,16 @@ _REMEMBERING: dict[str, Any] = {"memory": "gru", "memory_size": 32, "hidden": (6
 
 PPO: _Table = {
     "CartPole-v1": _on_policy(100_000, 16, rollout_steps=64, learning_rate=1e-3),
+    # With larger steps, about one seed in ten loses a perfect policy again.
     "jaxrl/CartPoleNoVelocity-v0": _on_policy(
         200_000,
         16,
         **_REMEMBERING,
         rollout_steps=64,
-        sequence_steps=32,
-        epochs=8,
-        learning_rate=1e-3,
-        discount=0.98,
-        gae_lambda=0.9,
+        sequence_steps=16,
+        epochs=4,
+        learning_rate=5e-4,
+        clip_range=0.1,
     ),
     "jaxrl/Cue-v0": _on_policy(
         100_000,
