@@ -8,7 +8,7 @@ import numpy as np
 from bench.accelerator import parity
 from bench.accelerator.workloads import ROLLOUT_STEPS
 from bench.harness import machine, report
-from bench.harness.race import Entry, race
+from bench.harness.race import Entry, on_cpu, race
 
 RESUMED = {"dqn": "CartPole-v1", "ppo": "CartPole-v1", "sac": "Pendulum-v1", "td3": "Pendulum-v1"}
 RESUMED |= {"iql": "Pendulum-v1"}
@@ -45,10 +45,15 @@ def races(name: str, small: bool) -> None:
             "jaxrl, bfloat16": Entry(ours, {"steps": steps, "dtype": "bfloat16"}),
             "PyTorch": Entry(theirs, {"steps": steps, "threads": machine.CORES}),
         }
+        if not small:
+            compiled = entries["PyTorch"].arguments | {"compiled": True}
+            entries["torch.compile"] = Entry(theirs, compiled)
+            entries["torch.compile, bfloat16"] = Entry(theirs, compiled | {"bfloat16": True})
     else:
         turns = {"dqn": 1024, "ppo": 2 * ROLLOUT_STEPS, "sac": 16 if small else 128}[name]
         title, own = name.upper(), {"envs": 8} if name == "ppo" else {}
         entries = {"jaxrl": loop(turns, **own)}
+        entries |= on_cpu("jaxrl", entries["jaxrl"])
         entries |= {f"jaxrl, {n:,} seeds": loop(turns, seeds=n, **own) for n in seeds}
         if name == "ppo":
             title = "PPO, in 8 envs unless said"

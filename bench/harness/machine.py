@@ -22,13 +22,19 @@ def describe(libraries: Sequence[str]) -> str:
     """The hardware, and versions. A library in another environment goes as `peers:rejax`."""
     cpuinfo = pathlib.Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    device = _ask("", "import jax; print(jax.devices()[0].device_kind)")
     versions = [f"Python {platform.python_version()}"]
     for library in ("jaxrl", "jax", *libraries):
         where, _, name = library.rpartition(":")
         versions.append(f"{name} {version(name, where)}")
     processor = f"{CORES} cores of {model[1] if model else platform.processor()}"
-    return f"{processor}, {'no accelerator' if device == 'cpu' else device}; {', '.join(versions)}"
+    return f"{processor}, {accelerator() or 'no accelerator'}; {', '.join(versions)}"
+
+
+@functools.cache
+def accelerator() -> str | None:
+    """The name of the one that JAX uses."""
+    device = _ask("", "import jax; print(jax.devices()[0].device_kind)")
+    return None if device == "cpu" else device
 
 
 def version(library: str, where: str = "") -> str:
@@ -52,7 +58,12 @@ def torch_device(threads: int) -> Any:
     torch.set_num_threads(threads)
     for kind in (torch.optim.Adam, torch.optim.AdamW):  # Some libraries have no setting for it.
         kind.__init__ = functools.partialmethod(kind.__init__, fused=True)
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # JAX does both by default: products in TF32, and trying each kernel for a convolution.
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda")
 
 
 def use_torch(threads: int) -> None:

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import importlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -26,6 +27,7 @@ class Entry:
     workload: str  # As "module:function".
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
     environment: str = ""  # A key of `machine.PYTHONS`.
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 class Times(list[float]):
@@ -44,6 +46,13 @@ def threaded(name: str, entry: Entry) -> dict[str, Entry]:
     }
 
 
+def on_cpu(name: str, entry: Entry) -> dict[str, Entry]:
+    """Where there is an accelerator, the workload without it, which may suit a small model."""
+    hidden = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    entries = {f"{name}, on the CPU": dataclasses.replace(entry, variables=hidden)}
+    return entries if machine.accelerator() else {}
+
+
 def race(entries: dict[str, Entry], rounds: int, together: bool = False) -> dict[str, Times]:
     """Returns each entry's times. With `together`, the untimed first rounds run all at once."""
     with contextlib.ExitStack() as stack:
@@ -53,8 +62,11 @@ def race(entries: dict[str, Entry], rounds: int, together: bool = False) -> dict
             entry = entries[name]
             python = machine.PYTHONS[entry.environment]
             command = [python, "-m", __name__, entry.workload, json.dumps(entry.arguments)]
+            # The workers share one GPU, so none may take most of its memory at its start.
+            variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, **entry.variables}
+            pipe = subprocess.PIPE
             workers[name] = stack.enter_context(
-                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+                subprocess.Popen(command, stdin=pipe, stdout=pipe, env=variables, text=True)
             )
             began = time.perf_counter()
             _turn(name, workers[name])

@@ -5,7 +5,7 @@ from typing import Literal
 import tyro
 
 from bench.harness import report
-from bench.harness.race import Entry, race, threaded
+from bench.harness.race import Entry, on_cpu, race, threaded
 
 Part = Literal["ppo", "offline", "rollouts"]
 
@@ -34,9 +34,13 @@ def main(
             "rejax": entry("rejax_ppo", rollouts=30, **sizes),
         }
         report.compare("PPO in 8 JAX CartPoles", race(entries, 3 * rounds))
+        ours = entry("jaxrl_ppo", rollouts=16, how="hosted", **sizes)
+        theirs = entry("sb3_ppo", rollouts=4, threads=1, **sizes)
         entries = {
-            "jaxrl": entry("jaxrl_ppo", rollouts=16, how="hosted", **sizes),
-            **threaded("Stable-Baselines3", entry("sb3_ppo", rollouts=4, **sizes)),
+            "jaxrl": ours,
+            **on_cpu("jaxrl", ours),
+            **threaded("Stable-Baselines3", theirs),
+            **on_cpu("Stable-Baselines3, 1 thread", theirs),
         }
         report.compare("PPO in 8 of gymnasium's CartPoles", race(entries, rounds))
     for title, name in {"IQL": "iql", "TD3+BC": "td3"}.items() if "offline" in parts else ():

@@ -28,9 +28,8 @@ def main(part: Literal["mujoco", "pong"], /, rounds: int = 3) -> None:
         arguments = {"algorithm": algorithm, "env": env, "steps": steps}
         ours = "bench.speed.workloads.tasks:jaxrl_train"
         entries = {"jaxrl": Entry(ours, arguments)}
-        if part == "pong":
-            newer = f"jaxrl, JAX {machine.version('jax', 'newer')}"
-            entries[newer] = Entry(ours, arguments, "newer")
+        if part == "pong" and (newer := machine.version("jax", "newer")) != machine.version("jax"):
+            entries[f"jaxrl, JAX {newer}"] = Entry(ours, arguments, "newer")
         theirs = Entry("bench.speed.workloads.tasks:sb3", arguments, "peers")
         entries |= threaded("Stable-Baselines3", theirs)
         report.compare(f"{algorithm.upper()} in {env}", race(entries, rounds))

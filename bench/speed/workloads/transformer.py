@@ -69,10 +69,17 @@ def jaxrl_updates(steps: int, dtype: str = "float32") -> Workload:
     return advance, steps
 
 
-def torch_updates(steps: int, threads: int, compiled: bool = False) -> Workload:
+def torch_updates(
+    steps: int, threads: int, compiled: bool = False, bfloat16: bool = False
+) -> Workload:
+    import torch
+
     reference, model, data = _torch("Hopper-v5", threads)
+    device = torch.get_default_device().type
     if compiled:
-        model.compile()
+        model.compile(mode="reduce-overhead" if device == "cuda" else None)  # CUDA graphs.
+    if bfloat16:
+        model.loss = torch.autocast(device, torch.bfloat16)(model.loss)
     trainer, rng = reference.Trainer(model), np.random.default_rng(0)
     return lambda: [trainer.update(data.sample(rng)) for _ in range(steps)], steps
 
