@@ -204,7 +204,10 @@ class TestTunedSettings:
     def test_every_built_in_env_has_them_for_the_algorithm_that_can_play_it(self):
         for id in BUILT_IN:
             is_discrete = isinstance(jaxrl.envs.make(id).spec.action, jaxrl.Discrete)
-            assert (tuned(dqn, id) is not None) == is_discrete == (tuned(sac, id) is None)
+            if id in ("jaxrl/CartPoleNoVelocity-v0", "jaxrl/Cue-v0"):
+                assert tuned(jaxrl.algorithms.ppo, id).config.memory
+            else:
+                assert (tuned(dqn, id) is not None) == is_discrete == (tuned(sac, id) is None)
         assert tuned(spy, "CartPole-v1") is None
 
 
