@@ -21,7 +21,7 @@ def step(env: Env, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[Py
     result = env.step(key, state, space._unpacked(space._packed(action)))
     after, timestep = _conform(env.spec, result, "env.step")
     was, now = _types(state), _types(after)
-    if was != now:
+    if jax.tree.flatten(was) != jax.tree.flatten(now):  # A state's own `==` may do anything.
         raise TypeError(f"env.step's state is {now}, but env.reset's is {was}")
     return after, timestep
 
