@@ -54,6 +54,7 @@ SUITES = {
         ),
         "demonstrations": Section("learning.imitation --policies DATA/policies", "gymnasium"),
         "estimates": Section("learning.estimates"),
+        "ranking": Section("learning.ranking"),
         "logs": Section("learning.logs --logs DATA/logs"),
         "long-runs": Section("speed.scaling --parts checkpoints memory"),
         "kills": Section("learning.kills"),

@@ -21,7 +21,13 @@ LAYERS = [
     *("experiment/", "testing", "__init__", "cli/", "__main__"),
 ]
 HOST_MODULES = {"os", "pathlib", "shutil", "sys", "time", "tqdm", "warnings", "logging"}
-HOST_FILES = ("_helpers/alerts", "_helpers/figures", "data/files/", "ope/evaluation", "ope/report")
+HOST_FILES = (
+    "_helpers/alerts",
+    "_helpers/figures",
+    "data/files/",
+    "ope/evaluation",
+    "ope/findings",
+)
 
 
 def layer_of(name):

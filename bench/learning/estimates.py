@@ -3,13 +3,13 @@
 import functools
 import warnings
 
-import jax
 import numpy as np
 import tyro
 
 from bench.harness import machine, report, workers
 from jaxrl import ope
-from jaxrl.ope.catalogue import ESTIMATORS, PER_ROW
+from jaxrl._helpers.compiling import make_room
+from jaxrl.ope.catalogue import ESTIMATORS, PER_ROW, resampled
 from tests import tabular
 
 POLICY = tabular.leaning(0.7)
@@ -26,23 +26,24 @@ SCENARIOS = {
 def measure(episodes: int, seed: int) -> dict[str, dict[str, ope.Estimate]]:
     """One dataset's estimates, by scenario and estimator."""
     found = {}
-    if seed % 50 in range(2):  # Each new size of log compiles a little, and XLA has a limit.
-        jax.clear_caches()
+    make_room()  # Each new size of log compiles a little, and XLA has a limit.
     for scenario, logger in SCENARIOS.items():
         data = tabular.logs(logger, episodes, seed)
         if scenario.endswith("overlap"):
             with warnings.catch_warnings(action="ignore", category=ope.SupportWarning):
-                target = POLICY[data.observation]
-                found[scenario] = dict(
-                    ope.evaluate(target, data, discount=tabular.DISCOUNT, seed=seed)
-                )
+                options = {
+                    "discount": tabular.DISCOUNT,
+                    "estimators": list(ESTIMATORS),
+                    "seed": seed,
+                }
+                found[scenario] = dict(ope.evaluate(POLICY[data.observation], data, **options))
             continue
         log = tabular.exact_log(data, POLICY)
         if scenario == "models halved":
             log = log.replace(model_reward=log.model_reward / 2, model_value=log.model_value / 2)
         else:
             log = log.replace(propensity=tabular.leaning(0.3)[data.observation, data.action])
-        found[scenario] = {name: own.function(log, seed=seed) for name, own in ESTIMATORS.items()}
+        found[scenario] = {name: resampled(name, log, seed=seed).estimate() for name in ESTIMATORS}
     return found
 
 
@@ -62,9 +63,11 @@ def main(datasets: int = 200, episodes: int = 300, cores: int = machine.CORES) -
             truth = tabular.reward_per_row(POLICY, SCENARIOS[scenario])
         own = [result[scenario][name] for result in results]
         errors = np.array([estimate.value / truth - 1 for estimate in own])
-        covered = np.mean([estimate.low <= truth <= estimate.high for estimate in own])
+        held = [x.low <= truth <= x.high for x in own if not np.isnan(x.low)]
+        covered = f"{100 * np.mean(held):.1f}" if held else "none"
+        covered += f" of {len(held)}" * (0 < len(held) < len(own))
         bias, error = errors.mean(), np.sqrt(np.mean(errors**2))
-        return f"{100 * bias:+.1f}; {100 * error:.1f}; {100 * covered:.1f}"
+        return f"{100 * bias:+.1f}; {100 * error:.1f}; {covered}"
 
     rows = [[f"`{name}`", *(cell(name, scenario) for scenario in SCENARIOS)] for name in ESTIMATORS]
     warned = [

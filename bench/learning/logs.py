@@ -61,7 +61,8 @@ def measure(logs: pathlib.Path, epochs: int, job: tuple[str, int]) -> dict[str, 
         found = jaxrl.ope.evaluate(policies[0], held_out, seed=seed)
     for name, own in found.items():
         if ESTIMATORS[name].unit == PER_EPISODE:
-            column[f"`{name}`"] = f"{own.value:.0f} ({own.low:.0f} to {own.high:.0f})"
+            interval = "" if np.isnan(own.low) else f" ({own.low:.0f} to {own.high:.0f})"
+            column[f"`{name}`"] = f"{own.value:.0f}{interval}"
     column["the held-out episodes' own mean"] = f"{held_out.returns.mean():.0f}"
     column["warnings"] = str(len(found.warnings))
     return column

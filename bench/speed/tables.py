@@ -13,7 +13,7 @@ import tyro
 
 import jaxrl
 from bench.harness import report
-from jaxrl.ope.catalogue import ESTIMATORS
+from jaxrl.ope import catalogue
 
 _FEATURES, _ACTIONS, _LENGTH = 10, ("a", "b", "c", "d"), 100
 
@@ -71,7 +71,8 @@ def score(lengths: Any) -> Callable[[], Any]:
 
     def run() -> Any:
         log = jaxrl.ope.Log(**arrays, lengths=lengths, discount=0.99)
-        return [entry.function(log, resamples=1000) for entry in ESTIMATORS.values()]
+        usual = (name for name, own in catalogue.ESTIMATORS.items() if not own.has_threshold)
+        return [catalogue.resampled(name, log).estimate() for name in usual]
 
     return run
 

@@ -3,12 +3,15 @@
 import dataclasses
 import pathlib
 import warnings
+from typing import Any
 
 import tyro
 
 import jaxrl
 from jaxrl._helpers import figures
+from jaxrl._helpers.checks import check_choice
 from jaxrl.cli import reading
+from jaxrl.ope.findings import SUFFIXES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,16 +22,22 @@ class _Ope(reading.Reading):
         policy: The folder of a run, or the word uniform.
         data: The logs.
         policy_seed: Which of the run's seeds to evaluate; by default the first.
+        compare: Rank it among others: further folders, the word uniform, or the words members or
+            checkpoints for the run's own.
         plot: An image file for the estimates.
+        report: Files to write the results to, each ending in .html, .json or .csv.
         discount: γ.
         time_gaps: Discount a step by γ to the power of its time_diff.
         metric: One of a table's metrics, to estimate in place of the reward.
         estimators: Their names; by default all that the data allows.
         fit_propensities: Fit a logging policy, in place of any logged propensities.
+        threshold: λ of the clipped, switch and shrinkage estimators.
+        bandwidth: The kernel's width, in standard deviations of the logged continuous actions.
         folds: Each of this many parts of the episodes is scored by models fitted on the others.
         updates: The gradient steps of each model; by default, by the rows and the horizon.
+        refits: How many resamples a model is fitted to again, for its interval; 0 for none.
         resamples: How often the bootstrap resamples the episodes.
-        confidence: The share of the resamples that an interval holds.
+        confidence: How often an interval should hold the true value.
         seed: The source of the folds, the models' weights and the resamples.
     """
 
@@ -36,14 +45,19 @@ class _Ope(reading.Reading):
     data: pathlib.Path
     out_of_bounds: tyro.conf.Suppress[None] = None
     policy_seed: int | None = None
+    compare: tuple[str, ...] = ()
     plot: pathlib.Path | None = None
+    report: tuple[pathlib.Path, ...] = ()
     discount: float = 1.0
     time_gaps: bool = False
     metric: str | None = None
     estimators: tuple[str, ...] = ()
     fit_propensities: bool = False
+    threshold: float | None = None
+    bandwidth: float | None = None
     folds: int = 2
     updates: int | None = None
+    refits: int = 10
     resamples: int = 1000
     confidence: float = 0.95
     seed: int = 0
@@ -52,19 +66,56 @@ class _Ope(reading.Reading):
 def ope(argv: list[str]) -> None:
     """Runs the command."""
     options = dataclasses.asdict(tyro.cli(_Ope, args=argv, prog="jaxrl ope"))
-    policy, seed, plot = (options.pop(name) for name in ("policy", "policy_seed", "plot"))
+    names = "policy", "policy_seed", "compare", "plot", "report", "estimators"
+    first, seed, others, plot, files, estimators = map(options.pop, names)
     if plot is not None:
         figures.check_format("--plot", plot)
-    if policy != "uniform":
-        policy = jaxrl.load(policy).policy(seed)
+    for file in files:
+        check_choice("the suffix of --report", file.suffix.lower(), SUFFIXES)
+        if file.suffix.lower() == ".html":
+            figures.pyplot()  # If it is missing, that shows before the work.
+    if others and estimators[1:]:
+        raise ValueError("--compare takes one of --estimators, by which it ranks")
+    policies = _policies(first, seed, others)
     how = reading.pop_reading(options)
     # Every estimate stops where an episode does, however it ended.
     how["endings"] = how["endings"] or "truncated"
     data = reading.load(options.pop("data"), **how)
-    options["estimators"] = options["estimators"] or None
+    found: Any
     with warnings.catch_warnings(action="ignore", category=jaxrl.ope.SupportWarning):
-        report = jaxrl.ope.evaluate(policy, data, **options)
-    print(report)
+        if others:
+            estimator = estimators[0] if estimators else None
+            found = jaxrl.ope.compare(policies, data, estimator=estimator, **options)
+        else:
+            found = jaxrl.ope.evaluate(
+                policies[first], data, estimators=estimators or None, **options
+            )
+    print(found)
     if plot is not None:
-        report.plot(path=plot)
+        found.plot(path=plot)
         print(f"Plot: {plot}")
+    for file in files:
+        found.save(file)
+        print(f"Report: {file}")
+
+
+def _policies(first: str, seed: int | None, others: tuple[str, ...]) -> dict[str, Any]:
+    """Each policy, or Run of them, by the name that it is shown under."""
+    own = [word for word in others if word in ("members", "checkpoints")]
+    if first == "uniform" and own:
+        raise ValueError(f"--compare {own[0]} needs the folder of a run, and not uniform")
+    policies: dict[str, Any] = {
+        name: name
+        if name == "uniform"
+        else jaxrl.load(name).policy(seed if name == first else None)
+        for name in (first, *others)
+        if name not in own
+    }
+    if "members" in own:
+        policies[first] = jaxrl.load(first)
+    if "checkpoints" in own:
+        if not (kept := jaxrl.load(first).checkpoints):
+            raise ValueError(f"{first} has no checkpoints to compare; train it with --keep-at")
+        for steps, run in kept.items():
+            policies[f"step {steps}"] = run if "members" in own else run.policy(seed)
+    return policies

@@ -48,6 +48,8 @@ class _Train(machine.Machine):
         info_keys: Numbers in the env's info whose values at the ends of episodes are logged.
         checkpoint_every: Steps between checkpoints; by default one each minute.
         keep_best: A key of the history, by which each seed's best state is kept.
+        keep_at: Steps, or epochs or episodes, at which the state is kept too.
+        patience: Stop once --keep-best has not improved in this many evaluations.
         progress: Whether to show a progress bar.
     """
 
@@ -66,6 +68,8 @@ class _Train(machine.Machine):
     info_keys: tuple[str, ...] = ()
     checkpoint_every: int | None = None
     keep_best: str | None = None
+    keep_at: tuple[int, ...] = ()
+    patience: int | None = None
     progress: bool = True
 
 

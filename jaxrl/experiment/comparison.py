@@ -19,7 +19,7 @@ from jaxrl.experiment.history.history import History
 from jaxrl.experiment.history.sweeps import settings_text
 from jaxrl.experiment.run import Run, history_of
 from jaxrl.ope.estimate import check_resampling
-from jaxrl.ope.report import aligned, number_text
+from jaxrl.ope.findings import aligned, number_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -61,6 +61,7 @@ def load(
 
     steps, _ = folder.latest_checkpoint() or (0, None)
     found = {"algorithm": algorithm, "config": config, "env": env}
+    found["learned_from"] = folder.read_sketch()
     found["steps"] = steps // len(history.members)
     try:
         _rebuild(found, folder, history)
@@ -102,6 +103,7 @@ def _rebuild(found: dict[str, Any], folder: Folder, history: History) -> None:
         raise ValueError(f"{folder.path} has no checkpoint yet")
     best = progress.best_before_diverging(folder, restore) or saved.best
     found.update(state=jax.device_put(saved.state), best=best, steps=saved.steps // count)
+    found["kept"] = saved.kept
 
 
 def _config(found: dict[str, Any], stored: Mapping[str, Any]) -> tuple[Any, set[str]]:

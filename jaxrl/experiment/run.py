@@ -2,19 +2,23 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import os
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jaxrl._helpers.extras import need
 from jaxrl._helpers.trees import take
-from jaxrl.experiment.history import plots, summaries
+from jaxrl.data.sketches import Sketch
+from jaxrl.experiment.history import plots, summaries, sweeps
 from jaxrl.experiment.history.best import Best
 from jaxrl.experiment.history.history import History, Row
+from jaxrl.experiment.storage.progress import Kept
 from jaxrl.loggers import Writer
 from jaxrl.types import Policy
 
@@ -33,6 +37,8 @@ class Result:
 
     Attributes:
         best: What `keep_best` has kept, if it is in use.
+        kept: What `keep_at` has kept.
+        learned_from: A sketch of the data that it learned from, if any.
         problem: Why `load` could not rebuild the state. Any `state` is then fit only to act.
         is_saved: Whether `out` holds all of it.
         writer: The run's loggers.
@@ -48,6 +54,8 @@ class Result:
     interrupted: bool = False
     state: Any = None
     best: Best | None = None
+    kept: Kept = dataclasses.field(default_factory=dict)
+    learned_from: Sketch | None = None
     problem: Exception | None = None
     is_saved: bool = False
     writer: Writer = dataclasses.field(default_factory=Writer)
@@ -117,7 +125,20 @@ class Run:
             steps=sum(row["step"] for row in rows) // len(rows),
             state=best.state,
             best=None,
+            kept={},
         )
+
+    @property
+    def checkpoints(self) -> "dict[int, Run]":
+        """By its steps, a Run of each state that `keep_at` kept, with the history up to there."""
+        self._check_policy()
+        runs = {}
+        for rows, state in sorted(self._result.kept.items()):
+            history = dataclasses.replace(self._result.history, rows=self.history[:rows])
+            steps = sum(row["step"] for row in history.latest) // len(history.latest)
+            now = jax.device_put(state())
+            runs[steps] = self._part(history=history, steps=steps, state=now, best=None, kept={})
+        return runs
 
     def select(self, **choices: float) -> "Run":
         """A Run of some members, as in `run.select(learning_rate=1e-3, seed=2)`."""
@@ -128,6 +149,10 @@ class Run:
             config=self.config and members.config_of(self.config, members.points[0]),
             state=take(self._result.state, np.array(places)),
             best=best and best.select(places),
+            kept={
+                rows // len(self.members) * len(places): functools.partial(_some, state, places)
+                for rows, state in self._result.kept.items()
+            },
         )
 
     def policy(self, seed: int | None = None, **options: Any) -> Policy:
@@ -142,8 +167,17 @@ class Run:
             if name not in inspect.signature(self.algorithm.policy).parameters:
                 raise TypeError(f"{name} is swept; choose with run.select({name}=...).policy()")
         place = self._result.history.members.narrowed({} if seed is None else {"seed": seed})[1][0]
-        state = take(self._result.state, place)
-        return self.algorithm.policy(state, **options)
+        return self._policy(place, options)
+
+    def policies(self, **options: Any) -> dict[str, Policy]:
+        """Returns each member's policy by a name such as "seed 0", but for those that diverged.
+
+        Args:
+            **options: Passed to the algorithm's `policy`.
+        """
+        self._check_policy()
+        failed, names = summaries.failures(history_of(self)), map(sweeps.name_of, self.members)
+        return {x: self._policy(i, options) for i, x in enumerate(names) if x not in failed}
 
     def resume(self, **changes: Any) -> "Run":
         """Goes on training in place, and returns this run. It needs no `out`.
@@ -216,12 +250,23 @@ class Run:
         self.interrupted: bool = result.interrupted
         return self
 
+    def _policy(self, place: int, options: Mapping[str, Any]) -> Policy:
+        policy: Policy = self.algorithm.policy(take(self._result.state, place), **options)
+        if self._result.learned_from is not None and isinstance(policy, Policy):
+            # No field, so no program depends on it. Off-policy evaluation looks for it.
+            vars(policy)["_learned_from"] = self._result.learned_from
+        return policy
+
     def _check_policy(self) -> None:
         if self._result.problem is not None and self._result.state is None:
             raise self._result.problem
 
     def _part(self, **changes: Any) -> "Run":
         return copy.copy(self)._show(dataclasses.replace(self._result, resume=None, **changes))
+
+
+def _some(state: Callable[[], Any], places: Sequence[int]) -> Any:
+    return take(state(), np.array(places))
 
 
 def history_of(run: Run) -> History:

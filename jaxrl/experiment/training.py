@@ -47,6 +47,8 @@ def train(
     loggers: Sequence[Logger] = (),
     checkpoint_every: int | None = None,
     keep_best: str | None = None,
+    keep_at: Sequence[int] = (),
+    patience: int | None = None,
     devices: Sequence[Any] | None = None,
     split_batch: bool | None = None,
     progress: bool = True,
@@ -99,6 +101,10 @@ def train(
             also written when training ends, or is stopped by an error, Ctrl-C or SIGTERM.
         keep_best: A key of the history, by which each seed's best state is kept as `run.best`.
             Highest is best, or for a loss lowest; "min:" or "max:" before the key says which.
+        keep_at: Steps at which the state is kept, as `run.checkpoints`; or epochs or episodes, if
+            the budget is in those. Each is kept at the first evaluation at or after it.
+        patience: With `keep_best`, training stops once no seed has beaten its best in this many
+            evaluations.
         devices: Those to spread the seeds over; by default all of `jax.devices()`.
         split_batch: Whether a batch is split over the devices that the seeds leave free. By
             default it is, as far as each gets 512 rows.

@@ -1,4 +1,4 @@
-"""An estimate, and the bootstrap over episodes that gives it an interval."""
+"""An estimate, and the resampling of episodes that gives it an interval."""
 
 import dataclasses
 import math
@@ -14,16 +14,18 @@ from jaxrl.ope.log import Floats
 # With more episodes than this, they are dealt at random into this many groups, which are then
 # resampled. That has the same variance, and its cost does not grow with the episodes.
 _GROUPS = 2000
+# The margins of an estimate whose interval is known to be too narrow, and so is not shown.
+NO_INTERVAL = math.nan, math.nan
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Estimate:
-    """What a policy would earn. NaN stands for a figure that is not defined.
+    """What a policy would earn. NaN stands for a figure that is not defined, or not known.
 
     Attributes:
         value: The estimate: a reward per row, or a discounted return per episode.
-        low: The lower end of the bootstrap's percentile interval.
-        high: Its upper end.
+        low: The lower end of its interval.
+        high: The upper end.
         std_error: The standard deviation over the resamples.
         logged: What the logging policy earned, in the same unit.
         effective_size: How many equally weighted rows, or episodes, would be as informative.
@@ -44,9 +46,78 @@ class Estimate:
         return self.value / self.logged if self.logged >= 1e-6 else math.nan
 
     def __repr__(self) -> str:
-        figures = f"{self.value:.6g}, from {self.low:.4g} to {self.high:.4g}"
+        ends = (
+            "with no interval"
+            if math.isnan(self.low)
+            else f"from {self.low:.4g} to {self.high:.4g}"
+        )
         notes = "".join(f"\nWarning: {warning}" for warning in self.warnings)
-        return f"Estimate({figures}; logged {self.logged:.4g}){notes}"
+        return f"Estimate({self.value:.6g}, {ends}; logged {self.logged:.4g}){notes}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Resampled:
+    """An estimator's answer for the log itself, and then for each resample of its episodes.
+
+    Two of these from one log and seed have the same resamples, so their difference is paired.
+
+    Attributes:
+        values: The answers. One that is not defined is NaN.
+        logged: What the logging policy earned in each.
+        episodes: The log's episodes.
+        confidence: The interval's.
+        size: The effective size.
+        warnings: Reasons to doubt it.
+        margins: What the interval gains below and above, for outcomes too rare to be resampled.
+        are_refits: Whether each resample had a model of its own. Those are too few for quantiles.
+    """
+
+    values: Floats
+    logged: Floats
+    episodes: int
+    confidence: float
+    size: float = math.nan
+    warnings: Sequence[str] = ()
+    margins: tuple[float, float] = (0.0, 0.0)
+    are_refits: bool = False
+
+    def estimate(self) -> Estimate:
+        """A percentile interval, widened as a t interval is; or from refits, a t interval."""
+        from scipy.special import ndtri, stdtrit
+
+        value, drawn = float(self.values[0]), self.values[1:][np.isfinite(self.values[1:])]
+        low = high = error = math.nan
+        if self.episodes > 1 and len(drawn) > 1 and not math.isnan(self.margins[0]):
+            count, level = min(self.episodes, _GROUPS), (1 + self.confidence) / 2
+            error, unbiased = float(drawn.std(ddof=self.are_refits)), math.sqrt(count / (count - 1))
+            if self.are_refits:
+                below = above = unbiased * error * stdtrit(min(count, len(drawn)) - 1, level)
+            else:
+                ends = interval(drawn, self.confidence)
+                stretch = unbiased * stdtrit(count - 1, level) / ndtri(level)
+                below, above = stretch * np.maximum([value - ends[0], ends[1] - value], 0)
+            low, high = value - below - self.margins[0], value + above + self.margins[1]
+        figures = value, float(low), float(high), error, float(self.logged[0]), self.size
+        return Estimate(*figures, tuple(dict.fromkeys(self.warnings)))
+
+    def replace(self, **changes: Any) -> "Resampled":
+        return dataclasses.replace(self, **changes)
+
+    def moved_to(self, value: float) -> "Resampled":
+        """A biased estimate, with this unbiased one's interval. Its own would miss the bias."""
+        return self.replace(values=np.append(value, self.values[1:]))
+
+    def minus(self, other: "Resampled | None") -> "Resampled":
+        """The difference from another policy's answer, or from what the logging policy earned."""
+        if other is None:
+            return self.replace(values=self.values - self.logged, logged=0 * self.logged)
+        return self.replace(
+            values=self.values - other.values,
+            logged=0 * self.logged,
+            size=min(self.size, other.size),
+            warnings=[*self.warnings, *other.warnings],
+            margins=(self.margins[0] + other.margins[1], self.margins[1] + other.margins[0]),
+        )
 
 
 class Bootstrap:
@@ -55,11 +126,15 @@ class Bootstrap:
     def __init__(self, episodes: int, resamples: int, confidence: float, seed: int) -> None:
         check_resampling(resamples, confidence, seed)
         rng, groups = np.random.default_rng(seed), min(episodes, _GROUPS)
-        self._group, self._confidence = rng.permutation(episodes) % groups, confidence
+        self._group, self.confidence = rng.permutation(episodes) % groups, confidence
         draws = rng.integers(groups, size=(groups, resamples)) * resamples + np.arange(resamples)
         counts = np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape)
         self._counts = np.column_stack([np.ones(groups), counts])
         self.sizes = self.sums(np.ones(episodes))
+
+    def counts(self, resample: int) -> NDArray[np.int64]:
+        """How often each episode is in one resample."""
+        return np.asarray(self._counts[self._group, resample], np.int64)
 
     def sums(self, values: NDArray[Any], episodes: NDArray[np.int64] | None = None) -> Floats:
         """Sums `values`, which has a row for each episode, or each of those given, per resample."""
@@ -70,16 +145,6 @@ class Bootstrap:
         cells = (group[:, None] * width + np.arange(width)).ravel()
         grouped = np.bincount(cells, values.ravel(), len(counts) * width)
         return np.asarray(counts.T @ grouped.reshape(len(counts), *values.shape[1:]))
-
-    def estimate(
-        self, values: Floats, logged: Any, size: float = math.nan, warnings: Sequence[str] = ()
-    ) -> Estimate:
-        """Summarises the value of each resample. One that is not defined is left out."""
-        drawn = values[1:][np.isfinite(values[1:])]
-        low = high = error = math.nan
-        if len(self._group) > 1 and len(drawn):
-            (low, high), error = interval(drawn, self._confidence), float(drawn.std())
-        return Estimate(float(values[0]), low, high, error, float(logged), size, tuple(warnings))
 
 
 def interval(values: Floats, confidence: float) -> tuple[float, float]:

@@ -21,7 +21,8 @@ class Log:
     Attributes:
         action: Each row's action, as an index from 0.
         reward: What it earned.
-        target: The evaluated policy's probability of each action, of shape (rows, actions).
+        target: The evaluated policy's probability of each action, of shape (rows, actions), or
+            (rows, actions, 1) as in Open Bandit Pipeline. They may be rounded to three places.
         propensity: The logging policy's probability of the action that it took.
         model_reward: A model's reward for each action, in the shape of `target`.
         model_value: A model's Q for each action, under the evaluated policy, likewise.
@@ -39,6 +40,8 @@ class Log:
     discount: Any = 1.0
 
     def __post_init__(self) -> None:
+        names = "target", "model_reward", "model_value"
+        vars(self).update({name: without_position(getattr(self, name)) for name in names})
         if np.ndim(self.target) != 2 or not np.size(self.target):
             raise ValueError(f"target has shape {np.shape(self.target)}, expected (rows, actions)")
         rows, actions = np.shape(self.target)
@@ -53,14 +56,14 @@ class Log:
         _refuse("discount", self.discount, (self.discount < 0) | (self.discount > 1), "in [0, 1]")
         if (p := self.propensity) is not None:
             _refuse("propensity", p, (p <= 0) | (p > 1), "in (0, 1]")
-        check_probabilities("target", self.target)
+        vars(self).update(target=checked_probabilities("target", self.target))
         lengths = np.ones(rows) if self.lengths is None else self.lengths
         _refuse("lengths", lengths, (lengths < 1) | (lengths % 1 != 0), "a whole number from 1")
         if lengths.sum() != rows:
             raise ValueError(f"lengths add up to {lengths.sum():.0f}, but there are {rows} rows")
         vars(self).update(action=self.action.astype(np.int64), lengths=lengths.astype(np.int64))
         for array in vars(self).values():
-            if array is not None:
+            if isinstance(array, np.ndarray):
                 array.flags.writeable = False
 
     def replace(self, **changes: Any) -> Self:
@@ -85,6 +88,11 @@ class Log:
         """The logarithm of the product of ρ up to each row."""
         return self._timeline.log_products(self._ratio)
 
+    @functools.cached_property
+    def _returns(self) -> Floats:
+        """Each episode's discounted return."""
+        return self._timeline.totals(self._timeline.discounts * self.reward)
+
     def _taken(self, values: Floats) -> Floats:
         return values[np.arange(len(values)), self.action]
 
@@ -98,6 +106,38 @@ class Log:
         later[line.ends] = 0
         errors = line.discounts * (self.reward - self._taken(self.model_value)) + later
         return value[line.starts], errors
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class DensityLog(Log):
+    """A Log of continuous actions, which the estimators read as if there were two.
+
+    The first is the logged action, and the second stands for the policy's. So a model has two
+    columns: its value of the logged action, and its mean over the policy's.
+
+    Attributes:
+        log_ratio: The logarithm of ρ, if it is known.
+        share_beyond: The share of the policy's actions that lie beyond the logged ones' range.
+    """
+
+    log_ratio: Any
+    share_beyond: float
+
+    @classmethod
+    def of(cls, log_ratio: Any, share_beyond: float, **arrays: Any) -> Self:
+        rows = len(arrays["reward"])
+        return cls(
+            action=np.zeros(rows),
+            target=np.tile([0, 1], (rows, 1)),
+            propensity=None if log_ratio is None else np.ones(rows),
+            log_ratio=log_ratio,
+            share_beyond=share_beyond,
+            **arrays,
+        )
+
+    @functools.cached_property
+    def _ratio(self) -> Floats:
+        return np.exp(np.minimum(self.log_ratio, 200), dtype=np.float64)
 
 
 class Timeline:
@@ -140,10 +180,19 @@ def check_log(log: Any, estimator: str, *needs: str) -> None:
             raise ValueError(f"{estimator} needs log.{name}")
 
 
-def check_probabilities(name: str, values: Floats) -> None:
-    """Checks an array with a distribution in each row."""
-    wrong = (values < 0).any(axis=1) | ~(np.abs(values.sum(axis=1) - 1) < 1e-3)
+def without_position(array: Any) -> Any:
+    """An array of shape (rows, actions, 1) without its last axis. Any other is left alone."""
+    return np.asarray(array)[..., 0] if np.shape(array)[2:] == (1,) else array
+
+
+def checked_probabilities(name: str, values: Floats) -> Floats:
+    """An array with a distribution in each row, made to add up to 1 if it was rounded."""
+    totals = values.sum(axis=1, dtype=np.float64)
+    is_rounded = (np.abs(values - values.round(3)) < 1e-7).all(axis=1)
+    slack = np.where(is_rounded, min(5e-4 * values.shape[1], 0.5), 0).clip(1e-3) + 1e-6
+    wrong = (values < 0).any(axis=1) | ~(np.abs(totals - 1) < slack)
     _refuse(name, values, wrong, "probabilities that add up to 1")
+    return np.asarray(values / totals[:, None])
 
 
 def _floats(name: str, value: Any, shape: tuple[int, ...]) -> Floats:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxrl.algorithms.parts.observations import Normalizer, inputs
 from jaxrl.data import Episodes
 from jaxrl.data.steps import gather
 from jaxrl.networks import MLP, Encoder
-from jaxrl.ope.log import Floats, Timeline
+from jaxrl.ope.log import Floats, Log
 from jaxrl.spaces.distributions import pick
 from jaxrl.types import Discrete, PyTree
 
@@ -26,6 +26,8 @@ _HIDDEN, _BATCH, _RATE = (64, 64), 256, 3e-3
 # The updates between looks at the checking rows, and between copies of a target network.
 ROUND = 25
 _CHECKED_SHARE, _CHECKED_ROWS = 0.15, 4096
+# The rows that are predicted in one call.
+_PIECE = 2048
 
 # From the weights, those at the round's start, arrays, rows and a key, to the loss.
 Loss = Callable[[PyTree, PyTree, Any, jax.Array, jax.Array], jax.Array]
@@ -43,13 +45,86 @@ class Network(nn.Module):
         return shared + nn.Dense(self.outputs, kernel_init=nn.initializers.zeros)(x)
 
 
+class Actions(struct.PyTreeNode):
+    """The logged actions and the policy's, and how a Network gives their values.
+
+    Attributes:
+        taken: The logged actions: indices, or standardised vectors.
+        choices: The policy's probabilities, or its draws of such vectors.
+    """
+
+    taken: Any
+    choices: Any
+
+    @classmethod
+    def of(cls, data: Episodes, choices: NDArray[Any]) -> "Actions":
+        if isinstance(data.spec.action, Discrete):
+            return cls(data.action - data.spec.action.start, choices.astype(np.float32))
+        taken = data.action.reshape(data.steps, -1)
+        centre, spread = taken.mean(axis=0), taken.std(axis=0)
+        return cls(
+            *(np.float32((x - centre) / np.where(spread, spread, 1)) for x in (taken, choices))
+        )
+
+    @property
+    def is_discrete(self) -> bool:
+        return bool(self.choices.ndim == 2)
+
+    @property
+    def width(self) -> int:
+        """The network's outputs."""
+        return int(self.choices.shape[1]) if self.is_discrete else 1
+
+    def first_params(self, key: jax.Array, inputs: PyTree) -> PyTree:
+        one = gather(inputs, np.arange(1)), None if self.is_discrete else self.taken[:1]
+        return _first_params(self.width, key, one)
+
+    def of_taken(self, params: PyTree, inputs: PyTree, rows: jax.Array) -> jax.Array:
+        """The value of the logged action in these rows."""
+        outputs = self._outputs(params, inputs, rows, self.taken[rows])
+        return pick(outputs, self.taken[rows]) if self.is_discrete else outputs[:, 0]
+
+    def of_policy(self, params: PyTree, inputs: PyTree, rows: jax.Array, key: Any) -> jax.Array:
+        """The policy's mean value in these rows, or that of one of its draws."""
+        if self.is_discrete:
+            return jnp.sum(self._outputs(params, inputs, rows) * self.choices[rows], axis=1)
+        draw = jax.random.randint(key, (), 0, self.choices.shape[1])
+        return self._outputs(params, inputs, rows, self.choices[rows, draw])[:, 0]
+
+    def of_all(self, params: PyTree, inputs: PyTree, rows: jax.Array) -> jax.Array:
+        """A model's columns, as a Log or a DensityLog has them."""
+        if self.is_discrete:
+            return self._outputs(params, inputs, rows)
+        outputs = functools.partial(self._outputs, params, inputs, rows)
+        of_policy = jax.vmap(outputs, 1)(self.choices[rows]).mean(axis=0)
+        return jnp.concatenate([outputs(self.taken[rows]), of_policy], axis=1)
+
+    def _outputs(self, params: PyTree, inputs: PyTree, rows: Any, action: Any = None) -> jax.Array:
+        given = gather(inputs, rows), None if self.is_discrete else action
+        return jnp.asarray(Network(self.width).apply(params, given))
+
+
+class Fitted(NamedTuple):
+    """A fold's network, with what it takes to go on fitting it.
+
+    Attributes:
+        predict: From weights and some rows to the model's columns.
+        rounds: Those of a refit.
+    """
+
+    loss: Loss
+    arrays: Any
+    params: PyTree
+    predict: Callable[[PyTree, Any], Any]
+    rounds: int
+
+
 class Folds:
     """Episodes dealt into folds, with their observations as a network's inputs."""
 
     def __init__(self, data: Episodes, count: int, seed: int) -> None:
         self.data, self.count, self.seed = data, min(count, len(data)), seed
-        self.line = Timeline(data.lengths, 1.0)
-        self._rank = np.repeat(np.random.default_rng(seed).permutation(len(data)), data.lengths)
+        self.rank = np.repeat(np.random.default_rng(seed).permutation(len(data)), data.lengths)
 
     @functools.cached_property
     def inputs(self) -> PyTree:
@@ -57,98 +132,137 @@ class Folds:
         encode = functools.partial(_encode, Normalizer.fit(spec, self.data, False), spec)
         return jax.device_put(in_pieces(encode, self.data.observation))
 
-    def predict(self, fitted: Callable[["Fold"], Callable[[Any], Any]]) -> Floats:
-        """Calls `fitted` for each fold, and the function that it gives on that fold's rows."""
-        if self.count < 2:
+    def fold(self, number: int, rows: NDArray[np.int64]) -> "Fold":
+        return Fold(rows, self.rank, jax.random.fold_in(jax.random.key(self.seed), number))
+
+
+class Model:
+    """A network for each fold, fitted on the others.
+
+    Attributes:
+        doubts: Reasons to doubt the fit.
+    """
+
+    def __init__(
+        self, folds: Folds, fit: Callable[["Fold"], Fitted], doubts: Sequence[str] = ()
+    ) -> None:
+        if folds.count < 2:
             raise ValueError(
                 "data has one episode, and a model must be fitted on other episodes than it scores"
             )
-        own = [self._rank % self.count == i for i in range(self.count)]
-        size = max(map(np.count_nonzero, own))  # One length, for one compilation.
-        parts = []
-        for i, mask in enumerate(own):
-            key = jax.random.fold_in(jax.random.key(self.seed), i)
-            function, rows = fitted(Fold(np.flatnonzero(~mask), self._rank, key)), mask.nonzero()[0]
-            parts.append(in_pieces(function, np.resize(rows, size))[: len(rows)])
-        order = np.argsort(np.concatenate([np.flatnonzero(mask) for mask in own]))
-        return np.concatenate(parts, dtype=np.float64)[order]
+        self._folds, self.doubts = folds, doubts
+        self._own = [folds.rank % folds.count == i for i in range(folds.count)]
+        self._fitted = [fit(folds.fold(i, np.flatnonzero(~x))) for i, x in enumerate(self._own)]
+
+    def predictions(self) -> Floats:
+        """Each row's columns, from the network that never saw its episode."""
+        rows = list(map(np.flatnonzero, self._own))
+        parts = [self._predict(x, x.params, own) for x, own in zip(self._fitted, rows, strict=True)]
+        return np.concatenate(parts)[np.argsort(np.concatenate(rows))]
+
+    def refitted(self, counts: NDArray[np.int64], number: int, rows: NDArray[np.int64]) -> Floats:
+        """Some rows' columns, from a network that goes on to fit all rows, each `counts` times."""
+        start, pool = (
+            self._fitted[number % len(self._fitted)],
+            np.repeat(np.arange(len(counts)), counts),
+        )
+        fold = self._folds.fold(self._folds.count + number, pool)
+        params = fold.fit(start.loss, start.arrays, start.params, start.rounds, stop=False)
+        return self._predict(start, params, rows)
+
+    def _predict(self, fitted: Fitted, params: PyTree, rows: NDArray[np.int64]) -> Floats:
+        padded = np.resize(rows, len(rows) + -len(rows) % _PIECE)  # For one compilation.
+        found = in_pieces(functools.partial(fitted.predict, params), padded, _PIECE)
+        return np.asarray(found[: len(rows)], np.float64)
 
 
 class Fold:
-    """The rows that one model may learn from."""
+    """The rows that one network may learn from."""
 
     def __init__(self, rows: NDArray[np.int64], rank: NDArray[np.int64], key: jax.Array) -> None:
         self.rows, self._rank, self.key = rows, rank, key
 
+    def padded(self, arrays: Any) -> Any:
+        """Arrays on the device. Logs of about one size get one shape, and so share programs."""
+
+        def resized(x: Any) -> Any:
+            is_by_row = len(x) == len(self._rank)
+            return np.resize(np.asarray(x), (self._size, *x.shape[1:])) if is_by_row else x
+
+        return jax.device_put(jax.tree.map(resized, arrays))
+
     def fit(self, loss: Loss, arrays: Any, params: PyTree, rounds: int, *, stop: bool) -> PyTree:
         """Descends a loss. With `stop`, keeps the weights that did best on episodes set aside."""
-        rows, checked = self.rows, None
+        rng, rows, checked = np.random.default_rng(0), self.rows, None
         if stop:
             rank = self._rank[rows]
             aside = rank > np.quantile(rank, 1 - _CHECKED_SHARE)
-            checked = np.random.default_rng(0).permutation(rows[aside] if aside.any() else rows)
+            checked = rng.permutation(rows[aside] if aside.any() else rows)
             rows, checked = rows[~aside], np.resize(checked, _CHECKED_ROWS)
-        # Logs of about one size get one shape, and so share a compiled program.
-        count = len(self._rank)
-        size = count + -count % 2 ** max(count.bit_length() - 3, 0)
-
-        def padded(x: Any) -> Any:
-            return np.resize(np.asarray(x), (size, *x.shape[1:])) if len(x) == count else x
-
-        arrays = jax.tree.map(padded, arrays)
-        pool = np.resize(rows, size), len(rows)
+        room = 2 * self._size  # A resample may have more rows than the log.
+        rows = rows if len(rows) <= room else rng.permutation(rows)[:room]
+        pool = np.resize(rows.astype(np.int32), room), len(rows)
         return _descend(loss, arrays, params, pool, checked, rounds, self.key)
 
+    @property
+    def _size(self) -> int:
+        count = len(self._rank)
+        return int(count + -count % 2 ** max(count.bit_length() - 3, 0))
 
-def rewards(folds: Folds, reward: Floats, updates: int | None) -> Floats:
+
+def rewards(folds: Folds, actions: Actions, log: Log, updates: int | None) -> Model:
     """Each action's reward in each row, by least squares."""
 
-    def fitted(fold: Fold) -> Callable[[Any], Any]:
-        mean, std = reward[fold.rows].mean(), reward[fold.rows].std() or 1.0
-        arrays = _Labelled.of(folds, ((reward - mean) / std).astype(np.float32))
-        predict = _supervised(fold, _squared_error, arrays, updates)
-        return lambda rows: mean + std * np.asarray(predict(rows), np.float64)
+    def fit(fold: Fold) -> Fitted:
+        mean, std = log.reward[fold.rows].mean(), log.reward[fold.rows].std() or 1.0
+        arrays = fold.padded(
+            _Labelled(folds.inputs, actions, np.float32((log.reward - mean) / std))
+        )
 
-    return folds.predict(fitted)
+        def predict(params: PyTree, rows: Any) -> Any:
+            return mean + std * np.asarray(_outputs(params, arrays, rows), np.float64)
+
+        return _supervised(fold, _squared_error, arrays, predict, updates)
+
+    return Model(folds, fit)
 
 
-def propensities(folds: Folds, updates: int | None) -> Floats:
+def propensities(folds: Folds, actions: Actions, updates: int | None) -> Floats:
     """The probability of each row's action, under a classifier of the logged actions."""
-    arrays, mask = _Labelled.of(folds, None), folds.data.mask
 
-    def fitted(fold: Fold) -> Callable[[Any], Any]:
-        counts = np.bincount(np.asarray(arrays.action)[fold.rows], minlength=arrays.width) + 0.5
-        own = arrays.replace(labels=(np.log(counts, dtype=np.float32)[None], mask))
-        predict = _supervised(fold, _cross_entropy, own, updates)
-        return lambda rows: _log_probs(own, predict(rows), rows)
+    def fit(fold: Fold) -> Fitted:
+        counts = np.bincount(actions.taken[fold.rows], minlength=actions.width) + 0.5
+        labels = np.log(counts, dtype=np.float32)[None], folds.data.mask
+        arrays = fold.padded(_Labelled(folds.inputs, actions, labels))
+        return _supervised(
+            fold, _cross_entropy, arrays, functools.partial(_log_probs, arrays), updates
+        )
 
-    return np.clip(np.exp(folds.predict(fitted)), 1e-6, 1)
+    return np.clip(np.exp(Model(folds, fit).predictions()), 1e-6, 1)
+
+
+def refit_rounds(rounds: int) -> int:
+    """A refit starts from a fold's network, which is near its answer, so it takes fewer rounds."""
+    return math.ceil(rounds / 3)
 
 
 class _Labelled(struct.PyTreeNode):
     inputs: PyTree
-    action: Any
+    actions: Actions
     labels: Any
-    width: int = struct.field(pytree_node=False)
-
-    @classmethod
-    def of(cls, folds: Folds, labels: Any) -> "_Labelled":
-        space = folds.data.spec.action
-        assert isinstance(space, Discrete)
-        return cls(folds.inputs, folds.data.action - space.start, labels, space.n)
 
 
-def _supervised(fold: Fold, loss: Loss, arrays: _Labelled, updates: int | None) -> Any:
-    arrays = jax.device_put(arrays)
-    updates = updates or int(np.clip(10 * len(fold.rows) / _BATCH, 1000, 10_000))
-    params = first_params(arrays.width, fold.key, gather(arrays.inputs, np.arange(1)))
-    params = fold.fit(loss, arrays, params, math.ceil(updates / ROUND), stop=True)
-    return functools.partial(_outputs, params, arrays)
+def _supervised(
+    fold: Fold, loss: Loss, arrays: _Labelled, predict: Any, updates: int | None
+) -> Fitted:
+    rounds = math.ceil((updates or np.clip(10 * len(fold.rows) / _BATCH, 1000, 10_000)) / ROUND)
+    params = arrays.actions.first_params(fold.key, arrays.inputs)
+    params = fold.fit(loss, arrays, params, rounds, stop=True)
+    return Fitted(loss, arrays, params, predict, refit_rounds(rounds))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def first_params(width: int, key: jax.Array, inputs: PyTree) -> PyTree:
-    """The weights with which a Network starts."""
+def _first_params(width: int, key: jax.Array, inputs: PyTree) -> PyTree:
     return Network(width).init(key, inputs)
 
 
@@ -158,24 +272,24 @@ def _encode(normalizer: Normalizer, spec: Any, observation: PyTree) -> PyTree:
 
 
 @jax.jit
-def _outputs(params: PyTree, arrays: _Labelled, rows: jax.Array) -> Any:
-    return Network(arrays.width).apply(params, gather(arrays.inputs, rows))
+def _outputs(params: PyTree, arrays: _Labelled, rows: jax.Array) -> jax.Array:
+    return arrays.actions.of_all(params, arrays.inputs, rows)
 
 
 def _squared_error(params: PyTree, _: PyTree, arrays: _Labelled, rows: jax.Array, __: Any) -> Any:
-    predicted = pick(_outputs(params, arrays, rows), arrays.action[rows])
+    predicted = arrays.actions.of_taken(params, arrays.inputs, rows)
     return jnp.mean((predicted - arrays.labels[rows]) ** 2)
 
 
 def _cross_entropy(params: PyTree, _: PyTree, arrays: _Labelled, rows: jax.Array, __: Any) -> Any:
-    return -_log_probs(arrays, _outputs(params, arrays, rows), rows).mean()
+    return -_log_probs(arrays, params, rows).mean()
 
 
 @jax.jit
-def _log_probs(arrays: _Labelled, outputs: jax.Array, rows: jax.Array) -> jax.Array:
+def _log_probs(arrays: _Labelled, params: PyTree, rows: jax.Array) -> jax.Array:
     prior, mask = arrays.labels
-    logits = outputs + prior
-    return pick(jax.nn.log_softmax(logits, where=gather(mask, rows)), arrays.action[rows])
+    logits = _outputs(params, arrays, rows) + prior
+    return pick(jax.nn.log_softmax(logits, where=gather(mask, rows)), arrays.actions.taken[rows])
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from jaxrl._helpers.trees import in_pieces
 from jaxrl.data import Episodes, columns
 from jaxrl.data.episodes import SORTED
+from jaxrl.data.sketches import Sketch
 from jaxrl.loops.policies import RandomPolicy, as_policy
-from jaxrl.ope.log import check_probabilities
+from jaxrl.ope.log import checked_probabilities, without_position
 from jaxrl.spaces import labels_of, listed
 from jaxrl.types import Discrete, Features, Policy, Spec, TimeStep
 
@@ -45,6 +46,17 @@ def mismatches(policy: Any, data: Episodes, fitted: Episodes) -> list[str]:
     return lost_features(data, fitted) if hasattr(policy, "spec") else []
 
 
+def leaks(learned_from: Sketch | None, data: Episodes) -> list[str]:
+    """The doubt about scoring a policy on rows that it learned from."""
+    if learned_from is None or not (share := learned_from.share_in(data)):
+        return []
+    which = "these rows" if share > 0.995 else f"about {share:.0%} of these rows"
+    return [
+        f"the policy learned from {which}, so its estimates are too high: it may have memorised "
+        "their luck. Score it on other episodes, as from data.split"
+    ]
+
+
 def lost_features(data: Episodes, fitted: Episodes) -> list[str]:
     """Doubts about the features that a policy reads, but finds missing in `fitted`."""
     own, wanted = data.spec.observation, fitted.spec.observation
@@ -65,15 +77,11 @@ def lost_features(data: Episodes, fitted: Episodes) -> list[str]:
 
 def choices(policy: Any, data: Episodes, key: jax.Array) -> NDArray[Any]:
     """Probabilities, of shape (rows, actions); or continuous actions, (rows, draws, entries)."""
-    space, mask = data.spec.action, data.mask
-    if isinstance(policy, str):
-        if policy != "uniform":
-            raise ValueError(f"policy must be 'uniform' if it is a word, got {policy!r}")
-        policy = RandomPolicy(data.spec)
+    space, mask, policy = data.spec.action, data.mask, _named(policy, data)
     if isinstance(policy, np.ndarray | jax.Array | list | tuple):
         found = _from_array(np.asarray(policy, np.float64), data)
     else:
-        found = _from_policy(as_policy(policy), data, key)
+        found = asked(as_policy(policy), data, key)
 
     if not isinstance(space, Discrete):
         found = found.reshape(*found.shape[:2], -1)
@@ -82,16 +90,49 @@ def choices(policy: Any, data: Episodes, key: jax.Array) -> NDArray[Any]:
         return found
     if found.shape[1:] != (space.n,):
         raise ValueError(f"policy has {found.shape[1]} actions, but data has {space}")
-    check_probabilities("the policy's distribution over the data's actions", found)
+    found = checked_probabilities("the policy's distribution over the data's actions", found)
     if mask is not None and (row := columns.first((found * ~mask).sum(axis=1) > 0)) is not None:
         label = labels_of(space)[np.argmax(found[row] * ~mask[row])]
         raise ValueError(f"policy may take the action {label} at row {row}, where it is impossible")
     return found
 
 
+def log_densities(policy: Any, data: Episodes, draws: NDArray[Any]) -> NDArray[np.float64] | None:
+    """The policy's log-density of each logged action, or None if it has none, given its draws."""
+    policy = _named(policy, data)
+    is_random = isinstance(policy, Policy) and (draws != draws[:, :1]).any()
+    if not is_random or type(policy).distribution is Policy.distribution:
+        return None
+    found = in_pieces(functools.partial(_log_density, policy), (_shown(data), data.action))
+    return np.nan_to_num(np.asarray(found, np.float64), nan=-np.inf, neginf=-np.inf)
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0))
+def _log_density(policy: Policy, row: tuple[TimeStep, jax.Array]) -> jax.Array:
+    return policy.distribution(policy.initial_memory(), row[0]).log_prob(row[1])
+
+
+def _named(policy: Any, data: Episodes) -> Any:
+    if not isinstance(policy, str):
+        return policy
+    if policy != "uniform":
+        raise ValueError(f"policy must be 'uniform' if it is a word, got {policy!r}")
+    return RandomPolicy(data.spec)
+
+
+def _shown(data: Episodes) -> TimeStep:
+    reward, never = np.zeros(data.steps, np.float32), np.zeros(data.steps, bool)
+    if data.reward is not None:
+        reward = np.roll(data.reward, 1)
+        reward[data.starts] = 0
+    return TimeStep(data.observation, reward, never, never, data.mask)
+
+
 def _from_array(array: NDArray[np.float64], data: Episodes) -> NDArray[np.float64]:
     space = data.spec.action
     shape = (space.n,) if isinstance(space, Discrete) else space.shape
+    array = without_position(array) if isinstance(space, Discrete) else array
     if array.shape not in (shape, (data.steps, *shape)):
         kind = "probabilities" if isinstance(space, Discrete) else "actions"
         raise ValueError(
@@ -101,17 +142,14 @@ def _from_array(array: NDArray[np.float64], data: Episodes) -> NDArray[np.float6
     return array if isinstance(space, Discrete) else array[:, None]
 
 
-def _from_policy(policy: Policy, data: Episodes, key: jax.Array) -> NDArray[Any]:
+def asked(policy: Policy, data: Episodes, key: jax.Array) -> NDArray[Any]:
+    """A Policy's probabilities in each row, or its draws of continuous actions, unchecked."""
     if jax.tree.leaves(policy.initial_memory()):
         raise ValueError(
             "policy has a memory, and the estimators need one that acts on the observation alone"
         )
-    reward = np.roll(data.reward, 1)
-    reward[data.starts] = 0
-    never = np.zeros(data.steps, bool)
-    shown = TimeStep(data.observation, reward, never, never, data.mask)
     ask = functools.partial(_ask, data.spec, policy, key)
-    return np.asarray(in_pieces(ask, (np.arange(data.steps), shown)))
+    return np.asarray(in_pieces(ask, (np.arange(data.steps), _shown(data))))
 
 
 @jax.jit

@@ -12,40 +12,30 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.ope import estimate, support
-from jaxrl.ope.estimate import Bootstrap, Estimate
-from jaxrl.ope.estimators import logged_return
-from jaxrl.ope.log import Floats, Log, check_log
+from jaxrl.ope import estimate
+from jaxrl.ope.estimate import Bootstrap, Resampled
+from jaxrl.ope.log import Floats, Log
+from jaxrl.ope.means import per_episode
 
 _HORIZONS, _BIAS_CONFIDENCE = 25, 0.9
 _BLOCK_STEPS = 256
 
 
-def weighted_doubly_robust(
-    log: Log, *, resamples: int = 1000, confidence: float = 0.95, seed: int = 0
-) -> Estimate:
-    """g(j) at the last step: the sequential doubly robust estimate, with normalised weights."""
-    check_log(log, "weighted_doubly_robust", "propensity", "model_value")
-    bootstrap = Bootstrap(len(log.lengths), resamples, confidence, seed)
+def weighted_doubly_robust(log: Log, bootstrap: Bootstrap) -> Resampled:
+    """g(j) at the last step."""
     returns, _ = partial_returns(log, bootstrap, np.array([-1, log.lengths.max() - 1]))
-    logged = logged_return(log._timeline, log.reward)
-    return bootstrap.estimate(returns[:, -1], logged, *support.of_episodes(log))
+    return per_episode(log, bootstrap, returns[:, -1])
 
 
-def magic(log: Log, *, resamples: int = 1000, confidence: float = 0.95, seed: int = 0) -> Estimate:
-    """The blend of g(j), over up to 25 horizons, with the least estimated squared error.
+def magic(log: Log, bootstrap: Bootstrap) -> Resampled:
+    """The blend of g(j) with the least estimated squared error.
 
-    A horizon's bias is its distance from the 90% interval of the last. Each resample chooses its
-    own blend, with that interval moved to its own last return.
+    A horizon's bias is its distance from the 90% interval of the last.
     """
-    check_log(log, "magic", "propensity", "model_value")
-    bootstrap = Bootstrap(len(log.lengths), resamples, confidence, seed)
     returns, terms = partial_returns(log, bootstrap, horizons(log.lengths.max()))
-    reach = np.subtract(estimate.interval(returns[1:, -1], _BIAS_CONFIDENCE), returns[0, -1])
-    root = covariance_root(terms)
-    blends = np.array([blend(own, root, *(own[-1] + reach)) for own in returns])
-    logged = logged_return(log._timeline, log.reward)
-    return bootstrap.estimate(blends, logged, *support.of_episodes(log))
+    ends = estimate.interval(returns[1:, -1], _BIAS_CONFIDENCE)
+    value = blend(returns[0], covariance_root(terms), *ends)
+    return per_episode(log, bootstrap, returns[:, -1]).moved_to(value)
 
 
 def horizons(longest: int) -> NDArray[np.int64]:

@@ -177,7 +177,8 @@ def test_held_out_episodes_are_scored_and_never_learned_from():
         (found,) = ope.evaluate(run.policy(), scored, **options).values()
         logged = [row[f"{prefix}/per_decision_is{end}"] for end in ("", "_low", "_ratio")]
         assert logged == pytest.approx([found.value, found.low, found.ratio], rel=1e-5)
-    assert np.isfinite([row["evaluation/magic"], row["evaluation/held_out_loss"]]).all()
+    assert np.isfinite([row["evaluation/doubly_robust"], row["evaluation/held_out_td_loss"]]).all()
+    assert np.isnan([row["evaluation/magic"], row["evaluation/direct_method_low"]]).all()
 
 
 @pytest.mark.slow
@@ -188,7 +189,7 @@ def test_the_command_trains_by_epochs(tmp_path, monkeypatch, capsys):
     main(["train", "logged_dqn", *flags.split(), "--config.hidden", "8", "--config.batch-size=4"])
     expected = train(config=TINY_LOGGED.replace(reward_boost={"wait": 2}), epochs=2, held_out=0.25)
     assert_identical(jaxrl.load("run").state, expected.state)
-    assert "held out: fitted_q_evaluation" in capsys.readouterr().out
+    assert "held out: direct_method" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -2,17 +2,21 @@
 
 import itertools
 import json
+import re
 
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.stats
 
 from jaxrl import ope
 from jaxrl.ope import weighted
-from jaxrl.ope.catalogue import ESTIMATORS, PER_ROW
+from jaxrl.ope.catalogue import ESTIMATORS, PER_ROW, resampled
 from jaxrl.ope.estimate import Bootstrap
 from tests import golden, tabular
 
 WEIGHTED = [name for name, entry in ESTIMATORS.items() if "propensity" in entry.needs]
+TAMED = [name for name, entry in ESTIMATORS.items() if entry.has_threshold]
 
 
 def random_log(lengths, seed=0, **changes):
@@ -85,7 +89,8 @@ def test_golden_values_ratios_and_errors(recording, name):
     assert (found.value, found.ratio) == pytest.approx(expected, rel=1e-4)
     if not name.startswith("sequential"):  # ReAgent resamples rows.
         found = function(log.replace(lengths=None))
-    assert found.std_error == pytest.approx(derived["std_error_of_mean"][name], rel=0.1)
+    error = np.nan if name == "direct_method" else derived["std_error_of_mean"][name]
+    assert found.std_error == pytest.approx(error, rel=0.1, nan_ok=True)
 
 
 def test_golden_weighted_doubly_robust_and_magic(recording):
@@ -101,10 +106,8 @@ def test_golden_weighted_doubly_robust_and_magic(recording):
     blend = weighted.blend(returns[0], root, *expected["confidence_bounds"])
     assert blend == pytest.approx(expected["raw"], rel=1e-5)
     # The recording's interval is over subsets, and the paper's is a bootstrap's.
-    wdr = ope.weighted_doubly_robust(log, confidence=0.9)
-    assert ope.magic(log).value == pytest.approx(
-        weighted.blend(returns[0], root, wdr.low, wdr.high)
-    )
+    ends = np.quantile(resampled("weighted_doubly_robust", log).values[1:], [0.05, 0.95])
+    assert ope.magic(log).value == pytest.approx(weighted.blend(returns[0], root, *ends))
 
 
 def test_unweighted_sequential_estimates_against_their_recursions():
@@ -142,7 +145,7 @@ def test_horizons_are_distinct_and_span_the_episode(longest):
     assert (np.diff(js) > 0).all()
 
 
-@pytest.mark.parametrize("name", [name for name in WEIGHTED if name != "magic"])
+@pytest.mark.parametrize("name", [name for name in WEIGHTED if name not in ("magic", *TAMED)])
 def test_the_logging_policy_gets_the_logged_mean(name):
     log = random_log([5, 2, 7, 7] * 10)
     nothing = np.zeros_like(log.target)
@@ -155,7 +158,7 @@ def test_the_logging_policy_gets_the_logged_mean(name):
     assert not found.warnings
 
 
-@pytest.mark.parametrize("name", WEIGHTED)
+@pytest.mark.parametrize("name", [name for name in WEIGHTED if name not in TAMED[1:]])
 def test_intervals_cover_a_known_value(name):
     policy, logger = tabular.leaning(0.7), tabular.leaning(0)
     is_per_row = ESTIMATORS[name].unit == PER_ROW
@@ -165,7 +168,7 @@ def test_intervals_cover_a_known_value(name):
     assert np.mean([own.low <= truth <= own.high for own in found]) >= 0.85
     spread = np.std([own.value for own in found])
     stated = np.mean([own.std_error for own in found])
-    # MAGIC's resamples doubt even an exact model, so its error is only an upper bound.
+    # MAGIC's interval does not count on an exact model, so its error is only an upper bound.
     assert stated > spread if name == "magic" else stated == pytest.approx(spread, rel=0.3)
 
 
@@ -180,7 +183,7 @@ def test_doubly_robust_needs_only_one_of_the_two(wrong):
         log = log.replace(propensity=np.full(len(log.reward), 1 / 3))
         misled = ope.ips(log)
     per_row = tabular.reward_per_row(policy, logger)
-    assert abs(misled.value - per_row) > 10 * misled.std_error
+    assert abs(misled.value - per_row) > 10 * ope.ips(log).std_error
     for found, truth in [
         (ope.doubly_robust(log), per_row),
         (ope.sequential_doubly_robust(log), tabular.value(policy)),
@@ -209,9 +212,80 @@ def test_weights_that_explode_or_vanish_stay_finite_and_are_doubted(ratio):
     )
     for name in ("per_decision_is", "sequential_doubly_robust", "weighted_doubly_robust", "magic"):
         found = getattr(ope, name)(log, resamples=20)
-        assert np.isfinite([found.value, found.low, found.high, found.std_error]).all()
-        assert ("explode" if ratio > 1 else "weights average 0 where") in repr(found)
+        assert np.isfinite(found.value)
+        assert np.isfinite([found.low, found.high]).all() == (name != "per_decision_is")
+        assert ("explode" if ratio > 1 else "weights average 0, and should") in repr(found)
     assert ope.weighted_doubly_robust(log).value == pytest.approx(1000)
+
+
+def test_no_click_among_the_matching_rows_gives_clopper_and_pearsons_interval():
+    action = np.arange(400) % 2
+    clicks = (action == 0) & (np.arange(400) < 10)
+    log = ope.Log(action=action, reward=clicks, target=[[0, 1]] * 400, propensity=[0.5] * 400)
+    for found in (ope.ips(log), ope.self_normalized_ips(log)):
+        assert (found.value, found.low) == (0, 0)
+        assert found.high == pytest.approx(scipy.stats.binomtest(0, 200).proportion_ci().high)
+        assert "none of the rows that match the policy earned" in found.warnings[0]
+    silent = ope.ips(log.replace(reward=np.zeros(400)))
+    assert np.isnan(silent.low)
+    assert "every logged reward is 0" in silent.warnings[0]
+
+
+def test_with_few_episodes_an_interval_is_as_wide_as_students():
+    reward = scipy.stats.norm.ppf((np.arange(12) + 0.5) / 12)
+    log = ope.Log(action=[0] * 12, reward=reward, target=[[1]] * 12, propensity=[1] * 12)
+    found, expected = resampled("ips", log, 20_000), scipy.stats.ttest_1samp(reward, 0)
+    found = found.replace(margins=(0, 0)).estimate()
+    assert (found.low, found.high) == pytest.approx(expected.confidence_interval(), rel=0.03)
+
+
+def test_an_estimate_that_the_rewards_cannot_add_up_to_is_flagged():
+    log = random_log([4] * 40, reward=-np.ones(160), discount=1.0)
+    log = log.replace(propensity=log.target[np.arange(160), log.action])
+    flags = [
+        [
+            x
+            for x in ope.sequential_doubly_robust(log.replace(model_value=q)).warnings
+            if "allow" in x
+        ]
+        for q in (np.zeros((160, 3)), np.eye(3)[log.action] * -50)
+    ]
+    assert flags[0] == []
+    assert re.match(r"sequential_doubly_robust gives \d.* allow only -4 to -1", *flags[1])
+
+
+def test_probabilities_may_be_rounded_to_three_places_and_have_a_last_axis():
+    log = ope.Log(
+        action=[0, 33], reward=[1, 3], target=np.full((2, 34, 1), 0.029), propensity=[1 / 34] * 2
+    )
+    assert ope.ips(log).value == pytest.approx(2)
+    with pytest.raises(ValueError, match="add up to 1"):
+        log.replace(target=np.full((2, 34), 0.0291))
+
+
+# From Open Bandit Pipeline 0.5.7, with the model below and λ = 1.
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("clipped_ips", 0.00192198997137),
+        ("clipped_doubly_robust", 0.00341076066419),
+        ("switch_doubly_robust", 0.00335031412585),
+        ("shrinkage_doubly_robust", 0.00347304613185),
+    ],
+)
+def test_open_bandit_pipelines_numbers(public_data, name, expected):
+    table = pd.read_csv(public_data / "logs/obd/bts/men/men.csv")
+    rates = table.groupby("item_id").click.mean().to_numpy()
+    log = ope.Log(
+        action=table.item_id,
+        reward=table.click,
+        propensity=table.propensity_score,
+        target=np.full((len(table), 34, 1), 1 / 34),
+        model_reward=np.tile(rates[:, None], (len(table), 1, 1)),
+    )
+    found = getattr(ope, name)(log, threshold=1)
+    assert found.value == pytest.approx(expected, rel=1e-9)
+    assert found.low < found.value < found.high
 
 
 def test_what_is_not_defined_is_nan():

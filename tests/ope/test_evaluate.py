@@ -5,6 +5,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 
 import jaxrl
 from jaxrl import ope
@@ -13,6 +14,7 @@ from jaxrl.cli import main
 from jaxrl.data import Episodes
 from jaxrl.ope import models
 from jaxrl.ope.catalogue import ESTIMATORS, PER_ROW
+from jaxrl.spaces.distributions import ClippedNormal
 from tests import tabular
 from tests.helpers import TINY_BC, TINY_LOGGED
 
@@ -38,7 +40,7 @@ def bandit(rows=400, **columns):
 
 @pytest.fixture(scope="module")
 def report():
-    return ope.evaluate(TARGET, DATA, discount=tabular.DISCOUNT)
+    return ope.evaluate(TARGET, DATA, discount=tabular.DISCOUNT, estimators=list(ESTIMATORS))
 
 
 @pytest.mark.slow
@@ -52,7 +54,7 @@ def test_every_estimator_finds_the_known_value(report, name):
 @pytest.mark.slow
 def test_the_table_the_frame_and_the_plot_show_the_same(report, tmp_path):
     own, frame = report["magic"], report.to_pandas()
-    line = next(line for line in str(report).splitlines() if "magic" in line)
+    line = next(line for line in str(report).splitlines() if line.startswith("  magic"))
     figures = f"{own.value:.3f} {own.low:.3f} to {own.high:.3f} {own.ratio:.2f}"
     assert line.split() == ["magic", *figures.split(), f"{own.effective_size:.1f}"]
     assert list(frame.index) == list(ESTIMATORS)
@@ -79,9 +81,10 @@ def test_without_propensities_it_refuses_or_fits_them():
 
 
 def test_a_model_never_sees_the_episodes_that_it_scores():
-    folds, reward = models.Folds(DATA, 2, seed=0), DATA.reward.astype(float)
-    own = np.arange(DATA.steps) < DATA.lengths[0]
-    before, after = (models.rewards(folds, r, 50) for r in (reward, reward + 100 * own))
+    folds, actions = models.Folds(DATA, 2, seed=0), models.Actions.of(DATA, TARGET)
+    own, log = np.arange(DATA.steps) < DATA.lengths[0], tabular.exact_log(DATA, POLICY)
+    logs = log, log.replace(reward=log.reward + 100 * own)
+    before, after = (models.rewards(folds, actions, x, 50).predictions() for x in logs)
     np.testing.assert_array_equal(before[own], after[own])
     assert not np.allclose(before, after)
 
@@ -111,11 +114,70 @@ def test_fitted_q_with_continuous_actions():
         reward=-(x**2).ravel(),
         lengths=[3] * 2000,
     )
-    with pytest.warns(ope.SupportWarning, match="model alone"):
-        (found,) = ope.evaluate(lambda x: -x / 2, data).values()
+    report = ope.evaluate(lambda x: -x / 2, data)
+    (found,) = report.values()
+    assert not report.warnings
+    assert "rests on a model alone" in str(report)
     assert found.value == pytest.approx(-np.mean(first**2) * (1 + 1 / 4 + 1 / 16), abs=0.04)
     assert found.logged < -1.5
     assert "beyond the range" in repr(ope.fitted_q_evaluation([2.0], data, updates=25))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [0.3, 0], ids=["densities", "a kernel"])
+def test_weights_for_continuous_actions_on_a_linear_gaussian_system(noise):
+    """x′ = x + a in two dimensions, and r = −|x′|². The policy's mean halves x."""
+    rng, count = np.random.default_rng(0), 20_000
+    x, columns = rng.normal(size=(count, 2)), []
+    for _ in range(2):
+        action = rng.normal(-0.3 * x, 0.8)
+        log_prob = scipy.stats.norm.logpdf(action, -0.3 * x, 0.8).sum(axis=1)
+        columns.append((x, action, -np.sum((x + action) ** 2, axis=1), log_prob))
+        x = x + action
+    names = "observation", "action", "reward", "log_prob"
+    arrays = {
+        k: np.stack(v, 1).reshape(2 * count, *v[0].shape[1:])
+        for k, v in zip(names, zip(*columns, strict=True), strict=True)
+    }
+    data = Episodes.from_arrays(**arrays, lengths=[2] * count)
+
+    class Halving(jaxrl.Policy):
+        def distribution(self, memory, timestep):
+            mean, space = -timestep.observation / 2, jaxrl.Box(-50, 50, (2,))
+            return ClippedNormal(mean / 50, np.full(2, np.log(noise / 50), np.float32), space)
+
+    def truth(spread):
+        first = 1 / 4 + spread**2
+        return -2 * (first + first / 4 + spread**2)
+
+    names = ["per_decision_is", "sequential_doubly_robust", "weighted_doubly_robust"]
+    policy = Halving() if noise else lambda x: -x / 2
+    report = ope.evaluate(policy, data, estimators=names, bandwidth=0.35)
+    kernel = 0.35 * data.action.std()
+    plain = report[names[0]]
+    assert abs(plain.value - truth(noise or kernel)) < 3 * plain.std_error < 0.1
+    for name in names[1:]:
+        assert report[name].value == pytest.approx(truth(noise), abs=0.05)
+    assert (bool(report.notes), report.warnings) == (not noise, ())
+
+
+@pytest.mark.thorough
+def test_a_models_interval_shows_how_it_moves_with_the_log():
+    names, logs = ["direct_method", "fitted_q_evaluation"], [DATA[i::10] for i in range(8)]
+    reports = [
+        ope.evaluate(
+            POLICY[own.observation],
+            own,
+            discount=tabular.DISCOUNT,
+            estimators=names,
+            refits=10 * (not i),
+        )
+        for i, own in enumerate(logs)
+    ]
+    for name in names:
+        spread = np.std([report[name].value for report in reports], ddof=1)
+        assert spread / 2.5 < reports[0][name].std_error < 2.5 * spread
+        assert np.isnan(reports[1][name].low)
 
 
 @pytest.mark.slow
@@ -160,10 +222,14 @@ def test_metrics_masks_and_time_gaps():
     [
         (bandit(10), "uniform", "only 10 episodes"),
         (bandit(propensity=1.0), "uniform", "every propensity is 1"),
-        (bandit(propensity=0.9), "uniform", "average 0.56 where 1 is due"),
+        (bandit(propensity=0.9), "uniform", "average 0.56, and should average 1"),
         (bandit(action="call"), [0.5, 0.5], "actions that the logs never take"),
-        (bandit(action=["mail"] * 4 + ["call"] * 396), [0, 1], "400 rows count as about 4"),
-        (bandit(reward=np.arange(400) < 3), "uniform", "come from about 3 rows"),
+        (
+            bandit(action=["mail"] * 4 + ["call"] * 396),
+            [0, 1],
+            "400 rows hold as much information as about 4",
+        ),
+        (bandit(reward=np.arange(400) < 3), "uniform", "only about 3 of the rows"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

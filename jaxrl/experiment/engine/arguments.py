@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxrl._helpers.checks import INT32_MAX, check_choice, check_size
 from jaxrl._helpers.limits import LIMITS
 from jaxrl.data import Episodes
@@ -19,6 +21,7 @@ from jaxrl.loops.offline import Data
 
 BUDGETS = ("steps", "episodes", "epochs")
 SCHEDULE = ("num_envs", "warmup", "update_every", "num_updates")
+_MOST_KEPT = 10_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,8 @@ class Arguments:
     loggers: Sequence[Logger]
     checkpoint_every: int | None
     keep_best: str | None
+    keep_at: Sequence[int]
+    patience: int | None
     devices: Sequence[Any] | None
     split_batch: bool | None
     progress: bool
@@ -77,6 +82,8 @@ def checked(call: Arguments) -> Arguments:
     check_choice("split_batch", call.split_batch, (None, True, False))
     if not isinstance(call.keep_best, str | None):
         raise TypeError(f"keep_best must be a key of the history, got {call.keep_best!r}")
+    if call.patience is not None and call.keep_best is None:
+        raise ValueError("patience needs keep_best, the key of the history that must improve")
     if call.state is not None:
         inheritance.check(call.state)
     target_returns = check_target_returns(call.algorithm.policy, call.target_returns)
@@ -92,14 +99,22 @@ def checked(call: Arguments) -> Arguments:
             )
     check_info_keys(checked_keys(call.info_keys))
     sweep = {} if call.sweep is None else call.sweep
-    return call.replace(
-        **counts, sweep=sweep, target_returns=target_returns, info_keys=checked_keys(call.info_keys)
-    )
+    lists = {"info_keys": checked_keys(call.info_keys), "keep_at": _checked_steps(call.keep_at)}
+    return call.replace(**counts, **lists, sweep=sweep, target_returns=target_returns)
+
+
+def _checked_steps(keep_at: Any) -> tuple[int, ...]:
+    if isinstance(keep_at, str) or not isinstance(keep_at, Sequence | np.ndarray):
+        raise TypeError(f"keep_at must be a list or a range of steps, got {keep_at!r}")
+    check_size("the length of keep_at", len(keep_at), low=0, high=_MOST_KEPT)
+    for step in keep_at:
+        check_size("each of keep_at", step, low=0, high=sys.maxsize)
+    return tuple(map(int, keep_at))
 
 
 def _checked_counts(call: Arguments) -> dict[str, int]:
     counts: dict[str, int] = {}
-    optional = (*SCHEDULE, *BUDGETS, "eval_every", "checkpoint_every")
+    optional = (*SCHEDULE, *BUDGETS, "eval_every", "checkpoint_every", "patience")
     given = [name for name in optional if getattr(call, name) is not None]
     for name in (*given, "seeds", "seed", "eval_episodes", "eval_max_steps"):
         low = 0 if name in ("warmup", "seed", "eval_episodes") else 1

@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.compiling import Compiler
 from jaxrl._helpers.trees import take
 from jaxrl.experiment.engine.bar import Bar
+from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.held_out import HeldOut
 from jaxrl.experiment.engine.hosts import Hosts
 from jaxrl.experiment.engine.runners import Runner, Runners
@@ -40,7 +42,7 @@ _NOT_FINITE = "the env's rewards in an episode of evaluation add up to {}; they 
 class Plan:
     """How long a run trains, and what happens along the way.
 
-    `total`, `eval_every` and `checkpoint_every` count in `unit`, which is a key of the history.
+    `total`, `eval_every`, `checkpoint_every` and `keep_at` count in `unit`, a key of the history.
     A turn of the loop is `num_envs` steps, and the first `idle_turns` make no updates. With a
     budget of epochs, `epoch` is the updates in one.
     """
@@ -54,6 +56,8 @@ class Plan:
     evaluators: Mapping[str, Evaluator]
     callbacks: Sequence[Callable[[Run], Any]]
     checkpoint_every: int | None
+    keep_at: Sequence[int]
+    patience: int | None
     progress: bool
     held_out: HeldOut | None
     batch_size: int | None
@@ -84,6 +88,8 @@ class Driver:
         self._hosts, self._signals, self._began = hosts, signals, began
         self._members, self._labels = first.history.members, first.history.members.labels
         self._history, self._best = list(first.history.rows), first.best
+        self._kept = dict(first.kept)
+        self._evaluated = self._logged
         self._seconds_before = (self._history or [{}])[-1].get("time/total", 0.0)
         self._state: Any = None
         self._state_steps, self._is_saved, self._interrupted = 0, False, False
@@ -118,6 +124,8 @@ class Driver:
         self._interrupted = bool(self._signals.heard)
         if not self._interrupted and self._latest and not self._latest[0]["updates"]:
             self._alert("idle", _NO_UPDATES)
+        if self._is_out_of_patience and self._logged < self._plan.total and self._hosts.is_writer:
+            say(f"Stopped early, with no new best in {self._plan.patience} evaluations.")
         for doubt in self._doubts:
             self._alert(doubt, f"in the last estimates on held_out, {doubt}", SupportWarning)
 
@@ -129,6 +137,7 @@ class Driver:
             steps=self._state_steps,
             state=self._state,
             best=self._best,
+            kept=dict(self._kept),
             interrupted=self._interrupted,
             is_saved=self._is_saved,
         )
@@ -162,6 +171,11 @@ class Driver:
     def _logged(self) -> int:
         return min((row[self._plan.unit] for row in self._latest), default=0)
 
+    @property
+    def _is_out_of_patience(self) -> bool:
+        patience, best = self._plan.patience, self._best
+        return bool(patience and best and best.rows and best.stale_for(self._history) >= patience)
+
     def _reachable(self, goal: int) -> int:
         """Rounds steps up to a whole turn."""
         return goal + -goal % self._plan.num_envs if self._plan.unit == "step" else goal
@@ -170,6 +184,8 @@ class Driver:
         """The position at which the next row is due, or None when all is done."""
         total, every = self._plan.total, self._plan.eval_every
         if self._latest and all(row.get("diverged") for row in self._latest):
+            return None
+        if self._is_out_of_patience:
             return None
         if self._plan.unit == "episodes":
             return self._logged + 1 if self._logged < total else None
@@ -220,6 +236,8 @@ class Driver:
         with self._bar.aside():
             self._log(new, returns, ends_iteration)
             self._warn_of_training(new, figures)
+        if ends_iteration:
+            self._keep_if_due()
         self._save_if_due()
         if not ends_iteration:
             return True
@@ -331,6 +349,12 @@ class Driver:
             member = sweeps.settings_text(label, ",") if len(new) > 1 else ""
             self._first.writer.log(values, row["step"], member)
 
+    def _keep_if_due(self) -> None:
+        before, self._evaluated = self._evaluated, self._logged
+        if any(before < max(step, 1) <= self._evaluated for step in self._plan.keep_at):
+            state = jax.device_get(self._state)
+            self._kept[len(self._history)] = lambda: state
+
     def _warn_of_training(self, new: list[Row], figures: Mapping[str, Any]) -> None:
         diagnose = getattr(self._first.algorithm, "diagnose", None)
         for i, (label, row) in enumerate(zip(self._labels, new, strict=True)):
@@ -367,7 +391,9 @@ class Driver:
     def _progress(self) -> Progress:
         carry = self._runners.carry()
         loop = carry.replace(state=None)
-        return Progress(sum(self._steps), carry.state, loop, list(self._history), self._best)
+        return Progress(
+            sum(self._steps), carry.state, loop, list(self._history), self._best, dict(self._kept)
+        )
 
     def _save(self) -> bool:
         is_sound = self._saver.folder is None or self._runners.figures()["finite"].any()

@@ -2,68 +2,154 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._helpers.checks import check_number
 from jaxrl._helpers.trees import in_pieces
 from jaxrl.data import Episodes
 from jaxrl.data.episodes import check_episodes
-from jaxrl.ope import Log, catalogue
-from jaxrl.ope.evaluation import logged_propensities
-from jaxrl.ope.targets import lost_features
-from jaxrl.types import Sampler
+from jaxrl.data.sketches import Sketch
+from jaxrl.ope import Estimate, Log, catalogue, targets
+from jaxrl.ope.catalogue import ESTIMATORS
+from jaxrl.ope.problem import Options, Problem, logged_propensities
+from jaxrl.types import Box, Discrete, Sampler
 
-# The loss is averaged over an epoch, or over this many batches if that is fewer.
+# The losses are averaged over an epoch, or over this many batches if that is fewer.
 _BATCHES = 64
+_ENDINGS = "", "_low", "_high", "_ratio", "_effective_size"
 
 
 class HeldOut:
-    """Scores a state by its loss, and by off-policy estimates if its algorithm has `forecast`."""
+    """Scores a state by its losses and its actions, and by off-policy estimates.
 
-    def __init__(self, algorithm: Any, config: Any, data: Episodes, given: Any) -> None:
-        """`given` is the argument `held_out` that `data` was made from."""
+    An algorithm's `forecast` gives the estimates that need no Q. Its own Q lags behind its policy,
+    so it would measure little but the number of updates. The others need a Q that is fitted
+    afresh, which takes seconds, and so only the one that `keep_best` names is made.
+
+    Args:
+        algorithm: The algorithm.
+        config: Its config.
+        data: The episodes to score.
+        given: The argument `held_out` that they were made from.
+        learned_from: What the run learns from.
+        keep_best: The argument of that name.
+    """
+
+    def __init__(
+        self,
+        algorithm: Any,
+        config: Any,
+        data: Episodes,
+        given: Any,
+        learned_from: Sketch | None,
+        keep_best: str | None,
+    ) -> None:
         try:
             self._sampler = algorithm.sampler(config, data)
         except ValueError as error:
             raise ValueError(f"held_out: {error}") from None
-        self._update, self._data = algorithm.update, data
-        self._doubts = lost_features(given, data) if isinstance(given, Episodes) else []
+        self._algorithm, self._data = algorithm, data
+        self._doubts: list[str] = []
+        if isinstance(given, Episodes):
+            self._doubts = targets.lost_features(given, data) + targets.leaks(learned_from, data)
         self._forecast = getattr(algorithm, "forecast", None)
+        self._wanted = _estimate_in(keep_best or "")
+        if self._wanted and not self._forecast:  # What it refuses is refused before any training.
+            self._problem(None, config).chosen([self._wanted[1]])
 
     def __call__(self, state: Any) -> tuple[dict[str, float], list[str]]:
         """Returns entries for a row of history, and the doubts about them."""
-        count = min(math.ceil(self._data.steps / getattr(self._sampler, "batch_size", 1)), _BATCHES)
-        losses = [_loss(self._update, state, _batch(self._sampler, i)) for i in range(count)]
-        row = {"held_out_loss": float(np.mean(losses))}
-        doubts = list(self._doubts)
-        for outcome, log in self._logs(state).items():
-            prefix = "" if outcome == "reward" else f"{outcome}/"
-            given = [name for name, array in vars(log).items() if array is not None]
-            for name in catalogue.possible(given, log.lengths.max()):
-                found = catalogue.ESTIMATORS[name].function(log)
-                row[prefix + name] = found.value
-                for figure in ("low", "high", "ratio"):
-                    row[f"{prefix}{name}_{figure}"] = getattr(found, figure)
-                if "propensity" in catalogue.ESTIMATORS[name].needs:
-                    row[f"{prefix}{name}_effective_size"] = found.effective_size
+        row, doubts = self._losses(state) | self._action_error(state), list(self._doubts)
+        for (outcome, name), found in self._estimates(state).items():
+            key = name if outcome == "reward" else f"{outcome}/{name}"
+            figures = [math.nan] * len(_ENDINGS)
+            if found is not None:
+                figures = [found.value, found.low, found.high, found.ratio, found.effective_size]
                 doubts += found.warnings
+            count = len(_ENDINGS) - ("propensity" not in ESTIMATORS[name].needs)
+            row |= {key + ending: x for ending, x in zip(_ENDINGS[:count], figures, strict=False)}
         return row, doubts
 
-    def _logs(self, state: Any) -> Mapping[str, Log]:
-        if self._forecast is None:
+    def _losses(self, state: Any) -> dict[str, float]:
+        count = min(math.ceil(self._data.steps / getattr(self._sampler, "batch_size", 1)), _BATCHES)
+        update = functools.partial(_losses, self._algorithm.update, state)
+        each = jax.device_get([update(_batch(self._sampler, i)) for i in range(count)])
+        means = {name: float(np.mean([own[name] for own in each])) for name in each[0]}
+        return {f"held_out_{name}": value for name, value in ({"loss": math.nan} | means).items()}
+
+    def _action_error(self, state: Any) -> dict[str, float]:
+        """How far the policy's actions are from the logged ones, if it acts on one observation."""
+        data, policy = self._data, self._algorithm.policy(state)
+        space = data.spec.action
+        is_plain = data.spec.num_agents is None and isinstance(space, Box | Discrete)
+        if not is_plain or data.action is None or jax.tree.leaves(policy.initial_memory()):
             return {}
-        data, forecast = self._data, functools.partial(_forecast, self._forecast, state)
+        chosen = targets.asked(policy, data, jax.random.key(0))
+        if isinstance(space, Discrete):
+            error = 1 - chosen[np.arange(data.steps), data.action - space.start]
+        else:
+            radius = np.where(
+                space.bounded & (space.low < space.high), space.high / 2 - space.low / 2, 1
+            )
+            error = ((chosen - data.action[:, None]) / radius) ** 2
+        return {"held_out_action_error": float(error.mean())}
+
+    def _estimates(self, state: Any) -> dict[tuple[str, str], Estimate | None]:
+        """By outcome and estimator. None stands for one that is not made."""
+        data, found = self._data, dict[tuple[str, str], Estimate | None]()
+        if self._forecast is None:
+            if self._wanted:
+                policy = self._algorithm.policy(state)
+                found[self._wanted] = _fitted(self._problem(policy, state.config), self._wanted[1])
+            return found
+        forecast = functools.partial(_forecast, self._forecast, state)
         outcomes = in_pieces(lambda rows: forecast(data._steps.at(rows)), np.arange(data.steps))
         if not all(np.isfinite(array).all() for array in jax.tree.leaves(outcomes)):
-            return {}  # It has diverged, of which `train` warns.
+            return found  # It has diverged, of which `train` warns.
         action = data.action - data.spec.action.start  # type: ignore[union-attr]
         fixed = {"action": action, "propensity": logged_propensities(data), "lengths": data.lengths}
-        return {name: Log(**fixed, **own) for name, own in outcomes.items()}
+        for outcome, arrays in outcomes.items():
+            log = Log(**fixed, **arrays)
+            given = [name for name, array in vars(log).items() if array is not None]
+            for name in catalogue.possible(given, log.lengths.max()):
+                needs_q = "model_value" in ESTIMATORS[name].needs
+                found[outcome, name] = (
+                    None if needs_q else catalogue.resampled(name, log).estimate()
+                )
+            if self._wanted and self._wanted[0] == outcome and not found.get(self._wanted):
+                problem = Problem(log.target, data, Options(refits=0))
+                problem.reward, problem.discount = log.reward, log.discount
+                found[self._wanted] = _fitted(problem, self._wanted[1])
+        return found
+
+    def _problem(self, policy: Any, config: Any) -> Problem:
+        assert self._wanted is not None
+        options = Options(
+            discount=float(getattr(config, "discount", 1)),
+            time_gaps=getattr(config, "time_gaps", False),
+            metric=None if self._wanted[0] == "reward" else self._wanted[0],
+            refits=0,
+        )
+        return Problem(policy, self._data, options)
+
+
+def _estimate_in(rule: str) -> tuple[str, str] | None:
+    """The outcome and the estimator that a key of the history is about, if any."""
+    outcome, _, last = rule.partition("evaluation/")[2].rpartition("/")
+    names = (name for name in ESTIMATORS if last in [name + ending for ending in _ENDINGS])
+    return next(((outcome or "reward", name) for name in names), None)
+
+
+def _fitted(problem: Problem, name: str) -> Estimate:
+    """An estimate from models that are fitted now. One that has not converged is NaN."""
+    found = problem.estimates(problem.chosen([name]))[name]
+    if problem.has_converged:
+        return found.estimate()
+    return found.replace(values=found.values * math.nan).estimate()
 
 
 def split(data: Any, held_out: Any) -> tuple[Episodes, Episodes]:
@@ -90,8 +176,8 @@ def _batch(sampler: Sampler, step: int) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _loss(update: Callable[..., Any], state: Any, batch: Any) -> Any:
-    return update(state, batch)[1].get("loss", jnp.nan)
+def _losses(update: Callable[..., Any], state: Any, batch: Any) -> Any:
+    return {name: x for name, x in update(state, batch)[1].items() if name.endswith("loss")}
 
 
 @functools.partial(jax.jit, static_argnums=0)

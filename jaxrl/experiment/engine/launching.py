@@ -100,7 +100,7 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
             start = _starting_point(folder, earlier, runners, setup.config)
             _check_start(call, folder, start, hosts)
         if folder and hosts.is_writer:
-            folder.keep_options(_options(call, plan))
+            folder.keep_options(_options(call, plan), setup.learned_from)
         if not hosts.agree(-1 if start is None else start.steps):
             raise ValueError("out must be on a file system that all hosts share")
 
@@ -111,6 +111,8 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
             config=setup.config,
             env=setup.env,
             best=(start and start.best) or (Best(call.keep_best) if call.keep_best else None),
+            kept=start.kept if start else {},
+            learned_from=setup.learned_from,
             writer=closing.enter_context(writer if hosts.is_writer else Writer()),
         )
         if hosts.is_writer:
@@ -167,6 +169,8 @@ def _plan(call: Arguments, setup: setups.Setup, devices: Devices) -> Plan:
         evaluators=call.evaluators or {},
         callbacks=call.callbacks,
         checkpoint_every=call.checkpoint_every and unit * call.checkpoint_every,
+        keep_at=[unit * step for step in call.keep_at],
+        patience=call.patience,
         progress=call.progress,
         held_out=setup.held_out,
         batch_size=setup.batch_size,

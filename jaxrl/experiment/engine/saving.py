@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxrl._helpers.alerts import Alerts
 from jaxrl.experiment.engine.hosts import Hosts
@@ -80,11 +81,16 @@ class Saver:
     def _write(self, folder: Folder, now: Progress, aside: bool = False) -> bool:
         parts = {"state": now.state} | ({} if aside else {"loop": now.loop})
         parts |= {"best": now.best.state} if now.best and now.best.rows else {}
-        notes = {"rows": len(now.history), "best": now.best and [now.best.rule, now.best.rows]}
+        notes: dict[str, Any] = {
+            "rows": len(now.history),
+            "best": now.best and [now.best.rule, now.best.rows],
+        }
+        notes |= {"kept": list(now.kept)} if now.kept and not aside else {}
         try:
             if self._hosts.is_writer and aside:
                 folder.save_diverged(parts, notes)
             elif self._hosts.is_writer:
+                folder.save_kept(now.kept)
                 folder.save_checkpoint(now.steps, parts, notes)
         except OSError as error:
             self._warn(error)

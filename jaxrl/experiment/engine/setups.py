@@ -15,6 +15,7 @@ from jaxrl.algorithms import Tuned, tuned
 from jaxrl.algorithms.tuning import for_envs, with_room
 from jaxrl.data import Episodes, HindsightBuffer
 from jaxrl.data.mixing import aligned, as_read
+from jaxrl.data.sketches import Sketch
 from jaxrl.envs import infos
 from jaxrl.envs.host import conventions, goals, opening
 from jaxrl.envs.host.live import HostEnvs, TeamEnvs
@@ -60,6 +61,7 @@ class Setup:
         idle_turns: The turns before the first update, as far as the settings tell.
         tuned_steps: The budget of the tuned settings, if those are used.
         held_out: What scores a state on the episodes that are not learned from.
+        learned_from: A sketch of the episodes that are.
         batch_size: The examples in an update from data, if the sampler tells.
         epoch: The updates that it takes to go through the data once, likewise.
     """
@@ -75,6 +77,7 @@ class Setup:
     idle_turns: int = 0
     tuned_steps: int | None = None
     held_out: HeldOut | None = None
+    learned_from: Sketch | None = None
     batch_size: int | None = None
     epoch: int | None = None
 
@@ -207,10 +210,13 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
     first = next(iter(data.values())) if isinstance(data, Mapping) else data
     spec = first.spec
     config = preprocessing.settled(config, call, stored, spec, lambda: first.observation)
-    held_out = None
+    held_out = scored = None
     if call.held_out is not None:
         data, scored = split(data, call.held_out)
-        held_out = HeldOut(algorithm, config, _with_masks(scored), call.held_out)
+    sketch = Sketch.of(data) if isinstance(data, Episodes) else None
+    if scored is not None:
+        scored = _with_masks(scored)
+        held_out = HeldOut(algorithm, config, scored, call.held_out, sketch, call.keep_best)
 
     loop = Offline(algorithm, _with_masks(data), config, stream=call.stream)
     check_same_batches(algorithm, config, members.sweep, data)
@@ -228,6 +234,7 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         described={**where, "data": source, "loop": {}},
         info_keys=tuple(call.info_keys),
         held_out=held_out,
+        learned_from=sketch,
         batch_size=batch_size,
         epoch=-(-size // batch_size) if size and batch_size else None,
     )

@@ -52,6 +52,20 @@ class Best:
         rows = np.where(better, latest, self.rows).tolist()
         return Best(self.rule, rows, _chosen(np.array(better), state, self.state))
 
+    def stale_for(self, history: Sequence[Row]) -> float:
+        """The fewest scores that any member has had since its best, unless it has diverged."""
+        count = len(self.rows)
+        later = (history[best + count :: count] for best in self.rows)
+        return min(
+            math.inf
+            if any(row.get("diverged") for row in rows)
+            else sum(map(self._is_scored, rows))
+            for rows in later
+        )
+
+    def _is_scored(self, row: Row) -> bool:
+        return not math.isnan(row.get(self.key, math.nan))
+
     def select(self, places: Sequence[int]) -> "Best":
         """That of some members, for a history of just their rows."""
         if not self.rows:

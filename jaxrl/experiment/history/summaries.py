@@ -27,8 +27,10 @@ def members(history: History) -> list[str]:
             lines += [f"with a target of {target}: {row[key]:.1f}" for target, key in targets]
         else:
             lines = [f"loss {row.get('training/train_loss_mean', math.nan):.4g} {steps}"]
-        for own in [own for own in ESTIMATORS if f"evaluation/{own}" in row]:
-            value, low, high = (row[f"evaluation/{own}{end}"] for end in ("", "_low", "_high"))
-            lines.append(f"held out: {own} {value:.4g} ({low:.4g} to {high:.4g})")
+        for own in ESTIMATORS:
+            ends = "", "_low", "_high"
+            value, low, high = (row.get(f"evaluation/{own}{end}", math.nan) for end in ends)
+            interval = "" if math.isnan(low) else f" ({low:.4g} to {high:.4g})"
+            lines += [] if math.isnan(value) else [f"held out: {own} {value:.4g}{interval}"]
         texts.append(f"{name.capitalize()}: " + "\n  ".join(lines))
     return texts

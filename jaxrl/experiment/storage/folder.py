@@ -8,13 +8,15 @@ import os
 import pathlib
 import shutil
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrl._version import __version__
 from jaxrl.data.files.places import drafting
+from jaxrl.data.sketches import Sketch
 from jaxrl.experiment.history.history import Row
 from jaxrl.experiment.storage import checkpoints
 from jaxrl.types import PyTree
@@ -35,6 +37,7 @@ _SOURCES = {"env": {"name": str, "built_in": bool, "settings": dict}, "data": {"
 # The arguments of the last call of `train` that `options.json` keeps.
 OPTIONS = (
     *("steps", "episodes", "epochs", "held_out", "checkpoint_every", "keep_best"),
+    *("keep_at", "patience"),
     *("eval_every", "eval_episodes", "eval_max_steps", "target_returns"),
 )
 
@@ -46,12 +49,14 @@ class Folder:
         self.path = pathlib.Path(path).expanduser().absolute()
         self._manifest = self.path / "run.json"
         self._options = self.path / "options.json"
+        self._sketch = self.path / "learned_from.npz"
         self._history = self.path / "history.jsonl"
         self._checkpoints = self.path / "checkpoints"
         self.diverged = self._checkpoints / "diverged"
         self._lock, self._locks = self.path / ".lock", contextlib.ExitStack()
         self._settings: Mapping[str, Any] = {}
         self._kept_options: Mapping[str, Any] = {}
+        self._learned_from: Sketch | None = None
 
     def holds_run(self) -> bool:
         """Whether a run has been started here."""
@@ -149,15 +154,29 @@ class Folder:
                 raise ValueError(f"{self._manifest} is damaged: its {name} are {values!r}")
         return settings
 
-    def keep_options(self, options: Mapping[str, Any]) -> None:
+    def keep_options(self, options: Mapping[str, Any], learned_from: Sketch | None = None) -> None:
         """Notes how the run is being trained. A full disk is told of by the next save."""
         self._settings, self._kept_options = self.read_settings(), options
+        self._learned_from = learned_from
         self._write_options()
 
     def _write_options(self) -> None:
         options = {**self._kept_options, "has_checkpoint": bool(self._saved())}
         with contextlib.suppress(OSError):
             _replace(self._options, json.dumps(options, indent=2) + "\n")
+            if self._learned_from is not None and not self._sketch.exists():
+                with drafting(self._sketch) as draft, draft.open("wb") as file:
+                    np.savez(file, **self._learned_from._asdict())
+
+    def read_sketch(self) -> Sketch | None:
+        """That of the data which the run learned from, if the folder has one."""
+        if not self._sketch.exists():
+            return None
+        try:
+            with self._sketch.open("rb") as file:
+                return Sketch(**np.lib.npyio.NpzFile(file, allow_pickle=False))
+        except Exception as error:  # A changed byte can give an error of almost any class.
+            raise ValueError(f"{self._sketch} is damaged: {error}; delete it") from None
 
     def read_options(self) -> dict[str, Any]:
         """What `keep_options` was last given, unchecked."""
@@ -249,6 +268,19 @@ class Folder:
         if not earlier:
             self._write_options()
 
+    def kept(self, rows: int) -> pathlib.Path:
+        """The place of the state that was kept when the history had so many rows."""
+        return self._checkpoints / "kept" / str(rows)
+
+    def save_kept(self, states: Mapping[int, Callable[[], PyTree]]) -> None:
+        """Writes those that the last checkpoint does not list. A killed run may leave others."""
+        latest = states and self.latest_checkpoint()
+        listed = checkpoints.notes(latest[1]).get("kept", ()) if latest else ()
+        for rows in states.keys() - set(listed):
+            state = states[rows]()
+            shutil.rmtree(self.kept(rows), ignore_errors=True)
+            checkpoints.save(self.kept(rows), {"state": state})
+
     def save_diverged(self, parts: Mapping[str, PyTree], notes: Mapping[str, Any]) -> None:
         """Writes what is left of a run that has diverged, beside its last sound checkpoint."""
         shutil.rmtree(self.diverged, ignore_errors=True)
@@ -256,9 +288,9 @@ class Folder:
 
     def _remove_drafts(self) -> None:
         """Those of a process that was killed."""
-        for draft in self._checkpoints.glob(".*.tmp"):
+        for draft in self._checkpoints.rglob(".*.tmp"):
             shutil.rmtree(draft, ignore_errors=True)
-        for file in (self._manifest, self._options, self._history):
+        for file in (self._manifest, self._options, self._history, self._sketch):
             for draft in self.path.glob(f".{file.name}.*.tmp"):
                 draft.unlink()
 

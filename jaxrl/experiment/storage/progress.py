@@ -1,8 +1,9 @@
 """All that a run needs to go on, and reading that from its folder."""
 
 import dataclasses
+import functools
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,9 @@ from jaxrl.experiment.history.best import Best
 from jaxrl.experiment.history.history import Row
 from jaxrl.experiment.storage import checkpoints
 from jaxrl.experiment.storage.folder import Folder
+
+# By the number of rows that the history had then, a function that gives the state.
+Kept = Mapping[int, Callable[[], Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Progress:
         loop: The rest of the carries.
         history: The rows up to that moment.
         best: What `keep_best` has kept, if it is in use.
+        kept: What `keep_at` has kept.
     """
 
     steps: int
@@ -31,6 +36,7 @@ class Progress:
     loop: Any
     history: Sequence[Row]
     best: Best | None
+    kept: Kept
 
 
 # Reads a state, given a checkpoint and the part's name.
@@ -74,7 +80,9 @@ def _read(
         if steps in totals:  # Those rows may have come after the checkpoint.
             best = best.after(history, jax.device_put(state))
     rest = None if loop is None else checkpoints.restore(path, "loop", loop)
-    return Progress(steps, state, rest, history, best)
+    held = (rows for rows in notes.get("kept", ()) if rows <= len(history))
+    states = {rows: functools.partial(restore, folder.kept(rows), "state") for rows in held}
+    return Progress(steps, state, rest, history, best, states)
 
 
 def best_before_diverging(folder: Folder, restore: Restore) -> Best | None:

@@ -1,0 +1,289 @@
+"""What a Report and a Ranking share: named estimates, shown as text, a plot, or a file to send."""
+
+import abc
+import csv
+import io
+import json
+import math
+import os
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxrl._helpers import figures, pages
+from jaxrl._helpers.checks import check_choice
+from jaxrl._helpers.extras import need
+from jaxrl.data.files.places import as_path, drafting
+from jaxrl.ope.catalogue import ESTIMATORS
+from jaxrl.ope.estimate import Estimate, Resampled
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+SUFFIXES = (".html", ".json", ".csv")
+MODEL_ONLY = (
+    "the estimate rests on a model alone. Its interval covers the noise in the logs, but no bias "
+    "of the model where the policy leaves them"
+)
+_FIGURES = ("value", "low", "high", "std_error", "logged", "ratio", "effective_size")
+_PLOT_WIDTH = 100
+
+# Rows of text, the first of which is the header.
+Table = list[tuple[str, ...]]
+
+
+class Findings(Mapping[Any, Estimate]):
+    """Estimates by name.
+
+    Attributes:
+        notes: Remarks on the method, which are no reasons for doubt.
+        confidence: How often an interval should hold the true value.
+        metric: The metric that stood in for the reward, if any.
+    """
+
+    _TITLE: str
+    _KEY: str
+
+    def __init__(
+        self,
+        found: Mapping[Any, Resampled],
+        notes: tuple[str, ...],
+        confidence: float,
+        metric: str | None,
+    ) -> None:
+        self._found, self._estimates = found, {k: own.estimate() for k, own in found.items()}
+        self.notes, self.confidence, self.metric = notes, confidence, metric
+
+    def __getitem__(self, name: Any) -> Estimate:
+        return self._estimates[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._estimates)
+
+    def __len__(self) -> int:
+        return len(self._estimates)
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Each reason to doubt the estimates, once."""
+        return tuple(dict.fromkeys(doubt for own in self.values() for doubt in own.warnings))
+
+    @property
+    def verdict(self) -> str:
+        """What the estimates come to, in a sentence."""
+        count = len(self.warnings)
+        doubt = f"; but see the warning{'s' * (count > 1)} before relying on that" * (count > 0)
+        return f"{self._conclusion()}{doubt}."
+
+    def __repr__(self) -> str:
+        blank = [("",) * len(self._tables()[0][0])]
+        lines = aligned([row for table in self._tables() for row in blank + table][1:])
+        remarks = [textwrap.fill(x, 96, subsequent_indent="  ") for x in self._remarks()]
+        return "\n".join([*lines, "", textwrap.fill(self.verdict, 96), *remarks])
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each estimate."""
+        rows = [{k: v for k, v in row.items() if k != "warnings"} for row in self._records()]
+        return need("pandas", "DataFrames", "tables").DataFrame(rows).set_index(self._KEY)
+
+    def plot(self, *, path: str | os.PathLike[str] | None = None) -> "tuple[Axes, ...]":
+        """Draws each estimate with its interval, beside what the logging policy earned.
+
+        Any warnings are written below.
+
+        Args:
+            path: Where to save the figure, in the format that its suffix names.
+
+        Returns:
+            The axes of each panel.
+        """
+        panels = self._drawn(self._remarks())
+        if path is not None:
+            figures.save(panels[0].figure, path, close=True)
+        return panels
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file for others to read, with every warning.
+
+        Args:
+            path: A file that ends in .html, for a page that needs no other file; or .json or .csv.
+        """
+        file = as_path(path)
+        check_choice("the suffix of path", suffix := file.suffix.lower(), SUFFIXES)
+        text = {".html": self._html, ".json": self._json, ".csv": self._csv}[suffix]()
+        with drafting(file) as draft:
+            # Without the mark, spreadsheets take a CSV file for another encoding.
+            draft.write_text(text, "utf-8-sig" if suffix == ".csv" else "utf-8", newline="")
+
+    @abc.abstractmethod
+    def _conclusion(self) -> str: ...
+
+    @abc.abstractmethod
+    def _tables(self) -> list[Table]: ...
+
+    @abc.abstractmethod
+    def _estimator(self, name: Any) -> str:
+        """The estimator of the estimate with this name."""
+
+    def _differences(self, name: Any) -> dict[str, Estimate]:
+        """An estimate's differences, by what they are from."""
+        return {"logged": self._found[name].minus(None).estimate()}
+
+    def _unit(self, name: Any) -> str:
+        unit = ESTIMATORS[self._estimator(name)].unit
+        return unit if self.metric is None else f"{self.metric} {unit.partition(' ')[2]}"
+
+    def _by_unit(self) -> dict[str, list[Any]]:
+        units = dict.fromkeys(map(self._unit, self))
+        return {unit: [name for name in self if self._unit(name) == unit] for unit in units}
+
+    def _is_model_only(self, name: Any) -> bool:
+        return "propensity" not in ESTIMATORS[self._estimator(name)].needs
+
+    def _label(self, name: Any) -> str:
+        return f"{name}{' *' * self._is_model_only(name)}"
+
+    def _footnotes(self) -> list[str]:
+        starred = [f"* {sentence(MODEL_ONLY)}"] * any(map(self._is_model_only, self))
+        return [*starred, *map(sentence, self.notes)]
+
+    def _remarks(self) -> list[str]:
+        return [*(f"Warning: {doubt}." for doubt in self.warnings), *self._footnotes()]
+
+    def _against_logged(self, name: Any) -> str:
+        """What a policy would earn, and whether that is surely more than the logging policy did."""
+        own, gain = self[name], self._differences(name)["logged"]
+        relation = "these logs cannot tell from"
+        if is_clear(gain, own):
+            relation = "is more than" if gain.low > 0 else "is less than"
+        range_ = "" if math.isnan(own.low) else f"{self._interval_name} {interval_text(own)}, "
+        return (
+            f"{self._unit(name)} is about {number_text(own.value)} ({range_}by "
+            f"{self._estimator(name)}), which {relation} the logging policy's "
+            f"{number_text(own.logged)}"
+        )
+
+    @property
+    def _interval_name(self) -> str:
+        return f"{100 * self.confidence:g}% interval"
+
+    def _records(self) -> list[dict[str, Any]]:
+        records = []
+        for name, own in self.items():
+            record = {self._KEY: name, "unit": self._unit(name)}
+            record |= {figure: getattr(own, figure) for figure in _FIGURES}
+            for other, gap in self._differences(name).items():
+                ends = {"": gap.value, "_low": gap.low, "_high": gap.high}
+                record |= {f"minus_{other}{end}": value for end, value in ends.items()}
+            records.append(record | {"warnings": list(own.warnings)})
+        return records
+
+    def _json(self) -> str:
+        def plain(value: Any) -> Any:
+            return None if isinstance(value, float) and not math.isfinite(value) else value
+
+        document = {
+            "verdict": self.verdict,
+            "confidence": self.confidence,
+            "metric": self.metric,
+            "estimates": [{k: plain(v) for k, v in row.items()} for row in self._records()],
+            "warnings": self.warnings,
+            "notes": self._footnotes(),
+        }
+        return json.dumps(document, indent=2, ensure_ascii=False, default=str) + "\n"
+
+    def _csv(self) -> str:
+        records, text = self._records(), io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow(records[0])
+        for record in records:
+            record["warnings"] = " ".join(map(sentence, record["warnings"]))
+            writer.writerow(map(pages.cell, record.values()))
+        return text.getvalue()
+
+    def _html(self) -> str:
+        figure = self._drawn([])[0].figure
+        parts = [pages.element("p", self.verdict, "verdict")]
+        parts += [pages.element("p", f"Warning: {doubt}.", "warning") for doubt in self.warnings]
+        parts += [*map(pages.table, self._all_tables()), pages.picture(figure, self._TITLE)]
+        parts += [pages.element("p", note, "note") for note in [*self._footnotes(), _GLOSSARY]]
+        figures.pyplot().close(figure)
+        return pages.page(self._TITLE, parts)
+
+    def _all_tables(self) -> list[Table]:
+        """Those of a page, which has more room than a terminal."""
+        return self._tables()
+
+    def _drawn(self, remarks: Sequence[str]) -> "tuple[Axes, ...]":
+        parts = self._by_unit()
+        lines = [line for remark in remarks for line in textwrap.wrap(remark, _PLOT_WIDTH)]
+        figure, panels = figures.pyplot().subplots(
+            len(parts),
+            figsize=(7.2, 0.3 * len(self) + 0.85 * len(parts) + 0.15 * len(lines) + 0.4),
+            height_ratios=[len(part) for part in parts.values()],
+            layout="constrained",
+            squeeze=False,
+        )
+        for axes, (unit, names) in zip(panels[:, 0], parts.items(), strict=True):
+            for y, name in enumerate(names):
+                own, face = self[name], "white" if self._is_model_only(name) else "C0"
+                axes.plot([own.low, own.high], [y, y], color="C0", linewidth=2)
+                axes.plot(own.value, y, "o", color="C0", markerfacecolor=face)
+            axes.axvline(own.logged, color="0.3", linestyle="--", linewidth=1)
+            labels = [textwrap.shorten(self._label(name), 44, placeholder="…") for name in names]
+            axes.set_yticks(range(len(names)), labels, parse_math=False)
+            axes.set(xlabel=unit, ylim=(len(names) - 0.5, -0.5))
+            axes.locator_params(axis="x", nbins=6)
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.grid(axis="x", alpha=0.25)
+        figures.as_written(*panels[:, 0])
+        figure.suptitle(f"Estimates and {self._interval_name}s; dashed is the logging policy")
+        if lines:
+            figure.supxlabel("\n".join(lines), x=0.01, ha="left", size="small", parse_math=False)
+        return tuple(panels[:, 0])
+
+
+_GLOSSARY = (
+    "The logging policy is the one that made the logs. A difference has an interval of its own, "
+    "from the same resamples of the episodes. The effective size is how many equally weighted "
+    "rows or episodes would be as informative. A dash stands for a figure that is not known."
+)
+
+
+def sentence(text: str) -> str:
+    """A remark with a full stop, and a capital unless it starts with a name from code or data."""
+    is_plain = text.partition(" ")[0] in ("the", "there", "few", "every", "only", "none", "these")
+    return f"{text[0].upper() if is_plain else text[0]}{text[1:]}."
+
+
+def is_clear(difference: Estimate, of: Estimate) -> bool:
+    """Whether a difference's interval leaves out 0, by more than an estimate's rounding."""
+    return max(difference.low, -difference.high) > 1e-6 * abs(of.value)
+
+
+def interval_text(own: Estimate) -> str:
+    """An interval for a table."""
+    return "–" if math.isnan(own.low) else f"{number_text(own.low)} to {number_text(own.high)}"
+
+
+def size_text(own: Estimate) -> str:
+    """An effective size for a table."""
+    return "–" if math.isnan(own.effective_size) else f"{own.effective_size:,.1f}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table, with its first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for name, *cells in rows
+    ]
+
+
+def number_text(value: float, digits: int = 4) -> str:
+    """A number for a table."""
+    if math.isnan(value):
+        return "–"
+    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:#.{digits}g}"

@@ -1,0 +1,102 @@
+"""Several policies' estimates, the best first."""
+
+import collections
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrl._helpers.checks import check_choice
+from jaxrl.ope import findings
+from jaxrl.ope.estimate import Estimate, Resampled
+from jaxrl.ope.findings import Findings, Table, interval_text, number_text
+
+_LUCK = (
+    "the best of several estimates is partly the luckiest, so it tends to be too high. For a "
+    "figure to report, evaluate that policy on episodes that played no part in choosing it"
+)
+# A page shows the difference between each two of this many of the best.
+_MOST_PAIRED = 6
+
+
+class Ranking(Findings):
+    """What `compare` returns: a mapping from policies' names to Estimates, the best first.
+
+    Attributes:
+        estimator: The name of the estimator that scored them.
+        notes: Remarks on the method, which are no reasons for doubt.
+        confidence: How often an interval should hold the true value.
+        metric: The metric that stood in for the reward, if any.
+    """
+
+    _TITLE, _KEY = "Policies ranked by what they would earn, estimated from logs", "policy"
+
+    def __init__(
+        self,
+        found: Mapping[Any, Resampled],
+        notes: tuple[str, ...],
+        confidence: float,
+        metric: str | None,
+        estimator: str,
+    ) -> None:
+        def rank(name: Any) -> float:
+            return math.inf if math.isnan(value := found[name].values[0]) else -value
+
+        ordered = {name: found[name] for name in sorted(found, key=rank)}
+        super().__init__(ordered, (*notes, *[_LUCK] * (len(found) > 1)), confidence, metric)
+        self.estimator = estimator
+
+    @property
+    def best(self) -> Any:
+        """The name of the policy with the highest estimate."""
+        return next(iter(self))
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Each reason to doubt the estimates, once, after the names that it is about if not all."""
+        about = collections.defaultdict(list)
+        for name, own in self.items():
+            for doubt in own.warnings:
+                about[doubt].append(str(name))
+        return tuple(
+            doubt if len(names) == len(self) else f"for {'; '.join(names)}: {doubt}"
+            for doubt, names in about.items()
+        )
+
+    def difference(self, name: Any, other: Any = None) -> Estimate:
+        """One policy's estimate less another's, or the logging policy's, with a paired interval."""
+        check_choice("name", name, list(self))
+        check_choice("other", other, [*self, None])
+        return self._found[name].minus(None if other is None else self._found[other]).estimate()
+
+    def _estimator(self, name: Any) -> str:
+        return self.estimator
+
+    def _differences(self, name: Any) -> dict[str, Estimate]:
+        return {"logged": self.difference(name), "best": self.difference(name, self.best)}
+
+    def _conclusion(self) -> str:
+        best, *others = self
+        close = [x for x in others if not findings.is_clear(self.difference(x, best), self[best])]
+        lead = "is ahead of every other policy"
+        if close:
+            rivals = close[0] if len(close) == 1 else f"{len(close)} others"
+            lead = f"ranks first, though these logs cannot tell it from {rivals}"
+        first = f"{best} {lead}, and its" if others else f"For {best}, the"
+        return f"{first} {self._against_logged(best)}"
+
+    def _tables(self) -> list[Table]:
+        header = "estimate", self._interval_name, "less the logging policy", "less the best"
+        rows: Table = [(f"{self._unit(self.best)}, by {self.estimator}", *header, "effective size")]
+        for name, own in self.items():
+            logged, best = map(interval_text, self._differences(name).values())
+            cells = interval_text(own), logged, best * (name != self.best), findings.size_text(own)
+            rows.append((f"  {self._label(name)}", number_text(own.value), *cells))
+        return [[*rows, ("  the logging policy", number_text(own.logged), "", "", "", "")]]
+
+    def _all_tables(self) -> list[Table]:
+        rows: Table = [("between the best policies", "difference", self._interval_name)]
+        for name, other in itertools.combinations(list(self)[:_MOST_PAIRED], 2):
+            gap = self.difference(name, other)
+            rows.append((f"{name} less {other}", number_text(gap.value), interval_text(gap)))
+        return [*self._tables(), *[rows] * (len(self) > 1)]
