@@ -20,7 +20,7 @@ from jaxrl.types import PyTree
 _FIRST_ROUNDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 40, 120, 2000
 # A round carries values one step back at most, so there are this many for each step that matters.
 _ROUNDS_PER_STEP = 4
-# How far a target may pass its bounds. With none, cutting off the noise would bias a value near one.
+# How far a target may pass its bounds. Cutting off all noise there would bias a value near one.
 _SLACK = 0.25
 
 
