@@ -84,7 +84,7 @@ class HeldOut:
     def _action_error(self, state: Any) -> dict[str, float]:
         """How far the policy's actions are from the logged ones, if it acts on one observation."""
         data, policy = self._data, self._algorithm.policy(state)
-        space = data.spec.action
+        space: Any = data.spec.action
         is_plain = data.spec.num_agents is None and isinstance(space, Box | Discrete)
         if not is_plain or data.action is None or jax.tree.leaves(policy.initial_memory()):
             return {}
