@@ -39,13 +39,14 @@ MODULES = (
 )
 # Users get these from functions, so their constructors are not public.
 _RETURNED = ("Comparison", "Episodes", "Estimate", "Evaluation", "Report", "Run", "Score")
-_RETURNED += ("Features", "Minibatch", "Normalizer", "State", "Tuned")
+_RETURNED += ("Features", "Minibatch", "Normalizer", "Ranking", "State", "Tuned")
 # What JAX and Flax put on a class, or call.
 _PLUMBING = ("name", "parent", "tree_flatten", "tree_unflatten", "scope")
 # A state's bookkeeping, which a later version may keep in another way.
 BOOKKEEPING = (
     "default_conservatism",
     "features",
+    "global_normalizer",
     "reward_square",
     "units",
     "until_actor",

@@ -63,8 +63,6 @@ class Findings(Mapping[Any, Estimate]):
     def __len__(self) -> int:
         return len(self._estimates)
 
-    __eq__, __hash__ = object.__eq__, object.__hash__
-
     @property
     def warnings(self) -> tuple[str, ...]:
         """Each reason to doubt the estimates, once."""
