@@ -2,8 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
 
 from jaxrl._helpers.checks import check_number, check_size
+from jaxrl.envs.classic import rendering
 from jaxrl.settings import Settings, static
 from jaxrl.types import Box, Discrete, Spec, TimeStep
 
@@ -23,6 +26,8 @@ class Cue(Settings, kw_only=True):
     cues: int = static(default=2)
     delay: int = 30
 
+    render_fps = 4
+
     def validate(self) -> None:
         check_size("cues", self.cues, low=2)
         check_number("delay", self.delay, 0, integer=True)
@@ -41,6 +46,12 @@ class Cue(Settings, kw_only=True):
         cue, steps = state
         is_asked, state = steps == self.delay, state.at[1].add(1)
         return state, TimeStep(self._observe(state), is_asked & (action == cue), is_asked)
+
+    def render(self, state: jax.Array) -> NDArray[np.uint8]:
+        """A cell for each cue, red while it shows; and below them a dot that counts the steps."""
+        steps, places = int(state[1]), np.arange(self.cues)
+        shown = np.stack([(places == int(state[0])) & (steps == 0), places < 0])
+        return rendering.grid(shown, np.stack([places < 0, places == steps % self.cues]))
 
     def _observe(self, state: jax.Array) -> jax.Array:
         cue, steps = state
