@@ -12,6 +12,7 @@ import jaxrl
 # The other extras are for working on jaxrl, or for its notebooks.
 _FOR_FEATURES = set(importlib.metadata.metadata("jaxrl").get_all("Provides-Extra"))
 _FOR_FEATURES -= {"bench", "dev", "notebooks", "test"}
+_FOR_FEATURES -= {"pettingzoo"}  # The user imports its envs, and jaxrl imports nothing of it.
 
 package = pathlib.Path(jaxrl.__file__).parent
 assert package.is_relative_to(sys.prefix), f"{package} is not the installed package"
@@ -30,6 +31,7 @@ uses = [
     ("export", lambda: jaxrl.export(policy, "policy.jax")),
     ("gymnax", lambda: jaxrl.envs.from_gymnax("Breakout-MinAtar")),
     ("hdf5", lambda: jaxrl.data.load("data.hdf5")),
+    ("jaxmarl", lambda: jaxrl.envs.from_jaxmarl("MPE_simple_spread_v3")),
     ("minari", lambda: data.save("data-v0", format="minari")),
     ("mujoco", lambda: jaxrl.envs.make("Hopper-v5")),
     ("pgx", lambda: jaxrl.envs.make("pgx/minatar-breakout")),
