@@ -49,9 +49,9 @@ SUITES = {
         "teams": Section("learning.memory_and_teams teams", "pettingzoo mpe2"),
         "recipe": Section("learning.acrobot_recipe", "torch"),
         "conditioned": Section("learning.conditioned --policies DATA/policies", "gymnasium"),
-        "offline-baselines": Section(
-            "learning.offline_baselines --policies DATA/policies", "gymnasium"
-        ),
+        "offline-baselines": Section("learning.offline_baselines", "gymnasium mujoco"),
+        "offline-small": Section("learning.offline_baselines --suite small"),
+        "fine-tuning": Section("learning.fine_tuning", "gymnasium mujoco"),
         "demonstrations": Section("learning.imitation --policies DATA/policies", "gymnasium"),
         "estimates": Section("learning.estimates"),
         "ranking": Section("learning.ranking"),

@@ -10,6 +10,7 @@ import optax
 import jaxrl
 from jaxrl.algorithms import (
     bc,
+    cql,
     crossq,
     decision_transformer,
     dilo,
@@ -21,6 +22,7 @@ from jaxrl.algorithms import (
     pqn,
     qr_dqn,
     rainbow,
+    rebrac,
     recoil,
     sac,
     td3,
@@ -55,6 +57,8 @@ TINY_RECOIL = recoil.Config(hidden=(8,), batch_size=4)
 ONLY_DISCRETE = {"discrete_sac", "dqn", "logged_dqn", "pqn", "qr_dqn", "rainbow"}
 _REPLAY = {"hidden": (8,), "batch_size": 4, "buffer_size": 50}
 TINY_CONFIGS = {
+    "cql": cql.Config(**_REPLAY, samples=2),
+    "rebrac": rebrac.Config(**_REPLAY),
     "crossq": crossq.Config(**_REPLAY, critic_hidden=(6,), renorm_warmup=2, actor_period=2),
     "discrete_sac": discrete_sac.Config(**_REPLAY),
     "pqn": pqn.Config(hidden=(8,), rollout_steps=4, epochs=2, minibatches=2),

@@ -9,6 +9,7 @@ import pytest
 
 import jaxrl
 from jaxrl.algorithms import BUILT_IN
+from jaxrl.ope import targets
 from tools import samples, surface
 
 RELEASES = {
@@ -47,13 +48,20 @@ def test_a_saved_run_acts_as_it_did(folder, name, expected):
 def test_a_saved_run_goes_on(folder, name, expected, tmp_path):
     run = jaxrl.load(shutil.copytree(folder / name, tmp_path / name))
     before, updates = list(run.history), run.state.updates
-    data = {"data": samples.data_of(folder, expected["data"])} if expected["data"] else {}
+    data = samples.data_for(name, folder, expected["data"])
     with warnings.catch_warnings(action="ignore"):  # Of what so small a run cannot learn.
         run.resume(steps=60, progress=False, **data, **samples.env_for(name))
     np.testing.assert_equal(run.history[: len(before)], before)
     assert before[-1].keys() <= run.latest[-1].keys()  # Every metric has kept its name.
     assert (run.steps, run.failed) == (60, [])
     assert (run.state.updates > updates).all()
+
+
+def test_a_saved_run_has_its_kept_checkpoints_and_knows_what_it_learned_from():
+    folder = samples.SAMPLES / "0.1.0-4"
+    run = jaxrl.load(folder / "rebrac")
+    assert {steps: int(own.state.updates[0]) for steps, own in run.checkpoints.items()} == {20: 20}
+    assert targets.leaks(run.policy()._learned_from, samples.data_of(folder, "pendulum"))
 
 
 @pytest.mark.parametrize(("folder", "name", "expected"), each("datasets"))

@@ -24,6 +24,12 @@ _SPREAD = "simple_spread_v4"
 # Each algorithm's settings, its env, its data's files, and further arguments of `train`.
 _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
     "bc": (_SMALL | {"context": 2}, "Pendulum-v1", "pendulum", {}),
+    "cql": (
+        _REPLAY | {"samples": 2, "calibrate": True, "target_gap": 1.0, "normalize_rewards": "d4rl"},
+        "Pendulum-v1",
+        "pendulum",
+        {},
+    ),
     "crossq": (_REPLAY | {"critic_hidden": (4,), "renorm_warmup": 10}, "Pendulum-v1", None, {}),
     "decision_transformer": (
         {"width": 4, "layers": 1, "context": 3, "max_episode_steps": 20, "batch_size": 4},
@@ -50,12 +56,19 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
     "pqn": ({"hidden": (8,), "rollout_steps": 4, "epochs": 2}, "Acrobot-v1", None, {"num_envs": 2}),
     "qr_dqn": (_REPLAY | {"hidden": (), "num_quantiles": 3}, "CartPole-v1", None, {}),
     "rainbow": (_REPLAY | {"hidden": (), "num_atoms": 5}, "CartPole-v1", None, {}),
+    "rebrac": (
+        _REPLAY | {"normalize_rewards": "std"},
+        "Pendulum-v1",
+        "pendulum",
+        {"keep_at": [20]},
+    ),
     "recoil": (_SMALL, "Pendulum-v1", {"offline": "pendulum", "expert": "demonstration"}, {}),
     "sac": (_REPLAY, "Pendulum-v1", None, {}),
     "td3": (_REPLAY, "Pendulum-v1", None, {"warmup": 8}),
     "tqc": (_REPLAY | {"num_quantiles": 3, "noise_correlation": 0.5}, "Pendulum-v1", None, {}),
     # Settings that change what a state holds. The algorithm's name comes before the hyphen.
     "bc-memory": (_SMALL | _MEMORY, "Pendulum-v1", "pendulum", {}),
+    "sac-prior": (_REPLAY | {"cloning_updates": 9}, "Pendulum-v1", "pendulum", {}),
     "ppo-team": (
         _ROLLOUTS
         | _MEMORY
@@ -100,6 +113,11 @@ def data_of(folder: pathlib.Path, names: Any) -> Any:
     return names and jaxrl.data.load(folder / f"{names}.npz")
 
 
+def data_for(name: str, folder: pathlib.Path, names: Any) -> dict[str, Any]:
+    """The argument by which a sample takes its data, if it has some."""
+    return {"prior" if name.endswith("-prior") else "data": data_of(folder, names)} if names else {}
+
+
 def _datasets(rng: np.random.Generator) -> dict[str, jaxrl.data.Episodes]:
     env = "Pendulum-v1"
     played = jaxrl.collect(env, jaxrl.random_policy(env), episodes=4, max_steps=12)
@@ -123,8 +141,9 @@ def main() -> None:
         data.save(folder / f"{name}.npz")
     for name in names:
         algorithm, (settings, env, files, options) = algorithm_of(name), _RUNS[name]
-        options |= {"env": env, "data": data_of(folder, files), "out": folder / name}
-        options |= env_for(name)
+        options |= (
+            {"env": env, "out": folder / name} | data_for(name, folder, files) | env_for(name)
+        )
         options |= {"steps": 40, "eval_every": 20, "eval_episodes": 1, "progress": False}
         run = jaxrl.train(algorithm, config=algorithm.Config(**settings), **options)
         shape = run.state.spec.agent_shape + run.state.spec.observation.shape

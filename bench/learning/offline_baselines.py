@@ -1,74 +1,100 @@
-"""IQL and TD3+BC beside BC, on the data that bench/learning/conditioned.py uses."""
+"""Offline learners beside cloning, on data that a learner can improve on."""
 
 import functools
-import pathlib
 import sys
+from typing import Any, Literal
 
 import jax
 import numpy as np
 import tyro
+from scipy import stats
 
 import jaxrl
 from bench.harness import machine, report, workers
-from bench.learning import offline_data
-from jaxrl.algorithms import bc, iql, td3
-from jaxrl.experiment.history.statistics import interquartile_mean
+from bench.learning import cheetah, maze, offline_data
+from jaxrl.algorithms import bc, cql, iql, rebrac, td3
+from jaxrl.data import Episodes
 
-UPDATES = 20_000
-# Each env's seeds, and the episodes that a final policy plays.
-TASKS = {"Pendulum-v1": (5, 100), "Hopper-v5": (3, 30)}
+SEEDS = 5
+_LARGE_UPDATES, _SMALL_UPDATES = 30_000, 15_000
 _SMALL = {"hidden": (64, 64), "learning_rate": 1e-3, "batch_size": 128}
-METHODS = {
-    "BC": (bc, bc.Config(decay_updates=UPDATES, **_SMALL)),
-    "IQL": (iql, iql.Config(actor_learning_rate=1e-3, decay_updates=UPDATES, **_SMALL)),
-    "TD3+BC": (td3, td3.Config(**_SMALL)),
+_SCALED = _SMALL | {"normalize_rewards": "d4rl"}
+_TWO_RATES = {"actor_learning_rate": 1e-3, "decay_updates": _SMALL_UPDATES}
+# Each suite's updates, and its learners.
+SUITES: dict[str, tuple[int, dict[str, tuple[Any, Any]]]] = {
+    "large": (
+        _LARGE_UPDATES,
+        {
+            "ReBRAC": (rebrac, rebrac.Config()),
+            "BC": (bc, bc.Config(decay_updates=_LARGE_UPDATES)),
+            "IQL": (iql, iql.Config(decay_updates=_LARGE_UPDATES, normalize_rewards="d4rl")),
+        },
+    ),
+    "small": (
+        _SMALL_UPDATES,
+        {
+            "ReBRAC": (rebrac, rebrac.Config(**_SMALL)),
+            "BC": (bc, bc.Config(decay_updates=_SMALL_UPDATES, **_SMALL)),
+            "IQL": (iql, iql.Config(**_TWO_RATES, **_SCALED)),
+            "TD3+BC": (td3, td3.Config(**_SMALL)),
+            "CQL": (cql, cql.Config(**_TWO_RATES, **_SMALL)),
+            "Cal-QL": (cql, cql.Config(calibrate=True, **_TWO_RATES, **_SMALL)),
+        },
+    ),
 }
 
 
-def measure(policies: pathlib.Path | None, job: tuple[str, int]) -> dict[str, float]:
-    """Mean returns. A seed has its own data, training and evaluation."""
-    env, seed = job
-    is_hopper = env == "Hopper-v5"
-    data = (
-        offline_data.hopper(policies, seed) if is_hopper else offline_data.from_a_learner(env, seed)
-    )
-    scores = {"the data's episodes": float(data.returns.mean())}
-    for name, (algorithm, config) in METHODS.items():
-        options = {"config": config, "steps": UPDATES, "seed": seed, "progress": False}
-        policy = jaxrl.train(algorithm, data=data, **options).policy()
-        played = jaxrl.evaluate(
-            env, policy, episodes=TASKS[env][1], key=jax.random.key(1000 + seed)
-        )
-        scores[name] = float(np.mean(played.returns))
-    print(env, seed, {name: round(score) for name, score in scores.items()}, file=sys.stderr)
-    return scores
+def tasks(suite: str) -> dict[str, tuple[Any, Episodes, int]]:
+    """Each task's env, its data, and the episodes that a final policy plays."""
+    if suite == "small":
+        return {
+            "Pendulum, mixed": ("Pendulum-v1", offline_data.from_a_learner("Pendulum-v1", 0), 100)
+        }
+    found = {f"HalfCheetah, {k}": (cheetah.ENV, x, 10) for k, x in cheetah.datasets(0).items()}
+    return found | {"maze": (maze.ENV, maze.trips(0), 200)}
+
+
+def measure(suite: str, job: tuple[str, str, int, Any]) -> float:
+    """The mean return of one learner's last policy."""
+    method, task, seed, (env, data, episodes) = job
+    updates, methods = SUITES[suite]
+    algorithm, config = methods[method]
+    if task == "maze" and method == "IQL":  # D4RL's rule for mazes leaves rewards of −1 alone.
+        config = config.replace(normalize_rewards=None)
+    run = jaxrl.train(algorithm, data=data, config=config, steps=updates, seed=seed, progress=False)
+    played = jaxrl.evaluate(env, run.policy(), episodes=episodes, key=jax.random.key(1000 + seed))
+    print(method, task, seed, score := float(np.mean(played.returns)), file=sys.stderr)
+    return score
 
 
 def main(
-    policies: pathlib.Path | None = None,
-    envs: tuple[str, ...] = tuple(TASKS),
-    seed: int = 0,
-    cores: int = machine.CORES,
+    suite: Literal["large", "small"] = "large", seed: int = 0, cores: int = machine.CORES
 ) -> None:
     """Collects data, trains on it, and scores the final policies on fresh episodes.
 
     Args:
-        policies: A folder with hopper_sac.npz and hopper_cs285.npz. Without it Hopper is left out.
-        envs: The envs' ids.
+        suite: Networks of 256 on HalfCheetah and the maze, or of 64 on Pendulum.
         seed: The first seed. Tune on seeds from 100 upwards, and report those from 0.
         cores: How many seeds train at once, each on a core of its own.
     """
-    envs = tuple(env for env in envs if policies or env != "Hopper-v5")
-    jobs = [(env, seed + i) for env in envs for i in range(TASKS[env][0])]
-    done = workers.each(functools.partial(measure, policies), jobs, cores)
-    for env in envs:
-        results = [result for job, result in zip(jobs, done, strict=True) if job[0] == env]
-        columns = {name: [result[name] for result in results] for name in results[0]}
-        rows = [
-            [name, f"{interquartile_mean(own):,.0f}", "; ".join(f"{x:,.0f}" for x in own)]
-            for name, own in columns.items()
-        ]
-        report.table([env, "interquartile mean", "each seed"], rows)
+    given, methods, seeds = tasks(suite), SUITES[suite][1], range(seed, seed + SEEDS)
+    jobs = [
+        (method, task, i, own) for method in methods for task, own in given.items() for i in seeds
+    ]
+    scores = np.reshape(
+        workers.each(functools.partial(measure, suite), jobs, cores), (len(methods), -1, SEEDS)
+    )
+    for i, (task, (_, data, _)) in enumerate(given.items()):
+        rows = [_row(method, own) for method, own in zip(methods, scores[:, i], strict=True)]
+        if task != "maze":  # Its episodes are short trips, and none is an attempt at the task.
+            rows.insert(0, [*_row("the data's episodes", data.returns)[:3], ""])
+        report.table([f"{task}: {data.steps:,} steps", "mean", "95% interval", "each seed"], rows)
+
+
+def _row(name: str, scores: np.ndarray) -> list[str]:
+    mean, margin = scores.mean(), stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)
+    interval = f"{mean - margin:,.0f} to {mean + margin:,.0f}"
+    return [name, f"{mean:,.0f}", interval, "; ".join(f"{x:,.0f}" for x in scores)]
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxrl.algorithms import (
     bc,
+    cql,
     crossq,
     decision_transformer,
     dilo,
@@ -16,6 +17,7 @@ from jaxrl.algorithms import (
     pqn,
     qr_dqn,
     rainbow,
+    rebrac,
     recoil,
     sac,
     td3,
@@ -27,6 +29,7 @@ from jaxrl.algorithms.tuning import Tuned, tuned
 __all__ = [
     "Tuned",
     "bc",
+    "cql",
     "crossq",
     "decision_transformer",
     "dilo",
@@ -39,6 +42,7 @@ __all__ = [
     "pqn",
     "qr_dqn",
     "rainbow",
+    "rebrac",
     "recoil",
     "sac",
     "td3",
@@ -49,6 +53,7 @@ __all__ = [
 # By the names that the command line and saved runs use.
 BUILT_IN: dict[str, Any] = {
     "bc": bc,
+    "cql": cql,
     "crossq": crossq,
     "decision_transformer": decision_transformer,
     "dilo": dilo,
@@ -60,6 +65,7 @@ BUILT_IN: dict[str, Any] = {
     "pqn": pqn,
     "qr_dqn": qr_dqn,
     "rainbow": rainbow,
+    "rebrac": rebrac,
     "recoil": recoil,
     "sac": sac,
     "td3": td3,

@@ -20,15 +20,14 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms.parts import actors, common, networks, off_policy, optimizing
+from jaxrl.algorithms.parts import actors, common, networks, off_policy, optimizing, rewards
 from jaxrl.algorithms.parts.actions import check_clonable, encode_action
 from jaxrl.algorithms.parts.batches import check_transitions, mean_loss
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import Normalizer, normalized, with_statistics
+from jaxrl.algorithms.parts.observations import Normalizer, normalized
 from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.targets import bootstrapped, move_targets
-from jaxrl.data.sampling import decisions
 from jaxrl.settings import Settings, setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
@@ -55,6 +54,9 @@ class Config(Settings, kw_only=True):
     )
     inverse_temperature: float = setting(3.0, "β, per unit of reward. 0 clones the data.", low=0)
     max_weight: float = common.max_weight(100.0)
+    normalize_rewards: Literal["d4rl", "std"] | None = common.normalize_rewards(None)
+    reward_scale: float = common.reward_scale(1.0)
+    reward_shift: float = common.reward_shift(0.0)
     normalize_observations: bool = common.normalize_observations(True)
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     hidden: tuple[int, ...] = common.hidden((256, 256))
@@ -93,6 +95,7 @@ class State(struct.PyTreeNode):
         normalizer: What `prepare` learned of the observations.
         updates: Updates made. It stops at 2³¹ − 1.
         key: The source of the next update's dropout.
+        reward_unit: What `normalize_rewards` divides by, if it is set.
     """
 
     config: Config
@@ -103,6 +106,7 @@ class State(struct.PyTreeNode):
     updates: jax.Array
     key: jax.Array
     spec: Spec = struct.field(pytree_node=False)
+    reward_unit: jax.Array | None = None
 
 
 @initializer
@@ -125,6 +129,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         updates=jnp.int32(0),
         key=key,
         spec=spec,
+        reward_unit=rewards.first_unit(config),
     )
 
 
@@ -169,7 +174,7 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     """
     config, rate = state.config, state.config.learning_rate
     batch = check_transitions(state.spec, batch, needs=("action", "reward"))
-    batch = decisions.folded(batch, config.discount)
+    batch = rewards.folded(state, batch)
     key, actor_key, value_key, *critic_keys = jax.random.split(state.key, 5)
 
     next_value = _v(state, state.params["value"], batch.next_observation)
@@ -200,7 +205,7 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 
 buffer = off_policy.buffer
 sampler = off_policy.sampler
-prepare = with_statistics
+prepare = rewards.prepare
 
 
 def _v(state: State, params: PyTree, observation: PyTree, dropout_key: Any = None) -> jax.Array:

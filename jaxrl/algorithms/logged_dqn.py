@@ -42,11 +42,21 @@ from jaxrl.networks.function import Function
 from jaxrl.settings import Settings, setting
 from jaxrl.spaces import label_of, labels_of, listed
 from jaxrl.spaces.distributions import allowed, best, pick
-from jaxrl.types import Discrete, Metrics, Policy, PyTree, Sampler, Spec, TimeStep, Transition
+from jaxrl.types import (
+    Buffer,
+    Discrete,
+    Metrics,
+    Policy,
+    PyTree,
+    Sampler,
+    Spec,
+    TimeStep,
+    Transition,
+)
 
 __all__ = [
-    "Config", "State", "forecast", "init", "loss", "policy", "prepare", "q_values", "sampler",
-    "update",
+    "Config", "State", "buffer", "forecast", "init", "loss", "observe", "policy", "prepare",
+    "q_values", "sampler", "update",
 ]  # fmt: skip
 
 
@@ -92,6 +102,9 @@ class Config(Settings, kw_only=True):
         "rewards' mean size times the share of rows that bootstrap, so a bandit log has none.",
         low=0,
     )
+    fade_steps: int = setting(
+        2000, "In an env, that default falls by a factor of e over this many steps.", low=1
+    )
     bcq_threshold: float | None = setting(
         None,
         "If set, an action is ruled out, for a′ and when serving, where the imitator's probability "
@@ -113,6 +126,7 @@ class Config(Settings, kw_only=True):
         "Q: from normalised observations to a value for each action."
     )
     batch_size: int = common.batch_size(256)
+    buffer_size: int = common.buffer_size(100_000, doc="Rows kept for replay, in an env.")
     overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("loss")
 
     def __post_init__(self) -> None:
@@ -138,7 +152,7 @@ class State(struct.PyTreeNode):
         optimizer_state: An optimiser's state for each entry of `params`.
         normalizer: What `prepare` learned of the observations.
         units: What a network's output of 1 stands for, in the reward and then in each metric.
-        default_conservatism: What `prepare` found for it, and 0 before that.
+        default_conservatism: What `prepare` found for it, and 0 before that. It fades in an env.
         updates: Updates made. It stops at 2³¹ − 1.
         key: The source of the Q-network's dropout.
     """
@@ -198,6 +212,23 @@ def sampler(config: Config, data: Episodes) -> Sampler:
     gap_discount = config.discount if config.time_gaps else None
     decisions.check_data(data, gap_discount=gap_discount, metrics=config.metrics)
     return rows
+
+
+def buffer(config: Config, spec: Spec) -> Buffer:
+    """Returns the replay that it learns from in an env."""
+    for name, plain in (("sarsa", False), ("metrics", ()), ("n_step", 1)):
+        if getattr(config, name) != plain:
+            raise ValueError(
+                f"config.{name} is for learning from data; to go on in an env, give "
+                f"config=run.config.replace({name}={plain})"
+            )
+    return off_policy.buffer(config, spec)
+
+
+def observe(state: State, transitions: Transition) -> State:
+    """Lets the default penalty fade, since in an env it can try the actions that the log lacks."""
+    kept = jnp.exp(-len(transitions.terminated) / state.config.fade_steps)
+    return state.replace(default_conservatism=kept * state.default_conservatism)
 
 
 def q_values(state: State, observation: PyTree) -> jax.Array:

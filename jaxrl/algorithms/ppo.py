@@ -24,7 +24,16 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl.algorithms.parts import actor_value, actors, common, memory, on_policy, optimizing, teams
+from jaxrl.algorithms.parts import (
+    actor_value,
+    actors,
+    cloning,
+    common,
+    memory,
+    on_policy,
+    optimizing,
+    teams,
+)
 from jaxrl.algorithms.parts.batches import check_shape
 from jaxrl.algorithms.parts.initializing import initializer
 from jaxrl.algorithms.parts.observations import Normalizer, normalized
@@ -34,8 +43,8 @@ from jaxrl.settings import Settings, setting
 from jaxrl.types import Box, Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config", "Minibatch", "Rows", "State", "advantages", "buffer", "init", "loss", "policy",
-    "update",
+    "Config", "Minibatch", "Rows", "State", "advantages", "buffer", "from_clone", "init", "loss",
+    "policy", "update",
 ]  # fmt: skip
 
 _ADAM = functools.partial(optax.adam, eps=1e-5)
@@ -61,6 +70,9 @@ class Config(Settings, kw_only=True):
     value_weight: float = setting(0.5, "c₁.", low=0)
     entropy_weight: float = setting(0.0, "c₂.", low=0)
     initial_std: float = setting(1.0, "The first spread of actions whose bounds are ±1.", above=0)
+    critic_warmup: int | None = common.critic_warmup(
+        None, doc="The updates in which only the value learns. By default 0, or from a clone 3."
+    )
     rollout_steps: int = common.rollout_steps(256)
     epochs: int = common.epochs(10)
     minibatches: int = common.minibatches(4)
@@ -81,7 +93,11 @@ class Config(Settings, kw_only=True):
     )
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(_ADAM)
     hidden: tuple[int, ...] = common.hidden(
-        (64, 64), doc="The widths of each default network's tanh layers, which start orthogonal."
+        (64, 64), doc="The widths of each default network's layers, which start orthogonal."
+    )
+    activation: Literal["tanh", "relu"] = setting("tanh", "What follows each of them.", static=True)
+    squash_means: bool = setting(
+        False, "Whether the default actor ends in a tanh, for a Box of actions.", static=True
     )
     share_encoder: bool = setting(
         False, "Whether the actor and the value are two heads on one encoder.", static=True
@@ -187,6 +203,8 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
             "a jaxrl.MultiDiscrete"
         )
     spec.action._check_bounded("ppo's actions")
+    if config.squash_means and not isinstance(spec.action, Box):
+        raise ValueError(f"squash_means is for a Box of actions, but they are {spec.action}")
     has_state = config.global_critic and spec.global_state is not None
     if config.global_critic and not has_state and spec.num_agents is None:
         raise ValueError("global_critic needs a team, or an env whose spec has a global_state")
@@ -209,6 +227,24 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         spec=spec,
         global_normalizer=of_state,
     )
+
+
+def from_clone(key: jax.Array, cloned: Any, config: Config) -> State:
+    """Returns a first state whose greedy policy is that of a state of `bc`.
+
+    Its config has the clone's layers, and an `initial_std` of at most 0.2. Observations are
+    standardised by the clone's statistics, which no longer change.
+    """
+    is_box = isinstance(cloned.spec.action, Box)
+    layers = {"activation": "relu", "squash_means": is_box, "agent_weights": "shared"}
+    inputs = {"normalize_observations": False, "clip_observations": None}
+    spread = {"initial_std": jnp.minimum(config.initial_std, cloning.SPREAD)}
+    config = cloning.fitted_config(cloned, config, 3, **layers, **inputs, **spread)
+    if cloned.spec.action._spread_size and not is_box:
+        raise ValueError(f"bc cannot start ppo's actor for {cloned.spec.action}, which mixes kinds")
+    state = init(key, cloned.spec, config)
+    params = state.params | {"actor": cloning.layers(cloned)}
+    return state.replace(params=params, normalizer=cloned.normalizer)
 
 
 @replaceable
@@ -248,7 +284,9 @@ def loss(
     clipped = jnp.clip(ratio, 1 - config.clip_range, 1 + config.clip_range)
     actor_loss = -mean(jnp.minimum(ratio * advantage, clipped * advantage))
     value_loss, entropy = mean(optax.squared_error(value, rows.target)), mean(entropies)
-    total = actor_loss + config.value_weight * value_loss - config.entropy_weight * entropy
+    share = cloning.actor_share(state)
+    total = share * actor_loss + config.value_weight * value_loss
+    total -= share * config.entropy_weight * entropy
     return total, {
         "loss": total,
         "actor_loss": actor_loss,

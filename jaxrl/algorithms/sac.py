@@ -16,14 +16,16 @@ With `layer_norm`, `dropout`, `actor_period` and `actor_sees="mean"`, and many u
 step, it is DroQ (Hiraoka et al., 2022).
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import linen as nn
 
-from jaxrl.algorithms.parts import common, networks, off_policy, optimizing, soft
+from jaxrl.algorithms.parts import cloning, common, networks, off_policy, optimizing, soft
 from jaxrl.algorithms.parts.actions import float_actions
 from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
 from jaxrl.algorithms.parts.initializing import initializer
@@ -37,8 +39,8 @@ from jaxrl.settings import Settings, setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init", "policy",
-    "prepare", "q_values", "sampler", "temperature_loss", "update", "value_loss",
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "from_clone",
+    "init", "policy", "prepare", "q_values", "sampler", "temperature_loss", "update", "value_loss",
 ]  # fmt: skip
 
 
@@ -58,6 +60,15 @@ class Config(Settings, kw_only=True):
     noise_correlation: float | None = common.noise_correlation(None)
     num_critics: int = common.num_critics(2)
     actor_period: int = common.actor_period(1)
+    critic_warmup: int | None = common.critic_warmup(
+        None, doc="The updates before the actor learns. By default 0, or from a clone 2,000."
+    )
+    cloning_updates: int | None = setting(
+        None,
+        "If set, the actor is held near its first self by a penalty that falls tenfold in this "
+        "many updates. From a clone it is 5,000 by default.",
+        low=1,
+    )
     actor_sees: Literal["min", "mean"] = setting(
         "min", 'What the actor maximises: the critics\' "min", or their "mean".', static=True
     )
@@ -109,9 +120,11 @@ class State(soft.State):
         updates: Updates made. It stops at 2³¹ − 1.
         key: The source of the next update's noise and dropout.
         features: The types of a table's features, and None for any other observation.
+        first_actor: With `cloning_updates`, the weights that the actor is held near.
     """
 
     config: Config
+    first_actor: PyTree = None
 
 
 @initializer
@@ -125,7 +138,26 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         params[name] = soft.critic(state, None).init(critic_key)
     if config.learn_value:
         params["value"] = _value(state, None).init(value_key)
+    if config.cloning_updates is not None:
+        state = state.replace(first_actor=params["actor"])
     return soft.filled(state, params, ["value"] if config.learn_value else names)
+
+
+def from_clone(key: jax.Array, cloned: Any, config: Config) -> State:
+    """Returns a first state whose greedy policy is that of a state of `bc`.
+
+    Its config has the clone's `hidden`, and a `temperature` of at most 0.1.
+    """
+    changes = {"scale_observations": False, "temperature": jnp.minimum(config.temperature, 0.1)}
+    if config.cloning_updates is None:
+        changes["cloning_updates"] = 5000
+    state = init(key, cloned.spec, cloning.fitted_config(cloned, config, 2000, **changes))
+    actor = cloning.layers_on_raw_inputs(cloned)
+    means = actor[last := str(2 * len(state.config.hidden))]
+    spreads = {"kernel": 0 * means["kernel"], "bias": 0 * means["bias"] + math.log(cloning.SPREAD)}
+    actor[last] = jax.tree.map(lambda *halves: jnp.concatenate(halves, -1), means, spreads)
+    params, types = state.params | {"actor": actor}, cloned.normalizer.types
+    return state.replace(params=params, first_actor=jax.tree.map(jnp.copy, actor), features=types)
 
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
@@ -169,7 +201,12 @@ def actor_loss(
     action, log_prob = soft.draw(state, actor, batch.observation, noise, dropout_key)
     values = soft.all_critics(state, state.params, (batch.observation, action), site=1)
     q = values.min(axis=-1) if state.config.actor_sees == "min" else values.mean(axis=-1)
-    return mean_loss(batch, soft.temperature(state) * log_prob - q), (q, log_prob)
+    losses = soft.temperature(state) * log_prob - q
+    if (updates := state.config.cloning_updates) is not None:
+        weight = 0.1 ** (state.updates / updates) * jax.lax.stop_gradient(jnp.abs(q).mean())
+        first = soft.draw(state, soft.actor(state, state.first_actor), batch.observation, noise)[0]
+        losses += weight * jnp.square(action - first).reshape(*q.shape, -1).sum(axis=-1)
+    return mean_loss(batch, losses), (q, log_prob)
 
 
 @replaceable
@@ -207,7 +244,8 @@ def update(
     metrics = off_policy.critic_metrics(losses, qs, y)
 
     def step_actor(state: State) -> tuple[State, Metrics]:
-        state, found = descend(state, "actor", rate, actor_loss, batch, noise, actor_key)
+        own_rate = rate * cloning.actor_share(state)
+        state, found = descend(state, "actor", own_rate, actor_loss, batch, noise, actor_key)
         loss, (q, log_prob) = found
         state, own = soft.with_temperature_step(state, rate, temperature_loss, log_prob)
         if config.learn_value:

@@ -18,21 +18,16 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
-from flax import struct
 
-from jaxrl._helpers import control
-from jaxrl.algorithms.parts import actors, common, networks, off_policy, optimizing
+from jaxrl.algorithms.parts import common, deterministic, off_policy, rewards
 from jaxrl.algorithms.parts.actions import encode_action, float_actions
-from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
+from jaxrl.algorithms.parts.batches import mean_loss
 from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import Normalizer, normalized, with_statistics
-from jaxrl.algorithms.parts.optimizing import descend
 from jaxrl.algorithms.parts.overriding import replaceable
 from jaxrl.algorithms.parts.policies import correlated
-from jaxrl.algorithms.parts.schedules import countdown
-from jaxrl.algorithms.parts.targets import move_targets, td_target, uncut
+from jaxrl.algorithms.parts.targets import td_target
 from jaxrl.data import Decision
-from jaxrl.data.sampling import decisions
+from jaxrl.networks import MLP
 from jaxrl.settings import Settings, setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
@@ -41,7 +36,7 @@ __all__ = [
     "prepare", "q_values", "sampler", "update",
 ]  # fmt: skip
 
-_CRITICS = ("q1", "q2")
+_NETWORKS = deterministic.Networks(actor=MLP, critic=MLP)
 
 
 class Config(Settings, kw_only=True):
@@ -54,16 +49,19 @@ class Config(Settings, kw_only=True):
     discount: float = common.discount(0.99)
     target_rate: float = common.target_rate(0.005, doc="How far the targets move each time.")
     actor_period: int = setting(2, "The updates from one step of the actor to the next.", low=1)
-    exploration_noise: float = setting(0.1, "The exploring noise's standard deviation.", above=0)
+    exploration_noise: float = common.exploration_noise(0.1)
     noise_correlation: float | None = common.noise_correlation(None)
-    target_noise: float = setting(0.2, "σ, that of the noise on a′.", low=0)
-    target_noise_clip: float = setting(0.5, "c, the most that this noise can be.", low=0)
+    target_noise: float = common.target_noise(0.2)
+    target_noise_clip: float = common.target_noise_clip(0.5)
     cloning_weight: float | None = setting(
         None,
         "w, which is 1/α of TD3+BC. By default it is 0.4 for the batches of `sampler`, which come "
         "from data, and 0 in an env or for a batch that you build.",
         low=0,
     )
+    normalize_rewards: Literal["d4rl", "std"] | None = common.normalize_rewards(None)
+    reward_scale: float = common.reward_scale(1.0)
+    reward_shift: float = common.reward_shift(0.0)
     normalize_observations: bool = common.normalize_observations(True)
     optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
     hidden: tuple[int, ...] = common.hidden((256, 256))
@@ -91,7 +89,7 @@ class Config(Settings, kw_only=True):
         off_policy.check_replay(self)
 
 
-class State(struct.PyTreeNode):
+class State(deterministic.State):
     """All that the next update needs.
 
     Attributes:
@@ -102,54 +100,32 @@ class State(struct.PyTreeNode):
         updates: Updates made. It stops at 2³¹ − 1.
         until_actor: The updates that are left until the actor's next step.
         key: The source of the next update's noise and dropout.
+        reward_unit: What `normalize_rewards` divides by, if it is set.
     """
 
     config: Config
-    params: dict[str, PyTree]
-    target_params: dict[str, PyTree]
-    optimizer_state: dict[str, optax.OptState]
-    normalizer: Normalizer
-    updates: jax.Array
-    until_actor: jax.Array
-    key: jax.Array
-    spec: Spec = struct.field(pytree_node=False)
 
 
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
     float_actions("td3", spec)
-    key, actor_key, *critic_keys = jax.random.split(key, 4)
-    params = {"actor": networks.actor(config, spec, None).init(actor_key)}
-    for name, critic_key in zip(_CRITICS, critic_keys, strict=True):
-        params[name] = networks.critic(config, spec, None).init(critic_key)
-    return State(
-        config=config,
-        params=params,
-        target_params=params,
-        optimizer_state=optimizing.first_states(config, params),
-        normalizer=Normalizer.neutral(spec, config.divide_bytes),
-        updates=jnp.int32(0),
-        until_actor=jnp.int32(1),
-        key=key,
-        spec=spec,
-    )
+    return _NETWORKS.first_state(State, key, spec, config)
 
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     """Returns the lesser of the critics' Q(s, a), for actions in the env's units."""
-    return _least_q(state, state.params, observation, encode_action(state.spec.action, action))
+    action = encode_action(state.spec.action, action)
+    return _NETWORKS.least_q(state, state.params, observation, action)
 
 
 @replaceable
 def critic_target(state: State, batch: Transition, noise: jax.Array) -> jax.Array:
     """Returns y. `noise` is standard normal, and has the actions' shape."""
-    config, batch = state.config, decisions.folded(batch, state.config.discount)
-    action = _act(state, state.target_params["actor"], batch.next_observation)
-    limit = config.target_noise_clip
-    action += jnp.clip(config.target_noise * noise.reshape(action.shape), -limit, limit)
-    value = _least_q(state, state.target_params, batch.next_observation, jnp.clip(action, -1, 1))
-    return td_target(batch, config.discount, value)
+    batch = rewards.folded(state, batch)
+    action = _NETWORKS.smoothed_action(state, batch.next_observation, noise)
+    value = _NETWORKS.least_q(state, state.target_params, batch.next_observation, action)
+    return td_target(batch, state.config.discount, value)
 
 
 @replaceable
@@ -157,9 +133,7 @@ def critic_loss(
     params: PyTree, state: State, batch: Transition, target: jax.Array, dropout_key: Any = None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the loss of one critic's `params`, and its Q(s, a)."""
-    action = encode_action(state.spec.action, batch.action)
-    q = _q(state, params, batch.observation, action, dropout_key)
-    return mean_loss(batch, optax.squared_error(q, target)), q
+    return _NETWORKS.critic_loss(params, state, batch, target, dropout_key)
 
 
 @replaceable
@@ -167,8 +141,8 @@ def actor_loss(
     params: PyTree, state: State, batch: Transition, dropout_key: Any = None
 ) -> jax.Array:
     """Returns the loss of the actor's `params`."""
-    action = _act(state, params, batch.observation, dropout_key)
-    q = _q(state, state.params["q1"], batch.observation, action)
+    action = _NETWORKS.action(state, params, batch.observation, dropout_key)
+    q = _NETWORKS.q(state, state.params["q1"], batch.observation, action)
     weight = state.config.cloning_weight
     if weight is None:
         weight = 0.4 if isinstance(batch, Decision) else 0.0
@@ -190,50 +164,15 @@ def update(
     Metrics: `loss`, the mean of `q1_loss` and `q2_loss`; `actor_loss`, which is NaN out of its
     turn; `q_value`; and `priority`, each row's absolute error.
     """
-    config, rate = state.config, optimizing.decayed(state)
-    batch = check_transitions(state.spec, batch, needs=("action", "reward"))
-    key, noise_key, actor_key, *critic_keys = jax.random.split(state.key, 5)
-    noise = checked_noise(noise, noise_key, batch.action.shape)
-
-    losses, qs, y = {}, {}, uncut(config, critic_target)(state, batch, noise)
-    for name, q_key in zip(_CRITICS, critic_keys, strict=True):
-        state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
-    metrics = off_policy.critic_metrics(losses, qs, y)
-
-    def step_actor(before: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-        after, loss = descend(before[0], "actor", rate, actor_loss, batch, actor_key)
-        return move_targets(after), loss
-
-    left, due = countdown(state.until_actor, 1, config.actor_period)
-    state, metrics["actor_loss"] = control.when(due > 0, step_actor, (state, jnp.float32(jnp.nan)))
-    updates = optax.safe_increment(state.updates)
-    return state.replace(updates=updates, until_actor=left, key=key), metrics
+    return deterministic.update(state, batch, noise, critic_target, critic_loss, actor_loss)
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the actor's policy, or with `explore` one that adds normal noise and clips."""
-    actor = networks.actor(state.config, state.spec, state.params["actor"])
-    log_std = jnp.log(state.config.exploration_noise)
-    plain = actors.ActorPolicy(actor, log_std, state.normalizer, state.spec, explore)
+    plain = _NETWORKS.policy(state, explore)
     return correlated(plain, state.config) if explore else plain
 
 
 buffer = off_policy.buffer
 sampler = off_policy.sampler
-prepare = with_statistics
-
-
-def _act(state: State, params: PyTree, observation: PyTree, dropout_key: Any = None) -> jax.Array:
-    actor = networks.actor(state.config, state.spec, params)
-    return jnp.tanh(actor(normalized(state, observation), dropout_key))
-
-
-def _q(
-    state: State, params: PyTree, observation: PyTree, action: jax.Array, dropout_key: Any = None
-) -> jax.Array:
-    critic = networks.critic(state.config, state.spec, params)
-    return critic((normalized(state, observation), action), dropout_key)[..., 0]
-
-
-def _least_q(state: State, params: PyTree, observation: PyTree, action: jax.Array) -> jax.Array:
-    return jnp.minimum(*(_q(state, params[name], observation, action) for name in _CRITICS))
+prepare = rewards.prepare

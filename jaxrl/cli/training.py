@@ -40,6 +40,7 @@ class _Train(machine.Machine):
         seeds: How many seeds train at once.
         sweep: Values of the config's numbers, as in: learning_rate=1e-3,3e-4 discount=0.9,0.99.
         state: The folder of a run whose trained state to start from. Its config gives the defaults.
+            A run of bc starts the actor of ppo or sac, which keep their own defaults.
         out: The folder for the settings, history and checkpoint.
         plot: An image file for the learning curve.
         eval_every: Steps between evaluations; by default a twentieth of --steps.
@@ -96,10 +97,14 @@ class _Replaying:
 
     Attributes:
         prefill: A data file whose episodes go into the replay buffer first.
+        prior: A data file from which a share of every batch is drawn.
+        prior_share: That share; by default a half.
         update_every: Steps of the envs from one round of updates to the next.
     """
 
     prefill: pathlib.Path | None = None
+    prior: pathlib.Path | None = None
+    prior_share: float | None = None
     update_every: int | None = None
 
 
@@ -169,17 +174,18 @@ def _train(name: str, argv: list[str]) -> None:
     for flag in ("--env", "--episodes", "--data", "--state", "--out"):
         early.add_argument(flag)
     algorithm, known = naming.algorithm(name), early.parse_known_args(argv)[0]
-    is_tunable = known.env and not (known.data or known.state)
+    inherited = known.state and _config_in(known.state, algorithm)
+    is_tunable = known.env and not (known.data or inherited)
     preset = tuned(algorithm, known.env) if is_tunable else None
     resumed = preset and known.out and _resumed(preset, known.out, algorithm, known.env)
     preset = resumed or preset
-    config = preset.config if preset else algorithm.Config()
-    if known.state:
-        config = _config_in(known.state, algorithm)
+    config = inherited or (preset.config if preset else algorithm.Config())
 
     flags, ways = _config_flags(config), {"sampler": _OnData, "buffer": _InEnv}
     bases = (*(way for function, way in ways.items() if hasattr(algorithm, function)), _Train)
     defaults = {"steps": preset.steps, **preset.loop} if preset else {}
+    if known.state and not resumed:  # A cloned actor takes the first steps.
+        defaults.pop("warmup", None)
     if known.episodes is not None:
         defaults.pop("steps", None)
     if len(bases) == 2:
@@ -207,12 +213,12 @@ def _train(name: str, argv: list[str]) -> None:
     options["sweep"] = _sweep(sum(options["sweep"], ()))
     machine.set_up(options, options["seeds"] * math.prod(map(len, options["sweep"].values())))
     if options["state"] is not None:
-        options["state"] = jaxrl.load(options["state"], algorithm=algorithm).state
+        options["state"] = jaxrl.load(options["state"], algorithm=inherited and algorithm).state
     id, wrappers = options["env"], options.pop("wrappers")
     changes = {name: x for name, x in options["config"].items() if x != getattr(config, name)}
     if preset and changes and hasattr(config, "n_step"):
         changes.setdefault("n_step", _fitting_n_step(options["config"], options["num_envs"] or 1))
-    is_default = not (changes or known.state or resumed)
+    is_default = not (changes or inherited or resumed)
     if preset and preset.env and (wrappers or not is_default):
         id = preset.env
     options["env"] = naming.env(id, wrappers)
@@ -224,7 +230,7 @@ def _train(name: str, argv: list[str]) -> None:
     how = reading.pop_reading(options)
     if options.get("data") is not None:
         options["data"] = reading.load(options["data"], env=options["env"], **how)
-    for other in ("held_out", "prefill"):
+    for other in ("held_out", "prefill", "prior"):
         if isinstance(options.get(other), pathlib.Path):
             options[other] = reading.load(options[other], env=options["env"], **how)
     if expert:
@@ -235,7 +241,9 @@ def _train(name: str, argv: list[str]) -> None:
     options["stream"] = options.get("stream") or None
     if options.get("env") is None and options.get("data") is None:
         raise ValueError("--env is needed, or --data")
-    if options.get("data") is None and options.get("prefill") is None and any(how.values()):
+    if all(options.get(name) is None for name in ("data", "prefill", "prior")) and any(
+        how.values()
+    ):
         raise ValueError("--columns, --actions, --endings and --out-of-bounds need --data")
 
     try:
@@ -292,8 +300,13 @@ def _default_for(algorithm: Any, options: dict[str, Any]) -> Any:
 
 
 def _config_in(folder: str, algorithm: Any) -> Any:
-    """A saved run's config. Loading the run would start JAX, before its devices are chosen."""
+    """A saved run's config, or None if it is a clone that starts this algorithm's actor.
+
+    Loading the run would start JAX, before its devices are chosen.
+    """
     stored, name = Folder(folder).read_settings(), describe_algorithm(algorithm)["name"]
+    if stored["algorithm"]["name"] == "bc" and hasattr(algorithm, "from_clone"):
+        return None
     if stored["algorithm"]["name"] != name:
         raise ValueError(f"--state is a run of {stored['algorithm']['name']}, and not of {name}")
     return rebuild_config(algorithm.Config, stored["config"])

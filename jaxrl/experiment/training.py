@@ -29,6 +29,8 @@ def train(
     sweep: Mapping[str, Any] | None = None,
     state: Any = None,
     prefill: Episodes | None = None,
+    prior: Episodes | None = None,
+    prior_share: float | None = None,
     out: str | os.PathLike[str] | None = None,
     num_envs: int | None = None,
     warmup: int | None = None,
@@ -73,7 +75,10 @@ def train(
         sweep: Lists of values for some of the config's numbers. Each combination trains on every
             seed, and all in one compiled program.
         state: A trained state to start from, such as `run.state`. Its config is the default.
+            One of `bc`'s starts the actor of `ppo` or `sac`, which keep their tuned settings.
         prefill: Episodes to put in the replay buffer before the first step.
+        prior: Episodes from which a share of every batch is drawn, for as long as the run lasts.
+        prior_share: That share; by default a half.
         out: The folder for the settings, history and checkpoint. Without it nothing is written.
         num_envs: See `jaxrl.loops.Online`. A vector env has its own.
         warmup: See `jaxrl.loops.Online`.

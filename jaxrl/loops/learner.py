@@ -44,6 +44,7 @@ class Carry(struct.PyTreeNode):
     update_tally: Tally
     episode_tally: Tally
     fault: jax.Array
+    prior: Any = None
 
 
 # What makes the updates of a turn.
@@ -162,7 +163,12 @@ def check_state(state: Any) -> None:
 
 def buffer_of(loop: Learner, state: Any) -> Buffer:
     """The algorithm's buffer. One for hindsight gets the env's rules."""
-    buffer = loop.algorithm.buffer(state.config, loop.env.spec)
+    return buffer_for(loop, state.config)
+
+
+def buffer_for(loop: Learner, config: Any) -> Buffer:
+    """`buffer_of`, given a config."""
+    buffer = loop.algorithm.buffer(config, loop.env.spec)
     return buffer.for_env(loop.env) if isinstance(buffer, HindsightBuffer) else buffer
 
 

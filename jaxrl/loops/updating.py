@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxrl._helpers import control, sharding
 from jaxrl.algorithms.parts.schedules import count
 from jaxrl.data.buffers.timing import when_ready
+from jaxrl.loops import prior
 from jaxrl.loops.learner import Carry, Learner, buffer_of, turns
 
 
@@ -90,15 +91,23 @@ def _update(
         own_key = jax.random.clone(key) if loop.num_updates == 1 else jax.random.fold_in(key, i)
         indices = buffer.draw(carry.buffer, own_key)
 
-        def batch() -> Any:
-            return sharding.split(control.gated(due, buffer.gather(carry.buffer, indices)))
+        def drawn() -> tuple[Any, Any]:
+            rows = buffer.gather(carry.buffer, indices)
+            if carry.prior is None:
+                return rows, None
+            return prior.mixed(
+                loop, carry, rows, jax.random.fold_in(jax.random.clone(key), loop.num_updates + i)
+            )
 
         def change(learned: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-            state, metrics = update(learned[0], batch())
+            rows, is_prior = drawn()
+            state, metrics = update(learned[0], sharding.split(control.gated(due, rows)))
             priority = jax.tree.map(jnp.float32, metrics.get("priority"))
+            if priority is not None and is_prior is not None:  # Those slots' rows were not seen.
+                priority = jnp.where(is_prior, jnp.nan, priority)
             return state, learned[1].add(metrics), priority
 
-        reported = jax.eval_shape(lambda: update(carry.state, batch()))[1].get("priority")
+        reported = jax.eval_shape(lambda: change((carry.state, carry.update_tally, None))[2])
         unreported = jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan, jnp.float32), reported)
         state, tally, priority = guard(due, change, (carry.state, carry.update_tally, unreported))
         stored = carry.buffer

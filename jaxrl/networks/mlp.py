@@ -60,6 +60,7 @@ class OrthogonalMLP(nn.Module):
         activation: Applied after each hidden layer.
         last_gain: The last layer's gain.
         dtype: As for an `MLP`.
+        squash: Whether the outputs go through a tanh.
     """
 
     hidden: tuple[int, ...]
@@ -69,6 +70,7 @@ class OrthogonalMLP(nn.Module):
     activation: Callable[[jax.Array], jax.Array] = nn.relu
     last_gain: float = math.sqrt(2)
     dtype: Any = None
+    squash: bool = False
 
     @nn.compact
     def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
@@ -80,7 +82,7 @@ class OrthogonalMLP(nn.Module):
             is_last = i == len(self.hidden)
             gain, dtype = (self.last_gain, None) if is_last else (math.sqrt(2), self.dtype)
             x = nn.Dense(width, name=str(2 * i), dtype=dtype, kernel_init=orthogonal(gain))(x)
-        return x
+        return jnp.tanh(x) if self.squash else x
 
 
 def orthogonal(gain: float) -> Callable[..., jax.Array]:
@@ -110,7 +112,11 @@ def joined(inputs: PyTree) -> jax.Array:
 
 def torch_init(fan_in: int) -> dict[str, Any]:
     """The arguments that make a Flax layer start as PyTorch's does."""
-    bound = 1 / math.sqrt(fan_in)
+    return uniform_init(1 / math.sqrt(fan_in))
+
+
+def uniform_init(bound: float) -> dict[str, Any]:
+    """The arguments that make a Flax layer's weights and biases start uniform in ± a bound."""
 
     def uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         return jax.random.uniform(key, shape, dtype, -bound, bound)

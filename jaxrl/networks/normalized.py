@@ -1,4 +1,4 @@
-"""Perceptrons with normalisation layers. They take what an `MLP` takes, and start as it does."""
+"""Perceptrons with normalisation layers. They take what an `MLP` takes."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from jaxrl._helpers import draws
-from jaxrl.networks.mlp import joined, torch_init
+from jaxrl.networks.mlp import joined, torch_init, uniform_init
 from jaxrl.types import PyTree
 
 LAYER_NORM_EPSILON = 1e-5  # PyTorch's.
@@ -43,6 +43,39 @@ class LayerNormMLP(nn.Module):
                 x = nn.LayerNorm(LAYER_NORM_EPSILON, name=f"norm{i}")(x)
             x = nn.relu(x)
         return nn.Dense(self.outputs, name=str(2 * len(self.hidden)), **torch_init(x.shape[1]))(x)
+
+
+class PostNormMLP(nn.Module):
+    """ReBRAC's network. Each hidden layer is linear → ReLU → layer normalisation.
+
+    Hidden biases start at 0.1.
+
+    Attributes:
+        hidden: The widths of the hidden layers.
+        outputs: The width of the last layer.
+        layer_norm: Whether the normalisation is there.
+        last_bound: The last layer starts uniform in ± this.
+        dtype: As for an `MLP`.
+    """
+
+    hidden: tuple[int, ...]
+    outputs: int
+    layer_norm: bool
+    last_bound: float
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, inputs: PyTree) -> jax.Array:
+        x = joined(inputs)
+        for i, width in enumerate(self.hidden):
+            first = torch_init(x.shape[1])
+            first["bias_init"] = nn.initializers.constant(0.1)
+            x = nn.relu(nn.Dense(width, name=str(2 * i), dtype=self.dtype, **first)(x))
+            if self.layer_norm:
+                x = nn.LayerNorm(LAYER_NORM_EPSILON, name=f"norm{i}")(x)
+        return nn.Dense(
+            self.outputs, name=str(2 * len(self.hidden)), **uniform_init(self.last_bound)
+        )(x)
 
 
 class BatchRenorm(nn.Module):

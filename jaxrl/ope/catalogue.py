@@ -22,6 +22,11 @@ class Entry(NamedTuple):
     needs: set[str]
     has_threshold: bool = False
 
+    @property
+    def is_weighted(self) -> bool:
+        """Whether it uses importance weights, and does not rest on a model alone."""
+        return "propensity" in self.needs
+
 
 _WEIGHTS, _REWARD, _VALUE = {"propensity"}, {"model_reward"}, {"model_value"}
 ESTIMATORS = {

@@ -138,7 +138,7 @@ class Findings(Mapping[Any, Estimate]):
         return {unit: [name for name in self if self._unit(name) == unit] for unit in units}
 
     def _is_model_only(self, name: Any) -> bool:
-        return "propensity" not in ESTIMATORS[self._estimator(name)].needs
+        return not ESTIMATORS[self._estimator(name)].is_weighted
 
     def _label(self, name: Any) -> str:
         return f"{name}{' *' * self._is_model_only(name)}"

@@ -110,6 +110,8 @@ class Fitted(NamedTuple):
     Attributes:
         predict: From weights and some rows to the model's columns.
         rounds: Those of a refit.
+        restart: For a fit that stops early, a function from a key to first weights. Where it stops
+            is part of its noise, so a refit starts afresh and stops early too.
     """
 
     loss: Loss
@@ -117,6 +119,7 @@ class Fitted(NamedTuple):
     params: PyTree
     predict: Callable[[PyTree, Any], Any]
     rounds: int
+    restart: Callable[[jax.Array], PyTree] | None = None
 
 
 class Folds:
@@ -161,13 +164,14 @@ class Model:
         return np.concatenate(parts)[np.argsort(np.concatenate(rows))]
 
     def refitted(self, counts: NDArray[np.int64], number: int, rows: NDArray[np.int64]) -> Floats:
-        """Some rows' columns, from a network that goes on to fit all rows, each `counts` times."""
+        """Some rows' columns, from a network that is fitted to all rows, each `counts` times."""
         start, pool = (
             self._fitted[number % len(self._fitted)],
             np.repeat(np.arange(len(counts)), counts),
         )
         fold = self._folds.fold(self._folds.count + number, pool)
-        params = fold.fit(start.loss, start.arrays, start.params, start.rounds, stop=False)
+        params = start.restart(fold.key) if start.restart else start.params
+        params = fold.fit(start.loss, start.arrays, params, start.rounds, stop=bool(start.restart))
         return self._predict(start, params, rows)
 
     def _predict(self, fitted: Fitted, params: PyTree, rows: NDArray[np.int64]) -> Floats:
@@ -242,7 +246,7 @@ def propensities(folds: Folds, actions: Actions, updates: int | None) -> Floats:
 
 
 def refit_rounds(rounds: int) -> int:
-    """A refit starts from a fold's network, which is near its answer, so it takes fewer rounds."""
+    """A refit starts near its answer, or would stop early anyway, so it takes fewer rounds."""
     return math.ceil(rounds / 3)
 
 
@@ -256,9 +260,9 @@ def _supervised(
     fold: Fold, loss: Loss, arrays: _Labelled, predict: Any, updates: int | None
 ) -> Fitted:
     rounds = math.ceil((updates or np.clip(10 * len(fold.rows) / _BATCH, 1000, 10_000)) / ROUND)
-    params = arrays.actions.first_params(fold.key, arrays.inputs)
-    params = fold.fit(loss, arrays, params, rounds, stop=True)
-    return Fitted(loss, arrays, params, predict, refit_rounds(rounds))
+    restart = functools.partial(arrays.actions.first_params, inputs=arrays.inputs)
+    params = fold.fit(loss, arrays, restart(fold.key), rounds, stop=True)
+    return Fitted(loss, arrays, params, predict, refit_rounds(rounds), restart)
 
 
 @functools.partial(jax.jit, static_argnums=0)

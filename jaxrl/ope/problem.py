@@ -102,7 +102,7 @@ class Problem:
 
     def chosen(self, names: Any) -> list[str]:
         """The estimators to run, given an argument named `estimators`."""
-        allowed = [n for n in ESTIMATORS if self._has_weights or not _is_weighted(n)]
+        allowed = [n for n in ESTIMATORS if self._has_weights or not ESTIMATORS[n].is_weighted]
         if names is None:
             arrays = "propensity", "model_reward", "model_value"
             usual = [n for n in catalogue.possible(arrays, max(self.data.lengths)) if n in allowed]
@@ -138,9 +138,12 @@ class Problem:
                 catalogue.resampled(name, log, *options.resampling, options.threshold),
                 ESTIMATORS[name].needs,
             )
-            more = [*doubts, *[_FITTED] * (options.fit_propensities and _is_weighted(name))]
+            more = [
+                *doubts,
+                *[_FITTED] * (options.fit_propensities and ESTIMATORS[name].is_weighted),
+            ]
             more += [doubt for need in needs & fitted.keys() for doubt in fitted[need].doubts]
-            if not _is_weighted(name):
+            if not ESTIMATORS[name].is_weighted:
                 own = self._refitted(own, fitted[min(needs)], is_per_row=name != FQE)
             found[name] = own.replace(warnings=[*more, *own.warnings])
         return found
@@ -167,7 +170,7 @@ class Problem:
     def _choices(self) -> Any:
         return targets.choices(self._policy, self.data, jax.random.key(self._options.seed))
 
-    @property
+    @functools.cached_property
     def _has_weights(self) -> bool:
         if not self._is_discrete:
             return densities.are_logged(self.data)
@@ -202,7 +205,3 @@ def logged_propensities(data: Episodes) -> Floats | None:
     if log_prob is None or np.isnan(log_prob).any() or not isinstance(data.spec.action, Discrete):
         return None
     return np.exp(np.where(np.abs(log_prob) < 1e-6, 0, log_prob), dtype=np.float64)
-
-
-def _is_weighted(name: str) -> bool:
-    return "propensity" in ESTIMATORS[name].needs

@@ -137,13 +137,14 @@ def _of_log(log: Log) -> list[str]:
     if not log.reward.any():
         doubts.append("every logged reward is 0, so the logs cannot tell how large one would be")
     if isinstance(log, DensityLog):
-        share, which = log.share_beyond - 0.04, "lie beyond the range of the logged ones"
+        share, which = log.share_beyond, "lie beyond the range of the logged ones"
+        tolerated = 0.05  # Even the logging policy's own draws sometimes do.
     else:
         unseen = np.bincount(log.action, minlength=log.target.shape[1]) == 0
         share = log.target[:, unseen].sum() / len(log.target)
         which = "are actions that the logs never take"
-    if share > 0.01:
-        share = getattr(log, "share_beyond", share)
+        tolerated = 0.01
+    if share > tolerated:
         doubts.append(
             f"{share:.0%} of the policy's choices {which}, so no estimate knows what they earn"
         )

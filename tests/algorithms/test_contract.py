@@ -13,12 +13,14 @@ import jaxrl
 from jaxrl.algorithms import (
     BUILT_IN,
     bc,
+    cql,
     decision_transformer,
     dilo,
     dqn,
     iql,
     logged_dqn,
     ppo,
+    rebrac,
     recoil,
     sac,
     td3,
@@ -113,6 +115,10 @@ CASES = {
         ]
     },
     "iql": on_data(iql, TINY_IQL.replace(n_step=2), "Pendulum-v1"),
+    "rebrac": on_data(
+        rebrac, TINY_CONFIGS["rebrac"].replace(normalize_rewards="std"), "Pendulum-v1"
+    ),
+    "cql": on_data(cql, TINY_CONFIGS["cql"].replace(calibrate=True, target_gap=1.0), "Pendulum-v1"),
     # Adam would turn the rounding noise in the key bias's gradient into steps.
     "decision_transformer": on_data(
         decision_transformer, TINY_DT.replace(optimizer=optax.sgd), "Pendulum-v1"
@@ -132,7 +138,7 @@ CASES = {
     ),
 }
 # These take a minute or two each, and are built from the parts of cases that CI checks.
-AKIN = "rainbow", "discrete_sac", "tqc", "ppo", "recurrent bc"
+AKIN = "rainbow", "discrete_sac", "tqc", "ppo", "recurrent bc", "rebrac", "cql"
 
 
 @pytest.fixture(params=CASES.values(), ids=CASES)

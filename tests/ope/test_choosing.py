@@ -188,6 +188,20 @@ def test_chosen_checkpoints_are_kept_across_resuming_and_moving(tmp_path):
     assert_identical(run.checkpoints[300].state, train(steps=300).state)
 
 
+@pytest.mark.slow
+def test_a_run_that_is_resumed_between_evaluations_still_keeps_its_checkpoint():
+    class Stop:
+        def log(self, values, step):
+            if values.get("episodes") == 3 and not stopped:
+                stopped.append(step)
+                raise KeyboardInterrupt
+
+    stopped, options = [], {"steps": None, "episodes": 8, "eval_every": 4, "keep_at": [2]}
+    run = train(loggers=[Stop()], eval_episodes=0, **options)
+    assert run.interrupted
+    assert [kept.latest[0]["episodes"] for kept in run.resume().checkpoints.values()] == [4]
+
+
 def test_patience_stops_a_run_and_resuming_leaves_it_stopped():
     scores = iter([1, 3, 2, 4, 4, 0, 9])
     options = {"keep_best": "evaluation/score", "evaluators": {"score": lambda *_: next(scores)}}

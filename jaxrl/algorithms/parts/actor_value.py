@@ -1,6 +1,7 @@
 """An actor and a value network, which may share an encoder or a memory."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,9 +17,7 @@ from jaxrl.networks.function import Function
 from jaxrl.networks.mlp import OrthogonalMLP
 from jaxrl.types import PyTree, Spec
 
-# Small last weights make the first policy nearly uniform, or nearly centred.
-_ACTOR = functools.partial(OrthogonalMLP, activation=jnp.tanh, last_gain=0.01)
-_VALUE = functools.partial(OrthogonalMLP, activation=jnp.tanh, last_gain=1.0)
+_ACTIVATIONS = {"tanh": jnp.tanh, "relu": nn.relu}
 
 
 class _Headed(nn.Module):
@@ -62,7 +61,7 @@ def actor(config: Any, spec: Spec, params: dict[str, PyTree]) -> Any:
         function = _headed(config, spec, weights, spaces, actor=True, value=False)
     else:
         size = action_size(spec.action)
-        function = networks.network(config, "actor", weights, spaces, size, _ACTOR)
+        function = networks.network(config, "actor", weights, spaces, size, _default_actor(config))
     return teams.for_agents(config, spec, function, with_id=config.memory is None)
 
 
@@ -106,7 +105,7 @@ def _value(config: Any, spec: Spec, params: dict[str, PyTree]) -> Any:
     if _has_encoder(config) and config.memory is None:
         function = _headed(config, spec, weights, spaces, actor=False, value=True)
     else:
-        function = networks.network(config, "value", weights, spaces, 1, _VALUE)
+        function = networks.network(config, "value", weights, spaces, 1, _default_value(config))
     return teams.for_agents(config, spec, function, with_id=config.memory is None)
 
 
@@ -134,6 +133,17 @@ def _has_encoder(config: Any) -> bool:
     return bool(config.share_encoder or config.convolutions or config.encoder is not None)
 
 
+def _default_value(config: Any) -> Callable[..., nn.Module]:
+    return functools.partial(
+        OrthogonalMLP, activation=_ACTIVATIONS[config.activation], last_gain=1.0
+    )
+
+
+def _default_actor(config: Any) -> Callable[..., nn.Module]:
+    """Small last weights make the first policy nearly uniform, or nearly centred."""
+    return functools.partial(_default_value(config), last_gain=0.01, squash=config.squash_means)
+
+
 def _default_encoder(config: Any) -> Encoder:
     dtype = networks.compute_dtype(config)
     return Encoder(CNN(config.convolutions or CNN.layers, config.encoder_width, dtype, True))
@@ -146,8 +156,10 @@ def _headed(
     is_global = value and config.global_critic  # A user's encoder is for one agent's observations.
     module = _Headed(
         (None if is_global else config.encoder) or _default_encoder(config),
-        (config.actor or _ACTOR(config.hidden, size, dtype=dtype)) if actor else None,
-        (config.value or _VALUE(config.hidden, 1, dtype=dtype)) if value else None,
+        (config.actor or _default_actor(config)(config.hidden, size, dtype=dtype))
+        if actor
+        else None,
+        (config.value or _default_value(config)(config.hidden, 1, dtype=dtype)) if value else None,
     )
     name = "actor" if actor else "value"
     return networks.function(config, name, module, weights, spaces, size * actor + value)

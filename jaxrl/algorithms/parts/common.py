@@ -103,6 +103,25 @@ loss = _shared(
     check=check_loss,
 )
 
+critic_warmup = _shared(
+    "The updates before the actor starts to learn, so that an untrained critic cannot spoil it.",
+    low=0,
+)
+target_noise = _shared("σ, that of the noise on a′.", low=0)
+target_noise_clip = _shared("c, the most that this noise can be.", low=0)
+exploration_noise = _shared("The exploring noise's standard deviation.", above=0)
+
+# Rewards.
+normalize_rewards = _shared(
+    'If set, rewards are divided by a number from the data. "d4rl" makes the best and the worst '
+    'episode\'s returns differ by 1,000, and "std" gives the rewards a standard deviation of 1.',
+    static=True,
+)
+reward_scale = _shared(
+    "What rewards are then multiplied by. Q is in the unit that results.", above=0
+)
+reward_shift = _shared("What is then added to each reward, such as −1 where only the goal pays.")
+
 # Networks.
 hidden = _shared("The widths of each default network's ReLU layers.", low=1, static=True)
 compute_dtype = _shared(

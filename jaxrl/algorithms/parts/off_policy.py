@@ -29,7 +29,7 @@ def check_replay(config: Any) -> None:
     """Checks that the settings which `buffer` reads go together."""
     check_size("buffer_size", config.buffer_size, low=config.batch_size)
     check_size("n_step", config.n_step, high=config.buffer_size)
-    if config.n_step > 1 and config.replay == "none":
+    if config.n_step > 1 and _replay(config) == "none":
         raise ValueError(f"n_step must be 1 when replay is 'none', got {config.n_step}")
     if getattr(config, "hindsight", None):
         for name, plain in (("replay", "uniform"), ("n_step", 1), ("frame_stack", None)):
@@ -63,13 +63,18 @@ def losses(loss: Any, value: jax.Array, target: jax.Array) -> jax.Array:
 
 def sampler(config: Any, data: Episodes) -> Sampler:
     """Returns the batches to learn from offline, by epochs."""
+    return decision_sampler(config, data)
+
+
+def decision_sampler(config: Any, data: Episodes, **options: Any) -> Sampler:
+    """`sampler`, with further options of a `DecisionSampler`."""
     if getattr(config, "target_unit", "updates") != "updates":
         raise ValueError("target_unit must be 'updates' to learn from data, with no env to count")
     if getattr(config, "hindsight", None):
         raise ValueError("hindsight is for learning in an env; give it data there, as prefill")
-    if config.replay != "uniform":
+    if _replay(config) != "uniform":
         raise ValueError(f"replay must be 'uniform' to learn from data, got {config.replay!r}")
-    rows = DecisionSampler(data, config.batch_size, n_step=config.n_step)
+    rows = DecisionSampler(data, config.batch_size, n_step=config.n_step, **options)
     by_gaps = getattr(config, "time_gaps", False)
     decisions.check_data(data, gap_discount=config.discount if by_gaps else None)
     return rows
@@ -79,7 +84,7 @@ def buffer(config: Any, spec: Spec) -> Buffer:
     """Returns the buffer to learn from online."""
     if getattr(config, "time_gaps", False) and config.n_step > 1:
         raise ValueError("time_gaps with n_step above 1 is for learning from data")
-    if config.replay == "none":
+    if _replay(config) == "none":
         return RecentBuffer()
     rows = ReplayBuffer(config.buffer_size, config.batch_size)
     if strategy := getattr(config, "hindsight", None):
@@ -90,9 +95,13 @@ def buffer(config: Any, spec: Spec) -> Buffer:
     if config.n_step > 1:
         rows = NStepBuffer(config.buffer_size, config.batch_size, config.n_step, config.discount)
     drawn: ReplayBuffer | PrioritizedBuffer = rows
-    if config.replay == "prioritized":
+    if _replay(config) == "prioritized":
         drawn = PrioritizedBuffer(
             rows, config.priority_exponent, config.priority_correction, config.priority_updates
         )
     stack = getattr(config, "frame_stack", None)
     return drawn if stack is None else FrameBuffer(drawn, stack)
+
+
+def _replay(config: Any) -> str:
+    return getattr(config, "replay", "uniform")

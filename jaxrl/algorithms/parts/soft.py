@@ -47,6 +47,8 @@ class State(struct.PyTreeNode):
 
 
 _State = TypeVar("_State", bound=State)
+# CQL's state has other fields for its inputs, and shares the rest.
+_Any = TypeVar("_Any", bound=Any)
 
 
 def validate(config: Any) -> None:
@@ -66,7 +68,7 @@ def blank(kind: type[_State], key: jax.Array, spec: Spec, config: Any) -> _State
     return kind(config, {}, {}, {}, jnp.int32(0), key, feature_typing.neutral(spec), spec)
 
 
-def filled(state: _State, params: dict[str, PyTree], followed: Iterable[str]) -> _State:
+def filled(state: _Any, params: dict[str, PyTree], followed: Iterable[str]) -> _Any:
     """That state with these networks, α, their optimisers, and a target for each of `followed`."""
     if state.config.learn_temperature:
         params = params | {"log_temperature": jnp.log(state.config.temperature)}
@@ -81,7 +83,7 @@ def critic_names(config: Any) -> list[str]:
     return [f"q{i + 1}" for i in range(config.num_critics)]
 
 
-def temperature(state: State) -> jax.Array:
+def temperature(state: Any) -> jax.Array:
     """α."""
     if state.config.learn_temperature:
         return jnp.exp(state.params["log_temperature"])
@@ -113,8 +115,8 @@ def step_actor(
 
 
 def with_temperature_step(
-    state: _State, rate: Any, loss: Callable[..., jax.Array], *args: Any
-) -> tuple[_State, Metrics]:
+    state: _Any, rate: Any, loss: Callable[..., jax.Array], *args: Any
+) -> tuple[_Any, Metrics]:
     """Steps α down `loss(log_temperature, state, *args)`, if it is learned."""
     if not state.config.learn_temperature:
         return state, {}
@@ -122,7 +124,7 @@ def with_temperature_step(
     return state, {"temperature_loss": value}
 
 
-def finished(state: _State, key: jax.Array, metrics: Metrics) -> tuple[_State, Metrics]:
+def finished(state: _Any, key: jax.Array, metrics: Metrics) -> tuple[_Any, Metrics]:
     """Ends an update: counts it, and adds α to its metrics."""
     state = state.replace(updates=optax.safe_increment(state.updates), key=key)
     return state, metrics | {"temperature": temperature(state)}

@@ -30,15 +30,20 @@ class Span(struct.PyTreeNode):
 
 
 class Decision(Transition, kw_only=True):
-    """A Transition from a log. Nothing in it is discounted yet, so that γ can be swept.
+    """A Transition from a log. Its rewards are not discounted yet, so that γ can be swept.
 
     Attributes:
         next_action: The action that was logged at `next_observation`, for SARSA.
         span: This step and those after it, if a target spans several.
+        return_to_go: The discounted sum of the episode's rewards from this step on. After a time
+            limit, the episode's least reward is taken to go on for ever.
+        steps_to_go: The same sum, if each reward were 1.
     """
 
     next_action: Any = None
     span: Span | None = None
+    return_to_go: Any = None
+    steps_to_go: Any = None
 
 
 class DecisionSampler(TransitionSampler):
@@ -51,15 +56,22 @@ class DecisionSampler(TransitionSampler):
         batch_size: Rows per batch.
         n_step: The most steps in a `span`. With 1, there is none.
         next_actions: Whether rows have `next_action`.
+        returns_discount: If set, rows have `return_to_go` and `steps_to_go` at this γ.
 
     Attributes:
         size: How many rows it draws from.
     """
 
-    _ARRAYS = ("_steps", "_usable", "_reach")  # type: ignore[assignment]
+    _ARRAYS = ("_steps", "_usable", "_reach", "_to_go")  # type: ignore[assignment]
 
     def __init__(
-        self, data: Episodes, batch_size: int, *, n_step: int = 1, next_actions: bool = False
+        self,
+        data: Episodes,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        next_actions: bool = False,
+        returns_discount: float | None = None,
     ) -> None:
         super().__init__(data, batch_size, replacement=False)
         check_data(data)
@@ -74,6 +86,7 @@ class DecisionSampler(TransitionSampler):
         stops = np.flatnonzero(~(is_linked & np.roll(usable, -1)))
         left = stops[np.searchsorted(stops, self._usable)] - self._usable
         self._reach = np.minimum(left, n_step - 1).astype(np.int32) if n_step > 1 else None
+        self._to_go = {} if returns_discount is None else _to_go(data, float(returns_discount))
 
     def gather(self, indices: Any) -> Decision:
         """The decisions with these numbers, below `size`."""
@@ -92,7 +105,18 @@ class DecisionSampler(TransitionSampler):
         first, following = self._steps.at(rows), None
         if self.next_actions:
             following = gather(self._steps.rows.action, rows + ~first.terminated)
-        return Decision(**vars(first), next_action=following)
+        return Decision(**vars(first), next_action=following, **gather(self._to_go, rows))
+
+
+def _to_go(data: Episodes, discount: float) -> dict[str, Any]:
+    left = np.repeat(data.starts + data.lengths, data.lengths) - np.arange(data.steps)
+    returns, steps = data.returns_to_go(discount), left
+    if discount < 1:
+        beyond = np.repeat(~data.terminated[data._ends], data.lengths) * discount**left
+        least = np.repeat(np.minimum.reduceat(data.reward, data.starts), data.lengths)
+        returns = returns + beyond * least / (1 - discount)
+        steps = (1 - discount**left + beyond) / (1 - discount)
+    return {"return_to_go": np.float32(returns), "steps_to_go": np.float32(steps)}
 
 
 def folded(batch: Any, discount: Any, time_gaps: bool = False) -> Any:

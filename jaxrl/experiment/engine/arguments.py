@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._helpers.checks import INT32_MAX, check_choice, check_size
+from jaxrl._helpers.checks import INT32_MAX, check_choice, check_number, check_scalars, check_size
 from jaxrl._helpers.limits import LIMITS
 from jaxrl.data import Episodes
 from jaxrl.envs.infos import checked_keys
@@ -40,6 +40,8 @@ class Arguments:
     sweep: Mapping[str, Any] | None
     state: Any
     prefill: Episodes | None
+    prior: Episodes | None
+    prior_share: float | None
     out: str | os.PathLike[str] | None
     num_envs: int | None
     warmup: int | None
@@ -63,6 +65,10 @@ class Arguments:
     devices: Sequence[Any] | None
     split_batch: bool | None
     progress: bool
+
+    @property
+    def share_of_prior(self) -> float:
+        return 0.5 if self.prior_share is None else float(self.prior_share)
 
     def replace(self, **changes: Any) -> "Arguments":
         return dataclasses.replace(self, **changes)
@@ -91,12 +97,19 @@ def checked(call: Arguments) -> Arguments:
     for name in ("stream", "epochs", "held_out") if call.data is None else ():
         if getattr(call, name) is not None:
             raise ValueError(f"{name} needs data")
-    for name in (*SCHEDULE, "episodes", "eval_env", "prefill") if call.data is not None else ():
+    for name in (
+        (*SCHEDULE, "episodes", "eval_env", "prefill", "prior") if call.data is not None else ()
+    ):
         if getattr(call, name) is not None:
             raise ValueError(
                 f"{name} is for training in an env; with data, `steps` counts updates, and `env` "
                 "is the one to evaluate in"
             )
+    if call.prior_share is not None:
+        check_scalars("prior_share", call.prior_share)
+        check_number("prior_share", call.prior_share, 0, 1)
+        if call.prior is None:
+            raise ValueError("prior_share needs prior, the episodes to draw that share from")
     check_info_keys(checked_keys(call.info_keys))
     sweep = {} if call.sweep is None else call.sweep
     lists = {"info_keys": checked_keys(call.info_keys), "keep_at": _checked_steps(call.keep_at)}

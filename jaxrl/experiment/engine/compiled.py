@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxrl._helpers.trees import take
 from jaxrl.experiment.engine import inheritance
 from jaxrl.experiment.engine.devices import each
-from jaxrl.loops import learner, offline, online, prefill, rounds
+from jaxrl.loops import learner, offline, online, prefill, prior, rounds
 from jaxrl.loops.evaluation import Evaluation, evaluate
 from jaxrl.types import Policy, PyTree, Spec, Transition
 
@@ -28,6 +28,13 @@ class Start(NamedTuple):
     seed: Any
     config: Any
     learned: dict[str, Any]
+
+
+class GivenData(NamedTuple):
+    """The episodes that a run in an env starts with, as turns of its envs."""
+
+    prefill: Transition | None
+    prior: prior.Given | None
 
 
 class Keys(NamedTuple):
@@ -50,13 +57,14 @@ def first_state(init: Callable[..., Any], spec: Spec, start: Start) -> Any:
 
 
 def _start(
-    mesh: Mesh | None, init: Callable[..., Any], loop: Any, turns: Transition | None, starts: Start
+    mesh: Mesh | None, init: Callable[..., Any], loop: Any, data: GivenData, starts: Start
 ) -> Carry:
-    """Each member's first carry, with any `turns` in its buffer."""
+    """Each member's first carry."""
 
     def one(start: Start) -> Carry:
         carry = loop.init(Keys.of(start.seed).loop, first_state(init, loop.env.spec, start))
-        return carry if turns is None else prefill.fill(loop, carry, turns)
+        carry = carry if data.prefill is None else prefill.fill(loop, carry, data.prefill)
+        return carry if data.prior is None else prior.added(loop, carry, data.prior)
 
     return each(mesh, one, starts)
 

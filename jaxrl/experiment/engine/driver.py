@@ -89,7 +89,7 @@ class Driver:
         self._members, self._labels = first.history.members, first.history.members.labels
         self._history, self._best = list(first.history.rows), first.best
         self._kept = dict(first.kept)
-        self._evaluated = self._logged
+        self._evaluated = self._last_evaluation()
         self._seconds_before = (self._history or [{}])[-1].get("time/total", 0.0)
         self._state: Any = None
         self._state_steps, self._is_saved, self._interrupted = 0, False, False
@@ -175,6 +175,14 @@ class Driver:
     def _is_out_of_patience(self) -> bool:
         patience, best = self._plan.patience, self._best
         return bool(patience and best and best.rows and best.stale_for(self._history) >= patience)
+
+    def _last_evaluation(self) -> int:
+        """Where it was, for `keep_at`. With a budget of episodes, most rows have none."""
+        unit, logged = self._plan.unit, self._logged
+        if unit == "step":
+            return logged
+        kept = (self._history[rows - 1][unit] for rows in self._kept)
+        return max(logged - logged % self._plan.eval_every, 0, *kept)
 
     def _reachable(self, goal: int) -> int:
         """Rounds steps up to a whole turn."""

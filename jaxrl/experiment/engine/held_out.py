@@ -70,7 +70,7 @@ class HeldOut:
             if found is not None:
                 figures = [found.value, found.low, found.high, found.ratio, found.effective_size]
                 doubts += found.warnings
-            count = len(_ENDINGS) - ("propensity" not in ESTIMATORS[name].needs)
+            count = len(_ENDINGS) - (not ESTIMATORS[name].is_weighted)
             row |= {key + ending: x for ending, x in zip(_ENDINGS[:count], figures, strict=False)}
         return row, doubts
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.checks import is_key
+from jaxrl._helpers.trees import take
 from jaxrl.experiment.history.sweeps import Members, plain
 from jaxrl.experiment.storage.checkpoints import by_name
 from jaxrl.types import Spec
@@ -17,6 +18,34 @@ def check(state: Any) -> None:
     """Checks an argument named `state`."""
     if not hasattr(state, "config") or jax.tree_util.all_leaves([state]):
         raise TypeError(f"state must be an algorithm's, such as run.state, got {state!r}")
+
+
+def is_kind_of(config: Any, kind: Any) -> bool:
+    """Whether a config is an instance of a class, or was before a notebook's cell was run again."""
+    bases = [(base.__module__, base.__name__) for base in type(config).__mro__]
+    return not isinstance(kind, type) or (kind.__module__, kind.__name__) in bases
+
+
+def is_clone_for(algorithm: Any, state: Any) -> bool:
+    """Whether a state is another algorithm's, from which this one may start its actor."""
+    is_foreign = state is not None and not is_kind_of(state.config, algorithm.Config)
+    return is_foreign and hasattr(algorithm, "from_clone")
+
+
+def for_each_seed(state: Any, seeds: int) -> Any:
+    """A state with a leading axis of seeds, from one with a member for each, or one for all."""
+    state = state if np.ndim(state.updates) else take(state, None)
+    _check_count(count := len(state.updates), seeds, seeds)
+    return take(state, np.arange(seeds) % count)
+
+
+def check_spaces(state: Any, spec: Any) -> None:
+    """Refuses a state that was made for other spaces than a run's."""
+    if _spaces(getattr(state, "spec", None)) != _spaces(spec):
+        raise ValueError(
+            f"state was made for {state.spec}, but this run has {spec}; train both with the same "
+            "env, which gives data its spaces"
+        )
 
 
 def config_of(state: Any, sweep: Any) -> Any:
@@ -36,11 +65,7 @@ def learned(state: Any, template: Any, members: Members) -> dict[str, Any]:
 
     `template` has the shapes of the members' fresh states.
     """
-    if _spaces(state) != _spaces(template):
-        raise ValueError(
-            f"state was made for {state.spec}, but this run has {template.spec}; train both with "
-            "the same env, which gives data its spaces"
-        )
+    check_spaces(state, getattr(template, "spec", None))
     given, wanted = _inherited(state), _inherited(template)
     for name in sorted(given.keys() ^ wanted.keys()):
         raise ValueError(f"state and config disagree on whether there is a state.{name}")
@@ -53,19 +78,22 @@ def learned(state: Any, template: Any, members: Members) -> dict[str, Any]:
                 f"state.{name} is {leaf.dtype}{list(leaf.shape[1:])}, but config makes it "
                 f"{like.dtype}{list(like.shape[1:])}"
             )
-        if len(leaf) not in (1, len(members.seeds), len(members)):
-            raise ValueError(
-                f"state has {len(leaf)} members, but seeds is {len(members.seeds)}; give as many, "
-                "or take one with run.select"
-            )
+        _check_count(len(leaf), len(members.seeds), len(members))
         return leaf[np.arange(len(members)) % len(leaf)]
 
     return {name: spread(name) for name in wanted}
 
 
-def _spaces(state: Any) -> Any:
-    """A state's spec, less its masks and its global state, which a run may or may not read."""
-    spec = getattr(state, "spec", None)
+def _check_count(count: int, seeds: int, members: int) -> None:
+    if count not in (1, seeds, members):
+        raise ValueError(
+            f"state has {count} members, but seeds is {seeds}; give as many, or take one with "
+            "run.select"
+        )
+
+
+def _spaces(spec: Any) -> Any:
+    """A spec, less its masks and its global state, which a run may or may not read."""
     if not isinstance(spec, Spec):
         return spec
     return dataclasses.replace(spec, masked=False, global_state=None)

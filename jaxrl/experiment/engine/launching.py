@@ -63,6 +63,10 @@ def resume(earlier: Earlier, changes: Mapping[str, Any], deliver: Deliver) -> Ru
         raise TypeError("resume goes on with the run's own data; for other data, use train(state=)")
     if "data" in earlier.settings and "data" not in changes and call.data is None:
         raise TypeError("data is needed again, as run.resume(data=..., steps=...)")
+    if "prior" in earlier.settings and call.prior is None:
+        if "prior" not in changes:
+            raise TypeError("prior is needed again, as run.resume(prior=..., steps=...)")
+        call = call.replace(prior_share=earlier.settings["prior"]["share"])
     if "env" not in changes and call.env is None:
         call = call.replace(env=descriptions.registered_env(earlier.settings))
     if any(name in changes for name in BUDGETS):
@@ -189,6 +193,9 @@ def _settings(call: Arguments, setup: setups.Setup, plan: Plan) -> dict[str, Any
     if call.prefill is not None:
         described = descriptions.describe_data(call.prefill, call.prefill.spec)
         settings["prefill"] = described["fingerprint"]
+    if call.prior is not None:
+        described = descriptions.describe_data(call.prior, call.prior.spec)
+        settings["prior"] = {"fingerprint": described["fingerprint"], "share": call.share_of_prior}
     return settings
 
 
@@ -266,7 +273,9 @@ def _resumable(driver: Driver, call: Arguments, setup: setups.Setup) -> Result:
     """What a driver has come to, and the way to go on from there."""
     result = driver.result()
     kept = call.replace(**dict.fromkeys(_ORIGINS), out=result.out, sweep=setup.members.sweep)
-    kept = kept if call.state is None else kept.replace(config=setup.config)
+    if call.state is not None:
+        kept = kept.replace(config=setup.config)
+        kept = kept.replace(**setup.described["loop"]) if setup.tuned_steps else kept
     earlier = Earlier(kept, result.history.settings, result.steps, driver.unsaved)
     return dataclasses.replace(result, resume=functools.partial(resume, earlier))
 

@@ -22,11 +22,11 @@ from jaxrl._helpers.compiling import Compiler
 from jaxrl._helpers.trees import byte_count, take
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.experiment.engine import compiled
-from jaxrl.experiment.engine.compiled import Carry, Start
+from jaxrl.experiment.engine.compiled import Carry, GivenData, Start
 from jaxrl.experiment.engine.devices import Devices, Layout, check_fits
 from jaxrl.loops import offline
 from jaxrl.loops.host.online import HostRun
-from jaxrl.types import PyTree, Spec, Transition
+from jaxrl.types import PyTree, Spec
 
 # The most that all members' carries may take to be filled by code that is not optimised.
 _SMALL_BYTES = 2**25
@@ -186,14 +186,14 @@ class OnlineRunners(Runners):
         init: Callable[..., Any],
         loop: Any,
         starts: Start,
-        prefill: Transition | None,
+        data: GivenData,
         envs: Sequence[HostEnvs],
         apart: bool,
         devices: Devices,
     ) -> None:
         if apart or envs:
             _check_one_host(devices, "gymnasium envs" if envs else "a budget of episodes")
-        self._start, self._loop, self._envs = (init, loop, prefill), loop, envs
+        self._start, self._loop, self._envs = (init, loop, data), loop, envs
         template = compiled.start.eval_shape(None, *self._start, starts)
         self._devices, count = devices, len(starts.seed)
         together = devices.by_device(count) if envs else [devices.together(count)]
@@ -216,7 +216,7 @@ class OnlineRunners(Runners):
 
     def _runner(self, part: slice, layout: Layout, saved: Carry | None) -> Runner:
         starts = take(self._starts, part)
-        is_small = self._start[2] is None and byte_count(self.template) <= _SMALL_BYTES
+        is_small = not jax.tree.leaves(self._start[2]) and byte_count(self.template) <= _SMALL_BYTES
         is_quick = is_small and jax.default_backend() == "cpu"
         start = compiled.start_unoptimized if is_quick else compiled.start
         if self._envs:

@@ -22,7 +22,7 @@ from jaxrl.envs.host.live import HostEnvs, TeamEnvs
 from jaxrl.envs.registry import identify, resolve
 from jaxrl.experiment.engine import inheritance, preprocessing
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
-from jaxrl.experiment.engine.compiled import Keys, Start, first_state
+from jaxrl.experiment.engine.compiled import GivenData, Keys, Start, first_state
 from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.devices import Devices
 from jaxrl.experiment.engine.held_out import HeldOut, split
@@ -30,7 +30,7 @@ from jaxrl.experiment.engine.runners import OfflineRunners, OnlineRunners, Runne
 from jaxrl.experiment.engine.scoring import open_eval_env
 from jaxrl.experiment.history.sweeps import Members, check_same_batches, checked_sweep
 from jaxrl.experiment.storage import descriptions
-from jaxrl.loops import edits, learner, prefill
+from jaxrl.loops import edits, learner, prefill, prior
 from jaxrl.loops.host.online import Hosted, HostOnline, first_env_seed
 from jaxrl.loops.learner import Learner
 from jaxrl.loops.offline import Offline, check_data
@@ -89,7 +89,8 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     hosts: list[HostEnvs] = []
     loop: Learner
     id: str | None
-    is_tunable, copies = call.config is None and call.state is None, call.num_envs
+    is_cloned = inheritance.is_clone_for(algorithm, call.state)
+    is_tunable, copies = call.config is None and (call.state is None or is_cloned), call.num_envs
     if is_tunable and isinstance(env, str) and (preset := _preset(call, env, stored)):
         copies = copies or preset.loop.get("num_envs")
         if preset.env and stored.get("env", {}).get("name") != env.rpartition(":")[2]:
@@ -124,7 +125,7 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     if preset and preset.env:  # The env has not had the preprocessing that these are for.
         preset = None
     if preset:
-        schedule = {**preset.loop, **schedule}
+        schedule = {**preset.loop, **({"warmup": 0} if is_cloned else {}), **schedule}
         if not stored:
             fitted = for_envs(preset, schedule.get("num_envs", 1))
             if isinstance(call.prefill, Episodes):
@@ -132,8 +133,12 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
             preset = dataclasses.replace(preset, config=fitted)
     elif call.config is not None and id:
         preprocessing.warn_of_raw_game(call.config, id)
-    config, members = _members(call, preset.config if preset else call.config)
-    if is_tunable and not preset:
+    config = preset.config if preset else call.config
+    if is_cloned:
+        call = call.replace(state=_from_clone(call, loop.env.spec, config))
+        config = None
+    config, members = _members(call, config)
+    if is_tunable and not preset and not is_cloned:
         config = preprocessing.with_grid_encoder(config, stored, loop.env.spec)
         config = preprocessing.with_agent_ids(config, loop.env.spec)
     if hosts and isinstance(hosts[0], TeamEnvs) and preprocessing.reads_global_state(config):
@@ -165,14 +170,14 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
         if call.eval_env is not None:
             _warn_of_wrappers(arena, is_trained_in=False)
     starts = _starts(call, loop.env.spec, config, members)
-    turns = None if call.prefill is None else prefill.arranged(loop, config, call.prefill)
+    data = _given_data(call, loop, config)
     apart = call.episodes is not None and len(members) > 1
     return Setup(
         config=config,
         members=members,
         env=env,
         arena=arena,
-        runners=functools.partial(OnlineRunners, algorithm.init, loop, starts, turns, hosts, apart),
+        runners=functools.partial(OnlineRunners, algorithm.init, loop, starts, data, hosts, apart),
         described={
             "env": descriptions.describe_env(hosts[0] if hosts else env),
             "loop": {name: getattr(loop, name) for name in SCHEDULE},
@@ -252,6 +257,23 @@ def _preset(call: Arguments, id: str, stored: Stored) -> Tuned | None:
     return dataclasses.replace(preset, config=config, loop=stored["loop"])
 
 
+def _from_clone(call: Arguments, spec: Spec, config: Any) -> Any:
+    """Each seed's first state, with an actor that acts as the cloned `state` does."""
+    cloned, config = call.state, config or call.algorithm.Config()
+    inheritance.check_spaces(cloned, spec)
+    keys = jax.vmap(lambda seed: Keys.of(seed).state)(call.seed + np.arange(call.seeds))
+    start = jax.vmap(lambda key, own: call.algorithm.from_clone(key, own, config))
+    return start(keys, inheritance.for_each_seed(cloned, call.seeds))
+
+
+def _given_data(call: Arguments, loop: Learner, config: Any) -> GivenData:
+    filling = None if call.prefill is None else prefill.arranged(loop, config, call.prefill)
+    if call.prior is None:
+        return GivenData(filling, None)
+    turns = prefill.arranged(loop, config, call.prior, "prior")
+    return GivenData(filling, prior.Given(turns, np.float32(call.share_of_prior)))
+
+
 def _first_observation(env: Any, seed: int) -> Any:
     """In host envs, this reset is also the one that a fresh run starts on."""
     if isinstance(env, HostEnvs):
@@ -293,7 +315,7 @@ def _with_spec(name: str, data: Any, spec: Spec, owner: str = "env") -> Any:
 def _members(call: Arguments, config: Any) -> tuple[Any, Members]:
     """The first member's config, and all members."""
     kind = call.algorithm.Config
-    if call.state is not None and not _is_kind_of(call.state.config, kind):
+    if call.state is not None and not inheritance.is_kind_of(call.state.config, kind):
         raise TypeError(f"state is another algorithm's, from {type(call.state).__module__}")
     if config is None:
         config = kind() if call.state is None else inheritance.config_of(call.state, call.sweep)
@@ -306,12 +328,6 @@ def _members(call: Arguments, config: Any) -> tuple[Any, Members]:
         raise ValueError(f"seeds × sweep is {count:,} members; the limit is {LIMITS['seeds']:,}")
     members = Members(seeds, sweep)
     return dataclasses.replace(config, **members.points[0]), members
-
-
-def _is_kind_of(config: Any, kind: Any) -> bool:
-    """Whether a config is an instance of a class, or was before a notebook's cell was run again."""
-    bases = [(base.__module__, base.__name__) for base in type(config).__mro__]
-    return not isinstance(kind, type) or (kind.__module__, kind.__name__) in bases
 
 
 def _starts(call: Arguments, spec: Spec, config: Any, members: Members) -> Start:

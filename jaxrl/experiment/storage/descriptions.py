@@ -180,6 +180,8 @@ def check_same(what: str, stored: Mapping[str, Any], given: Mapping[str, Any], c
     if "seeds" in given and ("data" in stored) != ("data" in given):
         how = "from data" if "data" in stored else "in an env"
         raise ValueError(f"{what} that learned {how}")
+    if "seeds" in given and "prior" in stored and "prior" not in given:
+        raise ValueError(f"{what} that drew on prior data; to go on with it, give prior again")
     if "data" in stored:  # Its env is for evaluation alone.
         given = {name: value for name, value in given.items() if name != "env"}
     given = {name: value for name, value in given.items() if name != "spaces" or name in stored}
