@@ -38,6 +38,7 @@ SUITES = {
         "imitation": Section("speed.imitation", "torch"),
         "seeds": Section("speed.scaling --parts seeds", "peers:rejax"),
         "loading": Section("speed.loading", "numpy h5py minari"),
+        "disk": Section("speed.disk", "numpy h5py"),
         "tables": Section("speed.tables", "numpy pyarrow"),
         "parity": Section("speed.parity", f"{_SB3} peers:sb3-contrib peers:d3rlpy"),
     },

@@ -1,8 +1,10 @@
 """Metrics for TensorBoard, Weights & Biases, or a logger of your own."""
 
+import itertools
 import math
 import os
 import pathlib
+import re
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -64,6 +66,10 @@ class Writer:
     def close(self) -> None:
         """Closes every logger."""
         self._each(lambda logger: logger.close())
+
+    def _begin(self, settings: Mapping[str, Any], out: pathlib.Path | None) -> None:
+        """Tells the loggers that keep such things what run they are for."""
+        self._each(lambda logger: getattr(logger, "_begin", lambda *_: None)(settings, out))
 
     def __enter__(self) -> Self:
         return self
@@ -131,7 +137,12 @@ class TensorBoard:
 
 
 class WandB:
-    """Logs to Weights & Biases, with a member's name after each key. It needs the `wandb` extra.
+    """Logs to Weights & Biases. It needs the `wandb` extra.
+
+    Keys are spelled with letters, digits and underscores alone, as W&B needs them to sort and to
+    filter: `evaluation_return_mean`, or with several members `evaluation_return_mean_seed_3`. In
+    `train` it gets the run's settings as its config, and a run that resumes from its folder goes
+    on in the same W&B run.
 
     If a W&B run is active, and no options are given, it logs there and leaves that run open.
 
@@ -143,14 +154,15 @@ class WandB:
         self._library = need("wandb", "Weights & Biases logs", "wandb")
         self._options = options
         self._run: Any = None
+        self._settings: dict[str, Any] = {}
+        self._note: pathlib.Path | None = None
+        self._keys: dict[tuple[str, str], str] = {("step", ""): "step"}
 
     def log(self, values: Mapping[str, Any], step: int, member: str) -> None:
         if self._run is None:
             self._open()
         entries = {
-            f"{name}/{member}" if member else name: (
-                self._library.Histogram(value) if np.ndim(value) else value
-            )
+            self._key(name, member): self._library.Histogram(value) if np.ndim(value) else value
             for name, value in values.items()
         }
         self._run.log(entries | {"step": step})
@@ -160,13 +172,35 @@ class WandB:
         if run is not None and self._is_ours:
             run.finish()
 
+    def _begin(self, settings: Mapping[str, Any], out: pathlib.Path | None) -> None:
+        names = {name: settings[name]["name"] for name in ("algorithm", "env") if name in settings}
+        members = {name: settings[name] for name in ("seeds", "sweep") if settings[name]}
+        self._settings = {**settings["config"], **settings["loop"], **names, **members}
+        self._note = None if out is None else out / "wandb_id.txt"
+
+    def _key(self, name: str, member: str) -> str:
+        """Names that would be spelled alike are numbered, in the order in which they came."""
+        if (name, member) not in self._keys:
+            numbers = member.replace(".", "p").replace("-", "m")
+            key = re.sub(r"\W", "_", f"{name}_{numbers}" if member else name, flags=re.ASCII)
+            key, taken = re.sub(r"^(?=\d|$)", "_", key), set(self._keys.values())
+            spellings = (f"{key}_{i}" if i > 1 else key for i in itertools.count(1))
+            self._keys[name, member] = next(own for own in spellings if own not in taken)
+        return self._keys[name, member]
+
     def _open(self) -> None:
         self._is_ours = bool(self._options) or self._library.run is None
         if self._is_ours:
-            self._run = self._library.init(**{"reinit": "create_new"} | self._options)
+            earlier = {}
+            if self._note and self._note.exists():
+                earlier = {"id": self._note.read_text("utf-8").strip(), "resume": "allow"}
+            self._run = self._library.init(**{"reinit": "create_new"} | earlier | self._options)
             self._options |= {"id": self._run.id, "resume": "allow"}
+            if self._note:
+                self._note.write_text(self._run.id, "utf-8")
         else:
             self._run = self._library.run
+        self._run.config.setdefaults(self._settings)
         # W&B drops a value whose own step is not the highest so far, as a slower member's may be.
         self._run.define_metric("*", step_metric="step")
 

@@ -168,6 +168,12 @@ class Policy(struct.PyTreeNode):
         """The part of its memory that an update needs, which loops put in `Transition.memory`."""
         return None
 
+    def _memory_after(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep, action: jax.Array
+    ) -> PyTree:
+        """The next memory, if `action` is taken. One that holds actions overrides this."""
+        return self.act(memory, key, timestep)[0]
+
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
         """The distribution from which `act` draws."""
         raise NotImplementedError(f"{type(self).__name__} gives no action distribution")

@@ -37,7 +37,7 @@ def test_the_command_is_train_and_nothing_more(tmp_path):
 def test_help_does_not_wait_for_jax():
     command = [sys.executable, "-X", "importtime", "-m", "jaxrl", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "{train,evaluate,plot,inspect,ope}" in done.stdout
+    assert "{train,evaluate,compare,plot,collect,record,export,inspect,ope}" in done.stdout
     assert not {"jax", "numpy", "tyro"} & set(done.stderr.split())
 
 

@@ -1,4 +1,6 @@
 import json
+import sys
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 
 from jaxrl import loggers
 from tests.experiment.test_train import train_spy
+from tests.helpers import train
 
 
 class Kept:
@@ -82,15 +85,37 @@ def test_wandb_records_every_member_offline(tmp_path, monkeypatch):
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
-    train_spy(seeds=2, eval_every=6, loggers=[loggers.WandB(project="test", mode="offline")])
+    logger = loggers.WandB(project="test", mode="offline", config={"batch_size": "mine"})
+    train_spy(seeds=2, eval_every=6, loggers=[logger])
     wandb.teardown()
     # A file of under 32 kB: a header of 7 bytes, and records that each have one of 7 too.
     (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    rest, rows = file.read_bytes()[7:], []
+    rest, rows, config = file.read_bytes()[7:], [], {}
     while rest:
         end = 7 + int.from_bytes(rest[4:6], "little")
-        items, rest = Record.FromString(rest[7:end]).history.item, rest[end:]
+        record, rest = Record.FromString(rest[7:end]), rest[end:]
+        items, settings = record.history.item, [*record.run.config.update, *record.config.update]
+        config |= {x.key: json.loads(x.value_json) for x in settings}
         rows += [{x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in items}]
-    key = "training/train_loss_mean/seed=1"
+    key = "training_train_loss_mean_seed_1"
     assert [(row["step"], row[key]) for row in rows if key in row] == [(6, 3.5), (12, 9.5)]
-    assert any(row.get("evaluation/returns/seed=0._type") == "histogram" for row in rows)
+    assert any(row.get("evaluation_returns_seed_0._type") == "histogram" for row in rows)
+    assert config["seeds"] == [0, 1]
+    assert (config["batch_size"], config["num_envs"]) == ("mine", 1)
+
+
+@pytest.mark.slow
+def test_wandb_goes_on_in_the_same_run_and_spells_keys_by_its_rules(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", library := mock.Mock(run=None))
+    library.init.return_value.id = "abc"
+    for steps in (100, 200):
+        train(steps=steps, out=tmp_path, loggers=[loggers.WandB(project="test")])
+    first, second = (call.kwargs for call in library.init.call_args_list)
+    assert (first.get("id"), second["id"], second["resume"]) == (None, "abc", "allow")
+
+    values = dict.fromkeys(["a/b", "a b", "5 größen", "step"], 1.0)
+    loggers.WandB().log(values, 3, "rate=1e-05,gain=-0.5")
+    loggers.WandB().log(values, 3, "")
+    of_member, plain = (call.args[0] for call in library.init().log.call_args_list[-2:])
+    assert next(iter(of_member)) == "a_b_rate_1em05_gain_m0p5"
+    assert list(plain) == ["a_b", "a_b_2", "_5_gr__en", "step"]

@@ -34,6 +34,7 @@ uses = [
     ("jaxmarl", lambda: jaxrl.envs.from_jaxmarl("MPE_simple_spread_v3")),
     ("minari", lambda: data.save("data-v0", format="minari")),
     ("mujoco", lambda: jaxrl.envs.make("Hopper-v5")),
+    ("onnx", lambda: jaxrl.export(run.policy(), "policy.onnx")),
     ("pgx", lambda: jaxrl.envs.make("pgx/minatar-breakout")),
     ("playground", lambda: jaxrl.envs.make("playground/CartpoleBalance")),
     ("plot", jaxrl.load("run").plot),

@@ -27,7 +27,6 @@ SUITES: dict[str, tuple[int, dict[str, tuple[Any, Any]]]] = {
         {
             "ReBRAC": (rebrac, rebrac.Config()),
             "BC": (bc, bc.Config(decay_updates=_LARGE_UPDATES)),
-            "IQL": (iql, iql.Config(decay_updates=_LARGE_UPDATES, normalize_rewards="d4rl")),
         },
     ),
     "small": (
@@ -37,7 +36,6 @@ SUITES: dict[str, tuple[int, dict[str, tuple[Any, Any]]]] = {
             "BC": (bc, bc.Config(decay_updates=_SMALL_UPDATES, **_SMALL)),
             "IQL": (iql, iql.Config(**_TWO_RATES, **_SCALED)),
             "TD3+BC": (td3, td3.Config(**_SMALL)),
-            "CQL": (cql, cql.Config(**_TWO_RATES, **_SMALL)),
             "Cal-QL": (cql, cql.Config(calibrate=True, **_TWO_RATES, **_SMALL)),
         },
     ),
@@ -59,8 +57,6 @@ def measure(suite: str, job: tuple[str, str, int, Any]) -> float:
     method, task, seed, (env, data, episodes) = job
     updates, methods = SUITES[suite]
     algorithm, config = methods[method]
-    if task == "maze" and method == "IQL":  # D4RL's rule for mazes leaves rewards of −1 alone.
-        config = config.replace(normalize_rewards=None)
     run = jaxrl.train(algorithm, data=data, config=config, steps=updates, seed=seed, progress=False)
     played = jaxrl.evaluate(env, run.policy(), episodes=episodes, key=jax.random.key(1000 + seed))
     print(method, task, seed, score := float(np.mean(played.returns)), file=sys.stderr)
@@ -85,10 +81,14 @@ def main(
         workers.each(functools.partial(measure, suite), jobs, cores), (len(methods), -1, SEEDS)
     )
     for i, (task, (_, data, _)) in enumerate(given.items()):
-        rows = [_row(method, own) for method, own in zip(methods, scores[:, i], strict=True)]
-        if task != "maze":  # Its episodes are short trips, and none is an attempt at the task.
-            rows.insert(0, [*_row("the data's episodes", data.returns)[:3], ""])
-        report.table([f"{task}: {data.steps:,} steps", "mean", "95% interval", "each seed"], rows)
+        show(task, data, dict(zip(methods, scores[:, i], strict=True)))
+
+
+def show(task: str, data: Episodes, scores: dict[str, np.ndarray]) -> None:
+    rows = [_row(method, own) for method, own in scores.items()]
+    if task != "maze":  # Its episodes are short trips, and none is an attempt at the task.
+        rows.insert(0, [*_row("the data's episodes", data.returns)[:3], ""])
+    report.table([f"{task}: {data.steps:,} steps", "mean", "95% interval", "each seed"], rows)
 
 
 def _row(name: str, scores: np.ndarray) -> list[str]:

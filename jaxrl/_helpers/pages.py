@@ -49,6 +49,12 @@ def page(title: str, parts: Iterable[str]) -> str:
     return f'<!DOCTYPE html>\n<html lang="en">\n<head>\n{head}\n</head>\n<body>\n{body}\n</body>\n</html>\n'  # noqa: E501
 
 
+def for_notebook(parts: Iterable[str], remarks: Iterable[str] = ()) -> str:
+    """A cell's output: some parts, and lines of text below. MathJax is told to leave it alone."""
+    body = "\n".join([*parts, *(element("p", remark) for remark in remarks)])
+    return f'<div class="tex2jax_ignore mathjax_ignore">\n{body}\n</div>'
+
+
 def cell(value: Any) -> Any:
     """A value for a CSV file. NaN is blank, and text that would run as a formula gets a quote."""
     if isinstance(value, int | float):

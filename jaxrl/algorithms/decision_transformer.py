@@ -356,10 +356,17 @@ class _Conditioned(Policy):
     ) -> tuple[_Memory, jax.Array, jax.Array]:
         network, memory, distribution = self._look(memory, timestep)
         action = distribution.sample(key)
+        return self._with_action(network, memory, action), action, distribution.log_prob(action)
+
+    def _memory_after(
+        self, memory: _Memory, key: jax.Array, timestep: TimeStep, action: jax.Array
+    ) -> _Memory:
+        return self._with_action(*self._look(memory, timestep)[:2], action)
+
+    def _with_action(self, network: Any, memory: _Memory, action: jax.Array) -> _Memory:
         encoded = encode_action(self.state.spec.action, action)
         tokens = jnp.concatenate([memory.tokens, network.tokens(memory.steps, actions=encoded)])
-        memory = memory.replace(tokens=tokens[3:], steps=memory.steps + 1)
-        return memory, action, distribution.log_prob(action)
+        return memory.replace(tokens=tokens[3:], steps=memory.steps + 1)
 
     def _look(self, memory: _Memory, timestep: TimeStep) -> tuple[Any, _Memory, Distribution]:
         """Returns the network, a memory with this step's return and state, and what to do."""

@@ -66,7 +66,7 @@ class Config(Settings, kw_only=True):
     cloning_updates: int | None = setting(
         None,
         "If set, the actor is held near its first self by a penalty that falls tenfold in this "
-        "many updates. From a clone it is 5,000 by default.",
+        "many updates. From a clone it is 15,000 by default.",
         low=1,
     )
     actor_sees: Literal["min", "mean"] = setting(
@@ -146,11 +146,13 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 def from_clone(key: jax.Array, cloned: Any, config: Config) -> State:
     """Returns a first state whose greedy policy is that of a state of `bc`.
 
-    Its config has the clone's `hidden`, and a `temperature` of at most 0.1.
+    Its config has the clone's `hidden`, `layer_norm` in the default critics, and a `temperature` of
+    at most 0.1.
     """
     changes = {"scale_observations": False, "temperature": jnp.minimum(config.temperature, 0.1)}
+    changes["layer_norm"] = config.critic is None
     if config.cloning_updates is None:
-        changes["cloning_updates"] = 5000
+        changes["cloning_updates"] = 15_000
     state = init(key, cloned.spec, cloning.fitted_config(cloned, config, 2000, **changes))
     actor = cloning.layers_on_raw_inputs(cloned)
     means = actor[last := str(2 * len(state.config.hidden))]

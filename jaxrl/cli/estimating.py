@@ -2,6 +2,7 @@
 
 import dataclasses
 import pathlib
+import sys
 import warnings
 from typing import Any
 
@@ -10,7 +11,7 @@ import tyro
 import jaxrl
 from jaxrl._helpers import figures
 from jaxrl._helpers.checks import check_choice
-from jaxrl.cli import reading
+from jaxrl.cli import naming, reading
 from jaxrl.ope.findings import SUFFIXES
 
 
@@ -22,10 +23,12 @@ class _Ope(reading.Reading):
         policy: The folder of a run, or the word uniform.
         data: The logs.
         policy_seed: Which of the run's seeds to evaluate; by default the first.
+        best: Take the states that --keep-best kept, and not the last ones.
         compare: Rank it among others: further folders, the word uniform, or the words members or
             checkpoints for the run's own.
         plot: An image file for the estimates.
         report: Files to write the results to, each ending in .html, .json or .csv.
+        json: Print the results as JSON.
         discount: γ.
         time_gaps: Discount a step by γ to the power of its time_diff.
         metric: One of a table's metrics, to estimate in place of the reward.
@@ -45,9 +48,11 @@ class _Ope(reading.Reading):
     data: pathlib.Path
     out_of_bounds: tyro.conf.Suppress[None] = None
     policy_seed: int | None = None
+    best: bool = False
     compare: tuple[str, ...] = ()
     plot: pathlib.Path | None = None
     report: tuple[pathlib.Path, ...] = ()
+    json: bool = False
     discount: float = 1.0
     time_gaps: bool = False
     metric: str | None = None
@@ -68,6 +73,7 @@ def ope(argv: list[str]) -> None:
     options = dataclasses.asdict(tyro.cli(_Ope, args=argv, prog="jaxrl ope"))
     names = "policy", "policy_seed", "compare", "plot", "report", "estimators"
     first, seed, others, plot, files, estimators = map(options.pop, names)
+    best, as_json = options.pop("best"), options.pop("json")
     if plot is not None:
         figures.check_format("--plot", plot)
     for file in files:
@@ -76,7 +82,7 @@ def ope(argv: list[str]) -> None:
             figures.pyplot()  # If it is missing, that shows before the work.
     if others and estimators[1:]:
         raise ValueError("--compare takes one of --estimators, by which it ranks")
-    policies = _policies(first, seed, others)
+    policies = _policies(first, seed, others, best)
     how = reading.pop_reading(options)
     # Every estimate stops where an episode does, however it ended.
     how["endings"] = how["endings"] or "truncated"
@@ -90,16 +96,17 @@ def ope(argv: list[str]) -> None:
             found = jaxrl.ope.evaluate(
                 policies[first], data, estimators=estimators or None, **options
             )
-    print(found)
+    print(found._json().rstrip() if as_json else found)
+    notices = sys.stderr if as_json else sys.stdout
     if plot is not None:
         found.plot(path=plot)
-        print(f"Plot: {plot}")
+        print(f"Plot: {plot}", file=notices)
     for file in files:
         found.save(file)
-        print(f"Report: {file}")
+        print(f"Report: {file}", file=notices)
 
 
-def _policies(first: str, seed: int | None, others: tuple[str, ...]) -> dict[str, Any]:
+def _policies(first: str, seed: int | None, others: tuple[str, ...], best: bool) -> dict[str, Any]:
     """Each policy, or Run of them, by the name that it is shown under."""
     own = [word for word in others if word in ("members", "checkpoints")]
     if first == "uniform" and own:
@@ -107,12 +114,12 @@ def _policies(first: str, seed: int | None, others: tuple[str, ...]) -> dict[str
     policies: dict[str, Any] = {
         name: name
         if name == "uniform"
-        else jaxrl.load(name).policy(seed if name == first else None)
+        else naming.run(name, best).policy(seed if name == first else None)
         for name in (first, *others)
         if name not in own
     }
     if "members" in own:
-        policies[first] = jaxrl.load(first)
+        policies[first] = naming.run(first, best)
     if "checkpoints" in own:
         if not (kept := jaxrl.load(first).checkpoints):
             raise ValueError(f"{first} has no checkpoints to compare; train it with --keep-at")

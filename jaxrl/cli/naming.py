@@ -1,4 +1,4 @@
-"""Envs, wrappers and algorithms of the user's own, from their names on the command line."""
+"""From names on the command line to runs, envs, wrappers, algorithms and numbers."""
 
 import ast
 import functools
@@ -10,12 +10,14 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jaxrl
 from jaxrl import envs
 from jaxrl._helpers.checks import nearest
 from jaxrl.algorithms import BUILT_IN
 from jaxrl.envs import registry
 from jaxrl.envs.host import opening
 from jaxrl.envs.host.faults import call_env
+from jaxrl.experiment.storage.folder import Folder
 
 _WRAPPERS = "wrappers.txt"
 
@@ -39,8 +41,36 @@ def algorithm(name: str) -> Any:
     return found
 
 
-def env(name: str | None, wrappers: Sequence[str] = ()) -> Any:
-    """What `train` takes as `env`, for an id or for `module:function`, inside some wrappers."""
+def run(folder: str | pathlib.Path, best: bool, algorithm: Any = None) -> jaxrl.Run:
+    """A saved run, or with `best` the states that it kept as its best."""
+    found = jaxrl.load(folder, algorithm=algorithm)
+    if best and not Folder(folder).read_options().get("keep_best"):
+        raise ValueError(f"--best needs a run that was trained with --keep-best; {folder} was not")
+    return found.best if best else found
+
+
+def numbers(
+    flag: str, pairs: Sequence[str], example: str, *, as_is: bool = False
+) -> dict[str, list[float]]:
+    """Lists of numbers by name. A name is a setting's, in any spelling, unless it is `as_is`."""
+    found = {}
+    for pair in pairs:
+        name, _, values = pair.rpartition("=")
+        try:
+            own = [int(x) if x.lstrip("-").isdecimal() else float(x) for x in values.split(",")]
+        except ValueError:
+            own = []
+        if not (name and own):
+            raise ValueError(f"{flag} takes pairs such as {example}, got {pair!r}")
+        found[name if as_is else name.removeprefix("config.").replace("-", "_")] = own
+    return found
+
+
+def env(name: str | None, wrappers: Sequence[str] = (), *, draws: bool = False) -> Any:
+    """What `train` takes as `env`, for an id or for `module:function`, inside some wrappers.
+
+    If it `draws`, gymnasium's env inside the wrappers gives pictures.
+    """
     if name is None:
         if wrappers:
             raise ValueError("--wrappers needs --env")
@@ -51,6 +81,8 @@ def env(name: str | None, wrappers: Sequence[str] = ()) -> Any:
     is_hosted = opening.is_hosted(source)
     if source == name and name in registry.BUILT_IN and not name.startswith("jaxrl/"):
         source, is_hosted = functools.partial(envs.make, name, "gymnasium"), True
+    if draws and is_hosted and not _has_attribute(name):
+        source = functools.partial(envs.make, name, "gymnasium", render_mode="rgb_array")
     layers = [_wrapper(text, is_hosted) for text in wrappers]
 
     def wrapped(inner: Any) -> Any:

@@ -10,6 +10,8 @@ from typing import Any, Literal
 import tyro
 
 import jaxrl
+from jaxrl.cli import results
+from jaxrl.data import stored_spaces, summaries
 from jaxrl.experiment.engine.console import say
 
 
@@ -37,10 +39,12 @@ class _Inspect(Reading):
     Attributes:
         file: A data file, or a Minari dataset's folder.
         env: The id of an env to check the data against.
+        json: Print the sizes, the spaces and the statistics as JSON.
     """
 
     file: tyro.conf.Positional[pathlib.Path]
     env: str | None = None
+    json: bool = False
 
 
 def inspect(argv: list[str]) -> None:
@@ -50,7 +54,20 @@ def inspect(argv: list[str]) -> None:
     # The summary itself tells of actions beyond the bounds, and of all that a warning would.
     how["out_of_bounds"] = how["out_of_bounds"] or ("keep" if options["env"] else None)
     with warnings.catch_warnings(action="ignore", category=jaxrl.data.DataWarning):
-        print(jaxrl.data.load(options["file"], env=options["env"], **how))
+        data = jaxrl.data.load(options["file"], env=options["env"], **how)
+    results.show(str(data), options["json"] and _facts(data), as_json=options["json"])
+
+
+def _facts(data: jaxrl.data.Episodes) -> dict[str, Any]:
+    return {
+        "episodes": len(data),
+        "steps": data.steps,
+        "terminated": data.terminated.sum(),
+        "undecided": data.undecided.sum(),
+        "spaces": stored_spaces.describe(data.spec),
+        "statistics": {k: x for k, x in data.statistics().items() if "observation" not in k},
+        "notes": summaries.notes(data._record),
+    }
 
 
 def pop_reading(options: dict[str, Any]) -> dict[str, Any]:
@@ -63,6 +80,14 @@ def load(path: pathlib.Path, **options: Any) -> jaxrl.data.Episodes:
     """`jaxrl.data.load`, with plain warnings."""
     with plain_warnings():
         return jaxrl.data.load(path, **options)
+
+
+def on_disk(path: pathlib.Path, columns: Any, actions: Any, **options: Any) -> jaxrl.data.OnDisk:
+    """`jaxrl.data.OnDisk`, with plain warnings."""
+    if columns or actions:
+        raise ValueError("--columns and --actions are for tables, which cannot stay --on-disk")
+    with plain_warnings():
+        return jaxrl.data.OnDisk(path, **options)
 
 
 @contextlib.contextmanager

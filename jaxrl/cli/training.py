@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import math
 import pathlib
+import sys
 import typing
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ import jaxrl
 from jaxrl._helpers import figures
 from jaxrl.algorithms import BUILT_IN, Tuned, tuned
 from jaxrl.algorithms.tuning import for_envs, for_small_grids
-from jaxrl.cli import machine, naming, reading
+from jaxrl.cli import machine, naming, reading, results
 from jaxrl.envs import registry
 from jaxrl.envs.host import opening
 from jaxrl.experiment.engine.console import say
@@ -41,6 +42,7 @@ class _Train(machine.Machine):
         sweep: Values of the config's numbers, as in: learning_rate=1e-3,3e-4 discount=0.9,0.99.
         state: The folder of a run whose trained state to start from. Its config gives the defaults.
             A run of bc starts the actor of ppo or sac, which keep their own defaults.
+        best: Start from the state that the run of --state kept as its best, and not its last.
         out: The folder for the settings, history and checkpoint.
         plot: An image file for the learning curve.
         eval_every: Steps between evaluations; by default a twentieth of --steps.
@@ -52,6 +54,7 @@ class _Train(machine.Machine):
         keep_at: Steps, or epochs or episodes, at which the state is kept too.
         patience: Stop once --keep-best has not improved in this many evaluations.
         progress: Whether to show a progress bar.
+        json: Print the last rows of history as JSON.
     """
 
     env: str | None = None
@@ -61,6 +64,7 @@ class _Train(machine.Machine):
     seeds: int = 1
     sweep: tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]] = ()
     state: pathlib.Path | None = None
+    best: bool = False
     out: pathlib.Path | None = None
     plot: pathlib.Path | None = None
     eval_every: int | None = None
@@ -72,6 +76,7 @@ class _Train(machine.Machine):
     keep_at: tuple[int, ...] = ()
     patience: int | None = None
     progress: bool = True
+    json: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,10 +133,12 @@ class _OnOneDataset:
     Attributes:
         epochs: Total passes over the data, in place of --steps. The intervals then count epochs.
         held_out: A share of the episodes, or another file, to score after each iteration.
+        on_disk: Leave --data in its files, and read a part at a time. It may be a pattern.
     """
 
     epochs: int | None = None
     held_out: float | pathlib.Path | None = None
+    on_disk: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -207,13 +214,15 @@ def _train(name: str, argv: list[str]) -> None:
         tyro.cli(command, args=argv, default=default, prog=f"jaxrl train {name}")
     )
 
-    plot = options.pop("plot")
+    plot, as_json, best = map(options.pop, ("plot", "json", "best"))
+    if best and options["state"] is None:
+        raise ValueError("--best needs --state; to keep this run's best state, give --keep-best")
     if plot is not None:
         figures.check_format("--plot", plot)
-    options["sweep"] = _sweep(sum(options["sweep"], ()))
+    options["sweep"] = naming.numbers("--sweep", sum(options["sweep"], ()), "discount=0.9,0.99")
     machine.set_up(options, options["seeds"] * math.prod(map(len, options["sweep"].values())))
     if options["state"] is not None:
-        options["state"] = jaxrl.load(options["state"], algorithm=inherited and algorithm).state
+        options["state"] = naming.run(options["state"], best, inherited and algorithm).state
     id, wrappers = options["env"], options.pop("wrappers")
     changes = {name: x for name, x in options["config"].items() if x != getattr(config, name)}
     if preset and changes and hasattr(config, "n_step"):
@@ -228,8 +237,9 @@ def _train(name: str, argv: list[str]) -> None:
     if changes and preset and not resumed:
         say("Using the tuned settings for all that was not given.")
     how = reading.pop_reading(options)
+    read = reading.on_disk if options.pop("on_disk", False) else reading.load
     if options.get("data") is not None:
-        options["data"] = reading.load(options["data"], env=options["env"], **how)
+        options["data"] = read(options["data"], env=options["env"], **how)
     for other in ("held_out", "prefill", "prior"):
         if isinstance(options.get(other), pathlib.Path):
             options[other] = reading.load(options[other], env=options["env"], **how)
@@ -253,10 +263,7 @@ def _train(name: str, argv: list[str]) -> None:
         if options["out"] is not None and Folder(options["out"]).latest_checkpoint():
             naming.record_wrappers(options["out"], wrappers)
     if jax.process_index() == 0:
-        _report(run)
-        if plot is not None:
-            run.plot(path=plot)
-            print(f"Learning curve: {plot}")
+        _report(run, plot, as_json)
     if run.out is not None and not is_saved(run):
         raise OSError(f"the last checkpoint could not be written to {run.out}")
 
@@ -312,20 +319,6 @@ def _config_in(folder: str, algorithm: Any) -> Any:
     return rebuild_config(algorithm.Config, stored["config"])
 
 
-def _sweep(pairs: tuple[str, ...]) -> dict[str, list[float]]:
-    sweep = {}
-    for pair in pairs:
-        name, _, values = pair.partition("=")
-        try:
-            numbers = [int(x) if x.lstrip("-").isdecimal() else float(x) for x in values.split(",")]
-        except ValueError:
-            raise ValueError(
-                f"--sweep takes pairs such as discount=0.9,0.99, got {pair!r}"
-            ) from None
-        sweep[name.removeprefix("config.").replace("-", "_")] = numbers
-    return sweep
-
-
 def _config_flags(config: Any) -> type:
     """A dataclass of those of a config's fields that can be typed, with its values as defaults."""
     fields = []
@@ -342,9 +335,13 @@ def _config_flags(config: Any) -> type:
     return flags
 
 
-def _report(run: jaxrl.Run) -> None:
-    print(*summaries.members(history_of(run)), sep="\n")
+def _report(run: jaxrl.Run, plot: pathlib.Path | None, as_json: bool) -> None:
+    lines = summaries.members(history_of(run))
     if len(run.members) > max(len(run.failed), 1) and "evaluation/return_mean" in run.latest[0]:
-        print(jaxrl.compare(run))
-    if run.out is not None:
-        print(f"Run: {run.out}")
+        lines.append(str(jaxrl.compare(run)))
+    lines += [f"Run: {run.out}"] * (run.out is not None)
+    document = {"run": run.out, "steps": run.steps, "latest": run.latest, "plot": plot}
+    results.show("\n".join(lines), document, as_json=as_json)
+    if plot is not None:
+        run.plot(path=plot)
+        print(f"Learning curve: {plot}", file=sys.stderr if as_json else sys.stdout)

@@ -8,6 +8,7 @@ from jaxrl.data.buffers.recent import RecentBuffer
 from jaxrl.data.buffers.uniform import ReplayBuffer
 from jaxrl.data.episodes import Episodes
 from jaxrl.data.files.loading import DataWarning, load
+from jaxrl.data.files.on_disk import OnDisk
 from jaxrl.data.mixing import mix
 from jaxrl.data.sampling.decisions import Decision, DecisionSampler
 from jaxrl.data.sampling.pairs import PairedSampler, paired_batch
@@ -28,6 +29,7 @@ __all__ = [
     "FrameBuffer",
     "HindsightBuffer",
     "NStepBuffer",
+    "OnDisk",
     "PairedSampler",
     "PrioritizedBuffer",
     "RecentBuffer",

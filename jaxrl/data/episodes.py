@@ -373,6 +373,9 @@ class Episodes:
     def __repr__(self) -> str:
         return summaries.describe(self._record, None if self.reward is None else self.returns)
 
+    def _repr_html_(self) -> str:
+        return summaries.as_html(self._record, None if self.reward is None else self.returns)
+
     @property
     def _record(self) -> Record:
         return Record(*(getattr(self, field.name) for field in dataclasses.fields(self)))

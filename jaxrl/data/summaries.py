@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl._helpers import pages
 from jaxrl.data import assembly, columns
 from jaxrl.data.record import Record
 from jaxrl.data.steps import UNKNOWN
@@ -17,6 +18,29 @@ CLIP_OR_KEEP = (
 
 def describe(data: Record, returns: Any) -> str:
     """A few lines on what the data holds, and on what it cannot tell."""
+    facts = (f"  {name:<12} {fact}" for name, fact in _facts(data, returns).items())
+    return "\n".join([_heading(data), *facts, *(f"  Note: {note}." for note in notes(data))])
+
+
+def as_html(data: Record, returns: Any) -> str:
+    """The same, as a table for a notebook."""
+    table = pages.table([("Episodes", _heading(data)), *_facts(data, returns).items()])
+    return pages.for_notebook([table], (f"Note: {note}." for note in notes(data)))
+
+
+def notes(data: Record) -> list[str]:
+    """What reading found, and what the data cannot tell."""
+    return [*data.notes, *doubts(data), *_gaps(data)]
+
+
+def _heading(data: Record) -> str:
+    memory = size(sum(array.nbytes for array in jax.tree.leaves(data.steps)))
+    return (
+        f"{counted(len(data.lengths), 'episode')}, {counted(data.lengths.sum(), 'step')}, {memory}"
+    )
+
+
+def _facts(data: Record, returns: Any) -> dict[str, str]:
     rows, spec = data.steps.rows, data.spec
     terminated, undecided = int(rows.terminated.sum()), int(data.undecided.sum())
     endings = {
@@ -34,15 +58,7 @@ def describe(data: Record, returns: Any) -> str:
         "endings": ", ".join(f"{count:,} {name}" for name, count in endings.items() if count),
         "also": ", ".join(data.steps.others),
     }
-    memory = size(sum(array.nbytes for array in jax.tree.leaves(data.steps)))
-    episodes, steps = counted(len(data.lengths), "episode"), counted(data.lengths.sum(), "step")
-    return "\n".join(
-        [
-            f"{episodes}, {steps}, {memory}",
-            *(f"  {name:<12} {fact}" for name, fact in facts.items() if fact),
-            *(f"  Note: {note}." for note in (*data.notes, *doubts(data), *_gaps(data))),
-        ]
-    )
+    return {name: str(fact) for name, fact in facts.items() if fact}
 
 
 def doubts(data: Record) -> list[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl._helpers import figures
+from jaxrl._helpers import figures, pages
 from jaxrl._helpers.checks import check_number
 from jaxrl._helpers.extras import need
 from jaxrl.experiment.history import plots, statistics
@@ -77,18 +77,29 @@ class Comparison(Mapping[str, Score]):
         return len(self._scores)
 
     def __repr__(self) -> str:
+        return "\n\n".join(["\n".join(aligned(self._table())), *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        return pages.for_notebook([pages.table(self._table())], self._remarks())
+
+    def _table(self) -> list[tuple[str, ...]]:
         interval, texts = f"{100 * self.confidence:g}% interval", self._texts
-        rows = [(texts["up"], "IQM", interval, "seeds", "failed", texts["across"])]
+        rows: list[tuple[str, ...]] = [
+            (texts["up"], "IQM", interval, "seeds", "failed", texts["across"])
+        ]
         for label, own in self.items():
             ends = (
                 "–" if math.isnan(own.low) else " to ".join(map(number_text, (own.low, own.high)))
             )
             counts = (f"{count:,}" for count in (own.seeds, own.failed, own.steps))
-            rows.append((label, number_text(own.value), ends, *counts))  # type: ignore[arg-type]
-        lines = aligned(rows)
-        if any(own.failed for own in self.values()):
-            lines += ["", "A failed seed counts as the worst score that any seed had in its env."]
-        return "\n".join(lines)
+            rows.append((label, number_text(own.value), ends, *counts))
+        return rows
+
+    def _remarks(self) -> list[str]:
+        has_failures = any(own.failed for own in self.values())
+        return [
+            "A failed seed counts as the worst score that any seed had in its env."
+        ] * has_failures
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each label."""

@@ -1,4 +1,4 @@
-"""`jaxrl.export`: a policy as a program that JAX runs by itself."""
+"""`jaxrl.export`: a policy as a file that runs without jaxrl, in ONNX or in JAX's format."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from jaxrl._helpers.checks import check_choice
 from jaxrl._helpers.extras import need
 from jaxrl.data.files.places import Place, as_path, drafting
 from jaxrl.envs.host.opening import spec_of
+from jaxrl.experiment.onnx import converting
 from jaxrl.loops.host import acting
 from jaxrl.loops.policies import as_policy
 from jaxrl.settings import as_arrays
@@ -27,15 +28,19 @@ def export(
 ) -> jax.export.Exported:
     """Compiles a policy for batches of any size, with its weights and all its scaling inside.
 
-    The result's `call(observation, seed)` returns actions in the env's units, and their
-    log-probabilities. In a masked env it also takes `mask=`. A policy with a memory also takes
-    `memory=` and `reward=`, and returns the new memory third: a row of zeros starts an episode.
+    A `path` that ends in .onnx gets an ONNX model, which onnxruntime runs by itself.
+
+    What is returned is always JAX's form. Its `call(observation, seed)` returns actions in the
+    env's units, and their log-probabilities. In a masked env it also takes `mask=`. A policy with a
+    memory also takes `memory=` and `reward=`, and returns the new memory third: a row of zeros
+    starts an episode.
 
     Args:
         policy: A Policy, or a JAX function from an observation to an action.
-        path: A file to write, which `jax.export.deserialize` reads. It needs the `export` extra.
+        path: A file to write. ONNX needs the `onnx` extra. Any other suffix gives a file that
+            `jax.export.deserialize` reads, and needs the `export` extra.
         env: An env or a Spec, for a policy that has no `spec` of its own.
-        platforms: Those that it can run on.
+        platforms: Those that JAX's form can run on.
     """
     policy = as_policy(policy)
     spec = getattr(policy, "spec", None) if env is None else spec_of(env)
@@ -45,10 +50,21 @@ def export(
         raise TypeError(f"platforms must be a list of names, got {platforms!r}")
     for platform in platforms:
         check_choice("each of platforms", platform, _PLATFORMS)
-    if path is not None:
-        path = as_path(path)
+    if path is None:
+        return _for_jax(policy, spec, platforms)
+    if (path := as_path(path)).is_dir():
+        raise IsADirectoryError(f"path must be a file, but {path} is a folder")
+    if path.suffix.lower() == ".onnx":
+        contents, exported = converting.serialized(policy, spec), _for_jax(policy, spec, platforms)
+    else:
         need("flatbuffers", "exported files", "export")
+        contents = bytes((exported := _for_jax(policy, spec, platforms)).serialize())
+    with drafting(path) as draft:
+        draft.write_bytes(contents)
+    return exported
 
+
+def _for_jax(policy: Policy, spec: Spec, platforms: Sequence[str]) -> jax.export.Exported:
     first = as_arrays(policy.initial_memory())
     has_memory = bool(jax.tree.leaves(first))
 
@@ -79,11 +95,7 @@ def export(
         others["reward"] = rows(jnp.float32, *spec.reward_shape)
     observation = jax.tree.map(lambda s: rows(s.dtype, *agents, *s.shape), spec.observation)
     seed = jax.ShapeDtypeStruct((), jnp.int32)
-    exported = jax.export.export(jax.jit(act), platforms=platforms)(observation, seed, **others)
-    if path is not None:
-        with drafting(path) as draft:
-            draft.write_bytes(exported.serialize())
-    return exported
+    return jax.export.export(jax.jit(act), platforms=platforms)(observation, seed, **others)
 
 
 def _packed(memory: PyTree) -> jax.Array:

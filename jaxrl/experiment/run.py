@@ -7,11 +7,12 @@ import inspect
 import os
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
+from jaxrl._helpers import pages
 from jaxrl._helpers.extras import need
 from jaxrl._helpers.trees import take
 from jaxrl.data.sketches import Sketch
@@ -21,9 +22,6 @@ from jaxrl.experiment.history.history import History, Row
 from jaxrl.experiment.storage.progress import Kept
 from jaxrl.loggers import Writer
 from jaxrl.types import Policy
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_SHOWN = 8
 
@@ -205,21 +203,27 @@ class Run:
 
     def plot(
         self,
-        metric: str | None = None,
+        metric: str | Sequence[str] | None = None,
         *,
         path: str | os.PathLike[str] | None = None,
-        ax: "Axes | None" = None,
-    ) -> "Axes":
+        ax: Any = None,
+    ) -> Any:
         """Draws a learning curve: each seed, and the interquartile mean of several.
 
         Args:
             metric: A key of `history`. By default the evaluation and training returns, with a
                 line for each target return; or, if there are none, the loss. A sweep has a line
-                for each combination of values, of one metric.
+                for each combination of values, of one metric. A list gives a panel for each key.
             path: Where to save the figure, in the format that its suffix names.
-            ax: Matplotlib axes to draw on; by default those of a new figure.
+            ax: Matplotlib axes to draw on; by default those of a new figure. For a list of
+                metrics, as many axes.
+
+        Returns:
+            The axes, or for a list of metrics a tuple of them.
         """
-        return plots.learning_curve(history_of(self), metric, path, ax)
+        if isinstance(metric, list | tuple):
+            return plots.panels(history_of(self), metric, path, ax)
+        return plots.learning_curve(history_of(self), cast(str | None, metric), path, ax)
 
     def __repr__(self) -> str:
         parts = [self._result.history.title, f"seeds={self.seeds}"]
@@ -235,9 +239,12 @@ class Run:
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """In a notebook, each member's latest score follows."""
         texts = summaries.members(history_of(self))
-        if len(texts) > _MOST_SHOWN:
-            texts[_MOST_SHOWN:] = [f"… and {len(texts) - _MOST_SHOWN} more: see jaxrl.compare(run)"]
-        printer.text("\n".join([repr(self), *texts]))
+        printer.text("\n".join([repr(self), *texts[:_MOST_SHOWN], *_and_more(texts)]))
+
+    def _repr_html_(self) -> str:
+        header, *rows = summaries.table(history_of(self))
+        parts = [pages.element("code", repr(self)), pages.table([header, *rows[:_MOST_SHOWN]])]
+        return pages.for_notebook(parts, _and_more(rows))
 
     def _show(self, result: Result) -> "Run":
         self._result = result
@@ -263,6 +270,12 @@ class Run:
 
     def _part(self, **changes: Any) -> "Run":
         return copy.copy(self)._show(dataclasses.replace(self._result, resume=None, **changes))
+
+
+def _and_more(members: Sequence[Any]) -> list[str]:
+    """A line on the members that are not shown, if there are any."""
+    more = len(members) - _MOST_SHOWN
+    return [f"… and {more} more: see jaxrl.compare(run)"] * (more > 0)
 
 
 def _some(state: Callable[[], Any], places: Sequence[int]) -> Any:

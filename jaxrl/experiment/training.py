@@ -61,7 +61,7 @@ def train(
         algorithm: A module such as `jaxrl.algorithms.dqn`, or your own.
         env: A functional env; a gymnasium env, vector env or factory; or an id. With `data` it is
             optional: it gives the data its spaces, and is used for evaluation alone.
-        data: Episodes to learn from, or a dict of them.
+        data: Episodes to learn from, a dict of them, or `jaxrl.data.OnDisk`.
         config: The algorithm's settings. Without it, the tuned settings for this env supply the
             config, `steps` and the loop's settings; failing that, `algorithm.Config()` is used.
         steps: The total per seed of env steps, summed over envs; or with `data`, of updates. With

@@ -11,14 +11,15 @@ from flax import struct
 
 from jaxrl._helpers import control, sharding
 from jaxrl._helpers.checks import check_choice, check_key
-from jaxrl.data import Episodes
+from jaxrl.data import Episodes, OnDisk
 from jaxrl.data.episodes import check_episodes
 from jaxrl.loops import edits, learner, streaming
+from jaxrl.loops.shards import Shards
 from jaxrl.loops.tally import Tally
 from jaxrl.settings import as_arrays
 from jaxrl.types import Metrics, Sampler
 
-Data = Episodes | Mapping[str, Episodes]
+Data = Episodes | OnDisk | Mapping[str, Episodes]
 
 # The updates in one scan.
 _BLOCK = 16
@@ -58,7 +59,7 @@ class Offline:
 
     Args:
         algorithm: A module or object that follows `jaxrl.types.OfflineAlgorithm`.
-        data: Episodes, or a dict of them.
+        data: Episodes, a dict of them, or data that is `OnDisk`, which always streams.
         config: The settings that the state is made with. They decide what a batch is.
         stream: Whether the data stays on the host, which then sends a few batches at a time. By
             default it does if it would take more than half of the device's memory.
@@ -74,6 +75,13 @@ class Offline:
         check_data(data)
         check_choice("stream", stream, (None, True, False))
         edits.notice_in_config(config)
+        self._shards = None
+        if isinstance(data, OnDisk):
+            if stream is False:
+                raise ValueError("stream cannot be False for data that is OnDisk")
+            of_shard = functools.partial(algorithm.sampler, config)
+            self._shards = Shards(data, of_shard, getattr(config, "batch_size", 1))
+            data, stream = data.sample()._with_masks(), True
         sampler = algorithm.sampler(config, data)
         self.stream = not streaming.fits_device(sampler) if stream is None else bool(stream)
         self._feed = Feed(algorithm.update, sampler if self.stream else jax.device_put(sampler))
@@ -123,12 +131,13 @@ class Offline:
         return _scan(self._feed, carry, learner.checked_length(steps, carry.clock, 1))
 
     def tree_flatten(self) -> tuple[tuple[Feed], tuple[Any, ...]]:
-        return (self._feed,), (self.stream, self._prepare, self._structure)
+        return (self._feed,), (self.stream, self._prepare, self._structure, self._shards)
 
     @classmethod
     def tree_unflatten(cls, fixed: tuple[Any, ...], children: tuple[Feed]) -> Self:
         self = object.__new__(cls)
-        (self._feed,), (self.stream, self._prepare, self._structure) = children, fixed
+        (self._feed,) = children
+        self.stream, self._prepare, self._structure, self._shards = fixed
         return self
 
 
@@ -141,6 +150,8 @@ class _Preparation:
 
 def check_data(data: Any) -> None:
     """Checks an argument named `data`."""
+    if isinstance(data, OnDisk):
+        return
     if not isinstance(data, Mapping):
         check_episodes("data", data)
         return
@@ -188,7 +199,10 @@ def feeds(loop: Offline, key: Any, clock: Any, length: Any) -> Iterator[tuple[Fe
     if not loop.stream:
         yield loop._feed, length
         return
-    for block, count in streaming.blocks(loop._feed.sampler, key, int(clock), int(length)):
+    blocks = functools.partial(streaming.blocks, loop._feed.sampler)
+    for block, count in (loop._shards.blocks if loop._shards else blocks)(
+        key, int(clock), int(length)
+    ):
         yield loop._feed.replace(sampler=block), np.int32(count)
 
 

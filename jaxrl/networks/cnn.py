@@ -1,8 +1,11 @@
 """Networks for images, alone or among other observations."""
 
+import contextlib
+import contextvars
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +16,8 @@ from jaxrl.networks import calling
 from jaxrl.networks.mlp import as_floats, flatten, orthogonal, torch_init
 from jaxrl.networks.normalized import LAYER_NORM_EPSILON
 from jaxrl.types import PyTree
+
+_IS_PLAIN = contextvars.ContextVar("is_plain", default=False)
 
 
 class CNN(nn.Module):
@@ -130,15 +135,27 @@ def has_image(spaces: PyTree) -> bool:
     return any(CNN()._takes(space.shape) for space in jax.tree.leaves(spaces))
 
 
+@contextlib.contextmanager
+def plain_convolutions() -> Iterator[None]:
+    """A block in which a CNN is traced without its shortcut for CPUs, for another runtime."""
+    token = _IS_PLAIN.set(True)
+    try:
+        yield
+    finally:
+        _IS_PLAIN.reset(token)
+
+
 def _convolve(x: jax.Array, kernel: jax.Array, strides: Any, *args: Any, **kwargs: Any) -> Any:
     """`lax.conv_general_dilated`, for unpadded square windows with channels last.
 
     Inside a loop, XLA's CPU compiler has no fast code for a convolution's gradient: a product
     with the image's patches is over ten times as quick there.
     """
+    plainly = functools.partial(jax.lax.conv_general_dilated, x, kernel, strides, *args, **kwargs)
+    if _IS_PLAIN.get():
+        return plainly()
     return jax.lax.platform_dependent(
-        cpu=lambda: _by_patches(x, kernel, strides[0]),
-        default=lambda: jax.lax.conv_general_dilated(x, kernel, strides, *args, **kwargs),
+        cpu=lambda: _by_patches(x, kernel, strides[0]), default=plainly
     )
 
 

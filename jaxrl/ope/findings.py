@@ -76,10 +76,15 @@ class Findings(Mapping[Any, Estimate]):
         return f"{self._conclusion()}{doubt}."
 
     def __repr__(self) -> str:
-        blank = [("",) * len(self._tables()[0][0])]
-        lines = aligned([row for table in self._tables() for row in blank + table][1:])
+        tables = self._tables()
+        blank = [("",) * len(tables[0][0])]
+        lines = aligned([row for table in tables for row in blank + table][1:])
         remarks = [textwrap.fill(x, 96, subsequent_indent="  ") for x in self._remarks()]
         return "\n".join([*lines, "", textwrap.fill(self.verdict, 96), *remarks])
+
+    def _repr_html_(self) -> str:
+        tables = map(pages.table, self._all_tables())
+        return pages.for_notebook([pages.element("p", self.verdict), *tables], self._remarks())
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each estimate."""

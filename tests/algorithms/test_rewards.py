@@ -19,8 +19,8 @@ def prepared(algorithm, config, data=DATA):
     return algorithm.prepare(algorithm.init(jax.random.key(0), SPEC, config), data)
 
 
-@pytest.mark.tiers(quick=1)
-@pytest.mark.parametrize("name", ["rebrac", "iql", "cql", "td3"])
+@pytest.mark.tiers(quick=0, ci=2)
+@pytest.mark.parametrize("name", ["cql", "iql", "rebrac", "td3"])
 def test_scaling_by_a_setting_is_learning_from_data_that_was_scaled(name):
     algorithm, plain = BUILT_IN[name], TINY_CONFIGS[name].replace(n_step=3, batch_size=16)
     plain = plain.replace(normalize_rewards="d4rl")

@@ -41,7 +41,7 @@ COUNTING.update = counting_update
 
 
 class TestPrior:
-    @pytest.mark.tiers(quick=1)
+    @pytest.mark.tiers(quick=0, ci=1)
     @pytest.mark.parametrize("env", ["CartPole-v1", lambda: gymnasium.make("CartPole-v1")])
     def test_its_share_holds_long_after_replay_has_turned_over(self, env, tmp_path):
         def run(**options):
@@ -63,7 +63,7 @@ class TestPrior:
                 loaded.resume(steps=300)
             assert_identical(loaded.resume(steps=300, prior=DATA, **QUIET).state, whole.state)
 
-    @pytest.mark.slow
+    @pytest.mark.thorough
     def test_rows_are_windows_of_the_data_and_every_place_in_a_batch_is_as_likely(self):
         config = TINY.replace(n_step=2, discount=0.5, replay="prioritized")
         loop = jaxrl.loops.Online(dqn, "CartPole-v1", num_envs=2)
@@ -102,7 +102,7 @@ PARTS = jaxrl.Spec(
 
 
 class TestClone:
-    @pytest.mark.tiers(quick=2)
+    @pytest.mark.tiers(quick=0, ci=2)
     @pytest.mark.parametrize(
         ("algorithm", "spec"),
         [(sac, PARTS), (ppo, PARTS), (ppo, CARTPOLE)],
@@ -120,7 +120,7 @@ class TestClone:
         assert len(np.unique(expected)) > 1
         np.testing.assert_allclose(actions(algorithm.policy(state)), expected, atol=1e-5)
 
-    @pytest.mark.slow
+    @pytest.mark.tiers(quick=0, ci=1)
     @pytest.mark.parametrize(("algorithm", "config"), [(sac, TINY_SAC), (ppo, TINY_PPO)])
     def test_only_the_critic_learns_at_first(self, algorithm, config):
         cloned, states = clone(PENDULUM)[0], []
@@ -136,7 +136,7 @@ class TestClone:
         np.testing.assert_allclose(waited, first["0"]["kernel"], rtol=1e-6)
         assert not np.allclose(moved, waited)
 
-    @pytest.mark.slow
+    @pytest.mark.thorough
     def test_the_command_keeps_the_tuned_settings_but_takes_no_random_steps(self, tmp_path):
         random_episodes(PENDULUM, [20]).save(tmp_path / "data.npz")
         shared = ["--env", "Pendulum-v1", "--eval-episodes", "0", "--no-progress", "--out"]
@@ -148,6 +148,25 @@ class TestClone:
         run, tuned = jaxrl.load(tmp_path / "sac"), jaxrl.algorithms.tuned(sac, "Pendulum-v1")
         assert (run.config.hidden, run.config.discount) == ((8,), tuned.config.discount)
         assert run.latest[0]["updates"] == 150 - tuned.config.batch_size + 1
+
+    @pytest.mark.slow
+    def test_sac_is_pulled_towards_the_clone_less_and_less(self):
+        cloned, data = clone(PENDULUM)
+        state = sac.from_clone(jax.random.key(0), cloned, TINY_SAC.replace(cloning_updates=10))
+        moved = jax.tree.map(lambda x: x + 0.1, state.params["actor"])
+        batch, noise = data.transitions, np.zeros((20, 1), np.float32)
+
+        def loss(params, updates):
+            return sac.actor_loss(params, state.replace(updates=jnp.int32(updates)), batch, noise)
+
+        def unit_actions(params):
+            policy = sac.policy(state.replace(params={"actor": params}))
+            return policy.distribution((), jaxrl.TimeStep(batch.observation)).action / 2
+
+        plain, (q, _) = loss(moved, 10**6)
+        distance = np.square(unit_actions(moved) - unit_actions(state.params["actor"])).mean()
+        pulls = [loss(moved, updates)[0] - plain for updates in (0, 10)]
+        np.testing.assert_allclose(pulls, np.abs(q).mean() * distance * np.array([1, 0.1]), 1e-3)
 
     def test_a_network_that_cannot_become_the_actor_is_refused(self):
         key, (cloned, _) = jax.random.key(0), clone(PENDULUM)

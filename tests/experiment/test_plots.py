@@ -31,6 +31,14 @@ def test_it_draws_the_interquartile_mean_and_every_seed(run, tmp_path):
     assert plt.imread(tmp_path / "new" / "curve.png").std() > 0
 
 
+def test_several_metrics_get_a_panel_each(run):
+    upper, lower = run.plot(["evaluation/return_mean", "loss"])
+    assert (upper.get_ylabel(), lower.get_ylabel()) == ("evaluation return", "loss")
+    assert lower.lines[0].get_xydata().tolist() == [[2, 7]]
+    with pytest.raises(ValueError, match="ax must hold axes for each of 2 metrics"):
+        run.plot(["loss", "loss"], ax=upper)
+
+
 def test_any_metric_goes_on_given_axes_without_its_unmeasured_rows(run):
     axes = plt.subplots()[1]
     assert run.plot("loss", ax=axes) is axes

@@ -191,14 +191,17 @@ def test_chosen_checkpoints_are_kept_across_resuming_and_moving(tmp_path):
 @pytest.mark.slow
 def test_a_run_that_is_resumed_between_evaluations_still_keeps_its_checkpoint():
     class Stop:
-        def log(self, values, step):
+        close = print
+
+        def log(self, values, step, member):
             if values.get("episodes") == 3 and not stopped:
                 stopped.append(step)
                 raise KeyboardInterrupt
 
     stopped, options = [], {"steps": None, "episodes": 8, "eval_every": 4, "keep_at": [2]}
-    run = train(loggers=[Stop()], eval_episodes=0, **options)
-    assert run.interrupted
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(loggers=[Stop()], eval_episodes=0, **options)
+    run = caught.value.run
     assert [kept.latest[0]["episodes"] for kept in run.resume().checkpoints.values()] == [4]
 
 

@@ -20,6 +20,7 @@ from tests.reference import conservative
 from tests.reference.dqn import mlp
 
 
+@pytest.mark.slow
 def test_rebrac_over_50_updates():
     torch.manual_seed(0)
     networks = {name: conservative.NormedCritic(7, 32, 16, 1) for name in conservative.CRITICS}
@@ -40,7 +41,7 @@ def test_rebrac_over_50_updates():
 CAL_QL = {"calibrate": True, "target_gap": 0.8, "least_gap": 2.9, "best_next_action": True}
 
 
-@pytest.mark.tiers(quick=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, CAL_QL], ids=["cql", "cal-ql"])
 def test_cql_over_30_updates(options):
     """Cal-QL's last ten batches are as an env gives them, with no returns."""

@@ -109,9 +109,9 @@ def _find_time_limits(
     doubts: list[str],
 ) -> None:
     """Adds to `ended` the ends that a file does not mark, and says what it did."""
-    if jumps := np.count_nonzero((found := _jumps(read)) & ~ended):
+    if count := np.count_nonzero((found := jumps(read)) & ~ended):
         notes.append(
-            f"{counted(jumps, 'episode')} with no flag ended where the next observation is not "
+            f"{counted(count, 'episode')} with no flag ended where the next observation is not "
             "the following row's"
         )
     ended |= found
@@ -172,7 +172,7 @@ def _flags(data: Episodes, really_ended: NDArray[np.bool_]) -> dict[str, NDArray
     return {"terminated": terminated, "truncated": truncated}
 
 
-def _jumps(read: Mapping[str, Any]) -> NDArray[np.bool_]:
+def jumps(read: Mapping[str, Any]) -> NDArray[np.bool_]:
     """Where a next observation is not the following row's, but for rounding."""
     now, then = read["observation"], read.get("next_observation")
     if columns.form(then) != columns.form(now):

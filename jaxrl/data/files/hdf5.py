@@ -3,16 +3,20 @@
 import collections
 import pathlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrl._helpers.extras import need
 from jaxrl.data import columns
 from jaxrl.data.episodes import Episodes
 from jaxrl.data.files import fields, memory
 
+MAGIC = b"\x89HDF\r\n\x1a\n"
+_KEYS = {"observation": "observations", "action": "actions", "reward": "rewards"}
 # d3rlpy 2 has arrays for each episode, and for each part of an observation that is a tuple.
 _OF_AN_EPISODE = re.compile(r"(observations|actions|rewards|terminated)_(\d+)(?:_(\d+))?")
 
@@ -29,16 +33,34 @@ def open_file(path: pathlib.Path) -> Any:
 def read(path: pathlib.Path, time_limit: int | None) -> Episodes:
     """Reads the fields that it knows. A group is read as a dict."""
     with open_file(path) as file:
-        if "num_episodes" in file and "observations" not in file:
-            return _read_episodes(file)
+        if is_by_episode(file):
+            return _read_by_episode(file)
         keys, others = fields.recognise(file)
         _check_fits(file, keys.values())
-        values: Any = _Values(file)
-        if "discrete_action" in others and "action" in keys:  # d3rlpy 1
+        if "discrete_action" in others and "action" in keys:
             others = [key for key in others if key not in ("discrete_action", "version")]
-            values = {key: values[key] for key in keys.values()}
-            values[keys["action"]] = _typed(file, values[keys["action"]])
-        return fields.noting(fields.from_flat(keys, values, time_limit), others)
+        return fields.noting(fields.from_flat(keys, flat_values(file, keys), time_limit), others)
+
+
+def is_by_episode(file: Any) -> bool:
+    """Whether it has d3rlpy 2's layout, with arrays for each episode."""
+    return "num_episodes" in file and "observations" not in file
+
+
+def flat_values(file: Any, keys: Mapping[str, str], rows: Any = ()) -> Any:
+    """By its key, some rows of each field; by default all."""
+    values: Any = Values(file, rows)
+    if "discrete_action" in file and "action" in keys:  # d3rlpy 1
+        values = {key: values[key] for key in keys.values()}
+        values[keys["action"]] = _typed(file, values[keys["action"]])
+    return values
+
+
+def datasets(group: Any, key: str) -> Any:
+    """What `arrays` finds, in a dict where the key is a group's."""
+    found = list(arrays(group, key))
+    node = group[key]
+    return found[0] if hasattr(node, "dtype") else {x: datasets(node, x) for x in node}
 
 
 def arrays(group: Any, key: str) -> Iterator[Any]:
@@ -69,57 +91,69 @@ def _typed(file: Any, action: Any) -> Any:
     """Actions as integers or as floats, as the file's `discrete_action` says."""
     _check_fits(file, ["discrete_action"])
     action = columns.read("actions", columns.numbers("actions", action))
-    if not np.all(_Values(file)["discrete_action"]):
+    if not np.all(Values(file)["discrete_action"]):
         return action.astype(np.float32)
     return action if (action % 1).any() else action.astype(np.int32)
 
 
-def _read_episodes(file: Any) -> Episodes:
-    """d3rlpy 2's layout. An episode that did not terminate met a time limit."""
-    found = {key: match for key in file if (match := _OF_AN_EPISODE.fullmatch(key))}
-    _check_fits(file, ["num_episodes", *found])
-    values = _Values(file)
+def _read_by_episode(file: Any) -> Episodes:
+    known = list(filter(_OF_AN_EPISODE.fullmatch, file))
+    _check_fits(file, known)
+    data = fields.from_fields(_KEYS, *read_episodes(file, keys_by_episode(file), slice(None)))
+    return fields.noting(data, file.keys() - {*known, "num_episodes", "columns", "version"})
+
+
+def keys_by_episode(file: Any) -> list[dict[str, Any]]:
+    """For each of d3rlpy 2's episodes, the key of each field, or a tuple of its parts' keys."""
+    _check_fits(file, ["num_episodes"])
     stored: dict[int, dict[str, Any]] = collections.defaultdict(dict)
-    for key in sorted(found, key=lambda key: int(found[key][3] or 0)):
-        name, number, part = found[key].groups()
+    matches = filter(None, map(_OF_AN_EPISODE.fullmatch, file))
+    for match in sorted(matches, key=lambda match: int(match[3] or 0)):
+        (name, number, part), key = match.groups(), match[0]
+        datasets(file, key)  # Refuses a link to another file.
         episode = stored[int(number)]
-        episode[name] = values[key] if part is None else (*episode.get(name, ()), values[key])
-    if not stored or not np.array_equal(values["num_episodes"], len(stored)):
+        episode[name] = key if part is None else (*episode.get(name, ()), key)
+    if not stored or not np.array_equal(Values(file)["num_episodes"], len(stored)):
         raise ValueError(
-            f"num_episodes is {values['num_episodes']}, but it has arrays such as observations_0 "
-            f"for {len(stored):,}"
+            f"num_episodes is {Values(file)['num_episodes']}, but it has arrays such as "
+            f"observations_0 for {len(stored):,}"
         )
-    keys = {"observation": "observations", "action": "actions", "reward": "rewards"}
-    episodes: list[dict[str, Any]] = []
     for number in range(len(stored)):
+        if missing := {*_KEYS.values(), "terminated"} - stored.get(number, {}).keys():
+            raise ValueError(f"episode {number}: it has no {min(missing)}_{number}")
+    return [stored[number] for number in range(len(stored))]
+
+
+def read_episodes(
+    file: Any, keys: list[dict[str, Any]], chosen: slice
+) -> tuple[dict[str, Any], NDArray[np.int64]]:
+    """Some episodes' fields, joined, and their lengths. One that did not terminate was cut."""
+    episodes: list[dict[str, Any]] = []
+    for number in range(len(keys))[chosen]:
         try:
-            episode = stored.pop(number, {})
-            if missing := {*keys.values(), "terminated"} - episode.keys():
-                raise ValueError(f"it has no {min(missing)}_{number}")
-            read = fields.checked(keys, episode)
+            episode = jax.tree.map(Values(file).__getitem__, keys[number])
+            read = fields.checked(_KEYS, episode)
             read["terminated"] = np.zeros(len(read["reward"]), bool)
             read["terminated"][-1:] = np.all(episode["terminated"])
             if episodes and (form := columns.form(read)) != (first := columns.form(episodes[0])):
-                raise ValueError(f"it has {form}, but episode 0 has {first}")
+                raise ValueError(f"it has {form}, but episode {chosen.start or 0} has {first}")
         except ValueError as error:
             raise ValueError(f"episode {number}: {error}") from None
         episodes.append(read)
-    lengths = np.array([len(episode["reward"]) for episode in episodes])
-    data = fields.from_fields(keys, columns.join(episodes), lengths)
-    return fields.noting(data, file.keys() - found.keys() - {"num_episodes", "columns", "version"})
+    return columns.join(episodes), np.array([len(episode["reward"]) for episode in episodes])
 
 
-class _Values:
+class Values:
     """Reads a field only when it is asked for, so that one at a time is in its stored dtype."""
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    def __init__(self, group: Any, rows: Any = ()) -> None:
+        self._group, self._rows = group, rows
 
     def __getitem__(self, key: str) -> Any:
         node = self._group[key]
         if not hasattr(node, "dtype"):
-            return {inner: _Values(node)[inner] for inner in node}
+            return {inner: Values(node, self._rows)[inner] for inner in node}
         try:
-            return node[()]
+            return node[self._rows]
         except OSError as error:
             raise ValueError(f"{node.name.lstrip('/')} is damaged: {error}") from None

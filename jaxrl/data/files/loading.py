@@ -2,7 +2,6 @@
 
 import pathlib
 import warnings
-import zipfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,19 @@ from jaxrl._helpers.checks import check_choice
 from jaxrl._helpers.extras import need
 from jaxrl.data import summaries
 from jaxrl.data.episodes import Endings, Episodes, OutOfBounds, check_endings
-from jaxrl.data.files import demonstrations, hdf5, locating, minari, native, pickles, places
-from jaxrl.data.files.archives import Archive
+from jaxrl.data.files import (
+    archives,
+    demonstrations,
+    hdf5,
+    locating,
+    minari,
+    native,
+    pickles,
+    places,
+)
 from jaxrl.data.files.tables import roles
 from jaxrl.envs.host import opening
 
-_HDF5, _ZIP = b"\x89HDF\r\n\x1a\n", (b"PK\x03\x04", b"PK\x05\x06")
 # From protocol 2 on; and a list or a dict in protocols 0 and 1.
 _PICKLE = (b"\x80", b"(lp", b"(dp", b"]q", b"}q")
 
@@ -88,10 +94,10 @@ def _read(path: Any, time_limit: int | None) -> Episodes | None:
     if not isinstance(path, pathlib.Path) or path.is_dir():
         return None
     with path.open("rb") as file:
-        start = file.read(len(_HDF5))
-    if start == _HDF5:
+        start = file.read(len(hdf5.MAGIC))
+    if start == hdf5.MAGIC:
         return hdf5.read(path, time_limit)
-    if start.startswith(_ZIP):
+    if start.startswith(archives.MAGIC):
         return _read_archive(path, time_limit)
     if start.startswith(_PICKLE):
         return pickles.read(path, time_limit)
@@ -110,12 +116,8 @@ def _read_table(
 
 
 def _read_archive(path: pathlib.Path, time_limit: int | None) -> Episodes | None:
-    try:
-        file = zipfile.ZipFile(path)
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeError) as error:
-        raise ValueError(f"it is a truncated or damaged archive: {error}") from None
-    with file:
-        archive = Archive(file)
+    with archives.open_file(path) as file:
+        archive = archives.Archive(file)
         if native.HEADER in archive.names:
             return native.read(archive)
         return demonstrations.read(archive, time_limit) if archive.names else None

@@ -49,5 +49,6 @@ def check_fits(declared: Mapping[str, int]) -> None:
         largest = max(declared, key=declared.__getitem__)
         raise ValueError(
             f"it declares {size(total)} of data ({size(declared[largest])} in {largest}), and "
-            f"reading takes up to twice that, but {size(max(free, 0))} of memory is free"
+            f"reading takes up to twice that, but {size(max(free, 0))} of memory is free. To train "
+            "from the disk, open it with jaxrl.data.OnDisk, or give --on-disk"
         )

@@ -1,8 +1,9 @@
 """Reading jaxrl's own layout: an `.npz` archive with a JSON header."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxrl.data import assembly, columns, stored_spaces
@@ -10,30 +11,48 @@ from jaxrl.data.episodes import Episodes
 from jaxrl.data.files.archives import Archive
 from jaxrl.data.files.writers.native import FORMAT, HEADER, VERSION
 from jaxrl.data.steps import NEXT_ROW, UNKNOWN, Steps
-from jaxrl.types import PyTree, Transition
+from jaxrl.types import PyTree, Spec, Transition
+
+
+class Header(NamedTuple):
+    """What a file says of its episodes, besides their arrays."""
+
+    spec: Spec
+    inferred: bool
+    kept: bool
+    origin: str | None
 
 
 def read(archive: Archive) -> Episodes:
-    """Reads what `Episodes.save` wrote, and checks it as it would anyone's arrays."""
+    """Reads what `Episodes.save` wrote."""
     archive.check_fits(archive.names)
+    told, names = header(archive)
+    return episodes(told, jax.tree.map(archive.__getitem__, names))
+
+
+def header(archive: Archive) -> tuple[Header, dict[str, PyTree]]:
+    """A file's header, and for each field the names of its arrays."""
     try:
-        header = json.loads(archive[HEADER].tobytes())
-        if header["format"] != FORMAT:
-            raise ValueError(f"its layout is unknown: {header['format']!r}")
-        if header["version"] > VERSION:
+        found = json.loads(archive[HEADER].tobytes())
+        if found["format"] != FORMAT:
+            raise ValueError(f"its layout is unknown: {found['format']!r}")
+        if found["version"] > VERSION:
             raise ValueError(
-                f"it has format version {header['version']}, and this jaxrl reads up to {VERSION}; "
+                f"it has format version {found['version']}, and this jaxrl reads up to {VERSION}; "
                 "upgrade jaxrl"
             )
-        spec = stored_spaces.rebuild(header["spec"])
-        inferred, kept = bool(header["inferred"]), bool(header["kept_out_of_bounds"])
-        origin = str(header["env"]) if "env" in header else None
-        stored = {name: _rebuild(tree, archive) for name, tree in header["fields"].items()}
-        lengths, undecided, link, spare = map(stored.pop, ("lengths", "undecided", "link", "spare"))
-        rows = Transition(next_observation=None, **stored)
+        spec = stored_spaces.rebuild(found["spec"])
+        inferred, kept = bool(found["inferred"]), bool(found["kept_out_of_bounds"])
+        names = {name: _rebuild(tree) for name, tree in found["fields"].items()}
+        _parts(names)  # Refuses fields that are missing or unknown.
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError, UnicodeError) as error:
         raise ValueError(f"its header is damaged: {error!r}") from None
+    return Header(spec, inferred, kept, str(found["env"]) if "env" in found else None), names
 
+
+def episodes(told: Header, stored: dict[str, PyTree]) -> Episodes:
+    """Checks a file's arrays, as it would anyone's."""
+    spec, (rows, lengths, undecided, link, spare) = told.spec, _parts(stored)
     steps, lengths = assembly.assemble(rows, lengths, None, spec, copy=False)
     link = columns.scalars("link", link, len(steps.link))
     spare = columns.read("spare", spare, missing=assembly.may_miss(spec))
@@ -44,12 +63,18 @@ def read(archive: Archive) -> Episodes:
         raise ValueError(f"link is {link[row]} at row {row}, which leads to no next observation")
     steps = assembly.conform(Steps(steps.rows, link.astype(np.int32, copy=False), spare), spec)
     undecided = columns.flags("undecided", undecided, len(lengths))
-    return Episodes(spec, lengths, undecided, steps, inferred, kept, _origin=origin)
+    return Episodes(spec, lengths, undecided, steps, told.inferred, told.kept, _origin=told.origin)
 
 
-def _rebuild(structure: Any, archive: Archive) -> PyTree:
+def _parts(stored: dict[str, PyTree]) -> tuple[Any, ...]:
+    rest = dict(stored)
+    others = [rest.pop(name) for name in ("lengths", "undecided", "link", "spare")]
+    return Transition(next_observation=None, **rest), *others
+
+
+def _rebuild(structure: Any) -> PyTree:
     if isinstance(structure, str):
-        return archive[structure]
+        return structure
     if "dict" in structure:
-        return {key: _rebuild(part, archive) for key, part in structure["dict"]}
-    return tuple(_rebuild(part, archive) for part in structure["tuple"])
+        return {key: _rebuild(part) for key, part in structure["dict"]}
+    return tuple(map(_rebuild, structure["tuple"]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl._helpers.checks import check_number
 from jaxrl._helpers.trees import in_pieces
-from jaxrl.data import Episodes
+from jaxrl.data import Episodes, OnDisk
 from jaxrl.data.episodes import check_episodes
 from jaxrl.data.sketches import Sketch
 from jaxrl.ope import Estimate, Log, catalogue, targets
@@ -152,9 +152,11 @@ def _fitted(problem: Problem, name: str) -> Estimate:
     return found.replace(values=found.values * math.nan).estimate()
 
 
-def split(data: Any, held_out: Any) -> tuple[Episodes, Episodes]:
+def split(data: Any, held_out: Any) -> tuple[Any, Episodes]:
     """The episodes to learn from, and those to score, in the same spaces."""
-    if not isinstance(data, Episodes):
+    if isinstance(data, OnDisk):
+        check_episodes("with data that is OnDisk, held_out", held_out)
+    elif not isinstance(data, Episodes):
         raise ValueError("held_out needs data that is Episodes, and not a dict")
     if isinstance(held_out, Episodes):
         try:

@@ -120,6 +120,7 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
             writer=closing.enter_context(writer if hosts.is_writer else Writer()),
         )
         if hosts.is_writer:
+            writer._begin(settings, first.out)
             _announce(call, setup, plan, first.history.title, start)
         saver = Saver(folder, plan.checkpoint_every, hosts)
         with Signals() as signals:

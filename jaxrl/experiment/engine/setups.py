@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl._helpers.limits import LIMITS, check_host_envs
 from jaxrl.algorithms import Tuned, tuned
 from jaxrl.algorithms.tuning import for_envs, with_room
-from jaxrl.data import Episodes, HindsightBuffer
+from jaxrl.data import Episodes, HindsightBuffer, OnDisk
 from jaxrl.data.mixing import aligned, as_read
 from jaxrl.data.sketches import Sketch
 from jaxrl.envs import infos
@@ -213,8 +213,8 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
     if isinstance(data, Mapping):
         data = aligned("data", data)
     first = next(iter(data.values())) if isinstance(data, Mapping) else data
-    spec = first.spec
-    config = preprocessing.settled(config, call, stored, spec, lambda: first.observation)
+    spec, in_memory = first.spec, first.sample if isinstance(first, OnDisk) else lambda: first
+    config = preprocessing.settled(config, call, stored, spec, lambda: in_memory().observation)
     held_out = scored = None
     if call.held_out is not None:
         data, scored = split(data, call.held_out)
@@ -224,12 +224,13 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         held_out = HeldOut(algorithm, config, scored, call.held_out, sketch, call.keep_best)
 
     loop = Offline(algorithm, _with_masks(data), config, stream=call.stream)
-    check_same_batches(algorithm, config, members.sweep, data)
+    check_same_batches(algorithm, config, members.sweep, loop._prepare.data)
     starts = _starts(call, spec, config, members)
     where = {} if arena is None else {"env": descriptions.describe_env(arena)}
     # A fingerprint reads all the data, and only a saved run is ever compared with one.
     source = {} if call.out is None else descriptions.describe_data(data, spec)
     size, batch_size = (getattr(loop._feed.sampler, name, None) for name in ("size", "batch_size"))
+    epoch = -(-size // batch_size) if size and batch_size else None
     return Setup(
         config=config,
         members=members,
@@ -241,7 +242,7 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         held_out=held_out,
         learned_from=sketch,
         batch_size=batch_size,
-        epoch=-(-size // batch_size) if size and batch_size else None,
+        epoch=loop._shards.epoch if loop._shards else epoch,
     )
 
 
@@ -300,14 +301,14 @@ def _warn_of_wrappers(envs: Any, *, is_trained_in: bool) -> None:
 def _with_masks(data: Any) -> Any:
     if isinstance(data, Episodes):
         return data._with_masks()
-    return {key: _with_masks(own) for key, own in data.items()}
+    return data if isinstance(data, OnDisk) else {k: _with_masks(own) for k, own in data.items()}
 
 
 def _with_spec(name: str, data: Any, spec: Spec, owner: str = "env") -> Any:
-    if not isinstance(data, Episodes):
+    if isinstance(data, Mapping):
         return {key: _with_spec(f"{name}[{key!r}]", own, spec, owner) for key, own in data.items()}
     try:
-        return data.with_spec(spec)
+        return data._with_spec(spec) if isinstance(data, OnDisk) else data.with_spec(spec)
     except ValueError as error:
         raise ValueError(f"{name} does not fit {owner}: {error}") from None
 

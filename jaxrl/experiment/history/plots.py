@@ -18,6 +18,34 @@ if TYPE_CHECKING:
 
 _RETURNS = {"evaluation/return_mean": "evaluation", "training/episode_return_mean": "training"}
 _LOSSES = {"evaluation/held_out_loss": "held-out loss", "training/train_loss_mean": "training loss"}
+# The keys that say most about how a run does, in that order, with their names.
+MAIN_KEYS = {key: f"{kind} return" for key, kind in _RETURNS.items()} | _LOSSES
+
+
+def panels(
+    history: History, metrics: Sequence[str], path: str | os.PathLike[str] | None, axes: Any
+) -> "tuple[Axes, ...]":
+    """A learning curve for each metric, one below another."""
+    if not metrics:
+        raise ValueError("metric is an empty list")
+    for metric in metrics:
+        check_metric(metric, keys_of(history))
+    if is_ours := axes is None:
+        size = 6.4, 1 + 2.2 * len(metrics)
+        grid = figures.pyplot().subplots(
+            len(metrics), sharex=True, figsize=size, layout="constrained"
+        )
+        axes = grid[1]
+    if len(axes := np.ravel(axes)) != len(metrics):
+        raise ValueError(f"ax must hold axes for each of {len(metrics)} metrics, got {len(axes)}")
+    for i, (metric, own) in enumerate(zip(metrics, axes, strict=True)):
+        learning_curve(history, metric, None, own)
+        if is_ours:
+            own.label_outer()
+            own.title.set_visible(i == 0)
+    if path is not None:
+        figures.save(axes[0].figure, path, close=is_ours)
+    return tuple(axes)
 
 
 def learning_curve(
@@ -61,7 +89,7 @@ def keys_of(history: History) -> list[str]:
 
 def main_metric(keys: Collection[str]) -> str:
     """The key that says most about how well a run does."""
-    return next((key for key in (*_RETURNS, *_LOSSES) if key in keys), "evaluation/return_mean")
+    return next((key for key in MAIN_KEYS if key in keys), "evaluation/return_mean")
 
 
 def check_metric(metric: str, keys: Collection[str]) -> None:
@@ -74,7 +102,7 @@ def check_metric(metric: str, keys: Collection[str]) -> None:
 
 def name_of(metric: str) -> str:
     """A key of the history, for an axis."""
-    return f"{_RETURNS[metric]} return" if metric in _RETURNS else _LOSSES.get(metric, metric)
+    return MAIN_KEYS.get(metric, metric)
 
 
 def style(axes: Any, across: str, up: str) -> None:

@@ -2,16 +2,35 @@
 
 import math
 
+from jaxrl.experiment.history import plots
 from jaxrl.experiment.history.entries import target_keys
 from jaxrl.experiment.history.history import History
 from jaxrl.experiment.history.sweeps import name_of
 from jaxrl.ope.catalogue import ESTIMATORS
+from jaxrl.ope.findings import number_text
 
 
 def failures(history: History) -> dict[str, int]:
     """The name of each member that diverged, and the step at which that showed."""
     steps = [(label.pop("step"), label) for label in history.failed]
     return {name_of(label): step for step, label in steps}
+
+
+def table(history: History) -> list[list[str]]:
+    """A header, and each member's latest figures, of those that tell most."""
+    latest, failed = history.latest, failures(history)
+    titles = {history.unit: history.unit_name} | plots.MAIN_KEYS
+    titles |= {
+        key: f"target {x}" for x, key in target_keys(list(latest[0]) if latest else []).items()
+    }
+    titles |= {f"evaluation/{name}": name for name in ESTIMATORS}
+    keys = [key for key in titles if any(math.isfinite(row.get(key, math.nan)) for row in latest)]
+    rows = [["member", *(titles[key] for key in keys)]]
+    for label, row in zip(history.members.labels, latest, strict=False):
+        name, figures = name_of(label), (row.get(key, math.nan) for key in keys)
+        cells = [f"{x:,}" if isinstance(x, int) else number_text(x) for x in figures]
+        rows.append([name + " (diverged)" * (name in failed), *cells])
+    return rows
 
 
 def members(history: History) -> list[str]:

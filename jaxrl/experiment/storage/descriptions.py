@@ -25,7 +25,7 @@ from jaxrl import algorithms, envs
 from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.checks import is_key
 from jaxrl.algorithms.parts.overriding import assigned
-from jaxrl.data import Episodes, stored_spaces
+from jaxrl.data import Episodes, OnDisk, stored_spaces
 from jaxrl.envs.gymnax_adapter import Gymnax
 from jaxrl.envs.host import atari
 from jaxrl.envs.host.live import HostEnvs
@@ -118,7 +118,7 @@ def spec_in(settings: Mapping[str, Any]) -> Spec | None:
     return stored_spaces.rebuild(spaces) if spaces else None
 
 
-def describe_data(data: Episodes | Mapping[str, Episodes], spec: Spec) -> dict[str, Any]:
+def describe_data(data: Episodes | OnDisk | Mapping[str, Episodes], spec: Spec) -> dict[str, Any]:
     """Enough to notice that a run is resumed on other data, and the spaces that it learns in."""
 
     def measured(part: Episodes) -> dict[str, Any]:
@@ -129,6 +129,9 @@ def describe_data(data: Episodes | Mapping[str, Episodes], spec: Spec) -> dict[s
         return {"episodes": len(part), "steps": part.steps, "fingerprint": digest.hexdigest()[:16]}
 
     spaces = {"spaces": stored_spaces.describe(spec)}
+    if isinstance(data, OnDisk):  # Its shards decide the batches.
+        sizes = {"episodes": len(data), "steps": data.steps, "shards": len(data._shards)}
+        return sizes | {"fingerprint": data._fingerprint} | spaces
     if isinstance(data, Episodes):
         return measured(data) | spaces
     return {"parts": {name: measured(part) for name, part in data.items()}} | spaces

@@ -45,7 +45,7 @@ def write(data: Record, path: places.Place) -> None:
 def _flatten(name: str, column: PyTree, arrays: dict[str, Any]) -> Any:
     """Adds a column's arrays to `arrays`, and returns its structure as JSON, with their names."""
     if not isinstance(column, dict | tuple):
-        arrays[name] = column
+        arrays[name] = np.ascontiguousarray(column)  # So that rows can be read by themselves.
         return name
     parts = sorted(column.items()) if isinstance(column, dict) else list(enumerate(column))
     named = [[key, _flatten(f"{name}.{i}", part, arrays)] for i, (key, part) in enumerate(parts)]

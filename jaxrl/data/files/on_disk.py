@@ -1,0 +1,195 @@
+"""Data that is larger than memory, and so is read one shard at a time."""
+
+import contextlib
+import copy
+import hashlib
+import itertools
+import pathlib
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl._helpers.checks import check_choice, check_size
+from jaxrl.data import columns, recoding, summaries
+from jaxrl.data.episodes import Endings, Episodes, OutOfBounds, check_endings
+from jaxrl.data.files import locating, places, slices
+from jaxrl.data.files.loading import DataWarning
+from jaxrl.envs.host import opening
+from jaxrl.types import Spec
+
+# The sample; a shard and the one before; and the next, first in pieces and then joined.
+_SHARDS_HELD = 5
+_PIECES_PER_SHARD = 128
+
+
+class _Piece(NamedTuple):
+    """Consecutive episodes of one file, which are read together."""
+
+    source: slices.Source
+    episodes: slice
+
+    @property
+    def steps(self) -> int:
+        return int(self.source.lengths[self.episodes].sum())
+
+
+class OnDisk:
+    """Episodes that stay in their files. Give it to `jaxrl.train` as `data`.
+
+    The episodes are dealt at random into shards that fit in memory. Training goes through one shard
+    after another, and reads the next meanwhile. Opening reads all the data once, to check it.
+
+    Args:
+        path: An HDF5 file, or one that `Episodes.save` wrote; or several, as a list or as a pattern
+            such as "data/*.npz".
+        env: As for `load`. Giving it here saves `train` a second pass over the files.
+        endings: As for `load`.
+        out_of_bounds: As for `load`.
+        memory: About the most bytes of episodes that training holds at once.
+
+    Attributes:
+        spec: The spaces: an env's, if it was given, and otherwise those that the data suggests.
+        lengths: Each episode's steps.
+        returns: Each episode's sum of rewards, or None if there are no rewards.
+        steps: How many rows there are.
+    """
+
+    def __init__(
+        self,
+        path: places.Place | Sequence[places.Place],
+        *,
+        env: Any = None,
+        endings: Endings | None = None,
+        out_of_bounds: OutOfBounds | None = None,
+        memory: int = 10**9,
+    ) -> None:
+        if endings is not None:
+            check_endings(endings)
+        check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
+        check_size("memory", memory, high=2**50)
+        if env is None and out_of_bounds is not None:
+            raise ValueError("out_of_bounds needs env")
+        self._endings, self._out_of_bounds = endings, out_of_bounds
+        given, sources = None if env is None else opening.spec_of(env), []
+        for file in _files(path):
+            with _blaming(file):
+                time_limit = None if isinstance(endings, str) else endings
+                sources.append(slices.source_of(file, time_limit))
+            for doubt in sources[-1].doubts:
+                warnings.warn(f"{file}: {doubt}", DataWarning, stacklevel=2)
+        self.lengths = np.concatenate([source.lengths for source in sources])
+        self.steps = int(self.lengths.sum())
+        self._bytes = sum(int(x.lengths.sum()) * x.step_bytes for x in sources)
+        shard_bytes = memory / _SHARDS_HELD
+        self._pieces = [x for own in sources for x in _cut(own, shard_bytes / _PIECES_PER_SHARD)]
+        order = np.random.default_rng(0).permutation(len(self._pieces))
+        count = min(int(np.ceil(self._bytes / shard_bytes)), len(order))
+        self._shards = [np.sort(order[i::count]) for i in range(count)]
+        self._scan(given)
+
+    def sample(self) -> Episodes:
+        """One shard's episodes, with the best and the worst of all. Statistics come from these."""
+        return self._joined(np.union1d(self._shards[0], self._notable))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __repr__(self) -> str:
+        episodes, steps = (
+            summaries.counted(len(self), "episode"),
+            summaries.counted(self.steps, "step"),
+        )
+        shards = summaries.counted(len(self._shards), "shard")
+        return f"OnDisk({episodes}, {steps}, {summaries.size(self._bytes)} in {shards})"
+
+    def _with_spec(self, spec: Spec) -> "OnDisk":
+        """The same files with an env's spaces, which all of their episodes are checked against."""
+        if recoding.adopted(self.spec, spec._for_data()) == self.spec and not self._is_inferred:
+            return self
+        moved = copy.copy(self)
+        moved._scan(spec)
+        return moved
+
+    @property
+    def _shard_steps(self) -> list[int]:
+        return [sum(self._pieces[i].steps for i in shard) for shard in self._shards]
+
+    def _shard(self, number: int) -> Episodes:
+        return self._joined(self._shards[number])
+
+    def _joined(self, numbers: Any) -> Episodes:
+        parts = [self._read(self._pieces[i], self.spec) for i in numbers]
+        return Episodes.concatenate(parts)._with_masks()
+
+    def _read(self, piece: _Piece, spec: Spec | None) -> Episodes:
+        where = f"in episodes {piece.episodes.start:,} to {piece.episodes.stop - 1:,}, counted anew"
+        with _blaming(f"{piece.source.path}, {where}"):
+            data = piece.source.read(piece.episodes)
+            data = data if self._endings is None else data.with_endings(self._endings)
+            return data if spec is None else data.with_spec(spec, out_of_bounds=self._out_of_bounds)
+
+    def _scan(self, given: Spec | None) -> None:
+        """Checks every piece, and finds the spaces, the returns and a fingerprint."""
+        digest = hashlib.sha256(np.concatenate([[len(self._shards)], self.lengths]).data)
+        returns, undecided, first = [], [], None
+        for i, piece in enumerate(self._pieces):
+            data = self._read(piece, given)
+            if first is None:
+                first, self.spec, self._is_inferred = data, data.spec, data._inferred
+            with _blaming(piece.source.path):
+                self.spec = _shared_spec(self.spec, first, data)
+            for array in jax.tree.leaves(data._steps):
+                digest.update(zlib.crc32(np.ascontiguousarray(array).data).to_bytes(4))
+            returns += [] if data.reward is None else [data.returns]
+            undecided += [i] * bool(data.undecided.any())
+        self.returns = np.concatenate(returns) if returns else None
+        self._fingerprint = digest.hexdigest()[:16]
+        # Any undecided episode is among these too, so that a sampler refuses it before training.
+        self._notable = undecided[:1]
+        for best_of in (np.max, np.min) if returns else ():
+            each = [best_of(own) for own in returns]
+            self._notable.append(each.index(best_of(each)))
+
+
+def _files(path: Any) -> list[pathlib.Path]:
+    found = locating.locate(path)[0]
+    if isinstance(found, list):
+        return found
+    if not isinstance(found, pathlib.Path) or found.is_dir():
+        raise ValueError(
+            f'path must be a file, a list of files, or a pattern such as "data/*.npz"; got {path}'
+        )
+    return [found]
+
+
+def _cut(source: slices.Source, piece_bytes: float) -> list[_Piece]:
+    starts = (np.cumsum(source.lengths, dtype=np.int64) - source.lengths) * source.step_bytes
+    edges = [*np.flatnonzero(np.diff(starts // piece_bytes, prepend=-1)).tolist(), len(starts)]
+    return [_Piece(source, slice(*pair)) for pair in itertools.pairwise(edges)]
+
+
+def _shared_spec(so_far: Spec, first: Episodes, data: Episodes) -> Spec:
+    """The spec of all pieces up to this one, which must hold the fields that the first does."""
+    forms = [
+        columns.form({k: x for k, x in vars(own._steps.rows).items() if x is not None})
+        for own in (first, data)
+    ]
+    if forms[0] != forms[1]:
+        raise ValueError(f"it has rows of {forms[1]}, but the first file has {forms[0]}")
+    if data.spec == so_far:
+        return so_far
+    if not (first._inferred and data._inferred):
+        raise ValueError(f"it has {data.spec}, but the first file has {first.spec}; give env")
+    return recoding.widened(so_far, data.spec)
+
+
+@contextlib.contextmanager
+def _blaming(place: Any) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None

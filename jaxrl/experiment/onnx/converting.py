@@ -1,0 +1,145 @@
+"""From a policy to an ONNX model, through jax2onnx, with a check of the result."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.export import is_symbolic_dim
+from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxrl._helpers.extras import need
+from jaxrl.experiment.onnx import interface, program
+from jaxrl.experiment.onnx.program import Arrays
+from jaxrl.networks import cnn
+from jaxrl.types import Box, Discrete, Policy, Spec
+
+_OPSET = 21  # onnxruntime has had it since 1.18.
+_CHECKED_ROWS = 5
+_REFUSED = "this policy cannot be exported to ONNX"
+
+Step = Callable[[jax.Array, Arrays], Arrays]
+
+
+def serialized(policy: Policy, spec: Spec) -> bytes:
+    """The contents of a policy's ONNX file, for any batch size."""
+    jax2onnx, (batch,) = need("jax2onnx", "ONNX files", "onnx"), jax.export.symbolic_shape("batch")
+    shapes = {
+        name: jax.ShapeDtypeStruct((batch, *row.shape), row.dtype)
+        for name, row in program.inputs(policy, spec).items()
+    }
+    step = jax.vmap(functools.partial(program.step, policy, spec), (None, 0))
+    traced, inputs, outputs = _traced(step, shapes)
+    try:
+        with _quiet("onnx_ir"):
+            function, given = core.jaxpr_as_fun(traced), [shapes[name] for name in inputs]
+            model = jax2onnx.to_onnx(function, given, model_name="policy", opset=_OPSET)
+    except Exception as error:  # They are of many kinds, and name the operation.
+        raise ValueError(f"{_REFUSED}: {error}") from error
+    model = interface.with_names(model, inputs, outputs)
+    _check(model, step, _examples(spec, shapes))
+    return bytes(interface.with_labels(model, spec).SerializeToString())
+
+
+def _traced(step: Step, shapes: Arrays) -> tuple[core.ClosedJaxpr, list[str], list[str]]:
+    """The program without its key, and the names of its inputs and its outputs.
+
+    It is traced here, since jax2onnx patches JAX and Flax with functions that `vmap` cannot pass.
+    """
+    with jax.disable_jit(), cnn.plain_convolutions():
+        closed, outputs = jax.make_jaxpr(step, return_shape=True)(jax.random.key(0), shapes)
+    if "bf16[" in str(closed):
+        raise ValueError(
+            f"{_REFUSED}, as it computes in bfloat16. The weights are float32, so make the policy "
+            'of state.replace(config=state.config.replace(compute_dtype="float32"))'
+        )
+    # The key stays only if something reads it, and likewise the reward.
+    kept = [False, *(name != "reward" for name in sorted(shapes))]
+    needed, (draws, *is_read) = dce_jaxpr(closed.jaxpr, [True] * len(outputs), instantiate=kept)
+    if draws:
+        raise ValueError(
+            f"{_REFUSED}, as its action or its memory depends on random draws. Export the greedy "
+            "policy, without explore=True"
+        )
+    inputs = [name for name, read in zip(sorted(shapes), is_read, strict=True) if read]
+    return _folded(needed, closed.consts), inputs, sorted(outputs)
+
+
+def _folded(jaxpr: core.Jaxpr, constants: Sequence[Any]) -> core.ClosedJaxpr:
+    """Works out all that depends on neither the inputs nor the batch size.
+
+    jax2onnx mistakes the first axis of such a value for the batch's, unless it is a plain constant.
+    """
+    known, early, late = set(jaxpr.constvars), list[core.JaxprEqn](), list[core.JaxprEqn]()
+    for step in jaxpr.eqns:
+        is_known = all(isinstance(x, core.Literal) or x in known for x in step.invars)
+        sizes = [size for x in step.outvars for size in getattr(x.aval, "shape", ())]
+        is_sized = step.primitive.name != "dim_as_value" and not any(map(is_symbolic_dim, sizes))
+        if is_known and is_sized and not step.effects:
+            known.update(step.outvars)
+            early.append(step)
+        else:
+            late.append(step)
+    read = [*(x for step in late for x in step.invars), *jaxpr.outvars]
+    handed = list(dict.fromkeys(x for x in read if isinstance(x, core.Var) and x in known))
+    unnamed = jaxpr.debug_info.with_unknown_names()
+    first = core.Jaxpr(jaxpr.constvars, [], handed, early, debug_info=unnamed)
+    values = jax.jit(core.jaxpr_as_fun(core.ClosedJaxpr(first, constants)))()
+    rest = core.Jaxpr(handed, jaxpr.invars, jaxpr.outvars, late, jaxpr.effects, unnamed)
+    return core.ClosedJaxpr(rest, jax.device_get(values))
+
+
+def _examples(spec: Spec, shapes: Arrays) -> Arrays:
+    """Random rows within the spaces, at the start of an episode."""
+    rng = np.random.default_rng(0)
+    rows: Arrays = {name: rng.random((_CHECKED_ROWS, *x.shape[1:])) for name, x in shapes.items()}
+    for name, space in program.named("observation", spec.observation).items():
+        if isinstance(space, Box):
+            spread = 6 * rows[name] - 3 if space.dtype.kind == "f" else 256 * rows[name]
+            rows[name] = spread.clip(space.low, space.high)
+        else:
+            counts = space.n if isinstance(space, Discrete) else space.counts
+            rows[name] = space.start + np.floor(counts * rows[name])
+    if "mask" in rows:
+        rows["mask"] = rows["mask"] < 0.8
+    if "memory" in rows:
+        rows["memory"] *= 0
+    return {name: x.astype(shapes[name].dtype) for name, x in rows.items()}
+
+
+def _check(model: Any, step: Step, rows: Arrays) -> None:
+    """Refuses a model that onnxruntime cannot run, or that differs from JAX over two steps."""
+    runtime, compiled = need("onnxruntime", "ONNX files", "onnx"), jax.jit(step)
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4  # It raises its errors too.
+    for _ in range(2):
+        try:
+            session = runtime.InferenceSession(
+                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            )
+            found = session.run(None, {own.name: rows[own.name] for own in model.graph.input})
+        except Exception as error:  # Its errors share no class.
+            raise ValueError(f"{_REFUSED}, as onnxruntime cannot run it: {error}") from error
+        with jax.default_matmul_precision("highest"):
+            expected = jax.device_get(compiled(jax.random.key(0), rows))
+        for output, values in zip(model.graph.output, found, strict=True):
+            own = expected[output.name]
+            if values.shape != own.shape or not np.allclose(values, own, 1e-3, 1e-3, True):
+                raise ValueError(f"{_REFUSED}, as the converted model gives a wrong {output.name}")
+        rows = rows | ({"memory": expected["next_memory"]} if "memory" in rows else {})
+
+
+@contextlib.contextmanager
+def _quiet(name: str) -> Iterator[None]:
+    """A block in which a library logs only errors, and not each value that it leaves untyped."""
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
