@@ -4,7 +4,7 @@ VENV ?= .venv
 # The other Pythons of test-wheel and test-all.
 NEWER ?= python3.12
 NEWEST ?= python3.13
-# Further flags of `python -m bench`, such as --report FILE or --data FOLDER.
+# Further flags of `python -m bench`, such as --report FOLDER or --data FOLDER.
 FLAGS ?=
 # The benchmarks use an NVIDIA GPU if there is one. For another accelerator, name JAX's extra.
 ACCELERATOR ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),cuda13)
@@ -21,7 +21,7 @@ export UV
 PYTEST = $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow test-all test-newer test-gymnax test-wheel test-floors
-.PHONY: lint fuzz docs notebooks bench bench-accelerator bench-learning
+.PHONY: lint fuzz docs site notebooks bench bench-accelerator bench-learning
 
 demo: $(VENV)/.with-plot
 	$(VENV)/bin/jaxrl train dqn --env CartPole-v1 --seeds 4 --eval-episodes 100 \
@@ -79,6 +79,9 @@ docs: $(VENV)/.with-dev
 	$(VENV)/bin/python -m tools.surface
 	$(VENV)/bin/python -m tools.api_reference
 	$(VENV)/bin/python -m tools.settings_tables
+
+site: $(VENV)/.with-dev
+	$(VENV)/bin/mkdocs build --quiet
 
 notebooks: $(VENV)/.with-dev
 	$(VENV)/bin/python -m tools.notebooks

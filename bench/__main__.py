@@ -76,12 +76,11 @@ def main(
         suite: The comparisons of speed, or the runs that take hours.
         only: The names of some of its sections; by default all.
         data: The folder of public policies and logs. Without it, what needs them is left out.
-        report: Where the report goes. A new file starts as a copy of the manual's.
+        report: The folder of the report's pages. A new one starts as a copy of the manual's.
     """
     sections, failed = SUITES[suite], []
     if unknown := [name for name in only if name not in sections]:
         sys.exit(f"{suite} has no section {unknown[0]}; it has {', '.join(sections)}")
-    text = (report if report.exists() else page.REPORT).read_text(encoding="utf-8")
     # Contestants are processes that share one GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     for name in only or sections:
@@ -98,8 +97,7 @@ def main(
             failed.append(name)
             continue
         print(done.stdout, flush=True)
-        text = page.with_section(text, name, f"{done.stdout.strip()}\n\n<sub>{source}</sub>")
-        report.write_text(text := page.with_summary(text), encoding="utf-8")
+        page.write(report, name, f"{done.stdout.strip()}\n\n<sub>{source}</sub>")
     if failed:
         sys.exit(f"These failed, and their tracebacks are above: {', '.join(failed)}")
 

@@ -13,25 +13,22 @@ import matplotlib.pyplot as plt
 import pytest
 
 from bench.__main__ import SUITES
-from bench.harness.page import with_summary
+from bench.harness.page import REPORT, with_summary
 from bench.harness.report import markdown
 from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN
 from jaxrl.experiment import training
 from jaxrl.experiment.engine.launching import launch
-from tools import api_reference, settings_tables
+from tools import api_reference, settings_tables, site
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-LINKING = [
-    *PAGES.values(),
-    *sorted(ROOT.glob("docs/api/*.md")),
-    *sorted(ROOT.glob("notebooks/*.ipynb")),
-]
-# These pages assert what a run learns, or how far it gets.
-ASSERTING_PROGRESS = {
-    f"{name}.md" for name in ("bc", "changing", "imitation", "ope", "recoil", "resuming", "writing")
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
+LINKING = [*PAGES.values(), *sorted(ROOT.glob("notebooks/*.ipynb"))]
+# These pages assert what a run learns, or how far it gets.
+ASSERTING_PROGRESS = {"bc", "changing", "imitation", "ope", "recoil", "resuming", "writing"}
 
 
 def briefly(call, *others):
@@ -48,9 +45,8 @@ def text(page):
 
 def examples(page):
     """The Python blocks, and the `jaxrl` commands as lists of arguments, in order."""
-    pattern = (
-        r"^```python\n(.*?)^```|(?:^|`)jaxrl ((?:train [\w.]+|inspect|ope|evaluate|plot) [^`\n]*)"
-    )
+    commands = "|".join([r"train [\w.]+", *(name for name in cli._COMMANDS if name != "train")])
+    pattern = rf"^```python\n(.*?)^```|(?:^|`)jaxrl ((?:{commands}) [^`\n]*)"
     found = re.findall(pattern, text(page), re.DOTALL | re.MULTILINE)
     return [code or shlex.split(command) for code, command in found]
 
@@ -61,7 +57,7 @@ def examples(page):
 )  # A page's warnings come through `briefly`.
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch, pytestconfig):
-    if page not in ASSERTING_PROGRESS and not pytestconfig.getoption("--full-budgets"):
+    if PAGES[page].stem not in ASSERTING_PROGRESS and not pytestconfig.getoption("--full-budgets"):
         monkeypatch.setattr(training, "launch", briefly)
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("example")
@@ -84,7 +80,7 @@ def test_examples_run(page, tmp_path, monkeypatch, pytestconfig):
 
 
 def test_a_whole_algorithm_takes_under_100_lines():
-    assert len(examples("writing.md")[0].splitlines()) < 100
+    assert len(examples("docs/guides/writing.md")[0].splitlines()) < 100
 
 
 @pytest.mark.parametrize("page", LINKING, ids=lambda path: str(path.relative_to(ROOT)))
@@ -96,7 +92,15 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+            assert anchor in map(site.anchor, headings)
+
+
+def test_the_index_leads_to_every_page():
+    index = text("docs/README.md") + text("docs/reference/benchmarks/README.md")
+    pages = [path for path in PAGES.values() if path.parent.name != "api"]
+    assert [
+        path for path in pages if path.name != "README.md" and f"{path.name})" not in index
+    ] == []
 
 
 def test_the_api_reference_is_that_of_the_docstrings():
@@ -105,11 +109,11 @@ def test_the_api_reference_is_that_of_the_docstrings():
 
 
 def test_each_benchmark_has_its_place_in_the_report_and_the_summary_is_up_to_date():
-    report = text("benchmarks.md")
+    report = "\n".join(path.read_text("utf-8") for path in sorted(REPORT.glob("*.md")))
     marks = re.findall(r"<!-- figures: (.*) -->", report)
     assert sorted(marks) == sorted(["summary", *SUITES["speed"], *SUITES["learning"]])
-    assert "-->\n<!-- end -->" not in report
-    assert with_summary(report) == report
+    assert not re.search(r"<!-- figures: .* -->\n[^|]*<!-- end -->", report)
+    assert with_summary(report, report) == report
 
 
 def test_the_summary_has_each_race_s_fastest_rival_and_the_losses_first():
@@ -122,7 +126,7 @@ def test_the_summary_has_each_race_s_fastest_rival_and_the_losses_first():
 
     report = "<!-- figures: summary -->\nold\n<!-- end -->\n\n"
     report += race("won", 1, 0.1, "1,200", 3.5) + race("lost", 1, 2, 0.8, 4)
-    assert with_summary(report).splitlines()[3:5] == [
+    assert with_summary(report, report).splitlines()[3:5] == [
         "| lost | a | **0.8 (0–9)** |",
         "| won | b | 3.5 (0–9) |",
     ]
@@ -136,4 +140,6 @@ def test_the_tables_of_settings_are_those_of_the_configs():
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_setting_is_documented(name):
     fields = [field.name for field in dataclasses.fields(BUILT_IN[name].Config)]
-    assert [field for field in fields if f"| `{field}` |" not in text(f"{name}.md")] == []
+    assert [
+        field for field in fields if f"| `{field}` |" not in text(f"docs/algorithms/{name}.md")
+    ] == []

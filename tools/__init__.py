@@ -1,1 +1,1 @@
-"""What maintainers run. docs/contributing.md has the commands."""
+"""What maintainers run. docs/reference/contributing.md has the commands."""

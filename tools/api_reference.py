@@ -1,4 +1,4 @@
-"""`python -m tools.api_reference` writes docs/api/ from the docstrings."""
+"""`python -m tools.api_reference` writes docs/reference/api/ from the docstrings."""
 
 import importlib
 import inspect
@@ -10,7 +10,7 @@ from typing import Any
 
 from tools import surface
 
-FOLDER = pathlib.Path(__file__).parents[1] / "docs" / "api"
+FOLDER = pathlib.Path(__file__).parents[1] / "docs" / "reference" / "api"
 _NOTE = "<!-- `make docs` writes this page from the docstrings. -->"
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?:    .*\n?)+)", re.MULTILINE)
 

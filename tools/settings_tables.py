@@ -8,8 +8,9 @@ from jaxrl._helpers.declarations import declared
 from jaxrl.algorithms import BUILT_IN
 from jaxrl.settings import value_text
 
-DOCS = pathlib.Path(__file__).parents[1] / "docs"
+DOCS = pathlib.Path(__file__).parents[1] / "docs" / "algorithms"
 _START, _END = "<!-- `make docs` writes these tables from the Config. -->", "<!-- end -->"
+_BETWEEN = "Those can be swept. These are static, which means that each new value compiles anew:"
 
 
 def pages() -> dict[pathlib.Path, str]:
@@ -18,7 +19,7 @@ def pages() -> dict[pathlib.Path, str]:
     for name in BUILT_IN:
         before, _, after = re.split(f"({re.escape(_START)}.*?{_END})", _read(name), flags=re.DOTALL)
         leaves, statics = _table(name, static=False), _table(name, static=True)
-        tables = f"{leaves}\n\nThose are leaves, which can be swept. These are static:\n\n{statics}"
+        tables = f"{leaves}\n\n{_BETWEEN}\n\n{statics}"
         found[DOCS / f"{name}.md"] = f"{before}{_START}\n\n{tables}\n\n{_END}{after}"
     return found
 

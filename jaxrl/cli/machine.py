@@ -22,8 +22,8 @@ class Machine:
             default JAX's own setting, or else jaxrl in your cache folder.
         keep_compiled: Whether compiled programs are kept.
         distributed: Join the other processes of a SLURM, Open MPI or Cloud TPU job.
-        split_batch: Whether a batch is split over the devices that the seeds leave free; by
-            default, if it is large.
+        split_batch: With more devices than seeds, whether several share each batch; by default,
+            if it is large.
     """
 
     tensorboard: pathlib.Path | None = None

@@ -111,8 +111,8 @@ def train(
         patience: With `keep_best`, training stops once no seed has beaten its best in this many
             evaluations.
         devices: Those to spread the seeds over; by default all of `jax.devices()`.
-        split_batch: Whether a batch is split over the devices that the seeds leave free. By
-            default it is, as far as each gets 512 rows.
+        split_batch: With more devices than seeds, whether several share each batch. By default
+            they do if that leaves each of them 512 rows or more.
         progress: Whether to show a progress bar.
     """
     return launch(Arguments(**locals()), None, Run)

@@ -113,12 +113,10 @@ def check_functions(algorithm: Any, how: Literal["online", "offline"]) -> None:
         if callable(getattr(algorithm, name, None)):
             continue
         if name == own and callable(getattr(algorithm, other, None)):
-            source = (
-                "from data, so train needs `data`"
-                if how == "online"
-                else "in an env, and takes no `data`"
-            )
-            raise TypeError(f"algorithm has no function {name!r}: it learns {source}")
+            title = getattr(algorithm, "__name__", "this algorithm").rpartition(".")[2]
+            if how == "online":
+                raise TypeError(f"{title} learns from data and cannot train in an env; give `data`")
+            raise TypeError(f"{title} learns in an env and cannot train on data; leave out `data`")
         raise TypeError(
             f"algorithm has no function {name!r}; to train {how} it must be a module or object "
             f"like jaxrl.algorithms.{like}, got {algorithm!r}"

@@ -5,23 +5,35 @@ its rows come as the env's do: as n-step windows, stacks of frames, or with othe
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.trees import padded
+from jaxrl.data import Episodes
 from jaxrl.loops import learner, prefill
 from jaxrl.types import Buffer, PyTree, Transition
 
 
-class Given(NamedTuple):
-    """What `prefill.arranged` made of the data, and its share of a batch."""
+class Given(struct.PyTreeNode):
+    """The data as turns of a loop's envs, its share of a batch, and the room that it needs."""
 
     turns: Transition
     share: Any
+    capacity: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, loop: learner.Learner, config: Any, data: Episodes, share: float) -> Self:
+        turns = prefill.arranged(loop, config, data, "prior")
+        # A buffer of frames keeps each episode's first stack whole, and each last observation.
+        episodes = int((turns.terminated | turns.truncated).sum(axis=0).max())
+        length = len(turns.terminated) + episodes * (getattr(config, "frame_stack", None) or 0)
+        rows = max(length, getattr(config, "n_step", 1)) * loop.num_envs
+        return cls(turns, np.float32(share), max(rows, getattr(config, "batch_size", 1)))
 
 
 class Prior(struct.PyTreeNode):
@@ -34,12 +46,9 @@ class Prior(struct.PyTreeNode):
 
 def added(loop: learner.Learner, carry: learner.Carry, given: Given) -> learner.Carry:
     """The carry with this data."""
-    config, rows = carry.state.config, given.turns.terminated.size
-    least = getattr(config, "batch_size", 1), getattr(config, "n_step", 1) * loop.num_envs
-    buffer = _buffer(loop, carry.state, capacity := max(rows, *least))
-    like = loop._rows(carry.state)
+    buffer, like = _buffer(loop, carry.state, given.capacity), loop._rows(carry.state)
     stored = prefill.filled(buffer, buffer.init(like), like, given.turns)
-    return carry.replace(prior=Prior(stored, jnp.float32(given.share), capacity))
+    return carry.replace(prior=Prior(stored, jnp.float32(given.share), given.capacity))
 
 
 def mixed(

@@ -110,14 +110,19 @@ class Resampled:
     def minus(self, other: "Resampled | None") -> "Resampled":
         """The difference from another policy's answer, or from what the logging policy earned."""
         if other is None:
-            return self.replace(values=self.values - self.logged, logged=0 * self.logged)
+            return self.replace(values=_gap(self.values, self.logged), logged=0 * self.logged)
         return self.replace(
-            values=self.values - other.values,
+            values=_gap(self.values, other.values),
             logged=0 * self.logged,
             size=min(self.size, other.size),
             warnings=[*self.warnings, *other.warnings],
             margins=(self.margins[0] + other.margins[1], self.margins[1] + other.margins[0]),
         )
+
+
+def _gap(values: Floats, others: Floats) -> Floats:
+    """Their difference, or 0 where that is only the rounding of float32 propensities."""
+    return np.where(np.isclose(values, others, rtol=1e-6, atol=0), 0, values - others)
 
 
 class Bootstrap:

@@ -72,7 +72,8 @@ def of_episodes(log: Log, confidence: float) -> Support:
         doubts.append(
             "few episodes go as the policy would have them go: "
             f"{_worth(len(final), 'episodes', size) if is_few else fact}. So the estimates per "
-            "episode rest mostly on a model, whose bias the logs cannot show"
+            "episode rest mostly on a model, whose bias the logs cannot show; per_decision_is has "
+            "none, and falls towards 0"
         )
     return Support(size, doubts, _margins(final, log._returns, confidence))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.algorithms import bc, dqn, logged_dqn, ppo, sac
+from jaxrl.algorithms import bc, cql, dqn, logged_dqn, ppo, sac
 from jaxrl.cli import main
 from jaxrl.loops import prefill, prior
 from tests.datasets import random_episodes
@@ -67,7 +67,7 @@ class TestPrior:
     def test_rows_are_windows_of_the_data_and_every_place_in_a_batch_is_as_likely(self):
         config = TINY.replace(n_step=2, discount=0.5, replay="prioritized")
         loop = jaxrl.loops.Online(dqn, "CartPole-v1", num_envs=2)
-        given = prior.Given(prefill.arranged(loop, config, DATA, "prior"), 0.3)
+        given = prior.Given.of(loop, config, DATA, 0.3)
         carry = prior.added(loop, start_loop(loop, config), given)
         empty = dqn.buffer(config, CARTPOLE).sample(carry.buffer, jax.random.key(0))
         keys = jax.random.split(jax.random.key(0), 4000)
@@ -79,6 +79,25 @@ class TestPrior:
         ends = {30, 31, 34, 61}  # Of each episode, and of the first env's stretch.
         windows = {-i - 0.5 * (i + 1) * (i not in ends) for i in range(1, 62)}
         assert set(np.asarray(rows.reward[is_prior])) == windows | {-1}  # One row is there twice.
+
+    def test_short_episodes_of_stacked_frames_are_all_kept(self):
+        spec = jaxrl.Spec(jaxrl.Box(0, 999, (4, 2)), jaxrl.Discrete(2))
+        stacks = (np.arange(60)[:, None] + np.arange(4) + np.arange(60)[:, None] // 3 * 9) * 1.0
+        seen = np.stack([stacks] * 2, axis=2)
+        rows = {"action": np.zeros(60, int), "reward": np.arange(60), "lengths": [3] * 20}
+        data = jaxrl.data.Episodes.from_arrays(
+            observation=seen, next_observation=seen + 1, **rows, env=spec
+        ).with_endings("truncated")
+        loop = types.SimpleNamespace(
+            algorithm=dqn, env=types.SimpleNamespace(spec=spec), num_envs=2
+        )
+        given = prior.Given.of(loop, config := TINY.replace(frame_stack=4), data, 0.5)
+        buffer = dqn.buffer(config.replace(buffer_size=given.capacity), spec)
+        like = member(given.turns, 0).replace(log_prob=np.zeros(2, np.float32))
+        stored = prefill.filled(buffer, buffer.init(like), like, given.turns)
+        keys = jax.random.split(jax.random.key(0), 500)
+        drawn = jax.jit(jax.vmap(buffer.sample, (None, 0)))(stored, keys)
+        assert len(np.unique(drawn.reward)) == 60
 
     def test_what_cannot_serve_is_refused(self):
         with pytest.raises(ValueError, match="prior_share needs prior"):
@@ -168,6 +187,14 @@ class TestClone:
         pulls = [loss(moved, updates)[0] - plain for updates in (0, 10)]
         np.testing.assert_allclose(pulls, np.abs(q).mean() * distance * np.array([1, 0.1]), 1e-3)
 
+    @pytest.mark.thorough
+    def test_a_sweep_reaches_each_members_first_state(self):
+        options = {"env": "Pendulum-v1", "state": clone(PENDULUM)[0], "config": TINY_PPO, **QUIET}
+        run = jaxrl.train(ppo, sweep={"initial_std": [0.05, 0.1]}, steps=4, **options)
+        np.testing.assert_allclose(np.exp(run.state.params["log_std"]), [[0.05], [0.1]], rtol=1e-5)
+        with pytest.raises(ValueError, match=r"initial_std must be at most 0\.2"):
+            jaxrl.train(ppo, sweep={"initial_std": [0.05, 0.5]}, steps=4, **options)
+
     def test_a_network_that_cannot_become_the_actor_is_refused(self):
         key, (cloned, _) = jax.random.key(0), clone(PENDULUM)
         with pytest.raises(ValueError, match="only bc's plain network"):
@@ -178,6 +205,19 @@ class TestClone:
             jaxrl.train(ppo, env="CartPole-v1", state=dqn.init(key, CARTPOLE, TINY))
         with pytest.raises(ValueError, match="state was made for"):
             jaxrl.train(ppo, env="CartPole-v1", state=cloned)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"calibrate": True}, "calibrate takes its numbers from data"),
+        ({"normalize_rewards": "std"}, "normalize_rewards takes its numbers from data"),
+        ({"reward_shift": -1, "n_step": 2, "discount": 1}, "needs a discount below 1"),
+    ],
+)
+def test_settings_that_need_data_are_refused_in_an_env(changes, message):
+    with pytest.raises(ValueError, match=message):
+        jaxrl.train(cql, env="Pendulum-v1", config=cql.Config(**changes), steps=9)
 
 
 @pytest.mark.slow

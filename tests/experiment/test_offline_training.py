@@ -167,8 +167,8 @@ def test_the_sample_of_version_1_opens_and_continues(tmp_path):
     ("options", "message"),
     [
         ({"data": None}, "env is needed, or data"),
-        ({"data": None, "env": PENDULUM}, "it learns from data, so train needs `data`"),
-        ({"algorithm": ppo}, "it learns in an env, and takes no `data`"),
+        ({"data": None, "env": PENDULUM}, "bc learns from data and cannot train in an env"),
+        ({"algorithm": ppo}, "ppo learns in an env and cannot train on data"),
         ({"data": "hopper.hdf5"}, r"jaxrl\.data\.load"),
         ({"steps": None}, "steps is needed"),
         ({"num_envs": 2}, "num_envs is for training in an env"),

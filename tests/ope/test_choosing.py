@@ -205,6 +205,11 @@ def test_a_run_that_is_resumed_between_evaluations_still_keeps_its_checkpoint():
     assert [kept.latest[0]["episodes"] for kept in run.resume().checkpoints.values()] == [4]
 
 
+def test_the_logging_policy_does_not_beat_itself_by_rounding():
+    gain = ope.evaluate(LOGGER[DATA.observation], DATA, estimators=["ips"]).difference("ips")
+    assert (gain.low, gain.high) == (0, 0)
+
+
 def test_patience_stops_a_run_and_resuming_leaves_it_stopped():
     scores = iter([1, 3, 2, 4, 4, 0, 9])
     options = {"keep_best": "evaluation/score", "evaluators": {"score": lambda *_: next(scores)}}

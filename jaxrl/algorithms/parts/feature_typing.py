@@ -1,4 +1,4 @@
-"""Choosing each feature's type from training data, by ReAgent's rules. See docs/tables.md."""
+"""Choosing each feature's type from training data, by ReAgent's rules. See the page on tables."""
 
 from typing import Any
 

@@ -19,7 +19,7 @@ from jaxrl.data.summaries import size
 from jaxrl.types import PyTree
 
 MEMBERS = "members"
-# Unless asked for, a batch is split only as far as leaves each device this many rows.
+# Unless asked for, a batch is split only into parts of this many rows or more.
 _ROWS_PER_DEVICE = 512
 # The parts of a carry, other than its envs, and what makes each smaller.
 _PARTS = {

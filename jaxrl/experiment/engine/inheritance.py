@@ -32,11 +32,11 @@ def is_clone_for(algorithm: Any, state: Any) -> bool:
     return is_foreign and hasattr(algorithm, "from_clone")
 
 
-def for_each_seed(state: Any, seeds: int) -> Any:
-    """A state with a leading axis of seeds, from one with a member for each, or one for all."""
+def for_each(state: Any, members: Members) -> Any:
+    """A state with a leading axis of members, from one for all or for each seed."""
     state = state if np.ndim(state.updates) else take(state, None)
-    _check_count(count := len(state.updates), seeds, seeds)
-    return take(state, np.arange(seeds) % count)
+    _check_count(count := len(state.updates), len(members.seeds), len(members))
+    return take(state, np.arange(len(members)) % count)
 
 
 def check_spaces(state: Any, spec: Any) -> None:

@@ -1,4 +1,4 @@
-"""How a run reads observations, where its call leaves that open."""
+"""How a run reads observations and rewards, where its call leaves that open."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -49,6 +49,20 @@ def settled(
                     "pixels",
                 )
     return config
+
+
+def check_for_env(config: Any, *, is_trained: bool) -> None:
+    """Refuses an offline learner's settings that would silently go wrong in an env."""
+    if not _is_built_in(config):
+        return
+    for name in ("normalize_rewards", "calibrate") if hasattr(config, "reward_shift") else ():
+        if getattr(config, name, None) and not is_trained:
+            raise ValueError(
+                f"config.{name} takes its numbers from data, so train on data first, and then "
+                "give that run's state; or leave it unset"
+            )
+    if getattr(config, "reward_shift", 0) and config.n_step > 1 and config.discount == 1:
+        raise ValueError("in an env, reward_shift with n_step above 1 needs a discount below 1")
 
 
 def with_grid_encoder(config: Any, stored: Mapping[str, Any], spec: Spec) -> Any:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.limits import LIMITS, check_host_envs
-from jaxrl.algorithms import Tuned, tuned
+from jaxrl.algorithms import Tuned, bc, tuned
 from jaxrl.algorithms.tuning import for_envs, with_room
 from jaxrl.data import Episodes, HindsightBuffer, OnDisk
 from jaxrl.data.mixing import aligned, as_read
@@ -138,6 +138,7 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
         call = call.replace(state=_from_clone(call, loop.env.spec, config))
         config = None
     config, members = _members(call, config)
+    preprocessing.check_for_env(config, is_trained=call.state is not None or "state" in stored)
     if is_tunable and not preset and not is_cloned:
         config = preprocessing.with_grid_encoder(config, stored, loop.env.spec)
         config = preprocessing.with_agent_ids(config, loop.env.spec)
@@ -259,20 +260,23 @@ def _preset(call: Arguments, id: str, stored: Stored) -> Tuned | None:
 
 
 def _from_clone(call: Arguments, spec: Spec, config: Any) -> Any:
-    """Each seed's first state, with an actor that acts as the cloned `state` does."""
-    cloned, config = call.state, config or call.algorithm.Config()
-    inheritance.check_spaces(cloned, spec)
-    keys = jax.vmap(lambda seed: Keys.of(seed).state)(call.seed + np.arange(call.seeds))
-    start = jax.vmap(lambda key, own: call.algorithm.from_clone(key, own, config))
-    return start(keys, inheritance.for_each_seed(cloned, call.seeds))
+    """Each member's first state, with an actor that acts as the cloned `state` does."""
+    inheritance.check_spaces(call.state, spec)
+    config, members = _members(call.replace(state=None), config)
+    keys = jax.vmap(lambda seed: Keys.of(seed).state)(np.array(members.numbers, np.int32))
+    configs, clones = members.configs(config), inheritance.for_each(call.state, members)
+    states = jax.vmap(call.algorithm.from_clone)(keys, clones, configs)
+    for name in members.sweep:
+        if not np.array_equal(used := getattr(states.config, name), getattr(configs, name)):
+            raise ValueError(f"from a clone, sweep's {name} must be at most {np.max(used):g}")
+    return states
 
 
 def _given_data(call: Arguments, loop: Learner, config: Any) -> GivenData:
     filling = None if call.prefill is None else prefill.arranged(loop, config, call.prefill)
     if call.prior is None:
         return GivenData(filling, None)
-    turns = prefill.arranged(loop, config, call.prior, "prior")
-    return GivenData(filling, prior.Given(turns, np.float32(call.share_of_prior)))
+    return GivenData(filling, prior.Given.of(loop, config, call.prior, call.share_of_prior))
 
 
 def _first_observation(env: Any, seed: int) -> Any:
@@ -317,7 +321,8 @@ def _members(call: Arguments, config: Any) -> tuple[Any, Members]:
     """The first member's config, and all members."""
     kind = call.algorithm.Config
     if call.state is not None and not inheritance.is_kind_of(call.state.config, kind):
-        raise TypeError(f"state is another algorithm's, from {type(call.state).__module__}")
+        hint = "; ppo and sac can start from it" * (type(call.state) is bc.State)
+        raise TypeError(f"state is another algorithm's, from {type(call.state).__module__}{hint}")
     if config is None:
         config = kind() if call.state is None else inheritance.config_of(call.state, call.sweep)
     elif isinstance(kind, type) and not isinstance(config, kind):
