@@ -82,6 +82,8 @@ def test_export_writes_onnx(folder, results):
     ("words", "message"),
     [
         ("collect random --out a.npz", "a random policy needs --env"),
+        ("collect RUN --out a.csv", "--out must end in .npz"),
+        ("record random --env CartPole-v1 --best", "--best needs a run's folder"),
         ("export RUN --select seed=7", "seed"),
         ("export RUN --select seed", "--select takes pairs"),
         ("compare PLAIN --best", "trained with --keep-best"),

@@ -27,6 +27,7 @@ SUITES: dict[str, tuple[int, dict[str, tuple[Any, Any]]]] = {
         {
             "ReBRAC": (rebrac, rebrac.Config()),
             "BC": (bc, bc.Config(decay_updates=_LARGE_UPDATES)),
+            "10% BC": (bc, bc.Config(decay_updates=_LARGE_UPDATES, top_fraction=0.1)),
         },
     ),
     "small": (

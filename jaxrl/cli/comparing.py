@@ -63,7 +63,7 @@ def compare(argv: list[str]) -> None:
     flags = tyro.cli(_Compare, args=argv, prog="jaxrl compare")
     if flags.plot is not None:
         figures.check_format("--plot", flags.plot)
-    _compare(flags, _loaded(flags), flags.plot, flags.confidence)
+    _compare(flags, _loaded(flags, keeps_label=True), flags.plot, flags.confidence)
 
 
 def plot(argv: list[str]) -> None:
@@ -80,7 +80,7 @@ def plot(argv: list[str]) -> None:
         _compare(flags, runs, flags.out)
 
 
-def _loaded(flags: _Runs) -> jaxrl.Run | dict[str, list[jaxrl.Run]]:
+def _loaded(flags: _Runs, keeps_label: bool = False) -> jaxrl.Run | dict[str, list[jaxrl.Run]]:
     """The one run that is named, or the runs by label."""
     if not flags.runs:
         raise ValueError("give the folder of a run, or of several")
@@ -89,7 +89,7 @@ def _loaded(flags: _Runs) -> jaxrl.Run | dict[str, list[jaxrl.Run]]:
         named = None if pathlib.Path(given).exists() else re.fullmatch(r"([^=]+)=(.+)", given)
         label, folder = named.groups() if named else (given.rstrip("/"), given)
         runs.setdefault(label, []).append(run := naming.run(folder, flags.best))
-    return run if len(flags.runs) == 1 else runs
+    return run if len(flags.runs) == 1 and not (named and keeps_label) else runs
 
 
 def _compare(

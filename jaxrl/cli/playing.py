@@ -87,7 +87,7 @@ class _Collect(_InEnv, _OnePolicy):
 
     Attributes:
         run: The run's folder; or the word random, with --env.
-        out: The file to write, or for Minari a new folder.
+        out: The .npz file to write, or for Minari a new folder.
         episodes: How many episodes; by default 100.
         steps: In place of that, as many whole episodes as reach this many steps.
         format: The file's layout.
@@ -161,6 +161,8 @@ def collect(argv: list[str]) -> None:
     flags = tyro.cli(_Collect, args=argv, prog="jaxrl collect")
     if flags.format == "jaxrl" and flags.out.is_dir():
         raise IsADirectoryError(f"--out must be a file, but {flags.out} is a folder")
+    if flags.format == "jaxrl" and flags.out.suffix.lower() not in (".npz", ""):
+        raise ValueError(f"--out must end in .npz, since that is what is written; got {flags.out}")
     episodes = 100 if flags.episodes is None and flags.steps is None else flags.episodes
     limits: Any = {"episodes": episodes, "steps": flags.steps, "max_steps": flags.max_steps}
     with reading.plain_warnings():
@@ -216,6 +218,9 @@ def _env_and_policy(flags: _Collect | _Record) -> tuple[Any, Any]:
     draws = isinstance(flags, _Record)
     if str(flags.run) != "random" or flags.run.exists():
         return _env(flags, flags.run, run := _opened(flags), draws), _policy(flags, run)
+    for name in ("algorithm", "best", "select", "target_return"):
+        if getattr(flags, name):
+            raise ValueError(f"--{name.replace('_', '-')} needs a run's folder, and not random")
     if (env := naming.env(flags.env, flags.wrappers, draws=draws)) is None:
         raise ValueError("a random policy needs --env")
     return env, jaxrl.random_policy(env)

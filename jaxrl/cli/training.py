@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import math
 import pathlib
-import sys
 import typing
 from typing import Any, Literal
 
@@ -341,7 +340,11 @@ def _report(run: jaxrl.Run, plot: pathlib.Path | None, as_json: bool) -> None:
         lines.append(str(jaxrl.compare(run)))
     lines += [f"Run: {run.out}"] * (run.out is not None)
     document = {"run": run.out, "steps": run.steps, "latest": run.latest, "plot": plot}
-    results.show("\n".join(lines), document, as_json=as_json)
+    if not as_json:
+        print(*lines, sep="\n")
     if plot is not None:
         run.plot(path=plot)
-        print(f"Learning curve: {plot}", file=sys.stderr if as_json else sys.stdout)
+    if not as_json and plot is not None:
+        print(f"Learning curve: {plot}")
+    elif as_json and (run.out is None or is_saved(run)):  # Otherwise the command fails.
+        results.show("", document, as_json=True)

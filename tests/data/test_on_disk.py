@@ -7,6 +7,7 @@ import warnings
 import h5py
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxrl
@@ -78,6 +79,18 @@ def test_the_shards_together_are_what_load_gives(write, tmp_path):
     assert np.ptp(data.sample().returns) == np.ptp(whole.returns)
 
 
+def test_no_shard_is_left_with_scraps_and_the_sample_has_a_tables_extremes(tmp_path):
+    random_episodes(SPEC, [1, 1, 200, 1, 1]).save(tmp_path / "uneven")
+    assert min(OnDisk(tmp_path / "uneven", memory=2e4)._shard_steps) >= 200
+    amounts = np.zeros(900)
+    amounts[[100, 700]] = -30, 500
+    table = pd.DataFrame({"amount": amounts, "action": ["a", "b"] * 450, "reward": 1})
+    load(table).save(tmp_path / "table")
+    sample = OnDisk(tmp_path / "table", memory=1e4).sample()
+    assert sample.steps < 200
+    assert set(sample.observation[:, 0]) == {-30, 0, 500}
+
+
 def test_several_files_are_one_dataset_and_must_be_alike(tmp_path):
     for i in range(3):
         saved(tmp_path / f"{i}.npz", episodes(i))
@@ -118,7 +131,7 @@ def test_training_resumes_exactly_and_only_on_the_same_shards(tmp_path):
     resumed = train(OnDisk(path, **SMALL), steps=whole.steps, out=tmp_path / "run")
     assert_identical(resumed.state, whole.state)
     assert 0 <= whole.steps / 2 - load(path).steps / TINY_BC.batch_size < 3
-    with pytest.raises(ValueError, match=r"data\.shards was 4, and is now 1"):
+    with pytest.raises(ValueError, match=r"data\.shards was \d, and is now 1"):
         train(OnDisk(path), steps=99, out=tmp_path / "run")
     with pytest.raises(TypeError, match="with data that is OnDisk, held_out must be"):
         train(OnDisk(path), steps=1, held_out=0.2)

@@ -187,6 +187,7 @@ def on_the_host(x):
         (lambda: policy_of("sac", Spec(VECTOR, PUSH), True, noise_correlation=0.5), "its memory"),
         (lambda: policy_of("sac", Spec(VECTOR, PUSH), compute_dtype="bfloat16"), "in bfloat16"),
         (lambda: on_the_host, "pure_callback"),
+        (lambda: lambda x: x[:2] % 2, "its operation rem "),
     ],
 )
 def test_what_cannot_be_converted_is_refused_by_name_and_the_old_file_stays(

@@ -53,9 +53,10 @@ class Archive:
             name.removesuffix(".npy") for name in file.namelist() if name.endswith(".npy")
         ]
 
-    def check_fits(self, names: Iterable[str]) -> None:
+    def check_fits(self, names: Iterable[str], *, can_stay: bool = False) -> None:
         """Reads the headers of these arrays, and refuses them if memory cannot hold them."""
-        memory.check_fits({name: memory.bytes_of(*self._header(name)) for name in names})
+        declared = {name: memory.bytes_of(*self._header(name)) for name in names}
+        memory.check_fits(declared, can_stay=can_stay)
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         if self._header(name)[1].hasobject:

@@ -84,7 +84,7 @@ def _check_fits(file: Any, keys: Iterable[str]) -> None:
     for key in keys:
         for array in arrays(file, key):
             declared[re.sub(r"(_\d+)+$", "", key)] += memory.bytes_of(array.shape, array.dtype)
-    memory.check_fits(declared)
+    memory.check_fits(declared, can_stay=True)
 
 
 def _typed(file: Any, action: Any) -> Any:

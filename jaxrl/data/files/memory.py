@@ -42,13 +42,13 @@ def bytes_of(shape: tuple[int, ...], dtype: Any) -> int:
     return int(math.prod(map(int, shape)) * dtype.itemsize)
 
 
-def check_fits(declared: Mapping[str, int]) -> None:
-    """Takes the bytes that a file declares for each field."""
+def check_fits(declared: Mapping[str, int], *, can_stay: bool = False) -> None:
+    """Takes the bytes that a file declares for each field, and whether it can stay on disk."""
     total, free = sum(declared.values()), available()
     if _COPIES * total > free:
         largest = max(declared, key=declared.__getitem__)
+        hint = ". To train on it, use jaxrl.data.OnDisk, or train's --on-disk" * can_stay
         raise ValueError(
             f"it declares {size(total)} of data ({size(declared[largest])} in {largest}), and "
-            f"reading takes up to twice that, but {size(max(free, 0))} of memory is free. To train "
-            "from the disk, open it with jaxrl.data.OnDisk, or give --on-disk"
+            f"reading takes up to twice that, but {size(max(free, 0))} of memory is free{hint}"
         )

@@ -25,7 +25,7 @@ class Header(NamedTuple):
 
 def read(archive: Archive) -> Episodes:
     """Reads what `Episodes.save` wrote."""
-    archive.check_fits(archive.names)
+    archive.check_fits(archive.names, can_stay=True)
     told, names = header(archive)
     return episodes(told, jax.tree.map(archive.__getitem__, names))
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import hashlib
 import itertools
+import math
 import pathlib
 import warnings
 import zlib
@@ -13,13 +14,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._helpers.checks import check_choice, check_size
+from jaxrl._helpers.checks import check_choice, check_number
 from jaxrl.data import columns, recoding, summaries
 from jaxrl.data.episodes import Endings, Episodes, OutOfBounds, check_endings
 from jaxrl.data.files import locating, places, slices
 from jaxrl.data.files.loading import DataWarning
 from jaxrl.envs.host import opening
-from jaxrl.types import Spec
+from jaxrl.types import Features, Spec
 
 # The sample; a shard and the one before; and the next, first in pieces and then joined.
 _SHARDS_HELD = 5
@@ -65,12 +66,12 @@ class OnDisk:
         env: Any = None,
         endings: Endings | None = None,
         out_of_bounds: OutOfBounds | None = None,
-        memory: int = 10**9,
+        memory: float = 1e9,
     ) -> None:
         if endings is not None:
             check_endings(endings)
         check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
-        check_size("memory", memory, high=2**50)
+        check_number("memory", memory, high=2**50, above=0)
         if env is None and out_of_bounds is not None:
             raise ValueError("out_of_bounds needs env")
         self._endings, self._out_of_bounds = endings, out_of_bounds
@@ -86,14 +87,12 @@ class OnDisk:
         self._bytes = sum(int(x.lengths.sum()) * x.step_bytes for x in sources)
         shard_bytes = memory / _SHARDS_HELD
         self._pieces = [x for own in sources for x in _cut(own, shard_bytes / _PIECES_PER_SHARD)]
-        order = np.random.default_rng(0).permutation(len(self._pieces))
-        count = min(int(np.ceil(self._bytes / shard_bytes)), len(order))
-        self._shards = [np.sort(order[i::count]) for i in range(count)]
+        self._shards = _dealt([x.steps for x in self._pieces], math.ceil(self._bytes / shard_bytes))
         self._scan(given)
 
     def sample(self) -> Episodes:
-        """One shard's episodes, with the best and the worst of all. Statistics come from these."""
-        return self._joined(np.union1d(self._shards[0], self._notable))
+        """The episodes that statistics come from: a shard, and the most extreme of all."""
+        return self._joined(sorted({*self._shards[0], *self._notable}))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -135,7 +134,7 @@ class OnDisk:
     def _scan(self, given: Spec | None) -> None:
         """Checks every piece, and finds the spaces, the returns and a fingerprint."""
         digest = hashlib.sha256(np.concatenate([[len(self._shards)], self.lengths]).data)
-        returns, undecided, first = [], [], None
+        returns, undecided, first, furthest = [], [], None, dict[Any, tuple[float, int]]()
         for i, piece in enumerate(self._pieces):
             data = self._read(piece, given)
             if first is None:
@@ -146,13 +145,13 @@ class OnDisk:
                 digest.update(zlib.crc32(np.ascontiguousarray(array).data).to_bytes(4))
             returns += [] if data.reward is None else [data.returns]
             undecided += [i] * bool(data.undecided.any())
+            for name, reach in _extremes(data):
+                if name not in furthest or reach > furthest[name][0]:
+                    furthest[name] = reach, i
         self.returns = np.concatenate(returns) if returns else None
         self._fingerprint = digest.hexdigest()[:16]
         # Any undecided episode is among these too, so that a sampler refuses it before training.
-        self._notable = undecided[:1]
-        for best_of in (np.max, np.min) if returns else ():
-            each = [best_of(own) for own in returns]
-            self._notable.append(each.index(best_of(each)))
+        self._notable = undecided[:1] + [i for _, i in furthest.values()]
 
 
 def _files(path: Any) -> list[pathlib.Path]:
@@ -170,6 +169,31 @@ def _cut(source: slices.Source, piece_bytes: float) -> list[_Piece]:
     starts = (np.cumsum(source.lengths, dtype=np.int64) - source.lengths) * source.step_bytes
     edges = [*np.flatnonzero(np.diff(starts // piece_bytes, prepend=-1)).tolist(), len(starts)]
     return [_Piece(source, slice(*pair)) for pair in itertools.pairwise(edges)]
+
+
+def _dealt(steps: list[int], count: int) -> list[list[int]]:
+    """The numbers of some pieces, at random, in about so many shards. None is much the smaller."""
+    shards: list[list[int]] = [[]]
+    due, held = sum(steps) / count, 0
+    for piece in np.random.RandomState(0).permutation(len(steps)).tolist():  # Its stream is fixed.
+        if held >= due:
+            shards, held = [*shards, []], 0
+        shards[-1].append(piece)
+        held += steps[piece]
+    if held < due / 2:
+        last = shards.pop()
+        for i, piece in enumerate(last):
+            shards[i % len(shards)].append(piece)
+    return list(map(sorted, shards))
+
+
+def _extremes(data: Episodes) -> Iterator[tuple[Any, float]]:
+    """How far up and how far down the returns reach, and each of a table's features."""
+    values = {} if data.reward is None else {None: data.returns}
+    if isinstance(space := data.spec.observation, Features):
+        values |= dict(zip(space.names, data.observation.T, strict=True))
+    for (name, own), sign in itertools.product(values.items(), (1, -1)):
+        yield (name, sign), float(np.nanmax(sign * own, initial=-np.inf))
 
 
 def _shared_spec(so_far: Spec, first: Episodes, data: Episodes) -> Spec:

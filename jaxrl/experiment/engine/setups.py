@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.limits import LIMITS, check_host_envs
-from jaxrl.algorithms import Tuned, bc, tuned
+from jaxrl.algorithms import Tuned, tuned
 from jaxrl.algorithms.tuning import for_envs, with_room
 from jaxrl.data import Episodes, HindsightBuffer, OnDisk
 from jaxrl.data.mixing import aligned, as_read
@@ -321,8 +321,10 @@ def _members(call: Arguments, config: Any) -> tuple[Any, Members]:
     """The first member's config, and all members."""
     kind = call.algorithm.Config
     if call.state is not None and not inheritance.is_kind_of(call.state.config, kind):
-        hint = "; ppo and sac can start from it" * (type(call.state) is bc.State)
-        raise TypeError(f"state is another algorithm's, from {type(call.state).__module__}{hint}")
+        raise TypeError(
+            f"state is another algorithm's, from {type(call.state).__module__}; only an algorithm "
+            "with from_clone, such as ppo or sac, can start from another's, and only from bc's"
+        )
     if config is None:
         config = kind() if call.state is None else inheritance.config_of(call.state, call.sweep)
     elif isinstance(kind, type) and not isinstance(config, kind):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -38,8 +39,8 @@ def serialized(policy: Policy, spec: Spec) -> bytes:
         with _quiet("onnx_ir"):
             function, given = core.jaxpr_as_fun(traced), [shapes[name] for name in inputs]
             model = jax2onnx.to_onnx(function, given, model_name="policy", opset=_OPSET)
-    except Exception as error:  # They are of many kinds, and name the operation.
-        raise ValueError(f"{_REFUSED}: {error}") from error
+    except Exception as error:  # They are of many kinds.
+        raise ValueError(f"{_REFUSED}{_operation_at_fault(error)}: {error}") from error
     model = interface.with_names(model, inputs, outputs)
     _check(model, step, _examples(spec, shapes))
     return bytes(interface.with_labels(model, spec).SerializeToString())
@@ -91,6 +92,15 @@ def _folded(jaxpr: core.Jaxpr, constants: Sequence[Any]) -> core.ClosedJaxpr:
     values = jax.jit(core.jaxpr_as_fun(core.ClosedJaxpr(first, constants)))()
     rest = core.Jaxpr(handed, jaxpr.invars, jaxpr.outvars, late, jaxpr.effects, unnamed)
     return core.ClosedJaxpr(rest, jax.device_get(values))
+
+
+def _operation_at_fault(error: Exception) -> str:
+    """Not all of jax2onnx's errors name the operation, but the frame that converts it holds it."""
+    held = [
+        x for frame, _ in traceback.walk_tb(error.__traceback__) for x in frame.f_locals.values()
+    ]
+    steps = [x for x in held if isinstance(x, core.JaxprEqn)]
+    return f", as its operation {steps[-1].primitive.name} fails to convert" if steps else ""
 
 
 def _examples(spec: Spec, shapes: Arrays) -> Arrays:
