@@ -70,8 +70,7 @@ def test_record_draws_each_step(folder, results, env):
 
 
 def test_export_writes_onnx(folder, results):
-    import onnxruntime
-
+    onnxruntime = pytest.importorskip("onnxruntime")
     assert results("export", folder, "--select", "seed=1") == {"policy": "policy.onnx"}
     seen = np.random.default_rng(0).normal(size=(20, 4)).astype("f4")
     (found,) = onnxruntime.InferenceSession("policy.onnx").run(["action"], {"observation": seen})

@@ -8,8 +8,6 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 
@@ -19,6 +17,9 @@ from jaxrl.algorithms import BUILT_IN, logged_dqn
 from jaxrl.experiment.onnx import program
 from tests.helpers import ONLY_DISCRETE, TINY_CONFIGS, TINY_LOGGED
 from tools import samples
+
+pytest.importorskip("jax2onnx")  # Its extra holds JAX back, so not every environment has it.
+onnx, onnxruntime = map(pytest.importorskip, ["onnx", "onnxruntime"])
 
 VECTOR, PUSH = Box(-5, 5, (3,)), Box([0, -3], [8, -1])
 MASKED, TEAM = Spec(VECTOR, Discrete(3, start=1), masked=True), Spec(VECTOR, Discrete(3), 2)
@@ -143,6 +144,19 @@ def test_a_tables_policy_takes_features_by_name_and_gives_labels(tmp_path):
     assert set(expected) == {"call", "<b>mail"}
     spaces = json.loads(session.get_modelmeta().custom_metadata_map["spaces"])
     assert spaces["action"]["names"] == list(data.spec.action.names)
+
+
+@pytest.mark.slow
+def test_a_model_has_the_names_and_the_answers_of_the_first_version(tmp_path):
+    old = onnxruntime.InferenceSession(samples.SAMPLES / "policy-v1.onnx")
+    _, run = opened(jaxrl.load(samples.SAMPLES / "0.1.0" / "logged_dqn").policy(), tmp_path)
+    given = {
+        "age": np.float32([25, 45, 75, np.nan]),
+        "city": np.array(["Oslo", "Rome"] * 2, object),
+    }
+    names = [output.name for output in old.get_outputs()]
+    assert names == ["action", "probabilities", "action_label"]
+    np.testing.assert_equal([run(given)[name] for name in names], old.run(None, given))
 
 
 PLAY = """
