@@ -151,7 +151,8 @@ class OnDisk:
         self.returns = np.concatenate(returns) if returns else None
         self._fingerprint = digest.hexdigest()[:16]
         # Any undecided episode is among these too, so that a sampler refuses it before training.
-        self._notable = undecided[:1] + [i for _, i in furthest.values()]
+        notable = dict.fromkeys([*undecided[:1], *(i for _, i in furthest.values())])
+        self._notable = list(notable)[:_PIECES_PER_SHARD]  # A table may be very wide.
 
 
 def _files(path: Any) -> list[pathlib.Path]:
@@ -189,7 +190,7 @@ def _dealt(steps: list[int], count: int) -> list[list[int]]:
 
 def _extremes(data: Episodes) -> Iterator[tuple[Any, float]]:
     """How far up and how far down the returns reach, and each of a table's features."""
-    values = {} if data.reward is None else {None: data.returns}
+    values: dict[str | None, Any] = {} if data.reward is None else {None: data.returns}
     if isinstance(space := data.spec.observation, Features):
         values |= dict(zip(space.names, data.observation.T, strict=True))
     for (name, own), sign in itertools.product(values.items(), (1, -1)):
