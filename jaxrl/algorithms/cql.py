@@ -178,7 +178,9 @@ def critic_loss(
     actions = jnp.concatenate(
         [encode_action(state.spec.action, batch.action)[None], proposals.action]
     )
-    values = jax.vmap(lambda a: _q(state, params, batch.observation, a, dropout_key))(actions)
+    # One pass for all actions, so that a critic with BatchNorm does not normalise each set apart.
+    seen = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(actions), *x.shape)), batch.observation)
+    values = _q(state, params, seen, actions, dropout_key)
     q, proposed = values[0], jnp.maximum(values[1:], proposals.floor)
     gaps = jax.nn.logsumexp(proposed - proposals.log_density, axis=0) - q
     gap = mean_loss(batch, jnp.clip(gaps, min=state.config.least_gap))

@@ -94,13 +94,13 @@ NETWORKS = {
     **{name: {"network": 2} for name in ("dqn", "logged_dqn", "pqn")},
     **{name: {"network": 10} for name in ("qr_dqn", "rainbow")},
     **{name: {"encoder": 4} for name in ("bc", "decision_transformer")},
-    **{name: {"actor": 2, "critic": 1} for name in ("sac", "crossq")},
+    **{name: {"actor": 2, "critic": 1} for name in ("sac", "crossq", "cql")},
     "dilo": {"actor": 1, "value": 1, "baseline": 1},
     "discrete_sac": {"actor": 2, "critic": 2},
     "iql": _THREE,
     "ppo": {"encoder": 4, "actor": 1, "value": 1},
     "recoil": _THREE,
-    "td3": {"actor": 1, "critic": 1},
+    **{name: {"actor": 1, "critic": 1} for name in ("td3", "rebrac")},
     "tqc": {"actor": 2, "critic": 5},
 }
 
