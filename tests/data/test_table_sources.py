@@ -2,6 +2,7 @@
 
 import io
 import json
+import zipfile
 
 import openpyxl
 import pandas as pd
@@ -49,6 +50,62 @@ def test_a_workbook(read, frame, tmp_path):
     book.save(tmp_path / "log.xlsx")
     with pytest.raises(ValueError, match=r"reward is 'lost' at row 1 \(line 5\)"):
         load(tmp_path / "log.xlsx")
+
+
+MERGED = """\
+episode,step,x,y,action,reward,terminated
+a,0,1,1,mail,2,0
+a,1,3,4,mail,0,1
+b,0,5,6,call,1,0
+b,1,5,7,wait,1,1
+"""
+
+
+def test_a_merged_cell_stands_for_all_that_it_covers(read, tmp_path):
+    frame = pd.read_csv(io.StringIO(MERGED)).set_index(["episode", "step"])
+    frame.to_excel(tmp_path / "log.xlsx", startrow=2)  # It merges each episode's ids.
+    book = openpyxl.load_workbook(tmp_path / "log.xlsx")
+    book.active["A1"] = "reward"
+    for area in ("A1:F2", "C4:D4", "E4:E5", "C6:C7", "H20:I30"):
+        book.active.merge_cells(area)
+    book.save(tmp_path / "log.xlsx")
+    assert book.active["A5"].value is None
+    assert_same(load(tmp_path / "log.xlsx"), read(MERGED))
+
+
+def test_so_does_one_of_libreoffice(read, tmp_path):
+    def cell(value, attributes=""):
+        kind = "string" if isinstance(value, str) else f'float" office:value="{value}'
+        opening = f'<table:table-cell office:value-type="{kind}" {attributes}>'
+        return f"{opening}<text:p>{value}</text:p></table:table-cell>"
+
+    down, covered = 'table:number-rows-spanned="2"', "<table:covered-table-cell/>"
+    across, twice = 'table:number-columns-spanned="2"', 'table:number-columns-repeated="2"'
+    rows = [
+        [cell(name, down) for name in MERGED.split()[0].split(",")],
+        [covered] * 7,
+        [cell("a", down), cell(0), cell(1, across), covered, cell("mail", down), cell(2), cell(0)],
+        [covered, cell(1), cell(3), cell(4), covered, cell(0), cell(1)],
+        [cell("b", down), cell(0), cell(5, down), cell(6), cell("call"), cell(1), cell(0)],
+        [covered, cell(1), covered, cell(7), cell("wait"), cell(1), cell(1)],
+    ]
+    margin = f"<table:table-cell {twice}/>"
+    body = '<table:table-row table:number-rows-repeated="3"><table:table-cell/></table:table-row>'
+    body += "".join(f"<table:table-row>{margin}{''.join(row)}</table:table-row>" for row in rows)
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ("office", "table", "text")
+    )
+    with zipfile.ZipFile(tmp_path / "log.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        book.writestr(
+            "content.xml",
+            f"<office:document-content {spaces}><office:body><office:spreadsheet>"
+            f'<table:table table:name="Log">{body}</table:table>'
+            "</office:spreadsheet></office:body></office:document-content>",
+        )
+    assert_same(load(tmp_path / "log.ods"), read(MERGED))
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

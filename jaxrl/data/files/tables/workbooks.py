@@ -5,12 +5,17 @@ import datetime
 import io
 import pathlib
 import zipfile
+from collections.abc import Iterator
 from typing import Any
+from xml.etree import ElementTree
 
 from jaxrl._helpers.extras import need
 from jaxrl.data.files.tables import delimited, table
 from jaxrl.data.files.tables.table import IsKnown, Table
 
+_ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
+# The first and the last (row, column) of a merged cell.
+_Area = tuple[tuple[int, int], tuple[int, int]]
 _XLS = b"\xd0\xcf\x11\xe0"
 
 
@@ -30,19 +35,29 @@ def read(path: pathlib.Path, is_known: IsKnown) -> Table:
     need("python_calamine", "workbooks", "tables")
     import python_calamine
 
+    is_ods = zipfile.is_zipfile(path) and zipfile.Path(path, "mimetype").exists()
     try:
         with path.open("rb") as file:
             book = python_calamine.load_workbook(file)
-        sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+        sheets = {
+            name: book.get_sheet_by_name(name, load_merged_cells=not is_ods)
+            for name in book.sheet_names
+        }
     except python_calamine.CalamineError as error:
         raise ValueError(f"it cannot be read as a workbook: {error}") from None
-    known = {name: _known_names(sheet, is_known) for name, sheet in sheets.items() if sheet.height}
+    known = {
+        name: max(_known_names(sheet, is_known)) for name, sheet in sheets.items() if sheet.height
+    }
     if not known:
         raise table.NoRowsError("it is empty")
     chosen = max(known, key=known.__getitem__)
     table.check_cells(sheets[chosen].total_height, sheets[chosen].total_width)
     text = io.StringIO()
     rows = sheets[chosen].to_python(skip_empty_area=False)
+    header = _known_names(sheets[chosen], is_known).index(known[chosen])
+    for area in _merged_in_ods(path, chosen) if is_ods else sheets[chosen].merged_cell_ranges:
+        if area[0][0] > header:
+            _fill(rows, area)
     csv.writer(text).writerows(map(_text, row) for row in rows)
     found = delimited.read(text.getvalue().encode(), is_known, delimiters=",")
     if others := [name for name in known if name != chosen]:
@@ -54,9 +69,43 @@ def read(path: pathlib.Path, is_known: IsKnown) -> Table:
     return found
 
 
-def _known_names(sheet: Any, is_known: IsKnown) -> int:
-    rows = sheet.to_python(nrows=delimited.PREAMBLE)
-    return max(sum(map(is_known, set(map(str, row)))) for row in rows)
+def _fill(rows: list[list[Any]], area: _Area) -> None:
+    """Gives a merged cell's value to all that it covers: pandas merges an episode's id so."""
+    (top, left), (bottom, right) = area
+    if top >= len(rows) or left >= len(rows[top]):
+        return
+    if isinstance(value := rows[top][left], str) and right > left:  # A note, and not a value.
+        return
+    for row in rows[top : bottom + 1]:
+        row[left : right + 1] = [value] * len(row[left : right + 1])
+
+
+def _merged_in_ods(path: pathlib.Path, sheet: str) -> Iterator[_Area]:
+    """Calamine does not read these."""
+
+    def count(element: Any, what: str) -> int:
+        return int(element.get(f"{_ODS}number-{what}", 1))
+
+    try:
+        content = ElementTree.fromstring(zipfile.Path(path, "content.xml").read_bytes())
+    except ElementTree.ParseError as error:
+        raise ValueError(f"it cannot be read as a workbook: {error}") from None
+    for found in content.iter(f"{_ODS}table"):
+        top = 0
+        for row in found.iter(f"{_ODS}table-row") if found.get(f"{_ODS}name") == sheet else ():
+            left = 0
+            for cell in row:
+                height, width = count(cell, "rows-spanned"), count(cell, "columns-spanned")
+                if height * width > 1:
+                    yield (top, left), (top + height - 1, left + width - 1)
+                left += count(cell, "columns-repeated")
+            top += count(row, "rows-repeated")
+
+
+def _known_names(sheet: Any, is_known: IsKnown) -> list[int]:
+    """How many each of the first rows has."""
+    rows = sheet.to_python(skip_empty_area=False, nrows=delimited.PREAMBLE)
+    return [sum(map(is_known, set(map(str, row)))) for row in rows]
 
 
 def _text(cell: Any) -> str:
