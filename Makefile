@@ -1,13 +1,16 @@
 # Each target sets up the environment that it needs. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 VENV ?= .venv
-# The other Pythons of test-wheel and test-all.
+# The other Pythons of test-newer, test-wheel and test-all.
 NEWER ?= python3.12
 NEWEST ?= python3.13
 # Further flags of `python -m bench`, such as --report FOLDER or --data FOLDER.
 FLAGS ?=
 # The benchmarks use an NVIDIA GPU if there is one. For another accelerator, name JAX's extra.
 ACCELERATOR ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),cuda13)
+
+# The versions to install, so that no other project's release breaks a target. Empty for the latest.
+PINS ?= pins/main.txt
 
 # uv installs several times as fast as pip, which is used where uv is not found.
 UV ?= $(shell command -v uv)
@@ -18,9 +21,13 @@ export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 export UV
 
-PYTEST = $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist worksteal
+INSTALL_NEWER = $(MAKE) PYTHON=$(NEWER) VENV=.venv-newer PINS=pins/newer.txt .venv-newer/.with-test
+# The processes that run tests; 0 for pytest's own.
+WORKERS ?= auto
+PYTEST = $(VENV)/bin/pytest -n $(WORKERS) --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow test-all test-newer test-gymnax test-wheel test-floors
+.PHONY: test-optimized test-latest pins
 .PHONY: lint fuzz docs site notebooks bench bench-accelerator bench-learning
 
 demo: $(VENV)/.with-plot
@@ -28,26 +35,31 @@ demo: $(VENV)/.with-plot
 		--out runs/demo --plot runs/demo/curve.png
 
 test: $(VENV)/.with-dev
-	$(PYTEST) -m "not slow and not thorough"
+	$(PYTEST) -m "not slow and not thorough and not optimized"
 
 test-slow: $(VENV)/.with-dev
-	$(PYTEST) -m "slow and not thorough"
+	$(PYTEST) -m "slow and not thorough and not optimized"
+
+# The tests compile cheaply unless XLA_FLAGS is set. These need the code that users get.
+test-optimized: $(VENV)/.with-dev
+	XLA_FLAGS=--xla_gpu_deterministic_ops=true $(PYTEST) -m optimized \
+		$$(grep -rl --include='test_*.py' mark.optimized tests)
 
 # Ten minutes of damaged files for the readers. FLAGS may give --minutes and --seed.
 fuzz: $(VENV)/.with-dev
 	$(VENV)/bin/python -m tools.fuzz $(FLAGS)
 
-# What a newer Python and its newer JAX could break. Give it a PYTHON and a VENV of its own.
-test-newer: $(VENV)/.with-test
-	$(PYTEST) -m "not slow" tests/loops tests/test_settings.py
-	$(PYTEST) tests/test_promises.py \
-		$(foreach name,dqn bc,"tests/algorithms/test_contract.py::test_the_contract[$(name)]") \
-		tests/experiment/test_processes.py::test_four_devices_agree_with_one_which_resumes_their_run
+# What a newer Python and its newer JAX could break.
+test-newer: VENV = .venv-newer
+test-newer:
+	$(INSTALL_NEWER)
+	$(PYTEST) -m "not slow and not optimized" tests/test_promises.py tests/test_settings.py \
+		tests/loops/test_rounds.py tests/experiment/test_quick_start.py tests/algorithms/test_contract.py
 
 # All that CI runs, and all that it leaves out. Tests that need PyTorch skip where it is absent.
-test-all: $(VENV)/.with-dev $(VENV)/.with-playground test-gymnax test-floors
+test-all: $(VENV)/.with-dev $(VENV)/.with-playground test-optimized test-gymnax test-floors
 	$(PYTEST) --full-budgets
-	$(MAKE) PYTHON=$(NEWER) VENV=.venv-newer .venv-newer/.with-test
+	$(INSTALL_NEWER)
 	.venv-newer/bin/pytest -n auto --maxprocesses 4 --dist worksteal -k "not test_examples_run and not test_a_notebook_runs"
 	$(PYTHON) -m tools.installation --train-all $(PYTHON) $(NEWER) $(NEWEST)
 
@@ -58,10 +70,24 @@ test-wheel:
 # gymnax and JaxMARL hold gymnasium and JAX back, so they get an environment of their own.
 test-gymnax: VENV = .venv-gymnax
 test-gymnax:
-	$(MAKE) VENV=$(VENV) $(VENV)/.with-jaxmarl $(VENV)/.with-test
+	$(MAKE) VENV=$(VENV) PINS=pins/gymnax.txt $(VENV)/.with-jaxmarl $(VENV)/.with-test
 	$(VENV)/bin/python -c "import gymnax, jaxmarl"
 	$(PYTEST) tests/envs/test_gymnax.py tests/envs/test_jaxmarl.py tests/envs/test_hosted.py \
-		tests/test_docs.py -k "not test_docs or envs.md"
+		tests/test_docs.py -k "not test_docs or gymnax or jaxmarl"
+
+# The quick tests with the latest version of every dependency. If they pass, run `make pins`.
+test-latest:
+	rm -rf .venv-latest
+	$(MAKE) VENV=.venv-latest PINS= test
+
+# Moves the pins to the latest versions. It needs uv.
+pins:
+	$(call pin,main,3.11,--extra dev)
+	$(call pin,newer,3.12,--extra test)
+	$(call pin,gymnax,3.11,--extra test --extra jaxmarl)
+
+pin = $(UV) pip compile --quiet --no-header --no-annotate --python-version $(2) $(3) pyproject.toml \
+	> pins/$(1).new && sed 's/+.*//' pins/$(1).new > pins/$(1).txt && rm pins/$(1).new
 
 # Every dependency at the lowest version that pyproject.toml allows.
 test-floors:
@@ -87,8 +113,8 @@ notebooks: $(VENV)/.with-dev
 	$(VENV)/bin/python -m tools.notebooks
 
 bench: $(VENV)/.with-bench .venv-peers/.ready
-	$(MAKE) VENV=.venv-gymnax .venv-gymnax/.with-gymnax
-	$(MAKE) PYTHON=$(NEWER) VENV=.venv-newer .venv-newer/.with-test
+	$(MAKE) VENV=.venv-gymnax PINS=pins/gymnax.txt .venv-gymnax/.with-gymnax
+	$(INSTALL_NEWER)
 	$(foreach venv,$(VENV) .venv-peers .venv-gymnax .venv-newer,$(call accelerate,$(venv)))
 	$(VENV)/bin/python -m bench speed $(FLAGS)
 
@@ -102,9 +128,10 @@ bench-learning: $(VENV)/.with-bench
 # Adds the accelerator's plugin to an environment, for the JAX that it has.
 accelerate = $(if $(ACCELERATOR),$(1)/bin/pip install --quiet "jax[$(ACCELERATOR)]" || exit;)
 
-$(VENV)/.with-%: pyproject.toml
+$(VENV)/.with-%: pyproject.toml $(PINS)
 	test -x $(VENV)/bin/pip || $(if $(UV),$(UV) venv --quiet --seed --python $(PYTHON),$(PYTHON) -m venv) $(VENV)
-	$(if $(UV),$(UV) pip install --python $(VENV)/bin/python,$(VENV)/bin/pip install) --quiet --editable ".[$*]"
+	$(if $(UV),$(UV) pip install --python $(VENV)/bin/python,$(VENV)/bin/pip install) --quiet \
+		$(if $(PINS),--constraint $(PINS)) --editable ".[$*]"
 	touch $@
 
 .venv-peers/.ready: bench/speed/peers.txt
