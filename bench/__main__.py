@@ -19,13 +19,18 @@ class Section(NamedTuple):
 
 
 _SB3 = "peers:stable-baselines3 peers:torch"
+_RACERS = f"{_SB3} peers:sb3-contrib peers:sbx-rl peers:rejax gymnasium"
 SUITES = {
     "speed": {
-        "race": Section("race", f"{_SB3} peers:sb3-contrib peers:sbx-rl peers:rejax gymnasium"),
+        "race": Section(
+            "race --envs CartPole-v1 Acrobot-v1 Pendulum-v1 --figure docs/figures/race.png",
+            f"{_RACERS} newer:jax",
+        ),
+        "long-race": Section("race --envs LunarLander-v3 HalfCheetah-v5", _RACERS),
         "dqn": Section("speed.dqn --parts peers", f"{_SB3} peers:sbx-rl peers:rejax"),
         "buffer": Section("speed.dqn --parts capacity"),
         "train": Section("speed.dqn --parts train compile"),
-        "start": Section("speed.start", _SB3),
+        "start": Section("speed.start", "pgx"),
         "host": Section("speed.dqn --parts host", f"{_SB3} peers:sbx-rl gymnasium"),
         "sac": Section("speed.sac", f"{_SB3} peers:sbx-rl peers:rejax gymnasium"),
         "ppo": Section("speed.baselines --parts ppo", f"{_SB3} peers:rejax"),

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxrl._helpers.garbage import collecting_rarely
 from jaxrl._version import __version__
 
 if TYPE_CHECKING:
@@ -92,6 +93,7 @@ _HOMES = {
 }
 
 
+@collecting_rarely()
 def _find(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'jaxrl' has no attribute {name!r}")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._helpers.checks import check_choice, is_key
-from jaxrl._helpers.programs import Program
+from jaxrl._helpers.programs import LoweredProgram
 from jaxrl._helpers.trees import padded, take
 from jaxrl.data import Episodes
 from jaxrl.data.buffers.timing import when_ready
@@ -227,17 +227,17 @@ def _scanned(case: _Case) -> None:
     loop = case.loop()
     carry = case.carry(loop)
     if case.data is not None:
-        program = Program(offline.learn, loop._feed, carry)
+        program = LoweredProgram(offline.learn, loop._feed, carry)
     else:
         is_certain = updating.rhythm(loop, carry).is_certain
         assert is_certain, "its buffer has no `when_ready`, so the loop must ask it at each round"
-        program = Program(rounds.steady_round, loop, carry)
+        program = LoweredProgram(rounds.steady_round, loop, carry)
     stops = program.stops()
     assert not stops, f"its program for CUDA has {', '.join(stops)}"
 
 
 def _policy(case: _Case) -> None:
-    """The policy must act in the spec, report its own log-probability, and export."""
+    """The policy must act in the spec, and report its own log-probability."""
     state, spec, key = case.state(), case.env.spec, jax.random.key(0)
     policy, shown = case.algorithm.policy(state, explore=True), calling.reset(case.env, key)[1]
     keys = jax.random.split(key, 64)
@@ -260,10 +260,13 @@ def _policy(case: _Case) -> None:
         if spec.masked:
             legal = np.asarray(shown.mask) | ~spec.action._taken(actions)
             assert legal.all(), "it takes an action that the mask rules out"
-    rows, exported = (
-        jax.device_get(rollout(case.env, greedy, length=2, key=key, num_envs=3)),
-        export(greedy, env=spec),
-    )
+
+
+def _export(case: _Case) -> None:
+    """The greedy policy must export, and then act as it did."""
+    greedy, spec = case.algorithm.policy(case.state(), explore=False), case.env.spec
+    rows = jax.device_get(rollout(case.env, greedy, length=2, num_envs=3))
+    exported = export(greedy, env=spec)
     others = {}
     if jax.tree.leaves(greedy.initial_memory()):
         memory = np.zeros((3, exported.out_avals[-1].shape[1]), np.uint32)
@@ -317,7 +320,7 @@ _CHECKS: dict[str, Callable[[_Case], None]] = {
     check.__name__[1:]: check
     for check in (
         *(_init, _update, _compiles_once, _sweep, _keys, _accelerators, _policy, _resume),
-        *(_buffer, _scanned),
+        *(_buffer, _scanned, _export),
     )
 }
 CHECKS = tuple(_CHECKS)

@@ -1,6 +1,8 @@
 """Small things that many tests share."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import chex
 import jax
@@ -8,6 +10,7 @@ import numpy as np
 import optax
 
 import jaxrl
+from jaxrl._helpers.compiling import Builds
 from jaxrl.algorithms import (
     bc,
     cql,
@@ -142,6 +145,21 @@ def train(**options):
     """A tiny run of DQN."""
     defaults = {"env": "CartPole-v1", "config": TINY, "steps": 200, "eval_every": 100}
     return jaxrl.train(dqn, **defaults | {"progress": False} | options)
+
+
+@contextlib.contextmanager
+def watching(program, watch):
+    """Within it, `watch(jitted, *arguments)` comes before each of a run's calls of a Program."""
+    call = Builds.__call__
+
+    def watched(builds, position, *arguments):
+        if builds._program is program:
+            builds.start(position, *arguments)
+            watch(builds.at(position), *arguments)
+        return call(builds, position, *arguments)
+
+    with mock.patch.object(Builds, "__call__", watched):
+        yield
 
 
 def timeless(history):

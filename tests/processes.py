@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import jax
 import numpy as np
@@ -20,14 +21,25 @@ from flax import linen as nn
 import jaxrl
 from jaxrl._helpers import compiling
 from jaxrl.algorithms import decision_transformer, dqn
-from jaxrl.experiment.engine import compiled, saving
+from jaxrl.experiment.engine import compiled, quick_start, saving
+from tests import probes
 from tests.datasets import random_episodes
-from tests.helpers import TINY, TINY_DT, assert_close, assert_identical, member, timeless, train
+from tests.helpers import (
+    TINY,
+    TINY_DT,
+    assert_close,
+    assert_identical,
+    member,
+    timeless,
+    train,
+    watching,
+)
 
 ROOT = pathlib.Path(__file__).parents[1]
 # With a rate of 1, an SGD step is the raw gradient. Adam would hide a wrong factor.
 RAW = TINY.replace(optimizer=optax.sgd, learning_rate=1, batch_size=8, replay="prioritized")
 LONG = {"seeds": 2, "steps": 1500, "eval_every": 50, "keep_best": "evaluation/return_mean"}
+SWITCH = 410
 
 
 def start(name, *arguments, devices=1):
@@ -46,40 +58,47 @@ def finish(process, status=0):
     return printed
 
 
-def long_run(out, checkpoint_every):
-    """Prints each iteration's steps. With no `checkpoint_every` it then waits for a line."""
+def counting(**options):
+    """A long run of an algorithm that only counts."""
+    return jaxrl.train(probes.spy, env="CartPole-v1", progress=False, **LONG | options)
 
-    def tell(run):
-        print(run.steps, flush=True)
-        if not every:
-            sys.stdin.readline()
 
-    every = int(checkpoint_every) or None
-    train(**LONG, out=out, checkpoint_every=every, callbacks=[tell])
+def learning(**options):
+    """A long run of DQN, which leaves cheap code at `SWITCH`."""
+    with mock.patch.object(quick_start, "turns_online", return_value=SWITCH):
+        return train(**LONG | options)
+
+
+def waiting_run(out):
+    """Prints each iteration's steps, and then waits for a line."""
+    counting(out=out, callbacks=[lambda run: print(run.steps, flush=True) or sys.stdin.readline()])
+
+
+def saving_run(out):
+    """Prints each iteration's steps."""
+    learning(out=out, checkpoint_every=30, callbacks=[lambda run: print(run.steps, flush=True)])
 
 
 def at_a_prompt():
     """Ctrl-C arrives while the compiled loop runs, and again in the save. There is no `out`."""
-    sys.ps1, advance, save = ">>> ", compiled.advance, saving.Saver.save
+    sys.ps1, save = ">>> ", saving.Saver.save
 
     def hurried(*arguments):
         saving.Saver.save = save
         os.kill(os.getpid(), signal.SIGINT)
         return save(*arguments)
 
-    def interrupted(loop, carry, length, *others):
+    def interrupt(jitted, loop, carry, length, *others):
         if length:
-            compiled.advance = advance
             os.kill(os.getpid(), signal.SIGINT)
-        return advance(loop, carry, length, *others)
 
-    interrupted.lower = advance.lower
-    compiled.advance, saving.Saver.save = interrupted, hurried
-    run = train(**LONG)
+    saving.Saver.save = hurried
+    with watching(compiled.advance, interrupt):
+        run = counting()
     assert run.interrupted and 0 < run.steps < 50  # noqa: PT018
     jaxrl.Actor(run.policy())(np.zeros(4))
     assert not run.resume().interrupted
-    _assert_same(run, train(**LONG))
+    _assert_same(run, counting())
 
 
 def full_disk(out):
@@ -152,16 +171,15 @@ class _Wide(nn.Module):
 
 
 def four_devices(out):
-    one, held, advance = jax.devices()[:1], [], compiled.advance
+    one, held = jax.devices()[:1], []
 
-    def spied(*arguments):
-        held.append((arguments[-1], advance.lower(*arguments).compile().as_text()))
-        compiled.advance = advance
-        return advance(*arguments)
+    def note(jitted, *arguments):
+        if not held:
+            held.append((arguments[-1], jitted.lower(*arguments).compile().as_text()))
 
     def layout_of(**options):
-        compiled.advance, spied.lower = spied, advance.lower
-        run, (mesh, program) = train(**options), held.pop()
+        with watching(compiled.advance, note):
+            run, (mesh, program) = train(**options), held.pop()
         return run, tuple(mesh.shape.values()), "all-reduce" in program
 
     run, *layout = layout_of(seeds=7, steps=100, out=out)

@@ -9,7 +9,7 @@ import pytest
 from bench.accelerator.__main__ import PARITY, run
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_parity_runs_without_pytest_and_notices_a_fault():
     pytest.importorskip("torch")
     arguments, deadline = ["bench.accelerator.parts", "parity", "dqn", "--small"], time.monotonic()

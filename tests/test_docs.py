@@ -1,7 +1,6 @@
 """Every example in the README and the manual runs, and every link between them leads somewhere."""
 
 import dataclasses
-import importlib.util
 import pathlib
 import re
 import shlex
@@ -12,12 +11,14 @@ import jax
 import matplotlib.pyplot as plt
 import pytest
 
+import jaxrl
 from bench.__main__ import SUITES
 from bench.harness.page import REPORT, with_summary
 from bench.harness.report import markdown
 from jaxrl import cli
-from jaxrl.algorithms import BUILT_IN
+from jaxrl.algorithms import BUILT_IN, tuned
 from jaxrl.experiment import training
+from jaxrl.experiment.engine import setups
 from jaxrl.experiment.engine.launching import launch
 from tools import api_reference, settings_tables, site
 
@@ -31,12 +32,47 @@ LINKING = [*PAGES.values(), *sorted(ROOT.glob("notebooks/*.ipynb"))]
 ASSERTING_PROGRESS = {"bc", "changing", "imitation", "ope", "recoil", "resuming", "writing"}
 
 
+# The one shape that the other pages' runs are cut down to, as far as their configs have these.
+SMALL = {"hidden": (8,), "critic_hidden": (8,), "encoder_width": 8, "width": 8, "layers": 1}
+SMALL |= {"heads": 1, "batch_size": 8, "buffer_size": 2000}
+SMALL |= {"rollout_steps": 16, "sequence_steps": None, "epochs": 1, "minibatches": 2}
+# What an example may need that not every environment of the tests has, by the text that shows it.
+EXTRAS = {"gymnax": "gymnax", "jaxmarl": "jaxmarl", "playground/": "mujoco_playground"}
+
+
 def briefly(call, *others):
-    """Trains until just past the tuned warm-ups, or for a few updates or one episode."""
-    limits = {"steps": 1100 if call.data is None else 20, "episodes": 1, "eval_episodes": 1}
+    """Trains for a few updates, or one episode."""
+    call = call if call.episodes or call.epochs else call.replace(steps=call.steps or 40)
+    limits = {"steps": 40, "episodes": 1, "eval_episodes": 1, "eval_max_steps": 20, "warmup": 8}
     capped = {name: min(own, most) for name, most in limits.items() if (own := getattr(call, name))}
-    every = call.eval_every or (None if call.epochs else limits["steps"] // 2)
+    every = call.eval_every or (None if call.epochs else 20)
     return launch(call.replace(**capped, eval_every=every), *others)
+
+
+def small(config):
+    return config.replace(**{name: size for name, size in SMALL.items() if hasattr(config, name)})
+
+
+def small_preset(algorithm, env):
+    if preset := tuned(algorithm, env):
+        loop = {name: min(own, 8 if name == "warmup" else 2) for name, own in preset.loop.items()}
+        return dataclasses.replace(preset, loop=loop)
+    return None
+
+
+@pytest.fixture
+def cut_down(monkeypatch):
+    def members(call, config):
+        config, found = choose_members(call, config)
+        return small(config), found
+
+    def cut():
+        monkeypatch.setattr(training, "launch", briefly)
+        monkeypatch.setattr(setups, "_members", members)
+        monkeypatch.setattr(setups, "tuned", small_preset)
+
+    choose_members = setups._members
+    return cut
 
 
 def text(page):
@@ -51,32 +87,53 @@ def examples(page):
     return [code or shlex.split(command) for code, command in found]
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings(
-    "default:::tests.test_docs"
-)  # A page's warnings come through `briefly`.
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
-def test_examples_run(page, tmp_path, monkeypatch, pytestconfig):
-    if PAGES[page].stem not in ASSERTING_PROGRESS and not pytestconfig.getoption("--full-budgets"):
-        monkeypatch.setattr(training, "launch", briefly)
-    monkeypatch.chdir(tmp_path)
-    module = types.ModuleType("example")
-    monkeypatch.setitem(sys.modules, "example", module)
-    for example in examples(page):
-        if "--help" in example:
-            with pytest.raises(SystemExit, match=r"^0$"):
-                cli.main(example)
-        elif isinstance(example, list) and "playground/" in str(example):
-            if importlib.util.find_spec("mujoco_playground"):  # `make test-all` installs it.
-                with jax.numpy_rank_promotion("allow"):  # MJX relies on it.
-                    cli.main(example)
-        elif isinstance(example, list):
+def extra_of(example):
+    return next((module for sign, module in EXTRAS.items() if sign in str(example)), None)
+
+
+# Each page, and then again for each extra that some of its examples need.
+CASES = [
+    pytest.param(page, extra, id=f"{page}, {extra}" if extra else page)
+    for page in PAGES
+    for extra in dict.fromkeys(map(extra_of, examples(page)))
+]
+
+
+def run_example(example, page, names):
+    if "--help" in example:
+        with pytest.raises(SystemExit, match=r"^0$"):
             cli.main(example)
-        elif all(
-            map(importlib.util.find_spec, re.findall(r"import (torch|gymnax|jaxmarl)", example))
-        ):
-            exec(compile(example, page, "exec"), vars(module))
+    elif isinstance(example, list):
+        cli.main(example)
+    else:
+        exec(compile(example, page, "exec"), names)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("default:::tests.test_docs")  # They come through `briefly`.
+@pytest.mark.parametrize(("page", "extra"), CASES)
+def test_examples_run(page, extra, tmp_path, monkeypatch, pytestconfig, cut_down):
+    """A case passes only if all its examples have run. Without their extra, it is skipped."""
+    own = [example for example in examples(page) if extra_of(example) == extra]
+    for needed in filter(None, [extra, "torch" * ("import torch" in str(own))]):
+        pytest.importorskip(needed)
+    if PAGES[page].stem not in ASSERTING_PROGRESS and not pytestconfig.getoption("--full-budgets"):
+        cut_down()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    vars(module).update({"jaxrl": jaxrl} if extra else {})  # The page's first example imports it.
+    with jax.numpy_rank_promotion("allow" if extra else "raise"):  # Those libraries rely on it.
+        for example in own:
+            run_example(example, page, vars(module))
     plt.close("all")
+
+
+@pytest.mark.parametrize(
+    ("example", "error"), [("import no_such_package", ImportError), ("np.zeros(1)", NameError)]
+)
+def test_an_example_whose_imports_are_missing_fails(example, error):
+    with pytest.raises(error):
+        run_example(example, "a page", {})
 
 
 def test_a_whole_algorithm_takes_under_100_lines():

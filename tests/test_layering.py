@@ -77,6 +77,7 @@ def test_the_folder_of_algorithms_lists_algorithms():
     assert files == {*BUILT_IN, "__init__"}
 
 
+@pytest.mark.slow
 def test_importing_touches_no_device_and_no_optional_package():
     program = (
         "import sys, jax\nfrom jaxrl import *\n"

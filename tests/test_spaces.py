@@ -87,6 +87,7 @@ def test_a_network_sees_each_integer_one_hot():
     assert seen.tolist() == [[0, 0, 1, 1, 0, 0, 1, 0, 0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_masked", [False, True])
 def test_likelihood_entropy_and_cloning_are_pytorchs(is_masked):
     torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
@@ -207,6 +208,7 @@ def test_the_saved_sample_of_actions_with_parts():
     assert data.action.tolist() == [[3, 2, -1, 8, 0.5, -1]]
 
 
+@pytest.mark.slow
 def test_dqn_chooses_the_best_legal_combination():
     spec = Spec(Box(-1, 1, (1,)), Hybrid((Discrete(3, start=1), DIALS)), masked=True)
     state, seen = dqn.init(jax.random.key(0), spec, TINY), np.float32([0.5])
@@ -261,7 +263,7 @@ def test_a_hybrid_action_from_training_to_export(tmp_path, capsys):
 def test_ppo_keeps_the_contract_in_a_functional_env_with_parts():
     env = jaxrl.envs.TimeLimit(Steering(), 5)
     jaxrl.envs.check_env(env)
-    check_algorithm(ppo, env=env, config=TINY_PPO, checks=["policy"])
+    check_algorithm(ppo, env=env, config=TINY_PPO, checks=["policy", "export"])
     state = ppo.init(jax.random.key(0), env.spec, TINY_PPO.replace(epochs=1, minibatches=1))
     rows = jaxrl.loops.rollout(env, ppo.policy(state, explore=True), length=4, num_envs=3)
     assert (rows.action[..., 0] - 1 != rows.observation[..., 0]).all()

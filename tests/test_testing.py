@@ -25,6 +25,11 @@ class Boastful(Spy.Constant):
         return types.SimpleNamespace(log_prob=lambda action: -1.0)
 
 
+class Hosted(Spy.Constant):
+    def act(self, memory, key, timestep):
+        return memory, jax.pure_callback(np.abs, jax.typeof(self.action), self.action), 0.0
+
+
 def after(change):
     """An update that does the spy's, and then changes the state."""
     return {"update": lambda state, batch: (change(spy.update(state, batch)[0]), {})}
@@ -74,6 +79,7 @@ FAULTS = [
     ("accelerators", after(on_host)),
     ("policy", {"policy": lambda state, explore: Boastful(0 * state.action)}),
     ("policy", {"policy": spy.policy}),  # It explores with the action 99.
+    ("export", {"policy": lambda state, explore: Hosted(0 * state.action)}),
     ("resume", after(lambda s: s.replace(action=jax.pure_callback(tick, jax.typeof(s.action), 1)))),
     ("buffer", {"buffer": lambda config, spec: Hasty(10, 7)}),
     ("scanned", after(lambda s: jax.lax.cond(s.updates > 3, lambda: twice(s), lambda: s))),

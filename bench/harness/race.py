@@ -20,6 +20,8 @@ from typing import Any
 from bench.harness import machine
 
 Workload = tuple[Callable[[], Any], int]
+# For a call of `train` whose steps are timed once it is compiled.
+COMPILED = {"quick_start": False, "progress": False}
 
 
 @dataclasses.dataclass
@@ -89,7 +91,7 @@ def whole_train(algorithm: Any, config: Any, id: str, steps: int, idle: int) -> 
 
     import jaxrl
 
-    settings = {"config": config, "steps": idle + steps, "eval_episodes": 0, "progress": False}
+    settings = {"config": config, "steps": idle + steps, "eval_episodes": 0, **COMPILED}
     return lambda: jaxrl.train(algorithm, env=lambda: gymnasium.make(id), **settings), steps
 
 

@@ -8,7 +8,7 @@ import tyro
 
 from bench.harness import machine, report
 from bench.race import timing
-from bench.race.courses import COURSES, ENTRIES
+from bench.race.courses import COURSES, ENTRIES, NEWER, WARM
 from bench.race.timing import Final
 
 
@@ -36,7 +36,7 @@ def plot(finals: dict[tuple[str, str], Final], path: pathlib.Path) -> None:
     canvas = plt.figure(figsize=(13, 3.2 * -(-len(envs) // 3)), layout="constrained")
     for place, env in enumerate(envs, 1):
         axes = canvas.add_subplot(-(-len(envs) // 3), 3, place)
-        for color, library in enumerate(ENTRIES):
+        for color, library in enumerate(name for name in ENTRIES if name not in (NEWER, WARM)):
             own = finals.get((env, library), Final("", []))
             for seed, result in enumerate(own.results):
                 seconds, _, scores = np.reshape(result.curve, (-1, 3)).T
@@ -53,7 +53,7 @@ def main(
     envs: tuple[str, ...] = tuple(COURSES),
     libraries: tuple[str, ...] = tuple(ENTRIES),
     cores: int = machine.CORES,
-    figure: pathlib.Path = pathlib.Path("docs/figures/race.png"),
+    figure: pathlib.Path | None = None,
 ) -> None:
     """Results are kept in build/race, so a stopped race goes on. Delete it to measure afresh.
 
@@ -61,12 +61,13 @@ def main(
         envs: The envs to race in.
         libraries: Those that take part.
         cores: How many runs go at once. Each has one core.
-        figure: Where the plot of return against seconds goes.
+        figure: Where the plot of return against seconds goes, if anywhere.
     """
     jobs = [(env, library) for env in envs for library in libraries if env in ENTRIES[library]]
     finals = timing.finals(jobs, cores)
     print_table(finals)
-    plot(finals, figure)
+    if figure:
+        plot(finals, figure)
 
 
 if __name__ == "__main__":

@@ -99,4 +99,6 @@ PROGRAMS = {
 
 if __name__ == "__main__":
     library, name, env, seed = sys.argv[1:]
-    PROGRAMS[library](name, env, int(seed), COURSES[env].every[name not in ON_POLICY])
+    PROGRAMS[library.partition(",")[0]](
+        name, env, int(seed), COURSES[env].every[name not in ON_POLICY]
+    )

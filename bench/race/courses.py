@@ -120,7 +120,7 @@ REJAX: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 JAXRL = {
-    "CartPole-v1": ("dqn", "pqn", "ppo"),
+    "CartPole-v1": ("ppo",),
     "Acrobot-v1": ("dqn", "qr_dqn", "pqn", "ppo"),
     "Pendulum-v1": ("td3", "sac", "crossq"),
     "LunarLander-v3": ("ppo", "rainbow"),
@@ -130,4 +130,9 @@ JAXRL = {
 SBX = {env: [name for name in own if name != "qrdqn"] for env, own in ZOO.items()}
 
 # By library and env, the algorithms that enter.
-ENTRIES: dict[str, Any] = {"jaxrl": JAXRL, "Stable-Baselines3": ZOO, "sbx": SBX, "rejax": REJAX}
+NEWER, WARM = "jaxrl, on the newest JAX", "jaxrl, with a warm cache"
+ENTRIES: dict[str, Any] = {
+    "jaxrl": JAXRL,
+    **{variant: {"CartPole-v1": JAXRL["CartPole-v1"]} for variant in (NEWER, WARM)},
+    **{"Stable-Baselines3": ZOO, "sbx": SBX, "rejax": REJAX},
+}

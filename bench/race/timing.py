@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.harness import machine, workers
-from bench.race.courses import COURSES, ENTRIES
+from bench.race.courses import COURSES, ENTRIES, NEWER, WARM
 
 RESULTS = pathlib.Path("build/race")
 HEAT_SEED = 100
@@ -80,30 +80,40 @@ def _file(library: str, name: str, env: str, seed: int) -> pathlib.Path:
 
 
 def timed(library: str, name: str, env: str, seed: int, limit: float = math.inf) -> Result:
-    """Runs a contestant with an empty compile cache, unless its result is already in the folder."""
+    """Runs a contestant, unless its result is already in the folder.
+
+    Its compile cache is empty, or for `WARM` filled by another seed.
+    """
     course, file = COURSES[env], _file(library, name, env, seed)
     if not file.exists():
-        python = machine.PYTHONS["" if library == "jaxrl" else "peers"]
-        command = [python, "-m", "bench.race.contestants", library, name, env, str(seed)]
-        curve = _watched(command, course.score, min(limit, course.limit))
+        python = machine.PYTHONS[{"jaxrl": "", WARM: "", NEWER: "newer"}.get(library, "peers")]
+        command = [python, "-m", "bench.race.contestants", library, name, env]
+        with tempfile.TemporaryDirectory() as cache:
+            variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+            if library == WARM:
+                variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+                _watched([*command, str(HEAT_SEED)], variables, course.score, course.limit)
+            curve = _watched(
+                [*command, str(seed)], variables, course.score, min(limit, course.limit)
+            )
         RESULTS.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(curve))
     curve = json.loads(file.read_text())
     return Result(next((at for at, _, score in curve if score >= course.score), math.inf), curve)
 
 
-def _watched(command: list[str], goal: float, limit: float) -> list[tuple[float, int, float]]:
+def _watched(
+    command: list[str], variables: dict[str, str], goal: float, limit: float
+) -> list[tuple[float, int, float]]:
     curve, began = [], time.perf_counter()
-    with tempfile.TemporaryDirectory() as cache:
-        variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:
-            (timer := threading.Timer(limit, process.kill)).start()
-            for _, steps, score in (x.split() for x in process.stdout if x.startswith("scored ")):
-                curve.append((time.perf_counter() - began, int(steps), float(score)))
-                if float(score) >= goal:
-                    process.kill()
-                    break
-            timer.cancel()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:
+        (timer := threading.Timer(limit, process.kill)).start()
+        for _, steps, score in (x.split() for x in process.stdout if x.startswith("scored ")):
+            curve.append((time.perf_counter() - began, int(steps), float(score)))
+            if float(score) >= goal:
+                process.kill()
+                break
+        timer.cancel()
     if process.returncode not in (0, -signal.SIGKILL):
         raise RuntimeError(f"{' '.join(command)} failed; its traceback is above")
     return curve

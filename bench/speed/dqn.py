@@ -82,7 +82,12 @@ def through_train(rounds: int, steps: int = 50_000) -> None:
     def train(save: bool) -> float:
         with tempfile.TemporaryDirectory() as out:
             run = jaxrl.train(
-                dqn, env=loop.env, config=config, steps=steps, out=out if save else None
+                dqn,
+                env=loop.env,
+                config=config,
+                steps=steps,
+                out=out if save else None,
+                quick_start=False,
             )
         return sum(row["time/evaluation"] for row in run.history)
 

@@ -1,43 +1,64 @@
-"""The time from a process's start to a solved CartPole, importing and compiling included."""
+"""What beginning on cheap code gains a short run, and costs a longer one, in whole processes."""
 
+import functools
 import os
 import subprocess
-import tempfile
+import sys
 import time
+from typing import Any
 
+import numpy as np
 import tyro
 
-from bench.harness import machine, report
+from bench.harness import report
+
+# The algorithm, and `train`'s arguments. The rest are the tuned settings, or else the defaults.
+RUNS: dict[str, tuple[str, dict[str, Any]]] = {
+    "PPO in CartPole, its whole budget": ("ppo", {"env": "CartPole-v1"}),
+    "PPO in gymnasium's FrozenLake, 10,000 steps": (
+        "ppo",
+        {"env": "FrozenLake-v1", "steps": 10_000},
+    ),
+    "DQN in CartPole, its whole budget": ("dqn", {"env": "CartPole-v1"}),
+    "SAC in Pendulum, 5,000 steps": ("sac", {"env": "Pendulum-v1", "steps": 5000}),
+    "Rainbow in CartPole, 3,000 steps": ("rainbow", {"env": "CartPole-v1", "steps": 3000}),
+    "PPO in CartPole, 64 seeds of 10,000 steps": (
+        "ppo",
+        {"env": "CartPole-v1", "steps": 10_000, "seeds": 64},
+    ),
+    "PPO in MinAtar's Breakout, 20,000 steps": (
+        "ppo",
+        {"env": "pgx/minatar-breakout", "steps": 20_000},
+    ),
+}
 
 
-def seconds(workload: str, seed: int, where: str = "", cache: str | None = None) -> float:
-    command = [machine.PYTHONS[where], "-m", "bench.speed.workloads.start", workload, str(seed)]
-    variables = {"JAX_COMPILATION_CACHE_DIR": cache} if cache else {}
-    variables |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+def seconds(run: str, quick_start: bool, cores: int) -> float:
+    name, options = RUNS[run]
+    options = options | {"quick_start": quick_start, "progress": False}
+    program = f"import jaxrl; jaxrl.train(jaxrl.algorithms.{name}, **{options})"
+    pin = functools.partial(os.sched_setaffinity, 0, sorted(os.sched_getaffinity(0))[:cores])
+    variables = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     began = time.perf_counter()
-    subprocess.run(command, check=True, env=os.environ | variables)
+    subprocess.run([sys.executable, "-c", program], check=True, env=variables, preexec_fn=pin)
     return time.perf_counter() - began
 
 
-def main(seeds: int = 7) -> None:
-    """Prints medians over the seeds, with the quartiles. Run nothing else meanwhile.
+def main(rounds: int = 3, cores: int = 1, only: str = "") -> None:
+    """Prints medians over the rounds. It needs Linux. Run nothing else meanwhile.
 
     Args:
-        seeds: How many seeds each contestant trains, in turns.
+        rounds: How often each run is made each way, in turns.
+        cores: How many each run may use.
+        only: A part of the names of the runs to make.
     """
-    cold, warm, theirs = [], [], []
-    with tempfile.TemporaryDirectory() as filled:
-        # Another seed fills the cache, and both bring their libraries' files into memory.
-        seconds("jaxrl_tuned", seeds, cache=filled)
-        seconds("sb3_zoo", seeds, "peers")
-        for seed in range(seeds):
-            with tempfile.TemporaryDirectory() as empty:
-                cold.append(seconds("jaxrl_tuned", seed, cache=empty))
-            theirs.append(seconds("sb3_zoo", seed, "peers"))
-            warm.append(seconds("jaxrl_tuned", seed, cache=filled))
-    for name, ours in {"an empty": cold, "a warm": warm}.items():
-        title = f"process start to solved CartPole, PPO, with {name} compile cache"
-        report.compare(title, {"jaxrl": ours, "Stable-Baselines3": theirs}, in_seconds=True)
+    rows = []
+    for run in (run for run in RUNS if only in run):
+        times = [[seconds(run, is_on, cores) for is_on in (True, False)] for _ in range(rounds)]
+        with_it, without = np.transpose(times)
+        medians = (f"{np.median(own):.1f}" for own in (with_it, without))
+        rows.append([run, *medians, report.spread(with_it / without, 2)])
+    report.table(["run", "seconds", "with `quick_start=False`", "ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -16,18 +16,52 @@ _Tree = TypeVar("_Tree")
 
 
 def repeat(body: Callable[[_Tree], _Tree], times: Any, tree: _Tree, block: int) -> _Tree:
-    """Applies `body` a traced number of times: in scans of `block`, and the rest one by one.
+    """Applies `body` a traced number of times, in scans of `block`.
 
-    Both loops have the very same body, so that a step rounds alike in either.
+    An accelerator takes what is left over one by one. Both its loops have the very same body, so
+    that a step rounds alike in either.
     """
     once = jax.jit(body)
 
-    def scanned(_: Any, tree: _Tree) -> _Tree:
-        return jax.lax.scan(lambda tree, _: (once(tree), None), tree, length=block)[0]
+    def without_branches() -> _Tree:
+        scanned = jax.lax.fori_loop(
+            0, times // block, lambda _, tree: scan_times(once, block, tree), tree
+        )
+        rest: _Tree = jax.lax.fori_loop(0, times % block, lambda _, tree: once(tree), scanned)
+        return rest
 
-    tree = jax.lax.fori_loop(0, times // block, scanned, tree)
-    after: _Tree = jax.lax.fori_loop(0, times % block, lambda _, tree: once(tree), tree)
+    after: _Tree = jax.lax.platform_dependent(
+        cpu=lambda: scan_while(lambda _: True, once, times, tree, block), default=without_branches
+    )
     return after
+
+
+def scan_while(
+    goes_on: Callable[[_Tree], Any],
+    body: Callable[[_Tree], _Tree],
+    times: Any,
+    tree: _Tree,
+    block: int,
+) -> _Tree:
+    """Applies `body` a traced number of times, or until `goes_on` is false, in scans of `block`.
+
+    Each step of a scan is in a branch, so the last scan may stop short, and one copy of `body`
+    serves for all. That suits a CPU.
+    """
+
+    def is_wanted(now: tuple[Any, _Tree]) -> Any:
+        return (now[0] > 0) & goes_on(now[1])
+
+    def step(now: tuple[Any, _Tree]) -> Any:
+        return jax.lax.cond(is_wanted(now), lambda: (now[0] - 1, body(now[1])), lambda: now)
+
+    start = jnp.asarray(times, jnp.int32), tree
+    return jax.lax.while_loop(is_wanted, lambda now: scan_times(step, block, now), start)[1]
+
+
+def scan_times(body: Callable[[_Tree], _Tree], times: int, tree: _Tree) -> _Tree:
+    """Applies `body` a fixed number of times, in one scan."""
+    return jax.lax.scan(lambda tree, _: (body(tree), None), tree, length=times)[0]
 
 
 def fixed_loop(body: Callable[[Any, _Tree], _Tree], times: int, tree: _Tree) -> _Tree:

@@ -1,14 +1,18 @@
-"""Cheap random numbers for the few small draws that every step of a loop makes.
+"""Random numbers and keys from a hash that is cheap to compile and to run.
 
-On a CPU each `jax.random` call is a loop of its own, and three of them cost a twentieth of a small
-DQN step. These functions hash a counter with the key instead, which fuses into the arithmetic
-around it. A key must still not be used twice.
+On a CPU each `jax.random` call is a loop of its own, of about five kernels. These functions hash a
+counter with the key instead, which fuses into the arithmetic around it. The keys that they return
+are of the kind that they were given, so an env or a network may draw anything with them. A key
+must still not be used twice.
 """
 
+import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,34 +20,30 @@ import numpy as np
 SPREAD = np.uint32(0x9E3779B9)
 
 
-def bits(key: jax.Array, shape: tuple[int, ...], part: Any = 0) -> jax.Array:
-    """Uniform uint32 values. Each `part` is another stretch of the key's sequence of 2³²."""
-    words = jax.random.key_data(key)
-    if words.ndim != 1:
-        raise ValueError(f"key must be one key, got an array of shape {words.shape[:-1]}")
-    if isinstance(key, jax.core.Tracer):
-        # Never computed: it tells JAX's key-reuse checker that `key` is spent.
-        jax.random.bits(key)
-    size = math.prod(shape)
-    x = (jnp.arange(1, size + 1, dtype=jnp.uint32) + jnp.uint32(part) * size).reshape(
-        shape
-    ) * SPREAD
-    for word in words:
-        x = scramble(x ^ word)
-    return x
+def split(key: jax.Array, shape: int | tuple[int, ...] = 2) -> jax.Array:
+    """In place of `jax.random.split`."""
+    shape = (shape,) if isinstance(shape, int) else shape
+    return _like(key, _split(_spent(key), shape))
 
 
-def keys(key: jax.Array, step: Any, count: int) -> jax.Array:
-    """The keys of one step, in place of `split(fold_in(key, step), count)`."""
-    words = bits(jax.random.clone(key), (count, *jax.random.key_data(key).shape), step)
-    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+def fold_in(key: jax.Array, number: Any) -> jax.Array:
+    """In place of `jax.random.fold_in`. It does not spend the key."""
+    return _like(key, _fold_in(_words(key), number))
 
 
-def scramble(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser: a one-to-one map of uint32 in which each bit stirs all others."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+def keys(key: jax.Array, step: Any, shape: int | tuple[int, ...]) -> jax.Array:
+    """The keys of one step: `split(fold_in(key, step), shape)`."""
+    return split(fold_in(key, step), shape)
+
+
+def bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Uniform uint32 values."""
+    return _hashed(_spent(key), shape)
+
+
+def integers(key: jax.Array, shape: tuple[int, ...], count: Any) -> jax.Array:
+    """Values from `range(count)`. No two's chances differ by more than 2⁻³²."""
+    return jax.lax.rem(bits(key, shape), jnp.uint32(count)).astype(jnp.int32)
 
 
 def uniform(key: jax.Array, shape: tuple[int, ...], low: Any = 0.0, high: Any = 1.0) -> jax.Array:
@@ -56,3 +56,74 @@ def normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Standard normal float32 values, which are all within ±5.3."""
     inside = ((bits(key, shape) >> 9).astype(jnp.float32) + 0.5) / 2**22 - 1
     return math.sqrt(2) * jax.lax.erf_inv(inside)
+
+
+def hashing(key: jax.Array) -> jax.Array:
+    """A key with which `jax.random` itself uses this hash, for code that is not ours.
+
+    `jax.random.poisson` refuses such a key, with NotImplementedError.
+    """
+    return jax.random.wrap_key_data(_hashed(_spent(key), (2,)), impl=_IMPLEMENTATION)
+
+
+@functools.partial(jax.jit, inline=True)
+def scramble(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: a one-to-one map of uint32 in which each bit stirs all others."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _words(key: jax.Array) -> jax.Array:
+    words = jax.random.key_data(key)
+    if words.ndim != 1:
+        raise ValueError(f"key must be one key, got an array of shape {words.shape[:-1]}")
+    return words
+
+
+def _spent(key: jax.Array) -> jax.Array:
+    words = _words(key)
+    if isinstance(key, jax.core.Tracer) and jax.config.values["jax_debug_key_reuse"]:
+        jax.random.bits(key)  # Never computed: it tells JAX's checker that `key` is spent.
+    return words
+
+
+def _like(key: Any, words: jax.Array) -> jax.Array:
+    is_raw = jnp.issubdtype(key.dtype, jnp.integer)
+    return words if is_raw else jax.random.wrap_key_data(words, dtype=key.dtype)
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _hashed(words: Iterable[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """The numbers from 1 on, with each word stirred into them in turn."""
+    x = (jax.lax.iota(np.uint32, math.prod(shape)).reshape(shape) + np.uint32(1)) * SPREAD
+    for word in words:
+        x = scramble(x ^ word)
+    return x
+
+
+def _split(words: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return _hashed(words, (*shape, len(words)))
+
+
+@jax.jit
+def _fold_in(words: jax.Array, number: Any) -> jax.Array:
+    """The number goes in between the words, so two rounds stir it, and it cancels none of them."""
+    return _hashed([words[0], jnp.uint32(number), *words[1:]], words.shape)
+
+
+def _bits_of_width(words: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    if width <= 32:
+        return _hashed(words, tuple(shape)).astype(f"uint{width}")
+    return jax.lax.bitcast_convert_type(_hashed(words, (*shape, 2)), np.uint64)
+
+
+_IMPLEMENTATION: Any = jax.extend.random.define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: jnp.stack([0, seed]).astype(jnp.uint32),
+    split=_split,
+    random_bits=_bits_of_width,
+    fold_in=_fold_in,
+    name="jaxrl_hash",
+    tag="hash",
+)

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 
 
-class Program:
-    """A function of some arguments, lowered for CUDA to StableHLO."""
+class LoweredProgram:
+    """A function of some arguments, lowered to StableHLO: by default for CUDA."""
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        lowered = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
+    def __init__(self, function: Callable[..., Any], *args: Any, platform: str = "cuda") -> None:
+        lowered = jax.jit(function).trace(*args).lower(lowering_platforms=(platform,))
         self._module: Any = lowered.compiler_ir("stablehlo")
         self._functions = {op.sym_name.value: op.operation for op in self._module.body}
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._helpers.checks import is_key
+
 
 def take(tree: Any, index: Any) -> Any:
     """Indexes the leading axis of every leaf."""
@@ -43,3 +45,14 @@ def in_pieces(function: Callable[[Any], Any], rows: Any, size: int = 4096) -> An
     places = (np.minimum(np.arange(size) + start, count - 1) for start in range(0, count, size))
     pieces = [jax.device_get(function(take(rows, index))) for index in places]
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
+
+
+def through_words(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Has a function of arrays move keys too."""
+
+    def apply(leaf: Any) -> Any:
+        if not (hasattr(leaf, "dtype") and is_key(leaf)):
+            return function(leaf)
+        return jax.random.wrap_key_data(function(jax.random.key_data(leaf)), dtype=leaf.dtype)
+
+    return apply

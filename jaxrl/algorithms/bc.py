@@ -95,7 +95,7 @@ class State(struct.PyTreeNode):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`."""
     check_clonable("bc", spec, takes_parts=True)
-    encoder_key, network_key, key = jax.random.split(key, 3)
+    encoder_key, network_key, key = draws.split(key, 3)
     state = State(
         config=config,
         params=None,
@@ -173,7 +173,7 @@ def update(state: State, batch: Window) -> tuple[State, Metrics]:
     Metrics: `loss`; `action_error`, the mean squared error or the share of wrong actions;
     `grad_norm`, before any clipping; and `learning_rate`. All are from before the step.
     """
-    dropout_key = jax.random.fold_in(state.key, state.updates)
+    dropout_key = draws.fold_in(state.key, state.updates)
     grads, metrics = jax.grad(loss, has_aux=True)(state.params, state, batch, dropout_key)
     state, of_step = supervised.step(state, grads)
     return state, metrics | of_step

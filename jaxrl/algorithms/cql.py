@@ -27,6 +27,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import common, networks, off_policy, optimizing, rewards, soft
 from jaxrl.algorithms.parts.actions import encode_action, float_actions
 from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
@@ -132,7 +133,7 @@ class Proposals(NamedTuple):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
     float_actions("cql", spec)
-    key, actor_key, value_key, *critic_keys = jax.random.split(key, 5)
+    key, actor_key, value_key, *critic_keys = draws.split(key, 5)
     params = {"actor": _actor(config, spec, None).init(actor_key)}
     for name, critic_key in zip(_CRITICS, critic_keys, strict=True):
         params[name] = networks.critic(config, spec, None).init(critic_key)
@@ -214,7 +215,7 @@ def update(
     """
     config, rate = state.config, state.config.learning_rate
     batch = check_transitions(state.spec, batch, needs=("action", "reward"))
-    key, noise_key, actor_key, *critic_keys = jax.random.split(state.key, 5)
+    key, noise_key, actor_key, *critic_keys = draws.split(state.key, 5)
     noise = checked_noise(noise, noise_key, (2 + 3 * config.samples, *batch.action.shape))
 
     next_noise = noise[-config.samples :] if config.best_next_action else noise[:1]

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import optax
 from flax import linen as nn
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import common, off_policy, optimizing, soft
 from jaxrl.algorithms.parts.actions import float_actions
 from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
@@ -116,7 +117,7 @@ class State(soft.State):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update."""
     float_actions("crossq", spec)
-    key, actor_key, *critic_keys = jax.random.split(key, 2 + config.num_critics)
+    key, actor_key, *critic_keys = draws.split(key, 2 + config.num_critics)
     state = soft.blank(State, key, spec, config)
     each = zip(soft.critic_names(config), critic_keys, strict=True)
     critics = {name: _critic(state, None).init(critic_key) for name, critic_key in each}
@@ -146,7 +147,7 @@ def critic_loss(
 
     now, later = {}, {}
     for i, (name, weights) in enumerate(params.items()):
-        key = None if dropout_key is None else jax.random.fold_in(dropout_key, i)
+        key = None if dropout_key is None else draws.fold_in(dropout_key, i)
         now[name], later[name] = jnp.split(_critic(state, weights)(both, key)[..., 0], 2)
     value = jnp.stack(list(later.values())).min(axis=0) - soft.temperature(state) * log_prob
     y = td_target(batch, state.config.discount, value)
@@ -179,7 +180,7 @@ def update(
     Metrics: those of `sac.update`.
     """
     batch = check_transitions(state.spec, batch, needs=("action", "reward"))
-    key, noise_key, actor_key, critic_key = jax.random.split(state.key, 4)
+    key, noise_key, actor_key, critic_key = draws.split(state.key, 4)
     next_noise, noise = checked_noise(noise, noise_key, (2, *batch.action.shape))
     rate, its_losses = optimizing.decayed(state), (actor_loss, temperature_loss)
 

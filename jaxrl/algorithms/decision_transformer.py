@@ -132,7 +132,7 @@ class State(struct.PyTreeNode):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`."""
     check_clonable("decision_transformer", spec)
-    encoder_key, network_key, key = jax.random.split(key, 3)
+    encoder_key, network_key, key = draws.split(key, 3)
     scale = 1 if config.return_scale is None else config.return_scale
     state = State(
         config=config,
@@ -200,7 +200,7 @@ def update(state: State, batch: Window) -> tuple[State, Metrics]:
     `state_error` and `return_error` for those heads; `grad_norm`, before clipping; and
     `learning_rate`. All are from before the step.
     """
-    dropout_key = jax.random.fold_in(state.key, state.updates)
+    dropout_key = draws.fold_in(state.key, state.updates)
     if is_built_in(state.config, loss) and not statistics.are_in(state.params):
         grads, metrics = _gradient_in_parts(state, batch, dropout_key)
     else:  # A user's loss need not be a sum over windows, and with BatchNorm none is.

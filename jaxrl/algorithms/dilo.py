@@ -28,6 +28,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import actors, common, imitation, networks, optimizing
 from jaxrl.algorithms.parts.actions import check_clonable, encode_action
 from jaxrl.algorithms.parts.batches import mean_loss
@@ -132,7 +133,7 @@ class State(struct.PyTreeNode):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`. The targets start as copies."""
     check_clonable("dilo", spec)
-    key, actor_key, baseline_key, *keys = jax.random.split(key, 5)
+    key, actor_key, baseline_key, *keys = draws.split(key, 5)
     twins = {name: _value(config, spec, None).init(k) for name, k in zip(_TWINS, keys, strict=True)}
     params = {"value": twins, "actor": networks.actor(config, spec, None).init(actor_key)}
     if config.weighting == "relative":
@@ -233,7 +234,7 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     batch = imitation.checked_batch(state.spec, batch, offline=(*_TRIPLE, "action"), expert=_TRIPLE)
     config, offline = state.config, batch["offline"]
     rate, actor_rate = config.learning_rate, optimizing.actor_rate(state)
-    key, value_key, baseline_key, actor_key = jax.random.split(state.key, 4)
+    key, value_key, baseline_key, actor_key = draws.split(state.key, 4)
 
     # L_f and L_0 make the same forward pass over the offline rows, which XLA computes once.
     arguments = state.params["value"], state, batch, value_key

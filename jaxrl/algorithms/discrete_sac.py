@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import optax
 from flax import linen as nn
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import (
     common,
     networks,
@@ -96,7 +97,7 @@ class State(soft.State):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
-    key, actor_key, *critic_keys = jax.random.split(key, 2 + config.num_critics)
+    key, actor_key, *critic_keys = draws.split(key, 2 + config.num_critics)
     state, names = soft.blank(State, key, spec, config), soft.critic_names(config)
     params = {"actor": _network(state, "actor", None).init(actor_key)}
     for name, critic_key in zip(names, critic_keys, strict=True):
@@ -158,7 +159,7 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     Metrics: those of `sac.update`.
     """
     config, names, rate = state.config, soft.critic_names(state.config), optimizing.decayed(state)
-    key, actor_key, *critic_keys = jax.random.split(state.key, 2 + len(names))
+    key, actor_key, *critic_keys = draws.split(state.key, 2 + len(names))
 
     losses, qs, y = {}, {}, uncut(config, critic_target)(state, batch)
     for name, q_key in zip(names, critic_keys, strict=True):

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import optax
 from flax import linen as nn
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import common, networks, off_policy, q_learning, teams
 from jaxrl.algorithms.parts.batches import mean_loss, per_row
 from jaxrl.algorithms.parts.initializing import initializer
@@ -98,7 +99,7 @@ class State(q_learning.State):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The target network starts as a copy."""
-    network_key, key = jax.random.split(key)
+    network_key, key = draws.split(key)
     params = _q(config, spec, None).init(network_key)
     return q_learning.first_state(State, key, spec, config, params)
 

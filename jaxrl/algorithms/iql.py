@@ -20,6 +20,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import actors, common, networks, off_policy, optimizing, rewards
 from jaxrl.algorithms.parts.actions import check_clonable, encode_action
 from jaxrl.algorithms.parts.batches import check_transitions, mean_loss
@@ -113,7 +114,7 @@ class State(struct.PyTreeNode):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
     check_clonable("iql", spec)
-    key, actor_key, value_key, *critic_keys = jax.random.split(key, 5)
+    key, actor_key, value_key, *critic_keys = draws.split(key, 5)
     params = {
         "actor": actors.with_spread(spec, networks.actor(config, spec, None).init(actor_key)),
         "value": networks.value(config, spec, None).init(value_key),
@@ -175,7 +176,7 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     config, rate = state.config, state.config.learning_rate
     batch = check_transitions(state.spec, batch, needs=("action", "reward"))
     batch = rewards.folded(state, batch)
-    key, actor_key, value_key, *critic_keys = jax.random.split(state.key, 5)
+    key, actor_key, value_key, *critic_keys = draws.split(state.key, 5)
 
     next_value = _v(state, state.params["value"], batch.next_observation)
     losses, qs, y = {}, {}, bootstrapped(batch, config.discount, next_value)

@@ -25,6 +25,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_number
 from jaxrl.algorithms.parts import common, networks, off_policy, optimizing
 from jaxrl.algorithms.parts.actions import ANY_ACTIONS
@@ -175,7 +176,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     _boosts(config, spec)
     names = ["q", *["reward", "value"] * config.learn_models]
     names += [] if config.bcq_threshold is None else ["imitator"]
-    key, *keys = jax.random.split(key, 5)
+    key, *keys = draws.split(key, 5)
     params = {n: _network(config, spec, n, None).init(k) for n, k in zip(names, keys, strict=False)}
     return State(
         config=config,
@@ -270,7 +271,7 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     networks that there are, `reward_loss`, `value_loss` and `imitator_loss`.
     """
     config, rate = state.config, optimizing.decayed(state)
-    dropout_key = jax.random.fold_in(state.key, state.updates)
+    dropout_key = draws.fold_in(state.key, state.updates)
     state, (_, metrics) = descend(state, "q", rate, uncut(config, loss), batch, dropout_key)
 
     rows = _one_step(state, batch)

@@ -24,6 +24,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import (
     actor_value,
     actors,
@@ -208,7 +209,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     has_state = config.global_critic and spec.global_state is not None
     if config.global_critic and not has_state and spec.num_agents is None:
         raise ValueError("global_critic needs a team, or an env whose spec has a global_state")
-    key, actor_key, value_key = jax.random.split(key, 3)
+    key, actor_key, value_key = draws.split(key, 3)
     params = actor_value.init(config, spec, actor_key, value_key)
     if size := spec.action._spread_size:
         agents = spec.agent_shape if teams.are_separate(config) else ()

@@ -22,6 +22,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import (
     common,
     memory,
@@ -140,11 +141,11 @@ class Minibatch(Transition, kw_only=True):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update."""
-    network_key, key = jax.random.split(key)
+    network_key, key = draws.split(key)
     if config.memory is None:
         params = _network(config, spec, None).init(network_key)
     else:
-        network_key, memory_key = jax.random.split(network_key)
+        network_key, memory_key = draws.split(network_key)
         params = {
             "memory": _memory(config, spec, {}).init(memory_key),
             "network": _network(config, spec, {}).init(network_key),

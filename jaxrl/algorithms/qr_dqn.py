@@ -15,6 +15,7 @@ import jax
 import optax
 from flax import linen as nn
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import common, off_policy, q_learning, quantiles
 from jaxrl.algorithms.parts.batches import mean_loss, per_row
 from jaxrl.algorithms.parts.initializing import initializer
@@ -88,7 +89,7 @@ class State(q_learning.State):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The target network starts as a copy."""
-    network_key, key = jax.random.split(key)
+    network_key, key = draws.split(key)
     params = _q(config, spec, None).network.init(network_key)
     return q_learning.first_state(State, key, spec, config, params)
 

@@ -106,7 +106,7 @@ class State(q_learning.State):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The target network starts as a copy."""
-    network_key, key = jax.random.split(key)
+    network_key, key = draws.split(key)
     means = q_learning.means("rainbow", config, spec, None, None, config.num_atoms)
     params = {"network": means.network.init(network_key)}
     if config.noisy:
@@ -172,7 +172,7 @@ def update(
         return state, {**metrics, "epsilon": q_learning.epsilon(state)}
     shape = 2, noisy.noise_size(state.params["scales"])
     if noise is None:
-        noise = draws.normal(draws.keys(state.key, state.updates, 1)[0], shape)
+        noise = draws.normal(draws.keys(state.key, state.updates, ()), shape)
     check_shape("noise", noise, shape)
     return q_learning.update(state, loss, batch, noise)
 

@@ -26,6 +26,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import actors, common, imitation, networks, optimizing
 from jaxrl.algorithms.parts.actions import check_clonable, encode_action
 from jaxrl.algorithms.parts.batches import mean_loss
@@ -133,7 +134,7 @@ class State(struct.PyTreeNode):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`. The targets start as copies."""
     check_clonable("recoil", spec)
-    key, actor_key, value_key, *keys = jax.random.split(key, 5)
+    key, actor_key, value_key, *keys = draws.split(key, 5)
     twins = {n: _critic(config, spec, None).init(k) for n, k in zip(_TWINS, keys, strict=True)}
     actor = actors.with_spread(spec, _actor(config, spec, None).init(actor_key))
     params = {"value": _value(config, spec, None).init(value_key), "critic": twins, "actor": actor}
@@ -220,7 +221,7 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     batch = imitation.checked_batch(state.spec, batch, offline=needs, expert=["action"])
     config, offline = state.config, batch["offline"]
     rate, actor_rate = config.learning_rate, optimizing.actor_rate(state)
-    key, value_key, actor_key, critic_key = jax.random.split(state.key, 4)
+    key, value_key, actor_key, critic_key = draws.split(state.key, 4)
 
     q_bar = {
         part: _twins(state, state.target_params, rows.observation, rows.action).min(axis=0)

@@ -25,6 +25,7 @@ import jax.numpy as jnp
 import optax
 from flax import linen as nn
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import cloning, common, networks, off_policy, optimizing, soft
 from jaxrl.algorithms.parts.actions import float_actions
 from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
@@ -131,7 +132,7 @@ class State(soft.State):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
     float_actions("sac", spec)
-    key, actor_key, value_key, *critic_keys = jax.random.split(key, 3 + config.num_critics)
+    key, actor_key, value_key, *critic_keys = draws.split(key, 3 + config.num_critics)
     state, names = soft.blank(State, key, spec, config), soft.critic_names(config)
     params = {"actor": soft.actor(state, None).init(actor_key)}
     for name, critic_key in zip(names, critic_keys, strict=True):
@@ -237,7 +238,7 @@ def update(
     """
     config, names, rate = state.config, soft.critic_names(state.config), optimizing.decayed(state)
     batch = check_transitions(state.spec, batch, needs=("action", "reward"))
-    key, noise_key, actor_key, value_key, *critic_keys = jax.random.split(state.key, 4 + len(names))
+    key, noise_key, actor_key, value_key, *critic_keys = draws.split(state.key, 4 + len(names))
     next_noise, noise = checked_noise(noise, noise_key, (2, *batch.action.shape))
 
     losses, qs, y = {}, {}, uncut(config, critic_target)(state, batch, next_noise)

@@ -17,6 +17,7 @@ import jax
 import optax
 from flax import linen as nn
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import common, off_policy, optimizing, quantiles, soft
 from jaxrl.algorithms.parts.actions import float_actions
 from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
@@ -98,7 +99,7 @@ class State(soft.State):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
     float_actions("tqc", spec)
-    key, actor_key, *critic_keys = jax.random.split(key, 2 + config.num_critics)
+    key, actor_key, *critic_keys = draws.split(key, 2 + config.num_critics)
     state, names = soft.blank(State, key, spec, config), soft.critic_names(config)
     params = {"actor": soft.actor(state, None).init(actor_key)}
     for name, critic_key in zip(names, critic_keys, strict=True):
@@ -162,7 +163,7 @@ def update(
     """
     config, names, rate = state.config, soft.critic_names(state.config), optimizing.decayed(state)
     batch = check_transitions(state.spec, batch, needs=("action", "reward"))
-    key, noise_key, actor_key, *critic_keys = jax.random.split(state.key, 3 + len(names))
+    key, noise_key, actor_key, *critic_keys = draws.split(state.key, 3 + len(names))
     next_noise, noise = checked_noise(noise, noise_key, (2, *batch.action.shape))
 
     losses, qs, y = {}, {}, uncut(config, critic_target)(state, batch, next_noise)

@@ -24,6 +24,7 @@ class Machine:
         distributed: Join the other processes of a SLURM, Open MPI or Cloud TPU job.
         split_batch: With more devices than seeds, whether several share each batch; by default,
             if it is large.
+        quick_start: Whether a small run on a CPU begins on code that compiles quickly.
     """
 
     tensorboard: pathlib.Path | None = None
@@ -32,6 +33,7 @@ class Machine:
     keep_compiled: bool = True
     distributed: bool = False
     split_batch: bool | None = None
+    quick_start: bool = True
 
 
 def set_up(options: dict[str, Any], members: int) -> None:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size, is_key
 from jaxrl.envs import calling
 from jaxrl.envs.registry import resolve
@@ -32,7 +33,7 @@ def check_env(env: Env, *, steps: int = 200, seed: int = 0) -> None:
     """
     check_size("steps", steps)
     env, rng = as_arrays(resolve(env)), np.random.default_rng(seed)
-    keys = jax.random.split(jax.random.key(seed), (steps + 1, 2, _COPIES))
+    keys = draws.split(jax.random.key(seed), (steps + 1, 2, _COPIES))
 
     states, shown = _twice("env.reset", _reset, env, keys[0, 0])
     _check_start(env.spec, states, shown)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size
 from jaxrl._helpers.trees import take
 from jaxrl.envs import calling
@@ -30,7 +31,7 @@ class ResetPool(Settings):
         return getattr(self.env, "render_fps", 30)
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
-        index = jax.random.randint(key, (), 0, self.size)
+        index = draws.integers(key, (), self.size)
         start: tuple[PyTree, TimeStep] = take(jax.tree.map(jax.numpy.asarray, self.starts), index)
         return start
 
@@ -60,6 +61,7 @@ def pool_resets(env: Env, size: int = 1024, *, seed: int = 0) -> Env:
     check_size("seed", seed, low=0)
     if not isinstance(getattr(env, "spec", None), Spec):
         raise TypeError(f"env must be a functional env, such as jaxrl.envs.make gives, got {env!r}")
+    # Not `draws.split`: a saved run names its pool by the seed, so these keys may never change.
     return ResetPool(env, _resets(env, jax.random.split(jax.random.key(seed), size)), size, seed)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_choice
 from jaxrl._helpers.extras import need
 from jaxrl.data.files.places import Place, as_path, drafting
@@ -74,7 +75,7 @@ def _for_jax(policy: Policy, spec: Spec, platforms: Sequence[str]) -> jax.export
         never = jnp.zeros(jax.tree.leaves(observation)[0].shape[0], bool)
         reward = jnp.zeros((*never.shape, *spec.reward_shape)) if reward is None else reward
         shown = TimeStep(observation, reward, never, never, mask)
-        keys = jax.random.split(jax.random.key(seed), never.shape)
+        keys = draws.split(jax.random.key(seed), never.shape)
         if not has_memory:
             _, (action, log_prob, _) = acting.act(spec, policy, first, keys, shown, never)
             return spec.action._unpacked(action), log_prob

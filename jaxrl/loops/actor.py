@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.checks import key_or_default
 from jaxrl._helpers.trees import take
@@ -125,6 +126,6 @@ def _as_array(value: Any) -> Any:
 def _act(
     policy: Policy, memory: PyTree, key: jax.Array, timestep: TimeStep
 ) -> tuple[PyTree, jax.Array, jax.Array]:
-    key, act_key = jax.random.split(key)
+    key, act_key = draws.split(key)
     memory, action, _ = policy.act(memory, act_key, timestep)
     return memory, key, action

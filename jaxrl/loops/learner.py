@@ -1,6 +1,7 @@
 """What the training loops share: checks, and for online ones storing and counting."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
@@ -94,9 +95,14 @@ class Learner(Settings):
         if self.warmup:
             RandomPolicy(self.env.spec)  # Refuses actions that cannot be drawn uniformly.
 
+    def _blank_turn(self, state: Any) -> Transition:
+        """Some step of every env, with all of it that is compiled. It is only ever traced."""
+        raise NotImplementedError
+
     def _rows(self, state: Any) -> Transition:
         """The shapes of one step of every env."""
-        raise NotImplementedError
+        rows: Transition = jax.eval_shape(self._blank_turn, state)
+        return rows
 
 
 def turns(loop: Learner, steps: Any) -> Any:
@@ -170,6 +176,13 @@ def buffer_for(loop: Learner, config: Any) -> Buffer:
     return buffer.for_env(loop.env) if isinstance(buffer, HindsightBuffer) else buffer
 
 
+@functools.partial(jax.jit, static_argnames="update")
+def traced_once(update: Callable[..., Any], state: Any, batch: Any) -> tuple[Any, Metrics]:
+    """Calls an algorithm's `update`. A loop's start, which needs the metrics' names, traces it."""
+    found: tuple[Any, Metrics] = update(state, batch)
+    return found
+
+
 def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
     """The first carry."""
     buffer = buffer_of(loop, state)
@@ -181,7 +194,8 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
     stored = buffer.init(loop._rows(state))
 
     def one_update(state: Any, stored: PyTree, key: jax.Array) -> tuple[Any, Metrics]:
-        return loop.algorithm.update(state, buffer.gather(stored, buffer.draw(stored, key)))
+        batch = buffer.gather(stored, buffer.draw(stored, key))
+        return traced_once(loop.algorithm.update, state, batch)
 
     metrics = jax.eval_shape(one_update, state, stored, key)[1]
     of_agents = [_OF_AGENT + name for name in loop.env.spec._earners]

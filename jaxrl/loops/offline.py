@@ -189,7 +189,7 @@ def outline(loop: Offline) -> tuple[Callable[..., Any], streaming.Outline]:
 def start(outline: tuple[Callable[..., Any], streaming.Outline], key: Any, state: Any) -> Carry:
     """The first carry."""
     update, sampler = outline
-    metrics = jax.eval_shape(update, state, sampler.batch())[1]
+    metrics = learner.traced_once.eval_shape(update, state, sampler.batch())[1]
     tally = Tally.empty(learner.scalar_names(metrics))
     return Carry(as_arrays(state), jnp.int32(0), key, tally)
 
@@ -215,7 +215,7 @@ def advance(feed: Feed, carry: Carry, length: jax.Array, clear: jax.Array) -> Ca
 def learn(feed: Feed, carry: Carry) -> tuple[Carry, Metrics]:
     """Makes one update, and returns the metrics that it has tallied."""
     batch = sharding.split(feed.sampler.gather(feed.sampler.draw(carry.key, carry.clock)))
-    state, metrics = feed.update(carry.state, batch)
+    state, metrics = learner.traced_once(feed.update, carry.state, batch)
     tally = carry.update_tally.add(metrics)
     after = carry.replace(state=state, clock=carry.clock + 1, update_tally=tally)
     return after, {name: metrics[name] for name in tally.names}

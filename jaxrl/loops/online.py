@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxrl._helpers import draws
 from jaxrl.envs import infos
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import edits, learner, rollouts, rounds
@@ -84,26 +85,22 @@ class Online(Learner):
                 f"{self.num_envs}; for a carry with a seed axis, use jax.vmap"
             )
 
-    def _rows(self, state: Any) -> Transition:
-        def step(state: Any) -> Transition:
-            policy, key = self.algorithm.policy(state, explore=True), jax.random.key(0)
+    def _blank_turn(self, state: Any) -> Transition:
+        policy = self.algorithm.policy(state, explore=True)
 
-            def one(keys: jax.Array) -> Transition:
-                episode = rollouts.start(self.env, policy, keys[0])
-                return rollouts.step(self.env, policy, episode, keys[1], keys[2])[1]
+        def one(keys: jax.Array) -> Transition:
+            episode = rollouts.start(self.env, policy, keys[0])
+            return rollouts.step(self.env, policy, episode, keys[1], keys[2])[1]
 
-            return jax.vmap(one)(jax.random.split(key, (self.num_envs, 3)))
-
-        rows: Transition = jax.eval_shape(step, state)
-        return rows
+        return jax.vmap(one)(draws.split(jax.random.key(0), (self.num_envs, 3)))
 
 
 @jax.jit
 def _init(loop: Online, key: jax.Array, state: Any) -> Carry:
-    start_key, key = jax.random.split(key)
+    start_key, key = draws.split(key)
     policy = loop.algorithm.policy(state, explore=True)
     start = jax.vmap(functools.partial(rollouts.start, loop.env, policy))
-    return learner.start(loop, key, state, start(jax.random.split(start_key, loop.num_envs)))
+    return learner.start(loop, key, state, start(draws.split(start_key, loop.num_envs)))
 
 
 @jax.jit

@@ -58,7 +58,7 @@ def mixed(
 
     They are evenly spaced from a random start, since prioritised replay gives its rows in order.
     """
-    prior, (draw_key, start_key) = carry.prior, jax.random.split(key)
+    prior, (draw_key, start_key) = carry.prior, draws.split(key)
     buffer = _buffer(loop, carry.state, prior.capacity)
     rows = buffer.gather(prior.stored, buffer.draw(prior.stored, draw_key))
     marks = jnp.arange(len(batch.terminated) + 1) * prior.share + draws.uniform(start_key, ())

@@ -63,7 +63,7 @@ def start_numbered(
     env: Env, policy: Policy, key: jax.Array, number: jax.Array
 ) -> tuple[Episode, jax.Array]:
     """Begins one of the episodes that a key stands for. Also returns the key of its steps."""
-    start_key, steps_key = jax.random.split(jax.random.fold_in(key, number))
+    start_key, steps_key = draws.keys(key, number, 2)
     return start(env, policy, start_key), steps_key
 
 
@@ -71,7 +71,7 @@ def step_numbered(
     env: Env, policy: Policy, steps_key: jax.Array, episode: Episode
 ) -> tuple[Episode, Transition]:
     """Takes the next step of an episode that `start_numbered` began."""
-    policy_key, env_key = jax.random.split(jax.random.fold_in(steps_key, episode.length))
+    policy_key, env_key = draws.keys(steps_key, episode.length, 2)
     return step(env, policy, episode, policy_key, env_key)
 
 
@@ -123,7 +123,7 @@ def rollout(
 @functools.partial(jax.jit, static_argnames=("length", "num_envs"))
 def _rollout(env: Env, policy: Policy, key: jax.Array, length: int, num_envs: int) -> Transition:
     def one_env(key: jax.Array) -> Transition:
-        start_key, steps_key = jax.random.split(key)
+        start_key, steps_key = draws.split(key)
 
         def advance(episode: Episode, t: jax.Array) -> tuple[Episode, Transition]:
             policy_key, env_key, reset_key = draws.keys(steps_key, t, 3)
@@ -132,4 +132,4 @@ def _rollout(env: Env, policy: Policy, key: jax.Array, length: int, num_envs: in
 
         return jax.lax.scan(advance, start(env, policy, start_key), jnp.arange(length))[1]
 
-    return jax.vmap(one_env, out_axes=1)(jax.random.split(key, num_envs))
+    return jax.vmap(one_env, out_axes=1)(draws.split(key, num_envs))

@@ -1,7 +1,7 @@
 """An online loop's turns in functional envs, arranged into scans.
 
 A turn's draws depend on its number alone, and each kind of turn is traced once and is the whole
-body of every loop that takes it. So it gives the same bits inside a scanned block and outside.
+body of every loop that takes it. So a run gives the same bits wherever its blocks begin.
 """
 
 import functools
@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl._helpers import control
-from jaxrl._helpers.trees import take
+from jaxrl._helpers import control, draws
 from jaxrl.loops import learner, rollouts, updating
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.loops.tally import Tally
@@ -23,15 +22,12 @@ from jaxrl.types import Metrics
 _BLOCK = 64
 # A longer round is worth a look of its own at the clock, which saves compiling its update twice.
 _LONGEST_SHORT_ROUND = 16
-# The most turns of such a round that are scanned at once, as their keys are held in memory.
+# The most turns of such a round that are scanned at once, so that short calls have blocks too.
 _LONGEST_STRETCH = 128
 
-# Each env's keys for acting, stepping and resetting; and the key of the turn's updates.
-_Keys = tuple[jax.Array, jax.Array]
-_Turn = Callable[[Carry, _Keys], Carry]
-# How many of some turns' keys have been used, and the carry.
-_Place = tuple[jax.Array, Carry]
-_Next = Callable[[_Place], _Place]
+_Turn = Callable[[Carry], Carry]
+# The turns that are left, and the carry.
+_Progress = tuple[jax.Array, Carry]
 
 
 def advance(
@@ -39,71 +35,73 @@ def advance(
 ) -> Carry:
     """Takes `length` turns, and adds what happens to the tallies.
 
-    It scans blocks wherever they fit, and takes the turns around them one by one. So it takes
-    all turns, if it is to stop once `until` episodes have ended. Under `vmap`, leave that out:
-    members would stop at different turns, and JAX then selects between two copies of the buffer.
+    It stops earlier once `until` episodes have ended. Under `vmap`, leave that out: members would
+    stop at different turns, and JAX then selects between two copies of the buffer.
+    """
+    collect, learn, either = _turns(loop, updating.learn, updating.learn_in_branch)
+    # A branch costs a CPU nothing, and compiling costs it most. So there one scan takes all turns,
+    # and the program has one copy of the step and one of the update.
+    is_within = functools.partial(_is_within, until=until)
+    after: Carry = jax.lax.platform_dependent(
+        cpu=lambda: control.scan_while(is_within, either, length, carry, _BLOCK),
+        default=lambda: _without_branches(loop, collect, learn, carry, length, until),
+    )
+    return after
+
+
+def _without_branches(
+    loop: Learner,
+    collect: _Turn,
+    learn: _Turn,
+    carry: Carry,
+    length: jax.Array,
+    until: jax.Array | None,
+) -> Carry:
+    """`advance` for an accelerator, which would wait for the host at each branch.
+
+    It scans blocks wherever they fit, and takes the turns around them one by one. So it takes all
+    turns, if there is an `until`.
     """
     _, period, is_certain = updating.rhythm(loop, carry)
-    turns = _turns(loop, updating.learn)
     is_short = period <= _LONGEST_SHORT_ROUND
-    if is_short:
-        block = span = _BLOCK // period * period
-    else:
-        block = (period - 1) // -(-(period - 1) // _LONGEST_STRETCH)
-        span = block + 1
+    block = _BLOCK // period * period if is_short else _longest_block(period - 1)
     has_blocks = until is None and (is_certain or not is_short)
 
-    def wait(carry: Carry) -> jax.Array:
-        return control.least(updating.rhythm(loop, carry).wait)
+    def block_fits(left: jax.Array, carry: Carry) -> jax.Array:
+        wait = updating.rhythm(loop, carry).wait
+        is_astray = wait != period if is_short else wait <= block
+        return has_blocks & (left >= block) & ~control.most(is_astray)
 
-    def block_fits(carry: Carry, left: jax.Array) -> Any:
-        if not has_blocks:
-            return jnp.bool_(False)
-        if not is_short:
-            return (left >= block) & (wait(carry) > block)
-        is_astray = updating.rhythm(loop, carry).wait != period
-        return (left >= block) & ~control.most(is_astray)
+    def scan_block(now: _Progress) -> _Progress:
+        one = functools.partial(_round, loop, collect, learn) if is_short else collect
+        return now[0] - block, control.scan_times(
+            one, block // period if is_short else block, now[1]
+        )
 
-    def within_budget(carry: Carry) -> Any:
-        return True if until is None else carry.finished < until
+    def one_by_one(turn: _Turn, least_left: jax.Array, now: _Progress) -> _Progress:
+        return jax.lax.while_loop(
+            lambda now: (now[0] > jnp.maximum(least_left, 0)) & _is_within(now[1], until),
+            lambda now: (now[0] - 1, turn(now[1])),
+            now,
+        )
 
-    def one_by_one(turn: _Next, end: jax.Array, now: _Place) -> _Place:
-        return jax.lax.while_loop(lambda now: (now[0] < end) & within_budget(now[1]), turn, now)
-
-    def stretch(progress: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
-        """Takes a block if one fits, and then turns until one does or the keys run out."""
-        left, carry = progress
-        collect, learn = _with_keys(loop, turns, carry, span)
-        end, now = jnp.minimum(left, span), (jnp.int32(0), carry)
-
-        def scan_block(_: Any, now: _Place) -> _Place:
-            one = functools.partial(_round, loop, collect, learn) if is_short else collect
-            length = block // period if is_short else block
-            return jax.lax.scan(lambda now, _: (one(now), None), now, length=length)[0]
-
-        def goes_on(now: _Place) -> jax.Array:
-            taken, carry = now
-            return (taken < end) & within_budget(carry) & ~block_fits(carry, left - taken)
-
-        def part_of_round(now: _Place) -> _Place:
-            last = now[0] + jnp.minimum(wait(now[1]), span + 1)
-            now = one_by_one(collect, jnp.minimum(last - 1, end), now)
-            return one_by_one(learn, jnp.minimum(last, end), now)
-
+    def stretch(now: _Progress) -> _Progress:
+        """Takes the blocks that fit, and then the turns up to the end of a round."""
         if has_blocks:
-            now = jax.lax.fori_loop(0, block_fits(carry, left).astype(jnp.int32), scan_block, now)
-        taken, carry = jax.lax.while_loop(goes_on, part_of_round, now)
-        return left - taken, carry
+            now = jax.lax.while_loop(lambda now: block_fits(*now), scan_block, now)
+        left_after = now[0] - control.least(updating.rhythm(loop, now[1]).wait)
+        return one_by_one(learn, left_after, one_by_one(collect, left_after + 1, now))
 
     start = jnp.asarray(length, jnp.int32), carry
-    return jax.lax.while_loop(lambda now: (now[0] > 0) & within_budget(now[1]), stretch, start)[1]
+    return jax.lax.while_loop(lambda now: (now[0] > 0) & _is_within(now[1], until), stretch, start)[
+        1
+    ]
 
 
 def steady_round(loop: Learner, carry: Carry) -> Carry:
-    """One round as `advance` takes it once learning has begun, for checks of its program."""
-    period = updating.rhythm(loop, carry).period
-    collect, learn = _with_keys(loop, _turns(loop, updating.learn), carry, period)
-    return _round(loop, collect, learn, (jnp.int32(0), carry))[1]
+    """One round as an accelerator takes it once learning has begun, for checks of its program."""
+    collect, learn = _turns(loop, updating.learn)
+    return _round(loop, collect, learn, carry)
 
 
 def scan(loop: Learner, carry: Carry, length: int) -> tuple[Carry, Metrics]:
@@ -116,19 +114,16 @@ def scan(loop: Learner, carry: Carry, length: int) -> tuple[Carry, Metrics]:
     collect, learn = _turns(loop, updating.learn_if_due)
 
     def whole_round(carry: Carry) -> Carry:
-        keys = _keys(loop, carry, period)
-        carry = _scan(collect, carry, take(keys, slice(-1))) if period > 1 else carry
-        return learn(carry, take(keys, -1))
+        return learn(control.scan_times(collect, period - 1, carry) if period > 1 else carry)
 
     def collect_some(times: jax.Array, carry: Carry) -> Carry:
-        def turn(carry: Carry, own: tuple[jax.Array, _Keys]) -> Carry:
-            return control.when(own[0] < times, lambda now: collect(now, own[1]), carry)
+        def turn(carry: Carry, i: jax.Array) -> tuple[Carry, None]:
+            return control.when(i < times, collect, carry), None
 
-        return _scan(turn, carry, (jnp.arange(period - 1), _keys(loop, carry, period - 1)))
+        return jax.lax.scan(turn, carry, jnp.arange(period - 1))[0]
 
     def partial_round(times: jax.Array, carry: Carry) -> Carry:
-        carry = collect_some(times - 1, carry)
-        return learn(carry, take(_keys(loop, carry, 1), 0))
+        return learn(collect_some(times - 1, carry))
 
     if period == 1:
         return _reported(whole_round, carry, length)
@@ -180,42 +175,28 @@ def _reported(
     return jax.lax.scan(one, carry, length=times)
 
 
-def _round(loop: Learner, collect: _Next, learn: _Next, now: _Place) -> _Place:
+def _is_within(carry: Carry, until: jax.Array | None) -> Any:
+    return True if until is None else carry.finished < until
+
+
+def _longest_block(turns: int) -> int:
+    """The length that divides so many turns most evenly into few blocks."""
+    return turns // -(-turns // _LONGEST_STRETCH)
+
+
+def _round(loop: Learner, collect: _Turn, learn: _Turn, carry: Carry) -> Carry:
     """A whole round. Each kind of turn has a loop of its own, as it has outside the blocks."""
-    wait, period, _ = updating.rhythm(loop, now[1])
+    wait, period, _ = updating.rhythm(loop, carry)
     if period == 1:
-        return learn(now)
-    now = control.known_loop(lambda _, now: collect(now), period - 1, control.least(wait) - 1, now)
-    once = control.least(updating.rhythm(loop, now[1]).wait)
-    return control.known_loop(lambda _, now: learn(now), 1, once, now)
+        return learn(carry)
+    collects = control.least(wait) - 1
+    carry = control.known_loop(lambda _, now: collect(now), period - 1, collects, carry)
+    once = control.least(updating.rhythm(loop, carry).wait)
+    return control.known_loop(lambda _, now: learn(now), 1, once, carry)
 
 
-def _with_keys(loop: Learner, turns: tuple[_Turn, _Turn], carry: Carry, count: int) -> list[_Next]:
-    """Has each kind of turn look its keys up among those of the next `count` turns."""
-    keys = _keys(loop, carry, count)
-
-    def take_next(turn: _Turn, now: _Place) -> _Place:
-        return now[0] + 1, turn(now[1], take(keys, now[0]))
-
-    return [functools.partial(take_next, turn) for turn in turns]
-
-
-def _scan(turn: Callable[[Carry, Any], Carry], carry: Carry, each: Any) -> Carry:
-    return jax.lax.scan(lambda carry, own: (turn(carry, own), None), carry, each)[0]
-
-
-def _keys(loop: Learner, carry: Carry, count: int) -> _Keys:
-    """Those of the next turns. They are derived together, as each hash is a loop on a CPU."""
-
-    def of_turn(turn: jax.Array) -> _Keys:
-        env_key, learn_key = jax.random.split(jax.random.fold_in(carry.key, turn))
-        return jax.random.split(env_key, (3, loop.num_envs)), learn_key
-
-    return jax.vmap(of_turn)(carry.clock + jnp.arange(count))
-
-
-def _turns(loop: Learner, learn: Callable[..., Carry]) -> tuple[_Turn, _Turn]:
-    """A turn that only collects, and one that also updates."""
+def _turns(loop: Learner, *learns: Callable[..., Carry]) -> tuple[_Turn, ...]:
+    """A turn that only collects, and for each of `learns` one that makes its updates so."""
 
     @jax.jit
     def step(carry: Carry, keys: jax.Array) -> tuple[Any, Any, Any]:
@@ -226,11 +207,11 @@ def _turns(loop: Learner, learn: Callable[..., Carry]) -> tuple[_Turn, _Turn]:
         fresh = jax.vmap(functools.partial(rollouts.start, loop.env, policy))(reset_keys)
         return episodes, rows, jax.vmap(rollouts.autoreset)(episodes, fresh)
 
-    def turn(updates: bool, carry: Carry, keys: _Keys) -> Carry:
-        # `clone` tells the key-reuse checker what it cannot see: each turn has other keys.
-        episodes, rows, following = step(carry, jax.random.clone(keys[0]))
-        own = functools.partial(learn, loop, keys[1]) if updates else None
+    def turn(learn: Callable[..., Carry] | None, carry: Carry) -> Carry:
+        keys = draws.keys(carry.key, carry.clock, 3 * loop.num_envs + 1)
+        episodes, rows, following = step(carry, keys[1:].reshape(3, -1))
+        own = learn and functools.partial(learn, loop, keys[0])
         carry = learner.absorb(loop, carry.replace(episodes=episodes), rows, own, rows.extras)
         return carry.replace(episodes=following)
 
-    return jax.jit(functools.partial(turn, False)), jax.jit(functools.partial(turn, True))
+    return tuple(jax.jit(functools.partial(turn, own)) for own in (None, *learns))

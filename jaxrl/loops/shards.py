@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxrl._helpers import draws
 from jaxrl.data import Episodes, OnDisk
 from jaxrl.loops import streaming
 from jaxrl.types import Sampler
@@ -42,7 +42,7 @@ class Shards:
             shard = int(np.searchsorted(self._ends, place, side="right"))
             left = int(self._ends[shard]) - place
             within, count = int(self._updates[shard]) - left, min(left, length)
-            own_key = jax.random.fold_in(key, epoch * len(self._ends) + shard)
+            own_key = draws.fold_in(key, epoch * len(self._ends) + shard)
             for block, size in streaming.blocks(self._of(shard), own_key, within, count):
                 yield block.replace(first=np.int32(block.first + first - within)), size
             first, length = first + count, length - count

@@ -61,10 +61,12 @@ class Tally(struct.PyTreeNode):
 
     def summary(self) -> dict[str, dict[str, jax.Array]]:
         """Each metric's `count`, `mean`, population `std` and `last`; NaN if never measured."""
+        xp = self.count.__array_namespace__()  # NumPy's, for a tally that is on the host.
+        variance = xp.maximum(self.squares, 0) / xp.maximum(self.count, 1).astype(xp.float32)
         columns = {
             "count": self.count,
-            "mean": jnp.where(self.count > 0, self.mean, jnp.nan),
-            "std": jnp.sqrt(jnp.maximum(self.squares, 0) / self.count),
+            "mean": xp.where(self.count > 0, self.mean, xp.nan),
+            "std": xp.where(self.count > 0, xp.sqrt(variance), xp.nan),
             "last": self.last,
         }
         return {

@@ -3,17 +3,18 @@
 A round is some turns that only collect, and one more that also updates.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl._helpers import control, sharding
+from jaxrl._helpers import control, draws, sharding
 from jaxrl.algorithms.parts.schedules import count
 from jaxrl.data.buffers.timing import when_ready
 from jaxrl.loops import prior
-from jaxrl.loops.learner import Carry, Learner, buffer_of, turns
+from jaxrl.loops.learner import Carry, Learner, buffer_of, traced_once, turns
 
 
 class Rhythm(NamedTuple):
@@ -63,10 +64,22 @@ def learn(loop: Learner, key: jax.Array, carry: Carry) -> Carry:
     return _counted(loop, control.known_loop(update, loop.num_updates, times, carry), due)
 
 
+def learn_in_branch(loop: Learner, key: jax.Array, carry: Carry) -> Carry:
+    """Makes any turn's updates, if it has some. Any other turn skips the draws of batches too."""
+    due = _is_due(loop, carry)
+    after: Carry = jax.lax.cond(
+        control.most(due), lambda: _guarded(loop, key, due, control.branch, carry), lambda: carry
+    )
+    return after
+
+
 def learn_if_due(loop: Learner, key: jax.Array, carry: Carry) -> Carry:
     """Makes any turn's updates, if it has some, in a way that has reverse-mode gradients."""
     guard = control.when if rhythm(loop, carry).is_certain else control.branch
-    due = _is_due(loop, carry)
+    return _guarded(loop, key, _is_due(loop, carry), guard, carry)
+
+
+def _guarded(loop: Learner, key: jax.Array, due: jax.Array, guard: Any, carry: Carry) -> Carry:
     carry = control.fixed_loop(_update(loop, key, due, guard), loop.num_updates, carry)
     return _counted(loop, carry, due)
 
@@ -84,11 +97,11 @@ def _update(
     loop: Learner, key: jax.Array, due: jax.Array, guard: Any
 ) -> Callable[[Any, Carry], Carry]:
     """Makes a turn's i-th update. The buffer stays outside the guard, which would copy it."""
-    update = jax.jit(lambda state, batch: loop.algorithm.update(state, batch))  # Traced once.
+    update = functools.partial(traced_once, loop.algorithm.update)
 
     def attempt(i: Any, carry: Carry) -> Carry:
         buffer = buffer_of(loop, carry.state)
-        own_key = jax.random.clone(key) if loop.num_updates == 1 else jax.random.fold_in(key, i)
+        own_key = jax.random.clone(key) if loop.num_updates == 1 else draws.fold_in(key, i)
         indices = buffer.draw(carry.buffer, own_key)
 
         def drawn() -> tuple[Any, Any]:
@@ -96,7 +109,7 @@ def _update(
             if carry.prior is None:
                 return rows, None
             return prior.mixed(
-                loop, carry, rows, jax.random.fold_in(jax.random.clone(key), loop.num_updates + i)
+                loop, carry, rows, draws.fold_in(jax.random.clone(key), loop.num_updates + i)
             )
 
         def change(learned: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

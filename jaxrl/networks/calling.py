@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
+from jaxrl._helpers import draws
 from jaxrl.networks import statistics
 from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.spaces import check_structure
@@ -59,9 +60,13 @@ def apply(
 def init(network: nn.Module, key: jax.Array, batch: PyTree) -> PyTree:
     """Returns a network's first weights, and refuses a network that `apply` cannot call."""
     name = getattr(network, "nnx_class", type(network)).__name__
-    params_key, dropout_key = jax.random.split(key)
-    rngs = {"params": params_key, "dropout": dropout_key}
-    variables = dict(network.init(rngs, batch, **mode(network, training=True)))
+    params_key, dropout_key = draws.split(key)
+    rngs = {"params": draws.hashing(params_key), "dropout": dropout_key}
+    try:
+        variables = dict(network.init(rngs, batch, **mode(network, training=True)))
+    except NotImplementedError:  # It draws something that only JAX's own keys can.
+        rngs["params"] = jax.random.clone(params_key)
+        variables = dict(network.init(rngs, batch, **mode(network, training=True)))
     params, running = variables.pop("params", None), variables.pop(statistics.KEY, None)
     if variables:
         raise ValueError(

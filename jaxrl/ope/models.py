@@ -13,6 +13,7 @@ from flax import linen as nn
 from flax import struct
 from numpy.typing import NDArray
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.trees import in_pieces
 from jaxrl.algorithms.parts.observations import Normalizer, inputs
 from jaxrl.data import Episodes
@@ -88,7 +89,7 @@ class Actions(struct.PyTreeNode):
         """The policy's mean value in these rows, or that of one of its draws."""
         if self.is_discrete:
             return jnp.sum(self._outputs(params, inputs, rows) * self.choices[rows], axis=1)
-        draw = jax.random.randint(key, (), 0, self.choices.shape[1])
+        draw = draws.integers(key, (), self.choices.shape[1])
         return self._outputs(params, inputs, rows, self.choices[rows, draw])[:, 0]
 
     def of_all(self, params: PyTree, inputs: PyTree, rows: jax.Array) -> jax.Array:
@@ -136,7 +137,7 @@ class Folds:
         return jax.device_put(in_pieces(encode, self.data.observation))
 
     def fold(self, number: int, rows: NDArray[np.int64]) -> "Fold":
-        return Fold(rows, self.rank, jax.random.fold_in(jax.random.key(self.seed), number))
+        return Fold(rows, self.rank, draws.fold_in(jax.random.key(self.seed), number))
 
 
 class Model:
@@ -305,15 +306,15 @@ def _descend(
     def one_round(i: jax.Array, carry: Any) -> Any:
         (start, optimizer_state), (best, least) = carry
 
-        def step(own: Any, draws: Any) -> Any:
-            grads = jax.grad(loss)(own[0], start, arrays, pool[0][draws[0]], draws[1])
+        def step(own: Any, drawn: Any) -> Any:
+            grads = jax.grad(loss)(own[0], start, arrays, pool[0][drawn[0]], drawn[1])
             steps, optimizer_state = optimizer.update(grads, own[1])
             return (optax.apply_updates(own[0], steps), optimizer_state), None
 
-        rows_key, loss_key = jax.random.split(jax.random.fold_in(key, i))
-        places = jax.random.randint(rows_key, (ROUND, _BATCH), 0, pool[1])
-        draws = places, jax.random.split(loss_key, ROUND)
-        now, _ = jax.lax.scan(step, (start, optimizer_state), draws)
+        rows_key, loss_key = draws.keys(key, i, 2)
+        places = draws.integers(rows_key, (ROUND, _BATCH), pool[1])
+        drawn = places, draws.split(loss_key, ROUND)
+        now, _ = jax.lax.scan(step, (start, optimizer_state), drawn)
         if checked is None:
             return now, (now[0], least)
         error = loss(now[0], start, arrays, checked, key)

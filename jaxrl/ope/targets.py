@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.trees import in_pieces
 from jaxrl.data import Episodes, columns
 from jaxrl.data.episodes import SORTED
@@ -157,17 +158,17 @@ def asked(policy: Policy, data: Episodes, key: jax.Array) -> NDArray[Any]:
 def _ask(spec: Spec, policy: Policy, key: jax.Array, row: tuple[jax.Array, TimeStep]) -> jax.Array:
     (index, shown), space, memory = row, spec.action, policy.initial_memory()
 
-    def draws(count: int) -> jax.Array:
-        keys = jax.random.split(jax.random.fold_in(key, index), count)
+    def sampled(count: int) -> jax.Array:
+        keys = draws.keys(key, index, count)
         actions = jax.vmap(lambda key: policy.act(memory, key, shown)[1])(keys)
         if actions.shape[1:] != space.shape:
             raise ValueError(f"policy gives actions of shape {actions.shape[1:]}, not of {space}")
         return actions
 
     if not isinstance(space, Discrete):
-        return draws(_CONTINUOUS_DRAWS)
+        return sampled(_CONTINUOUS_DRAWS)
     if type(policy).distribution is Policy.distribution:
-        return jax.nn.one_hot(draws(_DISCRETE_DRAWS) - space.start, space.n).mean(axis=0)
+        return jax.nn.one_hot(sampled(_DISCRETE_DRAWS) - space.start, space.n).mean(axis=0)
     distribution: Any = policy.distribution(memory, shown)
     if hasattr(distribution, "probs"):
         return jnp.asarray(distribution.probs)

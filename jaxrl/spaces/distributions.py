@@ -90,7 +90,7 @@ class SquashedNormal(struct.PyTreeNode):
 
     def draw(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """An action in the env's units, and its exact log-density in those units."""
-        return self._given(jax.random.normal(key, self.mean.shape, jnp.float32))
+        return self._given(draws.normal(key, self.mean.shape))
 
     def _given(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         action, log_prob = self.unit_draw(noise)
@@ -130,7 +130,7 @@ class ClippedNormal(struct.PyTreeNode):
     space: Box = struct.field(pytree_node=False)
 
     def sample(self, key: jax.Array) -> jax.Array:
-        return self._given(jax.random.normal(key, self.mean.shape, jnp.float32))[0]
+        return self._given(draws.normal(key, self.mean.shape))[0]
 
     def _given(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The action that standard normal noise gives, and its log-probability."""
@@ -171,7 +171,7 @@ class Uniform(struct.PyTreeNode):
     def sample(self, key: jax.Array) -> jax.Array:
         shape = (*self.leading, *self.space.shape)
         low, high = (np.broadcast_to(bound, shape) for bound in (self.space.low, self.space.high))
-        return jax.random.uniform(key, shape, jnp.float32, low, high)
+        return draws.uniform(key, shape, low, high)
 
     def log_prob(self, action: jax.Array) -> jax.Array:
         widths = self.space.high - self.space.low
@@ -202,9 +202,9 @@ class Joint(struct.PyTreeNode):
     space: Any = struct.field(pytree_node=False)
 
     def sample(self, key: jax.Array) -> jax.Array:
-        keys = jax.random.split(key, len(self.parts))
-        draws = [part.sample(own) for part, own in zip(self.parts, keys, strict=True)]
-        return jnp.asarray(self.space._joined(draws))
+        keys = draws.split(key, len(self.parts))
+        drawn = [part.sample(own) for part, own in zip(self.parts, keys, strict=True)]
+        return jnp.asarray(self.space._joined(drawn))
 
     def log_prob(self, action: jax.Array) -> jax.Array:
         pairs = zip(self.parts, self.space._values(self.space._packed(action)), strict=True)

@@ -63,6 +63,7 @@ def test_ppo_learns_between_any_bounds():
     assert aimed(run) == pytest.approx(7, abs=0.2)
 
 
+@pytest.mark.slow
 def test_ppos_statistics_are_those_of_all_its_batches():
     spec, seen, sums = vector_spec(3, 2), [], []
     state = ppo.init(jax.random.key(0), spec, TINY_PPO.replace(discount=0.5))

@@ -190,7 +190,15 @@ def test_a_helper_or_a_number_that_is_defined_again_takes_effect(where):
         assert run.latest[0]["training/train_loss_mean"] == value
 
 
+def unused_losses(algorithm):
+    """Those of a module that none of the contract's functions reaches."""
+    entries = [edits._source(getattr(algorithm, name, None)) for name in edits._CONTRACT]
+    reached = {name for entry in entries if entry for name in edits._read(entry)}
+    return {name for name in vars(algorithm) if name.endswith("loss")} - reached
+
+
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_a_built_in_algorithm_uses_all_its_losses(name, recwarn):
-    edits.check_in_use(BUILT_IN[name])
-    assert not recwarn
+def test_a_built_in_algorithm_uses_all_its_losses(name, monkeypatch):
+    assert unused_losses(BUILT_IN[name]) == set()
+    monkeypatch.setitem(vars(BUILT_IN[name]), "spare_loss", sac.actor_loss)
+    assert unused_losses(BUILT_IN[name]) == {"spare_loss"}

@@ -137,8 +137,13 @@ CASES = {
         recoil, TINY_RECOIL.replace(actor_dropout=0.1, value_layer_norm=True), "Pendulum-v1"
     ),
 }
-# These take a minute or two each, and are built from the parts of cases that CI checks.
-AKIN = "rainbow", "discrete_sac", "tqc", "ppo", "recurrent bc", "rebrac", "cql"
+# What is particular to an algorithm. The other checks take it through loops that its kin share.
+OWN_CHECKS = "init", "update", "policy", "keys", "scanned"
+LOOP_CHECKS = [name for name in jaxrl.testing.CHECKS if name not in OWN_CHECKS]
+# Values with replay, an actor with replay, whole rollouts, and rows and windows of data.
+ONE_OF_EACH_FAMILY = "dqn", "sac", "recurrent mappo", "iql", "recurrent bc"
+# Further settings of an algorithm that has another case.
+FURTHER = "dqn with every option", "ppo", "bc"
 
 
 @pytest.fixture(params=CASES.values(), ids=CASES)
@@ -146,18 +151,24 @@ def case(request):
     return request.param
 
 
-def test_every_built_in_algorithm_has_a_case():
-    assert {case.algorithm for case in CASES.values()} == set(BUILT_IN.values())
+def test_every_built_in_algorithm_has_a_case_that_ci_runs():
+    assert {CASES[name].algorithm for name in CASES.keys() - FURTHER} == set(BUILT_IN.values())
+
+
+def thorough_unless(names):
+    return [pytest.param(x, marks=[pytest.mark.thorough] * (x not in names)) for x in CASES]
 
 
 @pytest.mark.tiers(quick=1)
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.thorough] * (name in AKIN)) for name in CASES],
-)
-def test_the_contract(name):
-    case = CASES[name]
-    jaxrl.testing.check_algorithm(**vars(case), strict=True)
+@pytest.mark.parametrize("name", thorough_unless(CASES.keys() - FURTHER))
+def test_its_functions_keep_the_contract(name):
+    jaxrl.testing.check_algorithm(**vars(CASES[name]), checks=OWN_CHECKS, strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", thorough_unless(ONE_OF_EACH_FAMILY))
+def test_its_loops_sweeps_resuming_and_export_do(name):
+    jaxrl.testing.check_algorithm(**vars(CASES[name]), checks=LOOP_CHECKS, strict=True)
 
 
 @pytest.mark.tiers(quick=1)

@@ -11,6 +11,7 @@ from flax import linen as nn
 
 import jaxrl
 from jaxrl import Box, Discrete, Spec, TimeStep
+from jaxrl._helpers import draws
 from jaxrl.algorithms import bc
 from jaxrl.algorithms import decision_transformer as dt
 from jaxrl.loops.policies import RandomPolicy
@@ -58,6 +59,7 @@ def test_padding_gives_no_nan_and_never_leaks(long):
     assert_close(member(predict(state, batch), np.s_[1:2, -7:]), unpadded)
 
 
+@pytest.mark.slow
 def test_no_prediction_sees_the_future_or_its_own_action(long):
     state, batch = long
     future, now = np.tile(np.arange(20) > 15, (4, 1)), np.tile(np.arange(20) == 15, (4, 1))
@@ -71,7 +73,7 @@ def test_no_prediction_sees_the_future_or_its_own_action(long):
 def test_an_update_in_parts_is_the_plain_gradient_step_with_the_same_dropout(monkeypatch):
     config = TINY_DT.replace(optimizer=optax.sgd, learning_rate=1, warmup_updates=0, weight_decay=0)
     state, sampler = start(config.replace(max_grad_norm=None), random_episodes(SPEC, [2, 9]))
-    batch, key = sampler.gather(np.array([1, 0, 4, 9])), jax.random.fold_in(state.key, 0)
+    batch, key = sampler.gather(np.array([1, 0, 4, 9])), draws.fold_in(state.key, 0)
     grads, expected = jax.jit(jax.grad(dt.loss, has_aux=True))(state.params, state, batch, key)
 
     monkeypatch.setattr(dt, "_PART_ENTRIES", 1)
@@ -187,7 +189,7 @@ class Dial(jaxrl.Settings):
         return state + 1, TimeStep(state + 1, action[0], state == 2)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_it_earns_what_it_is_asked_to_where_cloning_earns_the_mean():
     data = jaxrl.collect(Dial(), RandomPolicy(Dial.spec), episodes=2000, num_envs=2000)
     options = {"data": data, "env": Dial(), "steps": 600, "eval_every": 600, "progress": False}

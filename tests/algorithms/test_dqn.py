@@ -155,6 +155,7 @@ class TestTargetNetwork:
         return -np.log2(1 - carry.state.target_params["0"]["bias"][0]), metrics
 
     @pytest.mark.slow
+    @pytest.mark.tiers(ci=1)
     @pytest.mark.parametrize("num_envs", [1, 7])
     def test_a_period_in_steps_does_not_bend_with_envs_or_updates(self, num_envs):
         settings = {"num_envs": num_envs, "update_every": 10}
@@ -278,6 +279,7 @@ class AlwaysDropping(nn.Module):
 
 
 class TestNetworks:
+    @pytest.mark.slow
     def test_dropout_is_on_in_updates_with_fresh_noise_and_off_when_acting(self):
         assert_dropout_only_in_updates(Dropping(), deterministic=True)
 

@@ -44,7 +44,7 @@ def walks(moves, actions, space):
     ).with_endings("truncated")
 
 
-@pytest.mark.tiers(quick=0, ci=2)
+@pytest.mark.tiers(quick=0, ci=1)
 @each
 @pytest.mark.parametrize("space", [jaxrl.Box(10, 14, (1,)), jaxrl.Discrete(2, start=5)], ids=repr)
 def test_it_follows_a_demonstration_that_most_of_the_data_goes_against(algorithm, space):
@@ -139,6 +139,7 @@ def test_recoils_relative_weights_go_by_the_offline_rows_alone():
 
 
 @pytest.mark.slow
+@pytest.mark.tiers(ci=1)
 @each
 def test_marks_feed_only_the_diagnostics_and_an_empty_group_is_not_measured(algorithm):
     state, batch = started(algorithm, {"offline": counter(), "expert": counter()})
@@ -253,6 +254,7 @@ def test_recoils_default_networks_take_dropout_and_layer_norm():
     assert "scale" in str(jax.tree.structure(state.params["value"]))
 
 
+@pytest.mark.slow
 def test_a_clipped_normals_probabilities_are_its_frequencies():
     normal = ClippedNormal(jnp.array([0.5]), jnp.zeros(1), jaxrl.Box(2, 8, (1,)))
     drawn = jax.vmap(normal.sample)(jax.random.split(KEY, 40_000))
@@ -291,7 +293,7 @@ def test_recoil_tells_of_values_that_diverge():
     assert ["value_temperature" in finding for finding in findings] == [True]
 
 
-@pytest.mark.tiers(quick=0, ci=1)
+@pytest.mark.thorough
 @each
 def test_a_run_resumes_exactly_streams_alike_and_loads(algorithm, tmp_path):
     data = {"expert": counter(action=np.full((10, 1), 40.0))[0], "offline": counter()}

@@ -42,6 +42,7 @@ def train(algorithm=logged_dqn, **options):
     return jaxrl.train(algorithm, **defaults | options)
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("next_actions", [False, True])
 @pytest.mark.parametrize("on_device", [False, True])
 def test_spans_against_a_plain_loop(next_actions, on_device):
@@ -128,7 +129,7 @@ def test_plain_dqn_learns_from_a_table_too():
     np.testing.assert_allclose(values, [[3, 3], [4, 0]], atol=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_sac_learns_from_raw_features_and_discounts_by_time():
     rng = np.random.default_rng(0)
     price, action = rng.normal(5e6, 1e5, 400), rng.uniform(-1, 1, 400)

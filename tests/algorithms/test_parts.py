@@ -68,6 +68,7 @@ def test_every_algorithm_has_the_same_settings_for_decay_and_clipping(name):
 
 
 @pytest.mark.slow
+@pytest.mark.tiers(ci=2)
 @pytest.mark.parametrize("name", ["dilo", "iql", "logged_dqn", "recoil", "sac", "td3"])
 def test_each_optimiser_takes_a_clipped_step_at_its_decayed_rate(name):
     """Halfway, a line and a cosine agree. An actor with a rate of its own decays alone."""

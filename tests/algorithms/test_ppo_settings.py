@@ -20,6 +20,7 @@ def on_policy(state, rows=8):
     )
 
 
+@pytest.mark.slow
 def test_target_kl_ends_an_update_where_fewer_epochs_would():
     config = TINY_PPO.replace(minibatches=1, learning_rate=0.05, normalize_observations=False)
     once = ppo.init(KEY, SPEC, config.replace(epochs=1))
@@ -47,6 +48,7 @@ def test_clipping_is_that_of_the_data_by_hand():
     assert_close(*(own.distribution((), x).probs for own, x in zip(acting, seen, strict=True)))
 
 
+@pytest.mark.slow
 def test_a_shared_encoder_is_pytorchs():
     torch = pytest.importorskip("torch")
     config = TINY_PPO.replace(share_encoder=True, convolutions=[(2, 3, 1)], encoder_width=5)

@@ -42,6 +42,7 @@ def test_scaling_by_a_setting_is_learning_from_data_that_was_scaled(name):
     )
 
 
+@pytest.mark.slow
 def test_a_shift_counts_for_each_step_of_a_window_from_replay():
     config = TINY_IQL.replace(n_step=3, discount=0.5, reward_shift=-2, normalize_rewards="std")
     buffer, steps = NStepBuffer(20, 20, 3, 0.5), DATA.transitions

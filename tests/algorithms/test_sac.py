@@ -103,6 +103,7 @@ class TestUpdate:
         assert first["entropy"] != second["entropy"]
         assert first["q_value"] == second["q_value"]
 
+    @pytest.mark.slow
     def test_a_rows_discount_and_weight_are_used(self):
         noise, going = np.ones((6, 2), np.float32), self.batch.replace(terminated=np.zeros(6, bool))
         future = sac.critic_target(self.state, going, noise) - going.reward

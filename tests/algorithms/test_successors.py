@@ -44,6 +44,7 @@ def test_qr_dqn_learns_the_quantiles_of_a_skewed_reward():
     np.testing.assert_allclose(found, [expected, -expected[::-1]], atol=0.03)
 
 
+@pytest.mark.slow
 def test_rainbow_learns_the_odds_of_a_skewed_reward_and_tells_of_those_past_its_range():
     # 0 lies on an atom, 1.25 between two, and 9 past the last.
     batch = one_step([0] * 5 + [1.25] * 2 + [9] * 3)

@@ -244,6 +244,7 @@ class Matrix(jaxrl.Settings):
 
 
 @pytest.mark.slow
+@pytest.mark.tiers(ci=1)
 @pytest.mark.parametrize(
     ("algorithm", "config"),
     [

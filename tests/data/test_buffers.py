@@ -101,7 +101,7 @@ class TestNStep:
 
 
 class TestPrioritized:
-    @pytest.mark.tiers(quick=1)
+    @pytest.mark.slow
     @pytest.mark.parametrize("capacity", [7, 300])
     def test_odds_and_weights_are_what_a_plain_list_gives(self, capacity):
         buffer = PrioritizedBuffer(ReplayBuffer(capacity, 7), 0.7, 0.4, correction_updates=20)

@@ -38,7 +38,7 @@ def turns(count, ending, axis=1):
         now = np.where((terminated | truncated)[:, None, None, None], fresh(), after)
 
 
-@pytest.mark.tiers(quick=2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plain", "ending", "axis"),
     [

@@ -127,6 +127,7 @@ class OneAtATime(Bits):
         return info.get("bonus", 0) - float((achieved_goal != desired_goal).any())
 
 
+@pytest.mark.slow
 def test_the_rules_of_envs_in_workers_come_from_a_twin_and_need_not_take_batches():
     pair = np.eye(3, dtype=np.int8), np.int8([[1, 0, 0]] * 3)
     workers = gymnasium.vector.AsyncVectorEnv([OneAtATime], context="spawn")
@@ -167,7 +168,7 @@ def test_what_cannot_be_relabelled_is_refused(env, changes, message):
         train(env=env, config=HINDSIGHT.replace(**changes))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_twelve_bits_are_learned_with_hindsight_and_not_without():
     env = jaxrl.envs.make("jaxrl/BitFlipping-v0", bits=12, max_episode_steps=12)
     config = jaxrl.algorithms.tuned(dqn, "jaxrl/BitFlipping-v0").config

@@ -26,6 +26,7 @@ ENDINGS = st.sampled_from([(False, False)] * 4 + [(True, False), (False, True), 
 REPLAY, WINDOWS = ReplayBuffer(5, 4), NStepBuffer(8, 1, n_step=3, discount=0.5)
 
 
+@pytest.mark.slow
 @seeded
 @given(st.lists(st.lists(st.floats(width=32), min_size=3, max_size=3), min_size=1, max_size=6))
 def test_replay_keeps_the_last_rows_bit_for_bit(steps):

@@ -61,6 +61,7 @@ def test_images_take_one_byte_a_pixel(wrap):
     assert sum(array.nbytes for array in state.storage.values()) == 10 * 8 * 8 * 3
 
 
+@pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("added", [1, 5, 30])
 def test_filled_slots_are_sampled_evenly_and_empty_ones_never(added):
     buffer = ReplayBuffer(12, 10)

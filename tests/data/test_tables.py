@@ -221,6 +221,7 @@ def test_the_limits(read, monkeypatch):
         read(gzip.compress(CLEAN.encode() * 1000))
 
 
+@pytest.mark.slow
 def test_refusing_a_large_gzip_keeps_none_of_it(read, monkeypatch):
     monkeypatch.setattr(unpacking, "_BLOCK", 2**14)
     monkeypatch.setattr(unpacking, "_KEPT_UNMEASURED", 2**16)

@@ -41,6 +41,7 @@ class TestAtari:
     def emulator(self):
         pytest.importorskip("ale_py")
 
+    @pytest.mark.slow
     def test_rewards_are_clipped_for_learning_and_reported_raw(self):
         data = jaxrl.collect("Atari/SpaceInvaders-v5", lambda _: 1, episodes=1)
         assert (data.observation.shape[1:], data.observation.dtype) == ((4, 84, 84), np.uint8)

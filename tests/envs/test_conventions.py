@@ -150,6 +150,7 @@ class TestWrappers:
         with pytest.warns(RuntimeWarning, match="NormalizeObservation, whose statistics"):
             train_spy(lambda: wrappers.vector.NormalizeObservation(SyncVectorEnv([Counter])))
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("kind", [None, "sync", "async"])
     def test_clipped_actions_keep_their_bounds(self, kind):
         env = vector(kind, "SameStep", [clipped_pendulum]) if kind else clipped_pendulum()
@@ -162,6 +163,7 @@ def clipped_pendulum():
 
 
 class TestValues:
+    @pytest.mark.slow
     def test_an_actor_reads_what_train_reads(self):
         policy = jaxrl.train(ppo, env=Days, config=TINY_PPO, steps=8, progress=False).policy(
             explore=True

@@ -38,22 +38,25 @@ def test_with_no_config_codes_are_learned_from_as_floats_are(tmp_path):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_algorithm_can_read_them_as_numbers(name):
-    algorithm, config = BUILT_IN[name], TINY_CONFIGS[name].replace(divide_bytes=False)
+    algorithm = BUILT_IN[name]
     actions = jaxrl.Discrete(2) if name in ONLY_DISCRETE else jaxrl.Box(-1, 1, (1,))
+    spec = jaxrl.Spec(jaxrl.Box(0, 10, (2, 2), np.uint8), actions)
+    options = {"target_return": 1.0} if name == "decision_transformer" else {}
 
-    def program(dtype):
-        spec = jaxrl.Spec(jaxrl.Box(0, 10, (2, 2), dtype), actions)
+    def divides(divide_bytes):
+        config, key = TINY_CONFIGS[name].replace(divide_bytes=divide_bytes), jax.random.key(0)
 
-        def act(key, observation):
-            policy = algorithm.policy(algorithm.init(key, spec, config), **options)
+        def act(state, observation):
+            policy = algorithm.policy(state, **options)
             return policy.act(policy.initial_memory(), key, jaxrl.TimeStep(observation))
 
-        return str(jax.make_jaxpr(act)(jax.random.key(0), np.ones((2, 2), np.float32)))
+        state = jax.eval_shape(lambda: algorithm.init(key, spec, config))
+        return " 255.0" in str(jax.make_jaxpr(act)(state, np.ones((2, 2), np.uint8)))
 
-    options = {"target_return": 1.0} if name == "decision_transformer" else {}
-    assert "255" not in program(np.uint8)
+    assert (divides(True), divides(False)) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_config_of_ones_own_divides_as_it_did_and_is_warned():
     with pytest.warns(RuntimeWarning, match="look like codes.*divide_bytes"):
         run = jaxrl.train(dqn, env=Codes, config=TINY, **QUICK | {"steps": 8})
@@ -89,6 +92,7 @@ def test_a_run_from_before_acts_as_it_did_and_the_same_call_resumes_it(tmp_path)
     assert jaxrl.train(ppo, env=Codes, state=run.state, **QUICK).state.spec.masked
 
 
+@pytest.mark.slow
 def test_a_state_keeps_its_scale_under_a_config_of_ones_own():
     options = QUICK | {"env": Codes, "steps": 8}
     state = jaxrl.train(dqn, config=TINY.replace(divide_bytes=False), **options).state

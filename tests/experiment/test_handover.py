@@ -30,6 +30,7 @@ DATA = random_episodes(CARTPOLE, [9, 4, 7])
 
 
 class TestResume:
+    @pytest.mark.slow
     def test_it_goes_on_in_place_and_may_move_to_a_folder(self, tmp_path):
         whole, run = train(steps=500), train(steps=100)
         assert run.resume(steps=200) is run
@@ -39,6 +40,7 @@ class TestResume:
         assert_identical(loaded.state, whole.state)
         np.testing.assert_equal(timeless(jaxrl.load(run.out).history), timeless(whole.history))
 
+    @pytest.mark.slow
     def test_other_settings_and_parts_of_a_run_are_refused(self):
         run = train(seeds=2)
         with pytest.raises(ValueError, match=r"config.discount was 0.99, and is now 0.5"):
@@ -62,6 +64,7 @@ class TestResume:
 
 class TestStartingFromAState:
     @pytest.mark.slow
+    @pytest.mark.tiers(ci=1)
     @pytest.mark.parametrize("env", ["CartPole-v1", lambda: gymnasium.make("CartPole-v1")])
     def test_offline_training_continues_online(self, env):
         offline = train(env=env, data=DATA, steps=10, eval_episodes=0)

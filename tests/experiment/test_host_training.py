@@ -1,5 +1,6 @@
 """`train` in gymnasium envs."""
 
+import contextlib
 import functools
 import os
 import pathlib
@@ -15,7 +16,6 @@ from gymnasium.vector import VectorWrapper
 
 import jaxrl
 from jaxrl import cli
-from jaxrl._helpers import compiling
 from jaxrl.algorithms import dqn, ppo, sac, tuning
 from jaxrl.data.files import memory
 from jaxrl.envs import TimeLimit
@@ -26,7 +26,7 @@ from jaxrl.experiment.storage import descriptions
 from jaxrl.loops.host import calls, online
 from tests import probes
 from tests.gym_probes import VECTOR_KINDS, Counter, Nested, counters, vector
-from tests.helpers import TINY, assert_close, assert_identical, member, timeless, train
+from tests.helpers import TINY, assert_close, assert_identical, member, timeless, train, watching
 from tests.probes import spy
 
 SAMPLE = pathlib.Path(__file__).parents[1] / "samples" / "run-v1-gymnasium"
@@ -51,7 +51,7 @@ def stored_rows(stored):
     return jaxrl.data.ReplayBuffer(1, 1).gather(stored, np.arange(stored.size))
 
 
-@pytest.mark.tiers(quick=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{}, {"num_envs": 2, "warmup": 3, "update_every": 2, "num_updates": 3}], ids=str
 )
@@ -80,21 +80,17 @@ def test_every_autoreset_mode_stores_the_same_rows(kind, mode, last_buffer):
 
 
 @pytest.fixture
-def called(monkeypatch):
+def called():
     """The names of a host run's compiled calls, as a growing list. An update is one of its own."""
     names = []
 
-    def noting(name, function):
-        def call(*arguments):
-            names.append("update" if arguments[-1] is True else name)
-            return function(*arguments)
+    def note(name, *arguments):
+        names.append("update" if arguments[-1] is True else name)
 
-        call.lower = function.lower
-        return call
-
-    for name in ("act", "store", "turn"):
-        monkeypatch.setattr(calls, name, noting(name, getattr(calls, name)))
-    return names
+    with contextlib.ExitStack() as stack:
+        for name in ("act", "store", "turn"):
+            stack.enter_context(watching(getattr(calls, name), functools.partial(note, name)))
+        yield names
 
 
 def test_each_step_of_all_seeds_is_one_call_and_a_second_run_compiles_nothing(called, compilations):
@@ -106,18 +102,19 @@ def test_each_step_of_all_seeds_is_one_call_and_a_second_run_compiles_nothing(ca
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seeds", [1, 2])
-def test_no_call_copies_the_buffer(seeds, monkeypatch):
-    programs = []
+def test_no_call_copies_the_buffer(seeds):
+    programs = {}
 
-    def start(_, function, *arguments):
-        programs.append(function.lower(*arguments).compile().memory_analysis())
+    def note(jitted, *arguments):
+        if (kind := (len(arguments), arguments[-1] is True)) not in programs:
+            programs[kind] = jitted.lower(*arguments).compile().memory_analysis()
 
-    monkeypatch.setattr(compiling.Compiler, "start", start)
     config = TINY.replace(buffer_size=100_000)
     env = functools.partial(gymnasium.make, "CartPole-v1")
-    train(env=env, config=config, seeds=seeds, steps=50, eval_episodes=0)
-    assert len(programs) >= 3
-    assert max(program.temp_size_in_bytes for program in programs) < 100_000
+    with watching(calls.act, note), watching(calls.turn, note):
+        train(env=env, config=config, seeds=seeds, steps=50, eval_episodes=0)
+    assert len(programs) == 3
+    assert max(program.temp_size_in_bytes for program in programs.values()) < 100_000
 
 
 class TestTurnsThatOnlyCollect:
@@ -133,6 +130,7 @@ class TestTurnsThatOnlyCollect:
         self.train(warmup=0, steps=16)
         assert called == ["act"] + (["act"] * 6 + ["store", "act", "update"]) * 2
 
+    @pytest.mark.slow
     def test_holding_rows_back_changes_nothing(self, monkeypatch):
         held, split = self.train(), self.train(eval_every=3)
         assert_identical(held.state, split.state)

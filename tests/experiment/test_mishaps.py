@@ -28,6 +28,7 @@ class Spoiled(probes.Counter):
         return state, shown.replace(reward=jnp.where(state[1] == 150, jnp.nan, 1.0))
 
 
+@pytest.mark.slow
 def test_a_gymnasium_envs_bad_reward_is_named_and_the_run_goes_on_once_mended(tmp_path):
     rewards = iter([1.0] * 149 + [np.nan] + [1.0] * 99)
     options = {"eval_episodes": 0, "checkpoint_every": 100, "out": tmp_path}
@@ -39,6 +40,7 @@ def test_a_gymnasium_envs_bad_reward_is_named_and_the_run_goes_on_once_mended(tm
     assert (run.steps, run.failed) == (200, [])
 
 
+@pytest.mark.slow
 def test_a_functional_envs_bad_reward_is_named_and_the_sound_checkpoint_stays(tmp_path):
     options = {"env": TimeLimit(Spoiled(), 160), "eval_episodes": 0}
     with pytest.warns(RuntimeWarning, match="failed by step 200: the env gave a reward of nan"):
@@ -73,6 +75,7 @@ def test_a_run_whose_checkpoints_were_moved_is_not_trained_over(tmp_path):
     assert_identical(train(out=tmp_path / "run", steps=300).state, train(steps=300).state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "config"),
     [

@@ -1,6 +1,5 @@
 """Real processes: signals, kills, locks and full disks; several devices, and two hosts."""
 
-import functools
 import signal
 import socket
 import time
@@ -11,7 +10,7 @@ import pytest
 import jaxrl
 from tests import processes
 from tests.helpers import assert_close, assert_identical, timeless, train
-from tests.processes import LONG, finish
+from tests.processes import SWITCH, counting, finish, learning
 
 pytestmark = pytest.mark.slow
 
@@ -26,13 +25,8 @@ def start():
         process.communicate()
 
 
-@functools.cache
-def uninterrupted():
-    return train(**LONG)
-
-
-def assert_resumes_exactly(out):
-    run, whole = train(**LONG, out=out), uninterrupted()
+def assert_resumes_exactly(train, out):
+    run, whole = train(out=out), train()
     assert_identical((run.state, run.best.state), (whole.state, whole.best.state))
     np.testing.assert_equal(timeless(jaxrl.load(out).history), timeless(whole.history))
 
@@ -40,21 +34,23 @@ def assert_resumes_exactly(out):
 def test_signals_save_and_stop_and_a_second_writer_is_refused(start, tmp_path):
     # Python ends on an uncaught KeyboardInterrupt by the signal itself.
     for steps, number, status in [(50, signal.SIGTERM, 143), (100, signal.SIGINT, -signal.SIGINT)]:
-        process = start("long_run", tmp_path, 0)
+        process = start("waiting_run", tmp_path)
         assert process.stdout.readline() == f"{steps}\n"
         with pytest.raises(BlockingIOError, match=f"process {process.pid} on .* is training in"):
-            train(**LONG, out=tmp_path)
+            counting(out=tmp_path)
         process.send_signal(number)
         finish(process, status)
         assert jaxrl.load(tmp_path).steps == steps
-    assert_resumes_exactly(tmp_path)
+    assert_resumes_exactly(counting, tmp_path)
 
 
-def test_kills_in_mid_save_lose_nothing_and_leave_no_lock(start, tmp_path):
-    saved = 0
-    for delay in (0, 0.02, 0.1):
-        process = start("long_run", tmp_path, 30)
-        reached = int(process.stdout.readline())
+@pytest.mark.optimized
+def test_kills_in_mid_save_on_both_sides_of_the_switch_lose_nothing(start, tmp_path):
+    saved, stops = 0, []
+    for least, delay in [(50, 0), (100, 0.02), (SWITCH + 50, 0)]:
+        process = start("saving_run", tmp_path)
+        while (reached := int(process.stdout.readline())) < least:
+            pass
         while process.poll() is None and not list(tmp_path.glob("checkpoints/*tmp*")):
             time.sleep(0.001)
         time.sleep(delay)
@@ -62,10 +58,13 @@ def test_kills_in_mid_save_lose_nothing_and_leave_no_lock(start, tmp_path):
         finish(process, -signal.SIGKILL)
         run = jaxrl.load(tmp_path)
         assert run.steps >= max(saved, reached - 30)
-        assert run.state.env_steps.tolist() == [saved := run.steps] * 2
+        saved = run.steps
+        assert run.state.env_steps.tolist() == [saved] * 2
         keys = [(row["step"], row["seed"]) for row in run.history]
         assert keys == [(50 * (i // 2 + 1), i % 2) for i in range(len(keys))]
-    assert_resumes_exactly(tmp_path)
+        stops.append(saved)
+    assert stops[0] < SWITCH < stops[-1] < 1500
+    assert_resumes_exactly(learning, tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["3000"]
 
 

@@ -10,15 +10,13 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl._helpers.compiling import Compiler
 from jaxrl.algorithms import dqn, sac, tuned
 from jaxrl.algorithms.tuning import for_envs
 from jaxrl.envs import TimeLimit
 from jaxrl.envs.registry import BUILT_IN
-from jaxrl.experiment.engine import compiled as seeding
-from jaxrl.experiment.engine import driver
+from jaxrl.experiment.engine import compiled, driver
 from tests import probes
-from tests.helpers import TINY, assert_close, assert_identical, member, timeless, train
+from tests.helpers import TINY, assert_close, assert_identical, member, timeless, train, watching
 from tests.probes import spy
 
 COUNTER = TimeLimit(probes.Counter(), 3)
@@ -253,31 +251,24 @@ class TestResuming:
         assert jaxrl.load(tmp_path).steps == 100
         np.testing.assert_equal(timeless(train(out=tmp_path).history), timeless(train().history))
 
-    def test_ctrl_c_inside_a_compiled_call_loses_nothing(self, tmp_path, monkeypatch, request):
+    def test_ctrl_c_inside_a_compiled_call_loses_nothing(self, tmp_path, request):
         # A process started in the background ignores the signal.
         before = signal.signal(signal.SIGINT, signal.default_int_handler)
         request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-        advance = seeding.advance
 
-        def interrupted(loop, carry, length, *others):
-            carry = advance(loop, carry, length, *others)
+        def interrupt(jitted, loop, carry, length, *others):
             if length:
                 signal.raise_signal(signal.SIGINT)
-            return carry
 
-        interrupted.lower = advance.lower
-        with monkeypatch.context() as patch:
-            patch.setattr(seeding, "advance", interrupted)
-            with pytest.raises(KeyboardInterrupt):
-                train(out=tmp_path)
+        with watching(compiled.advance, interrupt), pytest.raises(KeyboardInterrupt):
+            train(out=tmp_path)
         assert 0 < jaxrl.load(tmp_path).steps < 100
         np.testing.assert_equal(timeless(train(out=tmp_path).history), timeless(train().history))
 
-    def test_the_first_call_after_a_quick_warmup_is_short(self, monkeypatch):
-        advance, lengths = seeding.advance, []
-        monkeypatch.setattr(seeding, "advance", lambda *x: lengths.append(x[2]) or advance(*x))
-        seeding.advance.lower = advance.lower
-        train_spy(steps=6000, eval_every=6000, warmup=5000)
+    def test_the_first_call_after_a_quick_warmup_is_short(self):
+        lengths = []
+        with watching(compiled.advance, lambda *x: lengths.append(x[3])):
+            train_spy(steps=6000, eval_every=6000, warmup=5000)
         assert lengths[np.cumsum(lengths).tolist().index(5000) + 1] == 8
 
     def test_other_settings_are_refused_with_the_differences(self, tmp_path):
@@ -337,13 +328,3 @@ def test_bad_arguments_are_named_before_anything_is_compiled_or_written(
         train(**{"out": tmp_path / "run"} | options)
     assert compilations == []
     assert os.listdir(tmp_path) == []
-
-
-def test_what_is_compiled_ahead_is_used_and_with_jit_turned_off_nothing_is(compilations):
-    with jax.disable_jit():
-        Compiler().start(jax.jit(lambda: pytest.fail("it was traced")))
-    compiler, double = Compiler(), jax.jit(lambda x: 2 * x)
-    compiler.start(double, jax.ShapeDtypeStruct((3,), np.float32))
-    compiler.wait()
-    assert double(np.ones(3, np.float32)).tolist() == [2, 2, 2]
-    assert len(compilations) == 1

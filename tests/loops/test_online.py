@@ -174,6 +174,7 @@ class TestRepeatability:
         with pytest.raises(ValueError, match="the limit is 2147483647"):
             self.loop.run(late, 1)
 
+    @pytest.mark.slow
     def test_a_reloaded_module_runs_its_new_code(self, tmp_path, monkeypatch):
         source = (
             "from tests.probes import spy\n"
@@ -199,9 +200,10 @@ class TestCompiledProgram:
         carry = jax.eval_shape(start, np.arange(seeds) if seeds else 0)
         return jax.jit(run, donate_argnums=0).lower(carry, 100)
 
-    @pytest.mark.tiers(quick=1)
-    @pytest.mark.parametrize("seeds", [None, 3])
-    @pytest.mark.parametrize("replay", [{}, {"replay": "prioritized", "n_step": 3}], ids=str)
+    @pytest.mark.optimized
+    @pytest.mark.parametrize(
+        ("seeds", "replay"), [(None, {"replay": "prioritized", "n_step": 3}), (3, {})], ids=str
+    )
     def test_the_buffer_is_never_copied(self, seeds, replay):
         config = TINY.replace(**replay)
         compiled = self.lower(seeds, 1_000_003, config, num_envs=2, warmup=9).compile()

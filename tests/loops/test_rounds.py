@@ -6,12 +6,20 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl._helpers.programs import Program, trips
+from jaxrl._helpers.programs import LoweredProgram, trips
 from jaxrl.algorithms import bc, dqn, ppo, td3
-from jaxrl.loops import Offline, Online, learner, rounds, updating
+from jaxrl.loops import Offline, Online, learner, offline, rounds, updating
 from tests import probes
 from tests.datasets import random_episodes
-from tests.helpers import TINY, TINY_BC, TINY_PPO, TINY_TD3, assert_identical, start_loop
+from tests.helpers import (
+    TINY,
+    TINY_BC,
+    TINY_PPO,
+    TINY_TD3,
+    assert_close,
+    assert_identical,
+    start_loop,
+)
 
 LOOPS = {
     "dqn": (dqn, "CartPole-v1", TINY, {"warmup": 9}),
@@ -51,7 +59,7 @@ def scans(program, having):
 )
 def test_run_scans_blocks_on_a_gpu(name, having, length):
     loop, carry = started(name, shapes=True)
-    program = Program(lambda carry, steps: loop.run(carry, steps), carry, 100)
+    program = LoweredProgram(lambda carry, steps: loop.run(carry, steps), carry, 100)
     assert length in scans(program, having)
     assert program.stops(), "the loops around the blocks have no fixed length"
 
@@ -60,23 +68,74 @@ def test_so_do_the_offline_loop_with_an_epochs_order_and_evaluation():
     env, config = jaxrl.envs.make("CartPole-v1"), TINY_BC.replace(replacement=False)
     loop = Offline(bc, random_episodes(env.spec, [5, 1, 7, 2]), config)
     carry = loop.init(jax.random.key(0), bc.init(jax.random.key(1), env.spec, config))
-    assert 16 in scans(Program(loop.run, carry, 100), "sqrt")
-    program = Program(lambda state: jaxrl.evaluate(env, bc.policy(state), episodes=3), carry.state)
+    assert 16 in scans(LoweredProgram(loop.run, carry, 100), "sqrt")
+    program = LoweredProgram(
+        lambda state: jaxrl.evaluate(env, bc.policy(state), episodes=3), carry.state
+    )
     assert (scans(program, "sine"), program.stops()) == ([10], ["while_loop"])
 
 
 @pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("name", LOOPS)
-def test_blocks_and_single_turns_give_the_same_bits(name):
-    """With the optimisation that users get and the suite does not, as that decides the rounding."""
-    options = {"xla_backend_optimization_level": 3}
-    loop, first = started(name)
-    run = jax.jit(Online.run, compiler_options=options)
-    whole, split = run(loop, first, 300 * loop.num_envs)[0], first
+def test_a_cpus_program_scans_one_copy_of_the_step_and_the_update_and_has_no_threefry(name):
+    loop, carry = started(name, shapes=True)
+    whole = LoweredProgram(lambda carry, steps: loop.run(carry, steps), carry, 100, platform="cpu")
+    (block,) = (op for op in whole.operations() if op.name == "stablehlo.while" and trips(op) == 64)
+    once = LoweredProgram(rounds._turns(loop, updating.learn_if_due)[1], carry, platform="cpu")
+
+    def count(program, within=None):
+        names = [op.name for op in program.operations(within)]
+        return [names.count(f"stablehlo.{name}") for name in ("sine", "dot_general")]
+
+    assert count(whole) == count(whole, block) == count(once)
+    assert min(count(once)) > 0
+    assert "threefry" not in str(whole._module)
+
+
+def test_and_so_does_the_offline_one():
+    env = jaxrl.envs.make("CartPole-v1")
+    loop = Offline(bc, random_episodes(env.spec, [5, 1, 7, 2]), TINY_BC)
+    carry = loop.init(jax.random.key(0), bc.init(jax.random.key(1), env.spec, TINY_BC))
+    whole = LoweredProgram(loop.run, carry, 100, platform="cpu")
+    once = LoweredProgram(offline.learn, loop._feed, carry, platform="cpu")
+    products = [[op for op in x.operations() if "dot" in op.name] for x in (whole, once)]
+    assert len(products[0]) == len(products[1]) > 0
+    assert [trips(op) for op in whole.operations() if op.name == "stablehlo.while"] == [None, 16]
+
+
+def in_pieces(run, loop, carry):
     for turns in [1, 7] * 10 + [70, 150]:
-        split = run(loop, split, turns * loop.num_envs)[0]
+        carry = run(loop, carry, turns)
+    return carry
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("name", ["td3", "a long round"])
+def test_any_split_into_calls_gives_the_same_bits(name):
+    loop, first = started(name)
+    run = jax.jit(rounds.advance)
+    whole = run(loop, first, 300)
     assert whole.updates > 10
-    assert_identical((split.state, split.buffer), (whole.state, whole.buffer))
+    assert_identical(in_pieces(run, loop, first), whole)
+
+
+@pytest.mark.tiers(quick=0, ci=3)
+@pytest.mark.parametrize("name", LOOPS)
+def test_an_accelerators_form_of_the_loop_takes_the_same_turns(name):
+    @jax.jit
+    def run(loop, carry, length, until=None):
+        collect, learn = rounds._turns(loop, updating.learn)
+        return rounds._without_branches(loop, collect, learn, carry, length, until)
+
+    loop, first = started(name)
+    whole = run(loop, first, 300)
+    assert whole.updates > 10
+    assert_identical(in_pieces(run, loop, first), whole)
+    assert_close(whole, jax.jit(rounds.advance)(loop, first, 300))
+    if name == "a round of two":
+        stopped = run(loop, first, 300, 5)
+        assert stopped.finished == 5
+        assert_close(stopped, jax.jit(rounds.advance)(loop, first, stopped.clock.item()))
 
 
 class Frames(jaxrl.Settings):
@@ -107,11 +166,7 @@ def test_a_turn_that_only_collects_costs_what_acting_costs(algorithm, config):
         return policy.act(policy.initial_memory(), carry.key, loop.env.reset(None)[1])
 
     def turn(which):
-        def take(carry):
-            keys = jax.tree.map(lambda x: x[0], rounds._keys(loop, carry, 1))
-            return rounds._turns(loop, updating.learn)[which](carry, keys)
-
-        return take
+        return rounds._turns(loop, updating.learn)[which]
 
     acting = operations(act)
     assert operations(turn(0)) < 1.5 * acting

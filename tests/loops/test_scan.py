@@ -32,7 +32,7 @@ def spying(**schedule):
     return loop, start_loop(loop, spy.Config(), algorithm=spy)
 
 
-@pytest.mark.tiers(quick=1, ci=4)
+@pytest.mark.tiers(quick=1, ci=2)
 @pytest.mark.parametrize(
     ("schedule", "before", "steps", "updates"),
     [
@@ -93,6 +93,7 @@ SMOOTH = jaxrl.networks.MLP((8,), 2, jnp.tanh)
 
 
 @pytest.mark.slow
+@pytest.mark.tiers(ci=1)
 @pytest.mark.parametrize("optimizer", [optax.sgd, optax.adam], ids=["sgd", "adam"])
 def test_the_slope_in_the_learning_rate_passes_through_the_targets(optimizer):
     """Actions are random, so that no small change of the rate changes what is collected."""

@@ -44,6 +44,7 @@ class Counting(nn.Module):
         return nn.Dense(self.outputs)(joined(inputs)) * (1 + steps.value)
 
 
+@pytest.mark.slow
 def test_weights_and_statistics_follow_pytorch_s_and_no_optimiser_touches_the_statistics():
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl._helpers.programs import Program
+from jaxrl._helpers.programs import LoweredProgram
 from jaxrl.algorithms import BUILT_IN, dqn
 from jaxrl.testing import _Case
 from tests.algorithms.test_contract import CASES
@@ -15,7 +15,7 @@ from tests.helpers import TINY, assert_identical, random_batch, train
 
 def product_dtypes(function, *arguments):
     products = ("stablehlo.dot_general", "stablehlo.convolution")
-    operations = Program(function, *arguments).operations()
+    operations = LoweredProgram(function, *arguments).operations()
     return [str(op.operands[0].type.element_type) for op in operations if op.name in products]
 
 

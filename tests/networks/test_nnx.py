@@ -38,6 +38,7 @@ def test_a_module_learns():
     assert jax.jit(dqn.update)(later, batch)[1]["loss"] < first["loss"]
 
 
+@pytest.mark.slow
 def test_dropout_is_on_in_updates_with_fresh_noise_and_off_when_acting():
     assert_dropout_only_in_updates(nnx.bridge.to_linen(Dropping), train=False)
 

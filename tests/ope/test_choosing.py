@@ -50,7 +50,7 @@ def test_a_verdict_claims_no_difference_that_the_logs_do_not_show():
     assert "cannot tell from the logging policy's" in found.verdict
 
 
-@pytest.mark.slow
+@pytest.mark.optimized
 def test_the_estimator_follows_the_overlap():
     data, greedy = DATA[:300], np.eye(3)[tabular.REWARD.argmax(axis=1)]
     policies = {"same": LOGGER[data.observation], "greedy": greedy[data.observation]}
@@ -148,7 +148,7 @@ def test_it_warns_of_rows_that_the_run_learned_from_and_ranks_a_runs_parts(tmp_p
     assert "less the best" in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.optimized
 def test_the_held_out_value_does_not_measure_the_number_of_updates():
     """Every action earns −1 for 100 steps, so at γ = 0.99 every policy is worth −63.4."""
     rng, key = np.random.default_rng(0), "evaluation/fitted_q_evaluation"

@@ -159,6 +159,7 @@ def test_the_reference_matches_golden(name, reference):
 
 
 @pytest.mark.slow
+@pytest.mark.tiers(ci=2)
 @pytest.mark.parametrize(
     ("algorithm", "options"),
     [

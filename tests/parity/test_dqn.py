@@ -39,7 +39,7 @@ def assert_state_dicts_close(ours, theirs, **tolerances):
         np.testing.assert_allclose(value, theirs[name].detach(), err_msg=name, **tolerances)
 
 
-@pytest.mark.tiers(quick=1)
+@pytest.mark.tiers(quick=1, ci=3)
 @pytest.mark.parametrize(
     ("loss", "optimizer", "settings"),
     [

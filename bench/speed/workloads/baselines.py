@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bench.harness import machine
-from bench.harness.race import Workload
+from bench.harness.race import COMPILED, Workload
 
 EPOCHS, MINIBATCHES = 10, 8
 
@@ -31,7 +31,7 @@ def jaxrl_ppo(envs: int, length: int, rollouts: int, how: str) -> Workload:
         carry = loop.init(jax.random.key(0), ppo.init(jax.random.key(1), loop.env.spec, config))
         return lambda: jax.block_until_ready(loop.run(carry, steps)), steps
     env = gymnasium.make_vec("CartPole-v1", envs, "sync") if how == "hosted" else "CartPole-v1"
-    options = {"steps": steps, "eval_every": steps, "eval_episodes": 0, "progress": False}
+    options = {"steps": steps, "eval_every": steps, "eval_episodes": 0, **COMPILED}
     return lambda: jaxrl.train(ppo, env=env, config=config, num_envs=envs, **options), steps
 
 

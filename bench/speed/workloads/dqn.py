@@ -8,7 +8,7 @@ the squared error. Each function imports its own library, as they live in differ
 from typing import Any
 
 from bench.harness import machine
-from bench.harness.race import Workload, whole_train
+from bench.harness.race import COMPILED, Workload, whole_train
 
 LEARNING_RATE, DISCOUNT, TARGET_PERIOD, MAX_GRAD_NORM = 1e-3, 0.99, 250, 10.0
 EPSILON = 0.05  # Constant and low, so that every library runs its network to act.
@@ -95,7 +95,7 @@ def jaxrl_seeds(
 
     jax.config.update("jax_num_cpu_devices", devices)
     options = {"env": "CartPole-v1", "config": jaxrl_config(**sizes), "steps": steps}
-    options |= {"eval_every": steps, "eval_episodes": 0, "progress": False}
+    options |= {"eval_every": steps, "eval_episodes": 0, **COMPILED}
     calls = [{"seed": seed} for seed in range(seeds)] if one_by_one else [{"seeds": seeds}]
     return lambda: [jaxrl.train(dqn, **options, **call) for call in calls], steps * seeds
 
@@ -108,7 +108,7 @@ def jaxrl_host_seeds(steps: int, seeds: int, one_by_one: bool = False) -> Worklo
     from jaxrl.algorithms import dqn
 
     options = {"env": lambda: gymnasium.make("CartPole-v1"), "config": jaxrl_config()}
-    options |= {"steps": steps, "eval_every": steps, "eval_episodes": 0, "progress": False}
+    options |= {"steps": steps, "eval_every": steps, "eval_episodes": 0, **COMPILED}
     calls = [{"seed": seed} for seed in range(seeds)] if one_by_one else [{"seeds": seeds}]
     return lambda: [jaxrl.train(dqn, **options, **call) for call in calls], steps * seeds
 

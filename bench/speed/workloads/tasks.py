@@ -8,7 +8,7 @@ from typing import Any
 
 import jaxrl
 from bench.harness import machine
-from bench.harness.race import Workload
+from bench.harness.race import COMPILED, Workload
 from jaxrl.algorithms import BUILT_IN, tuned
 
 BUFFER_SIZE, WARMUP = 20_000, 200
@@ -21,7 +21,7 @@ def jaxrl_train(algorithm: str, env: str, steps: int) -> Workload:
     if algorithm != "ppo":
         config, loop["warmup"], idle = config.replace(buffer_size=BUFFER_SIZE), WARMUP, WARMUP
     made = [jaxrl.envs.make(env) for _ in range(loop.get("num_envs", 1))]
-    options = {"config": config, "steps": idle + steps, "eval_episodes": 0, "progress": False}
+    options = {"config": config, "steps": idle + steps, "eval_episodes": 0, **COMPILED}
 
     def advance() -> None:
         import gymnasium

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import memory, networks, teams
 from jaxrl.algorithms.parts.actions import action_size
 from jaxrl.algorithms.parts.observations import input_spaces
@@ -39,7 +40,7 @@ def init(config: Any, spec: Spec, actor_key: jax.Array, value_key: jax.Array) ->
         return {"shared": _shared(config, spec, None).init(actor_key)}
     params = {}
     if config.memory is not None:
-        actor_key, memory_key = jax.random.split(actor_key)
+        actor_key, memory_key = draws.split(actor_key)
         params["memory"] = memory_of(config, spec, {}).init(memory_key)
     return params | {
         "actor": actor(config, spec, {}).init(actor_key),
@@ -93,7 +94,7 @@ def both(
     if _is_shared(config):
         joined = _shared(config, spec, params["shared"])(inputs, dropout_key)
         return joined[..., :-1], joined[..., -1]
-    keys = (None, None) if dropout_key is None else jax.random.split(dropout_key)
+    keys = (None, None) if dropout_key is None else draws.split(dropout_key)
     outputs = actor(config, spec, params)(inputs, keys[0])
     return outputs, value(config, spec, params, inputs, global_inputs, keys[1])
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.trees import padded
 from jaxrl.algorithms.parts import teams
 from jaxrl.data import Window
@@ -128,7 +129,7 @@ def check_shape(name: str, value: Any, shape: tuple[int, ...]) -> None:
 
 def checked_noise(noise: Any, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """An update's argument named `noise`, or without it standard normal draws."""
-    noise = jax.random.normal(key, shape, jnp.float32) if noise is None else noise
+    noise = draws.normal(key, shape) if noise is None else noise
     if jnp.shape(noise) != shape:
         raise ValueError(f"noise has shape {jnp.shape(noise)}, expected {shape}")
     return jnp.asarray(noise)

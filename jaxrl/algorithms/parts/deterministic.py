@@ -9,7 +9,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
-from jaxrl._helpers import control
+from jaxrl._helpers import control, draws
 from jaxrl.algorithms.parts import actors, networks, off_policy, optimizing, rewards
 from jaxrl.algorithms.parts.actions import encode_action
 from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
@@ -47,7 +47,7 @@ class Networks(NamedTuple):
     critic: Callable[..., nn.Module]
 
     def first_state(self, kind: type[_State], key: jax.Array, spec: Spec, config: Any) -> _State:
-        key, actor_key, *critic_keys = jax.random.split(key, 4)
+        key, actor_key, *critic_keys = draws.split(key, 4)
         params = {"actor": networks.actor(config, spec, None, self.actor).init(actor_key)}
         for name, critic_key in zip(_CRITICS, critic_keys, strict=True):
             params[name] = networks.critic(config, spec, None, self.critic).init(critic_key)
@@ -117,7 +117,7 @@ def update(
     """Steps the critics, and if it is their turn, the actor and the targets."""
     config, rate = state.config, optimizing.decayed(state)
     batch = check_transitions(state.spec, batch, needs=("action", "reward"))
-    key, noise_key, actor_key, *critic_keys = jax.random.split(state.key, 5)
+    key, noise_key, actor_key, *critic_keys = draws.split(state.key, 5)
     noise = checked_noise(noise, noise_key, batch.action.shape)
 
     losses, qs, y = {}, {}, uncut(config, critic_target)(state, batch, noise)

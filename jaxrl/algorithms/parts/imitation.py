@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts.batches import check_rows, check_shape
 from jaxrl.data import Episodes, PairedSampler
 from jaxrl.data.mixing import aligned, as_read
@@ -69,7 +70,7 @@ def by_mark(offline: Transition, values: jax.Array) -> tuple[jax.Array, jax.Arra
 
 def side_by_side(twins: list[Function], inputs: PyTree, dropout_key: Any) -> jax.Array:
     """Each network's one value per row, along a new first axis."""
-    keys = [None if dropout_key is None else jax.random.fold_in(dropout_key, i) for i in range(2)]
+    keys = [None if dropout_key is None else draws.fold_in(dropout_key, i) for i in range(2)]
     return jnp.stack([twin(inputs, key)[..., 0] for twin, key in zip(twins, keys, strict=True)])
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from flax import linen as nn
 from flax import struct
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import networks, teams
 from jaxrl.algorithms.parts.batches import check_shape
 from jaxrl.algorithms.parts.observations import Normalizer, input_spaces, normalized
@@ -43,10 +44,10 @@ class Memory(struct.PyTreeNode):
 
     def init(self, key: jax.Array) -> PyTree:
         """Returns first weights."""
-        embed_key, cell_key = jax.random.split(key)
+        embed_key, cell_key = draws.split(key)
         first = functools.partial(_first_weights, self.cell, self.width)
         if self.separate:
-            cell = jax.vmap(first)(jax.random.split(cell_key, self.agents))
+            cell = jax.vmap(first)(draws.split(cell_key, self.agents))
         else:
             cell = first(cell_key)
         return {"embed": self.embed.init(embed_key), "cell": cell}
@@ -135,7 +136,7 @@ def now_and_next(memory: Memory, batch: Transition, inputs: PyTree, later: PyTre
 
 def replayed(memory: Memory, rows: Any, dropout_key: Any) -> tuple[jax.Array, Any]:
     """The cell's outputs along a minibatch of sequences, and a key for the dropout after it."""
-    own_key, key = (None, None) if dropout_key is None else jax.random.split(dropout_key)
+    own_key, key = (None, None) if dropout_key is None else draws.split(dropout_key)
     ended = jnp.logical_or(rows.terminated, rows.truncated)
     return memory.unroll(rows.memory, rows.inputs, ended, own_key), key
 

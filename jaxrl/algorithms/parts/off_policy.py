@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -54,7 +53,8 @@ def critic_metrics(losses: Metrics, values: Metrics, target: jax.Array) -> Metri
 
 def losses(loss: Any, value: jax.Array, target: jax.Array) -> jax.Array:
     """Each row's loss, by a setting named `loss`."""
-    chex.assert_equal_shape([value, target])
+    if value.shape != target.shape:
+        raise ValueError(f"the values have shape {value.shape}, but their targets {target.shape}")
     found: jax.Array = (loss if callable(loss) else _LOSSES[loss])(value, target)
     if jnp.shape(found) != value.shape:
         raise ValueError(f"loss must give one value per row, {value.shape}, not {jnp.shape(found)}")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import optimizing
 from jaxrl.algorithms.parts.batches import check_shape, check_transitions
 from jaxrl.data import RecentBuffer
@@ -74,20 +75,20 @@ def learn(
     config = state.config
     rows = rows if config.memory is None else _in_sequences(config, rows)
     count = len(jax.tree.leaves(rows)[0])
-    key, order_key, dropout_key = jax.random.split(state.key, 3)
+    key, order_key, dropout_key = draws.split(state.key, 3)
     if orders is None:
         orders = shuffles(order_key, config.epochs, count)
     check_shape("orders", orders, (config.epochs, count))
 
-    def minibatch_loss(params: PyTree, draws: Any) -> Any:
-        minibatch = jax.tree.map(lambda x: jnp.take(x, draws[0], axis=0, mode="clip"), rows)
-        return loss(params, state, minibatch, draws[1])
+    def minibatch_loss(params: PyTree, drawn: Any) -> Any:
+        minibatch = jax.tree.map(lambda x: jnp.take(x, drawn[0], axis=0, mode="clip"), rows)
+        return loss(params, state, minibatch, drawn[1])
 
     size = count // config.minibatches
     indices = orders[:, : size * config.minibatches].reshape(-1, size)
-    draws = indices, jax.random.split(dropout_key, len(indices))
+    drawn = indices, draws.split(dropout_key, len(indices))
     after, metrics = optimizing.steps(
-        state, minibatch_loss, draws, optimizing.decayed(state), until
+        state, minibatch_loss, drawn, optimizing.decayed(state), until
     )
     after = after.replace(updates=optax.safe_increment(state.updates), key=key)
     return after, jax.tree.map(jnp.mean, metrics)

@@ -93,7 +93,7 @@ class _EitherForAll(struct.PyTreeNode):
     epsilon: jax.Array
 
     def sample(self, key: jax.Array) -> jax.Array:
-        coin_key, action_key = jax.random.split(key)
+        coin_key, action_key = draws.split(key)
         explores = draws.uniform(coin_key, ()) < self.epsilon
         probs = jnp.where(explores, self.random.probs, self.greedy.probs)
         return self.random.replace(probs=probs).sample(action_key)

@@ -9,6 +9,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 
+from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import feature_typing, networks, optimizing, products, schedules
 from jaxrl.algorithms.parts.actions import discrete_actions
 from jaxrl.algorithms.parts.batches import check_transitions
@@ -129,7 +130,7 @@ def of_action(outputs: jax.Array, index: jax.Array) -> jax.Array:
 
 def update(state: _State, loss: Callable[..., Any], *args: Any) -> tuple[_State, Metrics]:
     """Steps down `loss(params, state, *args, dropout_key)`, and moves the target if that is due."""
-    dropout_key = jax.random.fold_in(state.key, state.updates)
+    dropout_key = draws.fold_in(state.key, state.updates)
     gradient = jax.grad(uncut(state.config, loss), has_aux=True)
     grads, metrics = gradient(state.params, state, *args, dropout_key)
     state = optimizing.step(state, grads, optimizing.decayed(state), clip_epsilon=0)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl._helpers import draws
 from jaxrl.networks.function import Function
 from jaxrl.types import Box, Discrete, PyTree, Spec, Transition
 
@@ -46,13 +47,13 @@ class _Separate(struct.PyTreeNode):
     agents: int = struct.field(pytree_node=False)
 
     def init(self, key: jax.Array) -> PyTree:
-        return jax.vmap(self.function.init)(jax.random.split(key, self.agents))
+        return jax.vmap(self.function.init)(draws.split(key, self.agents))
 
     def __call__(self, observation: PyTree, dropout_key: jax.Array | None = None) -> jax.Array:
         def own(weights: PyTree, observation: PyTree) -> jax.Array:
             return self.function.replace(params=weights[0])(observation, weights[1])
 
-        keys = None if dropout_key is None else jax.random.split(dropout_key, self.agents)
+        keys = None if dropout_key is None else draws.split(dropout_key, self.agents)
         axis = len(_leading(self.function._spaces, observation, self.agents)) - 1
         return jax.vmap(own, (0, axis), axis)((self.function.params, keys), observation)
 

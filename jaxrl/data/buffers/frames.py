@@ -124,7 +124,7 @@ class FrameBuffer(Settings):
 
     def draw(self, state: FrameState, key: jax.Array) -> jax.Array:
         """Chooses slots as the inner buffer does, among those whose frames are still there."""
-        keys = jax.random.split(key, _TRIES + 2)
+        keys = draws.split(key, _TRIES + 2)
         tries = jax.vmap(self.buffer.draw, (None, 0))(state.rows, keys[2:])
         # A prioritised batch is in the order of the slots, so one place would fail in every try.
         tries = tries.at[:-1].set(jax.random.permutation(keys[1], tries[:-1], 1, independent=True))
@@ -136,7 +136,7 @@ class FrameBuffer(Settings):
         sure = (
             max(min(self._ring(state) // (2 * self.stack) - 1, self._capacity // count), 1) * count
         )
-        back = (draws.bits(keys[0], tries.shape[1:]) % sure).astype(jnp.int32)
+        back = draws.integers(keys[0], tries.shape[1:], sure)
         chosen = (state.added - 1 - back) % self._capacity
         for slots, is_usable in zip(tries, is_kept.reshape(tries.shape), strict=True):
             chosen = jnp.where(is_usable, slots, chosen)

@@ -85,8 +85,7 @@ class ReplayBuffer(Settings):
 
     def draw(self, state: ReplayState, key: jax.Array) -> jax.Array:
         """Chooses filled slots for a batch."""
-        bits = draws.bits(key, (self.batch_size,))
-        return (bits % jnp.maximum(state.size, 1).astype(jnp.uint32)).astype(jnp.int32)
+        return draws.integers(key, (self.batch_size,), jnp.maximum(state.size, 1))
 
     def gather(self, state: ReplayState, indices: jax.Array) -> PyTree:
         """Returns the rows in these slots."""

@@ -14,7 +14,7 @@ _ROUNDS = 20
 
 def with_replacement(key: jax.Array, step: Any, batch_size: int, size: int) -> jax.Array:
     """Independent uniform draws from `range(size)`."""
-    return jax.random.randint(jax.random.fold_in(key, step), (batch_size,), 0, size, jnp.int32)
+    return draws.integers(draws.fold_in(key, step), (batch_size,), size)
 
 
 def by_epochs(key: jax.Array, step: Any, batch_size: int, size: int) -> jax.Array:
@@ -24,7 +24,7 @@ def by_epochs(key: jax.Array, step: Any, batch_size: int, size: int) -> jax.Arra
     """
     epoch, place = _divided_product(jnp.uint32(step), batch_size, size)
     more, places = jnp.divmod(place + jnp.arange(batch_size, dtype=jnp.uint32), np.uint32(size))
-    words = draws.bits(jax.random.fold_in(key, 0), (_ROUNDS, 1))
+    words = draws.bits(draws.fold_in(key, 0), (_ROUNDS, 1))
     return _permute(draws.scramble(words ^ ((epoch + more) * draws.SPREAD)[None]), places, size)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import struct
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_key
 from jaxrl.data import columns
 from jaxrl.data.sampling.samplers import Triple
@@ -30,8 +31,8 @@ class PairedSampler(struct.PyTreeNode):
         """The indices of batch number `step`. Use one key for all steps."""
         check_key(key)
         return {
-            "offline": self.offline.draw(jax.random.fold_in(key, 0), step),
-            "expert": self.expert.draw(jax.random.fold_in(key, 1), step),
+            "offline": self.offline.draw(draws.fold_in(key, 0), step),
+            "expert": self.expert.draw(draws.fold_in(key, 1), step),
         }
 
     def gather(self, indices: Mapping[str, PyTree]) -> dict[str, PyTree]:

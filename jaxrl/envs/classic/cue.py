@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_number, check_size
 from jaxrl.envs.classic import rendering
 from jaxrl.settings import Settings, static
@@ -37,7 +38,7 @@ class Cue(Settings, kw_only=True):
         return Spec(Box(0, 1, (self.cues + 1,)), Discrete(self.cues))
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
-        state = jnp.array([jax.random.randint(key, (), 0, self.cues), 0])
+        state = jnp.array([draws.integers(key, (), self.cues), 0])
         return state, TimeStep(self._observe(state))
 
     def step(

@@ -64,6 +64,7 @@ class Arguments:
     patience: int | None
     devices: Sequence[Any] | None
     split_batch: bool | None
+    quick_start: bool
     progress: bool
 
     @property
@@ -86,6 +87,7 @@ def checked(call: Arguments) -> Arguments:
     _check_hooks(call.evaluators or {}, call.callbacks, call.loggers)
     _check_out(call.out, call.checkpoint_every)
     check_choice("split_batch", call.split_batch, (None, True, False))
+    check_choice("quick_start", call.quick_start, (True, False))
     if not isinstance(call.keep_best, str | None):
         raise TypeError(f"keep_best must be a key of the history, got {call.keep_best!r}")
     if call.patience is not None and call.keep_best is None:

@@ -4,20 +4,20 @@ They are at module level, and take the loop as an argument, so that a second `tr
 numbers or seeds compiles nothing. `mesh` is that of a Layout.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from jaxrl._helpers import draws
+from jaxrl._helpers.compiling import program
 from jaxrl._helpers.trees import take
 from jaxrl.experiment.engine import inheritance
 from jaxrl.experiment.engine.devices import each
 from jaxrl.loops import learner, offline, online, prefill, prior, rounds
 from jaxrl.loops.evaluation import Evaluation, evaluate
-from jaxrl.types import Policy, PyTree, Spec, Transition
+from jaxrl.types import Policy, Spec, Transition
 
 Carry = learner.Carry | offline.Carry
 
@@ -46,7 +46,7 @@ class Keys(NamedTuple):
 
     @classmethod
     def of(cls, seed: Any) -> "Keys":
-        return cls(*jax.random.split(jax.random.key(seed), 3))
+        return cls(*draws.split(jax.random.key(seed), 3))
 
 
 def first_state(init: Callable[..., Any], spec: Spec, start: Start) -> Any:
@@ -56,7 +56,8 @@ def first_state(init: Callable[..., Any], spec: Spec, start: Start) -> Any:
     return inheritance.adopt(state, start.learned)
 
 
-def _start(
+@program(static_argnames=("mesh", "init"))
+def start(
     mesh: Mesh | None, init: Callable[..., Any], loop: Any, data: GivenData, starts: Start
 ) -> Carry:
     """Each member's first carry."""
@@ -69,14 +70,7 @@ def _start(
     return each(mesh, one, starts)
 
 
-start = jax.jit(_start, static_argnames=("mesh", "init"))
-# It runs once, so for a small carry on a CPU, optimising it would take longer than it saves.
-start_unoptimized = jax.jit(
-    _start, static_argnames=("mesh", "init"), compiler_options={"xla_backend_optimization_level": 0}
-)
-
-
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="carry")
+@program(static_argnames="mesh", donate_argnames="carry")
 def advance(
     loop: online.Online,
     carry: learner.Carry,
@@ -93,7 +87,7 @@ def advance(
     return each(mesh, one, carry)
 
 
-@functools.partial(jax.jit, static_argnames=("init", "outline"))
+@program(static_argnames=("init", "outline"))
 def start_offline(init: Callable[..., Any], outline: Any, spec: Spec, starts: Start) -> Carry:
     """Each member's first carry, before the algorithm's `prepare`."""
 
@@ -103,7 +97,7 @@ def start_offline(init: Callable[..., Any], outline: Any, spec: Spec, starts: St
     return each(None, one, starts)
 
 
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="carry")
+@program(static_argnames="mesh", donate_argnames="carry")
 def learn(
     feed: offline.Feed, carry: offline.Carry, length: jax.Array, clear: jax.Array, mesh: Mesh | None
 ) -> Carry:
@@ -111,47 +105,13 @@ def learn(
     return each(mesh, lambda carry: offline.advance(feed, carry, length, clear), carry)
 
 
-@functools.partial(jax.jit, static_argnames=("function", "mesh"))
-def look(function: Callable[[Carry], PyTree], carry: Carry, mesh: Mesh | None) -> PyTree:
-    """Applies `state` or `figures` to each member's carry."""
-    return each(mesh, function, carry)
-
-
-def state(carry: Carry) -> Any:
-    """A copy of the algorithm's state."""
-    return jax.tree.map(jnp.copy, carry.state)
-
-
-def figures(carry: Carry) -> dict[str, Any]:
-    """The counts and tallies, whether all is finite, and whether the rate is 0 for good."""
-    # A config may hold an infinite number on purpose.
-    in_config = {id(leaf) for leaf in jax.tree.leaves(carry.state.config)}
-    fault = getattr(carry, "fault", jnp.float32(0))
-    finite = jnp.isfinite(fault)
-    for leaf in jax.tree.leaves(getattr(carry.state, "params", carry.state)):
-        if id(leaf) not in in_config and jnp.issubdtype(leaf.dtype, jnp.floating):
-            finite &= jnp.isfinite(leaf).all()
-    updates = getattr(carry.state, "updates", getattr(carry, "updates", carry.clock))
-    config, is_frozen = carry.state.config, jnp.bool_(False)
-    if getattr(config, "decay_updates", None) is not None:
-        is_frozen = (updates > config.decay_updates) & (getattr(config, "decay_to", 0) == 0)
-    found: dict[str, Any] = {"finite": finite, "fault": fault, "is_frozen": is_frozen}
-    found["metrics"] = carry.update_tally.summary()
-    if isinstance(carry, offline.Carry):
-        return found | {"counts": {"updates": carry.clock}, "episodes": {}}
-    counts = {"updates": carry.updates, "episodes": carry.finished}
-    return found | {"counts": counts, "episodes": carry.episode_tally.summary()}
-
-
 @jax.jit
 def evaluation_key(seed: Any, turn: Any, index: Any) -> jax.Array:
     """The key of one evaluation: `index` is 0 for the built-in one."""
-    return jax.random.fold_in(jax.random.fold_in(Keys.of(seed).evaluation, turn), index)
+    return draws.fold_in(draws.fold_in(Keys.of(seed).evaluation, turn), index)
 
 
-@functools.partial(
-    jax.jit, static_argnames=("mesh", "policy", "episodes", "max_steps", "info_keys")
-)
+@program(static_argnames=("mesh", "policy", "episodes", "max_steps", "info_keys"))
 def score(
     mesh: Mesh | None,
     policy: Callable[..., Policy],

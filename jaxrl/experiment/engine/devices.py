@@ -11,9 +11,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from jaxrl._helpers.checks import is_key
 from jaxrl._helpers.sharding import BATCH
-from jaxrl._helpers.trees import byte_count, map_members
+from jaxrl._helpers.trees import byte_count, map_members, through_words
 from jaxrl.data.files import memory
 from jaxrl.data.summaries import size
 from jaxrl.types import PyTree
@@ -112,12 +111,14 @@ def each(mesh: Mesh | None, function: Callable[..., PyTree], *trees: PyTree) -> 
 class Devices:
     """The devices that a run may use, and how far it may split a batch.
 
-    With `is_saved`, the host needs room for checkpoints too.
+    With `is_saved`, the host needs room for checkpoints too. With `quick_start`, a small run on
+    CPUs begins on cheap code.
     """
 
     all: Sequence[Any]
     most_parts: int = 1
     is_saved: bool = False
+    quick_start: bool = False
 
     @classmethod
     def of(cls, devices: Any, split_batch: bool | None, batch_size: int | None) -> "Devices":
@@ -131,6 +132,10 @@ class Devices:
             raise ValueError("devices must be this host's alone, or include some of every host's")
         parts = (batch_size or 0) // _ROWS_PER_DEVICE if split_batch is None else 1
         return cls(devices, (batch_size or len(devices)) if split_batch else max(parts, 1))
+
+    @property
+    def start_cheaply(self) -> bool:
+        return self.quick_start and self.all[0].platform == "cpu"
 
     @property
     def span_hosts(self) -> bool:
@@ -197,14 +202,3 @@ def _mesh(grid: Any) -> Mesh | None:
     if grid.size == 1 and grid.item() == jax.local_devices()[0]:
         return None
     return Mesh(grid, (MEMBERS, BATCH), axis_types=(AxisType.Auto,) * 2)
-
-
-def through_words(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Has a function of arrays move keys too."""
-
-    def apply(leaf: Any) -> Any:
-        if not (hasattr(leaf, "dtype") and is_key(leaf)):
-            return function(leaf)
-        return jax.random.wrap_key_data(function(jax.random.key_data(leaf)), dtype=leaf.dtype)
-
-    return apply

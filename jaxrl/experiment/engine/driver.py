@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.alerts import Alerts
-from jaxrl._helpers.compiling import Compiler
+from jaxrl._helpers.garbage import collecting_rarely
 from jaxrl._helpers.trees import take
 from jaxrl.experiment.engine.bar import Bar
 from jaxrl.experiment.engine.console import say
@@ -93,16 +93,17 @@ class Driver:
         self._seconds_before = (self._history or [{}])[-1].get("time/total", 0.0)
         self._state: Any = None
         self._state_steps, self._is_saved, self._interrupted = 0, False, False
-        self._alert, self._compiler = Alerts(), Compiler()
+        self._alert = Alerts()
         self._doubts: list[str] = []
-        self._setup_seconds: float | None = None
+        self._is_set_up = False
         self._call_turns = _FIRST_TURNS
         self.unsaved: Progress | None = None
 
+    @collecting_rarely()
     def open(self, start: Progress | None) -> None:
         """Starts afresh, or from where the run had come to."""
         if not start:
-            self._runners.compile(self._compiler, self._plan.unit == "episodes")
+            self._runners.compile(self._plan.unit == "episodes")
         self._runners.open(start.loop.replace(state=start.state) if start else None)
         self._saver.write_history(self._history)
         self._saver.mark(self._position)
@@ -172,6 +173,10 @@ class Driver:
         return min((row[self._plan.unit] for row in self._latest), default=0)
 
     @property
+    def _iteration(self) -> int:
+        return self._logged // self._plan.eval_every
+
+    @property
     def _is_out_of_patience(self) -> bool:
         patience, best = self._plan.patience, self._best
         return bool(patience and best and best.rows and best.stale_for(self._history) >= patience)
@@ -204,23 +209,33 @@ class Driver:
         passed = max(self._logged, furthest - self._plan.num_envs) // every
         return self._reachable(min((passed + 1) * every, max(total, furthest)))
 
+    @collecting_rarely()
+    def _set_up(self) -> float:
+        """Compiles what the run begins on, and returns the seconds since `train` was called."""
+        plan, self._is_set_up = self._plan, True
+        self._publish()
+        if plan.scorer:
+            plan.scorer.compile(self._iteration, self._state)
+        self._train(0)
+        # Python would wait at its exit for a program that no turn had needed.
+        is_certain = plan.unit == "step" and not plan.callbacks and not plan.patience
+        if is_certain and self._position < self._runners.switch * plan.num_envs < plan.total:
+            for runner in self._runners:
+                runner.compile(self._runners.switch)
+        self._bar.restart_clock()
+        return time.perf_counter() - self._began
+
     def _iterate(self, goal: int) -> bool:
         """Trains up to the next row, and returns whether to go on."""
-        plan, compile_seconds = self._plan, 0.0
-        if self._setup_seconds is None:
-            self._publish()
-            if plan.scorer:
-                plan.scorer.compile(self._state)
-            self._runners.figures()
-            self._compiler.wait()
-            self._train(0)
-            compile_seconds = self._setup_seconds = time.perf_counter() - self._began
-            self._bar.restart_clock()
-
-        first_steps, training_seconds = sum(self._steps), self._train(goal)
-        while self._position < goal:
-            self._save_if_due()
+        plan, training_seconds, first_steps = self._plan, 0.0, sum(self._steps)
+        compile_seconds = 0.0 if self._is_set_up else self._set_up()
+        while True:
+            if self._runners.switch and self._runners.switch in self._runners.turns:
+                compile_seconds += self._train(0)
             training_seconds += self._train(goal)
+            if self._position >= goal:
+                break
+            self._save_if_due()
         trained = sum(self._steps) - first_steps
 
         passes = self._position // plan.eval_every > self._logged // plan.eval_every
@@ -270,6 +285,7 @@ class Driver:
         if every := self._plan.checkpoint_every:
             goal = min(goal, self._reachable((self._position // every + 1) * every))
         began, before, logged = time.perf_counter(), self._runners.turns, self._latest
+        changes = {self._plan.idle_turns, self._runners.switch}  # Where the speed changes.
 
         def advance(i: int, runner: Runner) -> None:
             length, until, turn = self._call_turns, None, runner.turn
@@ -278,8 +294,7 @@ class Driver:
             else:
                 until = goal
                 check_turns(turn + length)
-            if turn < self._plan.idle_turns:
-                length = min(length, self._plan.idle_turns - turn)
+            length = min([length, *(change - turn for change in changes if change > turn)])
             is_logged = turn * self._plan.num_envs == (logged[i]["step"] if logged else 0)
             runner.advance(length, until, clear=is_logged)
 
@@ -289,7 +304,7 @@ class Driver:
         if taken := int(np.subtract(self._runners.turns, before).max()):
             suited = int(taken * _CALL_SECONDS / seconds)
             self._call_turns = self._hosts.most(max(1, min(suited, 8 * self._call_turns)))
-        if self._plan.idle_turns in self._runners.turns:  # Their speed says nothing of the rest's.
+        if changes.intersection(self._runners.turns):
             self._call_turns = _FIRST_TURNS
         self._bar.move_to(self._position)
         return seconds
@@ -315,7 +330,8 @@ class Driver:
         """Adds to the rows of the members that have not diverged, and returns their returns."""
         state, scorer, turns = self._state, self._plan.scorer, self._runners.turns
         is_sound, returns = [not row["diverged"] for row in new], {}
-        played = scorer(state, [row["seed"] for row in new], turns, is_sound) if scorer else []
+        seeds = [row["seed"] for row in new]
+        played = scorer(self._iteration, state, seeds, turns, is_sound) if scorer else []
         for i, scores in enumerate(played):
             if scorer and scores is not None:
                 new[i] |= entries.evaluation(scores, scorer.target_returns)

@@ -12,11 +12,14 @@ import numpy as np
 
 from jaxrl._helpers.checks import INT32_MAX, check_keywords
 from jaxrl._helpers.compiling import make_room
-from jaxrl.experiment.engine import compiled, inheritance, setups
+from jaxrl._helpers.garbage import collecting_rarely
+from jaxrl._helpers.trees import take
+from jaxrl.experiment.engine import inheritance, setups
 from jaxrl.experiment.engine.arguments import BUDGETS, Arguments, checked
 from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.devices import Devices
 from jaxrl.experiment.engine.driver import Driver, Plan
+from jaxrl.experiment.engine.figures import Readings
 from jaxrl.experiment.engine.hosts import Hosts
 from jaxrl.experiment.engine.runners import Runners
 from jaxrl.experiment.engine.saving import Saver
@@ -89,12 +92,14 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
             setup = dataclasses.replace(setup, tuned_steps=max(setup.tuned_steps, begun))
         batch_size = setup.batch_size or getattr(setup.config, "batch_size", None)
         devices = Devices.of(call.devices, call.split_batch, batch_size)
-        devices = dataclasses.replace(devices, is_saved=folder is not None)
+        devices = dataclasses.replace(
+            devices, is_saved=folder is not None, quick_start=call.quick_start
+        )
         hosts, plan = Hosts(devices.span_hosts), _plan(call, setup, devices)
         settings = _settings(call, setup, plan)
         if earlier:
             settings = _continued(earlier, settings, setup.config)
-        with hosts.together():
+        with hosts.together(), collecting_rarely():
             runners = setup.runners(devices)
             if call.keep_best:
                 _check_best(Best(call.keep_best), runners, plan)
@@ -161,6 +166,7 @@ def _plan(call: Arguments, setup: setups.Setup, devices: Devices) -> Plan:
             call.target_returns,
             setup.info_keys,
             layout,
+            devices.start_cheaply,
         )
     elif call.target_returns:
         raise ValueError("target_returns needs an env to evaluate in, and eval_episodes above 0")
@@ -214,8 +220,9 @@ def _check_best(best: Best, runners: Runners, plan: Plan) -> None:
     """Checks `keep_best`, unless its key may be one that only the first evaluation will show."""
     if best.key.startswith("evaluation/") and (plan.evaluators or plan.held_out):
         return
-    shapes = jax.eval_shape(jax.vmap(compiled.figures), runners.template)
-    keys = list(entries.training(jax.tree.map(lambda _: 0.0, shapes)))
+    shapes = Readings.of(runners.template)._replace(weights=[])
+    figures = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes).figures()
+    keys = list(entries.training(take(figures, 0)))
     if plan.scorer:
         blank = np.zeros((len(plan.scorer.target_returns) or 1, 1))
         named = (dict.fromkeys(x, blank) for x in (plan.scorer.reported_keys, plan.scorer.agents))

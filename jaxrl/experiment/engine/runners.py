@@ -6,6 +6,7 @@ dealt out to the devices. Members that learn from data are one group, unless the
 """
 
 import abc
+import collections
 import concurrent.futures
 import contextlib
 import copy
@@ -18,39 +19,42 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._helpers.checks import is_key
-from jaxrl._helpers.compiling import Compiler
+from jaxrl._helpers.compiling import Builds, Program
 from jaxrl._helpers.trees import byte_count, take
 from jaxrl.envs.host.live import HostEnvs
-from jaxrl.experiment.engine import compiled
+from jaxrl.experiment.engine import compiled, quick_start
 from jaxrl.experiment.engine.compiled import Carry, GivenData, Start
 from jaxrl.experiment.engine.devices import Devices, Layout, check_fits
+from jaxrl.experiment.engine.figures import Readings
 from jaxrl.loops import offline
 from jaxrl.loops.host.online import HostRun
 from jaxrl.types import PyTree, Spec
 
 # The most that all members' carries may take to be filled by code that is not optimised.
-_SMALL_BYTES = 2**25
+_SMALL_BYTES = 2**27
 
 
 class _Compiled:
     """Members in a functional env. All that it gives is on the host, with a leading member axis."""
 
-    def __init__(self, loop: Any, layout: Layout, carry: Any) -> None:
-        self._loop, self.layout, self._carry = loop, layout, carry
+    def __init__(self, loop: Any, layout: Layout, carry: Any, builds: Builds) -> None:
+        self._loop, self.layout, self._carry, self._builds = loop, layout, carry, builds
         self._count()
 
     def advance(self, length: int, until: int | None, clear: bool) -> None:
-        limit = None if until is None else np.int32(until)
-        self._carry = compiled.advance(
-            self._loop, self._carry, np.int32(length), limit, np.bool_(clear), self.layout.mesh
-        )
+        arguments = _online_arguments(self._loop, self.layout, self._carry, length, until, clear)
+        self._carry = self._builds(self.turn, *arguments)
         self._count()
 
-    def look(self, function: Callable[[Carry], PyTree]) -> PyTree:
-        return self.layout.fetch(self.look_on_device(function))
+    def compile(self, turn: int) -> None:
+        """Starts to compile what takes that turn, under a budget of steps."""
+        self._builds.start(turn, *_online_arguments(self._loop, self.layout, self._carry))
 
-    def look_on_device(self, function: Callable[[Carry], PyTree]) -> PyTree:
-        return compiled.look(function, self._carry, self.layout.mesh)
+    def look(self, function: Callable[[Carry], PyTree]) -> PyTree:
+        return self.layout.fetch(function(self._carry))
+
+    def state_on_device(self) -> Any:
+        return jax.device_put(self._carry.state, may_alias=False)
 
     def carry(self) -> Carry:
         carry: Carry = self.layout.fetch(self._carry)
@@ -67,28 +71,31 @@ class _FromData(_Compiled):
     def advance(self, length: int, until: int | None, clear: bool) -> None:
         key, mesh = self._carry.key[0] if self._loop.stream else None, self.layout.mesh
         for feed, count in offline.feeds(self._loop, key, self.turn, np.int32(length)):
-            self._carry, clear = (
-                compiled.learn(feed, self._carry, count, np.bool_(clear), mesh),
-                False,
-            )
+            arguments = feed, self._carry, count, np.bool_(clear), mesh
+            self._carry, clear = self._builds(self.turn, *arguments), False
         self._count()
+
+    def compile(self, turn: int) -> None:
+        arguments = self._loop._feed, self._carry, np.int32(0), np.False_, self.layout.mesh
+        self._builds.start(turn, *arguments)
 
 
 class _Hosted(HostRun):
     """Members in host envs. All that it gives is on the host, with a leading member axis."""
 
-    def __init__(self, loop: Any, envs: Sequence[HostEnvs], layout: Layout, carry: Any) -> None:
-        super().__init__(loop, envs, carry, lambda arrays: layout.share(jax.device_put(arrays)))
+    def __init__(
+        self, loop: Any, envs: Sequence[HostEnvs], layout: Layout, carry: Any, switch: int
+    ) -> None:
+        super().__init__(loop, envs, carry, lambda x: layout.share(jax.device_put(x)), switch)
         self.layout = layout
 
     def advance(self, length: int, until: int | None, clear: bool) -> None:
         with self._on_mesh():
             super().advance(length, until, clear)
 
-    def look(self, function: Callable[..., PyTree]) -> PyTree:
+    def compile(self, turn: int) -> None:
         with self._on_mesh():
-            found = super().look(function)
-        return self.layout.fetch(found)
+            super().compile(turn)
 
     def _on_mesh(self) -> Any:
         mesh = self.layout.mesh
@@ -105,14 +112,21 @@ class Runners(Sequence[Runner]):
 
     Attributes:
         template: The shapes of all members' carries, along a leading axis.
+        switch: The turn at which the members leave cheap code. No call of `advance` may pass it.
     """
 
+    _PROGRAM: Program
+
     def __init__(
-        self, starts: Start, template: Carry, layouts: list[Layout], is_saved: bool
+        self, starts: Start, template: Carry, layouts: list[Layout], devices: Devices
     ) -> None:
         self._starts, self.template, self._layouts = starts, template, layouts
         self._runners: list[Runner] = []
-        check_fits(template, self._layouts, is_saved)
+        check_fits(template, self._layouts, devices.is_saved)
+        self.switch = self._cheap_turns() if devices.start_cheaply else 0
+        self._builds: dict[Layout, Builds] = collections.defaultdict(
+            lambda: Builds(self._PROGRAM, self.switch)
+        )
 
     def open(self, saved: Carry | None) -> None:
         """Starts afresh, or from all members' carries."""
@@ -120,8 +134,17 @@ class Runners(Sequence[Runner]):
             part = slice(len(self.turns), len(self.turns) + layout.count)
             self._runners.append(self._runner(part, layout, take(saved, part)))
 
-    def compile(self, compiler: Compiler, by_episodes: bool) -> None:
+    def compile(self, by_episodes: bool) -> None:
         """Starts to compile the training, if its arguments' shapes are known before `open`."""
+
+    @abc.abstractmethod
+    def _cheap_turns(self) -> int:
+        """How many turns are worth taking on cheap code."""
+
+    def _starter(self, program: Program, given: PyTree = None) -> Any:
+        """It runs once, so for a small carry, optimising it would take longer than it saves."""
+        is_small = not jax.tree.leaves(given) and byte_count(self.template) <= _SMALL_BYTES
+        return program.unoptimized if is_small else program.optimized
 
     @abc.abstractmethod
     def _runner(self, part: slice, layout: Layout, saved: Carry | None) -> Runner:
@@ -160,12 +183,14 @@ class Runners(Sequence[Runner]):
     def state(self) -> Any:
         """A copy of the algorithm's state, which further training will not consume."""
         if len(self) == 1 and isinstance(self[0], _Compiled) and self[0].layout.mesh is None:
-            return self[0].look_on_device(compiled.state)
-        return jax.device_put(_joined([runner.look(compiled.state) for runner in self]))
+            return self[0].state_on_device()
+        states = _joined([runner.look(lambda carry: carry.state) for runner in self])
+        return Layout(len(self.turns), None).place(states)
 
     def figures(self) -> dict[str, Any]:
         """The loop's counts and tallies, on the host."""
-        return _joined([runner.look(compiled.figures) for runner in self])
+        readings: Readings = _joined([runner.look(Readings.of) for runner in self])
+        return readings.figures()
 
     def carry(self) -> Carry:
         """All carries, on the host, to be saved before any further training."""
@@ -181,6 +206,8 @@ class Runners(Sequence[Runner]):
 class OnlineRunners(Runners):
     """Members in a functional env, or each in its own host envs."""
 
+    _PROGRAM = compiled.advance
+
     def __init__(
         self,
         init: Callable[..., Any],
@@ -194,20 +221,20 @@ class OnlineRunners(Runners):
         if apart or envs:
             _check_one_host(devices, "gymnasium envs" if envs else "a budget of episodes")
         self._start, self._loop, self._envs = (init, loop, data), loop, envs
-        template = compiled.start.eval_shape(None, *self._start, starts)
+        template = compiled.start.optimized.eval_shape(None, *self._start, starts)
         self._devices, count = devices, len(starts.seed)
         together = devices.by_device(count) if envs else [devices.together(count)]
-        super().__init__(
-            starts, template, devices.apart(count) if apart else together, devices.is_saved
-        )
+        super().__init__(starts, template, devices.apart(count) if apart else together, devices)
 
-    def compile(self, compiler: Compiler, by_episodes: bool) -> None:
+    def compile(self, by_episodes: bool) -> None:
         if self._envs:
             return
-        length, until = np.int32(0), np.int32(0) if by_episodes else None
-        for layout in dict.fromkeys(self._layouts):
-            arguments = layout.shapes(self.template), length, until, np.False_, layout.mesh
-            compiler.start(compiled.advance, self._loop, *arguments)
+        for layout in self._layouts:
+            carry, until = layout.shapes(self.template), 0 if by_episodes else None
+            self._builds[layout].start(0, *_online_arguments(self._loop, layout, carry, 0, until))
+
+    def _cheap_turns(self) -> int:
+        return quick_start.turns_online(self._loop, self.template)
 
     def open(self, saved: Carry | None) -> None:
         if saved and self._envs and np.ptp(saved.clock):  # An error stopped some before others.
@@ -215,21 +242,20 @@ class OnlineRunners(Runners):
         super().open(saved)
 
     def _runner(self, part: slice, layout: Layout, saved: Carry | None) -> Runner:
-        starts = take(self._starts, part)
-        is_small = not jax.tree.leaves(self._start[2]) and byte_count(self.template) <= _SMALL_BYTES
-        is_quick = is_small and jax.default_backend() == "cpu"
-        start = compiled.start_unoptimized if is_quick else compiled.start
+        starts, start = take(self._starts, part), self._starter(compiled.start, self._start[2])
         if self._envs:
             carry = saved or start(None, *self._start, starts)
-            return _Hosted(self._loop, self._envs[part], layout, carry)
-        if saved:
-            return _Compiled(self._loop, layout, layout.place(saved))
-        carry = start(layout.mesh, *self._start, layout.place(starts))
-        return _Compiled(self._loop, layout, carry)
+            return _Hosted(self._loop, self._envs[part], layout, carry, self.switch)
+        carry = (
+            layout.place(saved) if saved else start(layout.mesh, *self._start, layout.place(starts))
+        )
+        return _Compiled(self._loop, layout, carry, self._builds[layout])
 
 
 class OfflineRunners(Runners):
     """Members that learn from data."""
+
+    _PROGRAM = compiled.learn
 
     def __init__(
         self,
@@ -242,13 +268,19 @@ class OfflineRunners(Runners):
         if loop.stream:
             _check_one_host(devices, "data that streams")
         self._start, self._loop = (init, offline.outline(loop), spec), loop
-        template = compiled.start_offline.eval_shape(*self._start, starts)
+        template = compiled.start_offline.optimized.eval_shape(*self._start, starts)
         count = len(starts.seed)
         layouts = devices.apart(count) if loop.stream else [devices.together(count)]
-        super().__init__(starts, template, layouts, devices.is_saved)
+        super().__init__(starts, template, layouts, devices)
+
+    def _cheap_turns(self) -> int:
+        if self._loop.stream:  # Such data is large, and so is its run.
+            return 0
+        return quick_start.turns_offline(self._loop._feed, self.template)
 
     def _runner(self, part: slice, layout: Layout, saved: Carry | None) -> Runner:
-        carry = saved or compiled.start_offline(*self._start, take(self._starts, part))
+        start = self._starter(compiled.start_offline)
+        carry = saved or start(*self._start, take(self._starts, part))
         if not saved and not self._starts.learned:  # A trained state keeps its own statistics.
             # Not under `jit`, where all that `prepare` gives to JAX would become a constant.
             prepare = jax.vmap(functools.partial(offline.prepared, self._loop))
@@ -256,7 +288,15 @@ class OfflineRunners(Runners):
         loop = copy.copy(self._loop)
         if not loop.stream:
             loop._feed = layout.share(loop._feed)
-        return _FromData(loop, layout, layout.place(carry))
+        return _FromData(loop, layout, layout.place(carry), self._builds[layout])
+
+
+def _online_arguments(
+    loop: Any, layout: Layout, carry: Any, length: int = 0, until: Any = None, clear: bool = False
+) -> tuple[Any, ...]:
+    """Those of `compiled.advance`."""
+    limit = None if until is None else np.int32(until)
+    return loop, carry, np.int32(length), limit, np.bool_(clear), layout.mesh
 
 
 def _check_one_host(devices: Devices, what: str) -> None:

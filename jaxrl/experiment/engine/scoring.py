@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.checks import check_number
-from jaxrl._helpers.compiling import Compiler
+from jaxrl._helpers.compiling import Builds
 from jaxrl._helpers.trees import stack, take
 from jaxrl.envs import infos
 from jaxrl.envs.host import opening
 from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.registry import resolve
-from jaxrl.experiment.engine import compiled
+from jaxrl.experiment.engine import compiled, quick_start
 from jaxrl.experiment.engine.devices import Layout
 from jaxrl.experiment.history import entries
 from jaxrl.experiment.history.history import Row
@@ -40,6 +40,7 @@ class Scorer:
         target_returns: If any, the policy is asked for each of them, on the same episodes.
         info_keys: The entries of `info` to report.
         layout: Where the members play, in a functional env.
+        start_cheaply: Whether the first evaluations there may be played by cheap code.
     """
 
     def __init__(
@@ -51,8 +52,10 @@ class Scorer:
         target_returns: Sequence[float],
         info_keys: tuple[str, ...],
         layout: Layout,
+        start_cheaply: bool,
     ) -> None:
-        self._layout, self._compiler = layout, Compiler()
+        self._layout, self._start_cheaply = layout, start_cheaply
+        self._builds = Builds(compiled.score, 0)
         self._policy, self.episodes, self.max_steps = policy, episodes, max_steps
         self._env = env if isinstance(env, HostEnvs) else as_arrays(env)
         if isinstance(env, HostEnvs):
@@ -65,19 +68,30 @@ class Scorer:
         targets = np.array(target_returns, np.float32)
         self._options: Any = {"target_return": targets} if target_returns else {}
 
-    def compile(self, state: Any) -> None:
+    def compile(self, iteration: int, state: Any) -> None:
         """Starts to compile for states like this one, so that training need not wait for it."""
-        if not isinstance(self._env, HostEnvs):
-            zeros = [0] * self._layout.count
-            self._compiler.start(compiled.score, *self._arguments(state, zeros, zeros))
+        if isinstance(self._env, HostEnvs):
+            return
+        zeros = [0] * self._layout.count
+        arguments = self._arguments(state, zeros, zeros)
+        if self._start_cheaply:
+            devices = self._layout.mesh.size if self._layout.mesh else 1
+            traced = compiled.score.optimized.trace(*arguments)
+            self._builds = Builds(compiled.score, quick_start.evaluations(traced.jaxpr, devices))
+        self._builds.start(iteration, *arguments)
 
     def __call__(
-        self, state: Any, numbers: Sequence[int], turns: Sequence[int], wanted: Sequence[bool]
+        self,
+        iteration: int,
+        state: Any,
+        numbers: Sequence[int],
+        turns: Sequence[int],
+        wanted: Sequence[bool],
     ) -> list[Evaluation | None]:
         """Each wanted member's arrays, with axes for targets (one, if none) and episodes."""
         if not isinstance(self._env, HostEnvs):
-            self._compiler.wait()
-            found = self._layout.fetch(compiled.score(*self._arguments(state, numbers, turns)))
+            arguments = self._arguments(state, numbers, turns)
+            found = self._layout.fetch(self._builds(iteration, *arguments))
             return [take(found, i) if wanted[i] else None for i in range(len(numbers))]
 
         def play(i: int) -> Evaluation:

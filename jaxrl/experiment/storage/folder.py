@@ -37,7 +37,7 @@ _SOURCES = {"env": {"name": str, "built_in": bool, "settings": dict}, "data": {"
 # The arguments of the last call of `train` that `options.json` keeps.
 OPTIONS = (
     *("steps", "episodes", "epochs", "held_out", "checkpoint_every", "keep_best"),
-    *("keep_at", "patience"),
+    *("keep_at", "patience", "quick_start"),
     *("eval_every", "eval_episodes", "eval_max_steps", "target_returns"),
 )
 

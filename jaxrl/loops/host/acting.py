@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.trees import padded, stack, take
 from jaxrl.envs import calling
 from jaxrl.envs.host import conventions
@@ -31,7 +32,7 @@ _ENDLESS = (
 
 def env_seed(key: jax.Array) -> int:
     """A seed for host envs. Some take only 31 bits, and envs add their index to it."""
-    return int(jax.random.bits(key, dtype=jnp.uint32)) >> 2
+    return int(draws.bits(key, ())) >> 2
 
 
 def first_memory(policy: Policy, num_envs: int) -> PyTree:
@@ -119,7 +120,7 @@ def _act(
     first: jax.Array,
 ) -> tuple[PyTree, Choice]:
     streams = place[0] + jnp.arange(len(first), dtype=jnp.uint32)
-    keys = jax.vmap(lambda s: jax.random.fold_in(jax.random.fold_in(key, s), place[1]))(streams)
+    keys = jax.vmap(lambda s: draws.fold_in(draws.fold_in(key, s), place[1]))(streams)
     return act(spec, policy, memory, keys, shown, first)
 
 
@@ -170,7 +171,7 @@ def _extras(envs: HostEnvs, info: Any) -> Any:
 
 def rollout(envs: HostEnvs, policy: Any, key: jax.Array, length: int) -> Transition:
     """See `jaxrl.loops.rollout`."""
-    env_key, policy_key = jax.random.split(key)
+    env_key, policy_key = draws.split(key)
     collector = Collector(envs, env_seed(env_key))
     pilot = Pilot(envs.spec, policy, policy_key)
     turns: list[Transition] = []
@@ -199,7 +200,7 @@ def waves(
     So each episode has its own seed, and short ones are not favoured.
     """
     as_policy(policy)  # Refuses what is none, before the envs are touched.
-    env_key, policy_key = jax.random.split(key)
+    env_key, policy_key = draws.split(key)
     single, seed, count = envs.apart(), env_seed(env_key), envs.num_envs
     pilot = functools.cache(lambda: Pilot(single.spec, policy, policy_key))
 

@@ -4,6 +4,7 @@ On a CPU a call costs a few microseconds for each array, more for one from NumPy
 more again to walk a pytree of dataclasses. For a small network that is more than the update.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._helpers.checks import is_key
-from jaxrl._helpers.trees import take
+from jaxrl._helpers.trees import take, through_words
 from jaxrl.data.buffers.packing import fits_a_word
 from jaxrl.types import PyTree
 
@@ -59,6 +60,15 @@ class Bundle:
             leaves[i] = jax.random.wrap_key_data(leaves[i], dtype=self._leaves[i].dtype)
         return jax.tree.unflatten(self._structure, [leaves[i] for i in range(len(leaves))])
 
+    def pick(self, arrays: list[Any], function: Callable[[PyTree], PyTree]) -> PyTree:
+        """The leaves that a function picks, on the host. No other large leaf leaves the device."""
+        pairs = zip(self._groups, arrays, strict=True)
+        tree = Bundle.unpack(self, [np.asarray(x) if group[1:] else x for group, x in pairs])
+        return jax.tree.map(through_words(self._with_members), function(tree))
+
+    def _with_members(self, leaf: Any) -> Any:
+        return np.asarray(leaf)
+
     def _kind(self, dtype: Any) -> str:
         return str(dtype)
 
@@ -83,10 +93,18 @@ class Alone(Bundle):
         super().__init__(jax.eval_shape(lambda tree: take(tree, 0), example))
 
     def pack(self, tree: PyTree) -> list[Any]:
-        return super().pack(take(tree, 0))
+        return super().pack(jax.tree.map(through_words(_only_member), tree))
 
     def unpack(self, arrays: list[Any]) -> PyTree:
         return take(super().unpack(arrays), None)
+
+    def _with_members(self, leaf: Any) -> Any:
+        return np.asarray(leaf)[None]
+
+
+def _only_member(leaf: Any) -> Any:
+    """Outside `jit` it goes through the host, where indexing compiles nothing."""
+    return (leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf))[0, ...]
 
 
 class Message(Bundle):

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl._helpers import control
+from jaxrl._helpers import compiling, control, draws
 from jaxrl._helpers.alerts import ignoring
 from jaxrl._helpers.trees import map_members, padded
 from jaxrl.loops import learner, updating
@@ -97,7 +96,7 @@ def blank_turn(loop: Learner, state: Any) -> tuple[Transition, TimeStep, jax.Arr
         global_state=zeros(spec.global_state),
     )
     policy, memory = loop.algorithm.policy(state, explore=True), Ongoing.fresh(loop, state).memory
-    keys = jax.random.split(jax.random.key(0), count)
+    keys = draws.split(jax.random.key(0), count)
     _, choice = acting.act(spec, policy, memory, keys, shown, flags)
     extras = dict.fromkeys(loop.env.info_keys, jnp.zeros(count, jnp.float32)) or None
     return choice.linking(shown, shown, extras), shown, flags
@@ -114,7 +113,7 @@ def pack(form: Form, carry: Carry) -> Arrays:
         return list(_pack(form, carry))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiling.program(static_argnums=0)
 def act(form: Form, arrays: Arrays, memory: PyTree, questions: Arrays) -> tuple[PyTree, Answers]:
     """Chooses actions, and changes nothing of the carry. Returns the memory and the answers."""
 
@@ -122,7 +121,7 @@ def act(form: Form, arrays: Arrays, memory: PyTree, questions: Arrays) -> tuple[
         question = form.question.unpack(data)
 
         def varied(keys: jax.Array) -> jax.Array:
-            return jax.vmap(jax.random.fold_in, (0, None))(keys, question.waits)
+            return jax.vmap(draws.fold_in, (0, None))(keys, question.waits)
 
         keys = control.when(question.waits > 0, varied, _keys(carry, question)[:-2])
         carry = carry.replace(clock=carry.clock + question.held)
@@ -134,7 +133,7 @@ def act(form: Form, arrays: Arrays, memory: PyTree, questions: Arrays) -> tuple[
     return answers
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+@compiling.program(static_argnums=0, donate_argnums=1)
 def store(form: Form, arrays: Arrays, turns: Arrays, count: Any) -> Arrays:
     """Takes in the first `count` of some turns, none of which has an update."""
 
@@ -147,7 +146,7 @@ def store(form: Form, arrays: Arrays, turns: Arrays, count: Any) -> Arrays:
     return form.carry.pack(map_members(one, form.carry.unpack(arrays), turns))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=1)
+@compiling.program(static_argnums=(0, 4), donate_argnums=1)
 def turn(
     form: Form, arrays: Arrays, memory: PyTree, both: Arrays, updates: bool
 ) -> tuple[Arrays, PyTree, Answers]:
@@ -164,14 +163,14 @@ def turn(
     return form.carry.pack(carry), memory, answers
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+@compiling.program(static_argnums=0, donate_argnums=1)
 def clear(form: Form, arrays: Arrays, wanted: Any) -> Arrays:
     """Empties the tallies, if `wanted`."""
     cleared = map_members(lambda carry: learner.clear(carry, wanted), form.carry.unpack(arrays))
     return form.carry.pack(cleared)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+@compiling.program(static_argnums=0, donate_argnums=1)
 def restart(form: Form, arrays: Arrays) -> tuple[Arrays, PyTree, jax.Array]:
     """Gives up the episodes in progress. It also returns the memory, and the rhythm's `wait`."""
 
@@ -184,12 +183,6 @@ def restart(form: Form, arrays: Arrays) -> tuple[Arrays, PyTree, jax.Array]:
 
     carry, memory, wait = map_members(one, form.carry.unpack(arrays))
     return form.carry.pack(carry), memory, wait
-
-
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def look(form: Form, arrays: Arrays, function: Callable[[Carry], PyTree]) -> PyTree:
-    """Applies a function to each member's carry."""
-    return map_members(function, form.carry.unpack(arrays))
 
 
 def _absorb(loop: Learner, carry: Carry, rows: Transition, learn: learner.Learn | None) -> Carry:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size, key_or_default
 from jaxrl._helpers.trees import take
 from jaxrl.data import Step, Trajectory
@@ -251,13 +252,13 @@ class _Functional:
 
 @jax.jit
 def _reset(env: Any, key: jax.Array) -> tuple[jax.Array, PyTree, TimeStep]:
-    key, reset_key = jax.random.split(key)
+    key, reset_key = draws.split(key)
     return key, *calling.reset(env, reset_key)
 
 
 @jax.jit
 def _step(env: Any, key: jax.Array, state: PyTree, action: Any) -> tuple[jax.Array, PyTree, Any]:
-    key, step_key = jax.random.split(key)
+    key, step_key = draws.split(key)
     return key, *calling.step(env, step_key, state, action)
 
 
@@ -273,7 +274,7 @@ def _words(mdp_id: Any) -> tuple[np.uint32, np.uint32]:
 
 @jax.jit
 def _keys(key: jax.Array, high: Any, low: Any) -> tuple[jax.Array, ...]:
-    return tuple(jax.random.split(jax.random.fold_in(jax.random.fold_in(key, high), low)))
+    return tuple(draws.split(draws.fold_in(draws.fold_in(key, high), low)))
 
 
 def _snapshot(info: Any) -> Any:

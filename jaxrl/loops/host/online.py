@@ -1,6 +1,5 @@
 """The online loop for envs that step on the host: the same rounds, with one call for each step."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl._helpers import compiling
+from jaxrl._helpers import compiling, draws
 from jaxrl._helpers.trees import byte_count, take
 from jaxrl.envs.goals import Rule
 from jaxrl.envs.host.infos import InfoReader
@@ -50,9 +49,8 @@ class HostOnline(Learner):
         learner.check_state(state)
         return learner.start(self, key, state, calls.Ongoing.fresh(self, state))
 
-    def _rows(self, state: Any) -> Transition:
-        rows: Transition = jax.eval_shape(calls.blank_turn, self, state)[0]
-        return rows
+    def _blank_turn(self, state: Any) -> Transition:
+        return calls.blank_turn(self, state)[0]
 
 
 class HostRun:
@@ -64,19 +62,31 @@ class HostRun:
     Between updates the policy stays as it is, so a step only acts, and the host holds the rows
     back. An algorithm's `observe` may change the policy, so such a one gets each turn at once.
 
+    Turns before `switch` are taken by cheap code, and no call of `advance` may pass that one.
+
     Attributes:
         turn: The members' clock.
         finished: The episodes that the first member has ended.
     """
 
     def __init__(
-        self, loop: Learner, envs: Sequence[HostEnvs], carry: Carry, place: Callable[[Any], Any]
+        self,
+        loop: Learner,
+        envs: Sequence[HostEnvs],
+        carry: Carry,
+        place: Callable[[Any], Any],
+        switch: int,
     ) -> None:
         self.turn, self.finished = (int(np.asarray(x)[0]) for x in (carry.clock, carry.finished))
         self._envs, self._spec = envs, loop.env.spec
         self._keys = _Keys(carry.key, loop.num_envs + 2)
         self._collectors: list[acting.Collector] = []
         self._held = self._waits = 0
+        self._position = self.turn  # Where the latest `advance` began, which chooses the builds.
+        self._acting, self._storing, self._collecting, self._learning = (
+            compiling.Builds(program, switch)
+            for program in (calls.act, calls.store, calls.turn, calls.turn)
+        )
 
         periods = []
 
@@ -112,9 +122,9 @@ class HostRun:
         return carry
 
     def look(self, function: Callable[[Carry], PyTree]) -> PyTree:
-        """Applies a function to each member's carry, in one compiled call."""
+        """The arrays that a function picks out of the carries, on the host."""
         self._hand_over()
-        return calls.look(self._form, self._arrays, function)
+        return self._form.carry.pick(self._arrays, function)
 
     def advance(self, length: int, until: int | None, clear: bool) -> None:
         """Takes `length` turns, or fewer if `until` episodes have ended before that.
@@ -122,31 +132,35 @@ class HostRun:
         With `clear`, the tallies are emptied first.
         """
         self._hand_over()
-        self._arrays = calls.clear(self._form, self._arrays, np.bool_(clear))
+        self._arrays = calls.clear.unoptimized(self._form, self._arrays, np.bool_(clear))
+        if not self._collectors:
+            self._arrays, self._memory, wait = calls.restart.unoptimized(self._form, self._arrays)
+            self._next_updates = (self.turn + np.asarray(wait)).tolist()
+        self._position = self.turn
+        self.compile(self.turn)
+        for builds in (self._acting, self._storing, self._collecting, self._learning):
+            builds.at(self.turn)  # So that no step is slow.
         if not self._collectors:
             self._begin()
         end = self.turn + length
         while self.turn < end and (until is None or self.finished < until):
             self._take_in(self._collect())
 
-    def _begin(self) -> None:
-        form, count = self._form, len(self._envs)
-        self._arrays, self._memory, wait = calls.restart(form, self._arrays)
-        self._next_updates = (self.turn + np.asarray(wait)).tolist()
-
-        now, compiler = (form, self._arrays, self._memory), compiling.Compiler()
-        compiler.start(calls.turn, *now, self._both.arrays, True)
-        compiler.start(calls.act, *now, self._questions.arrays)
+    def compile(self, turn: int) -> None:
+        """Starts to compile what takes that turn. `advance` must have been called."""
+        now = self._form, self._arrays, self._memory
+        self._learning.start(turn, *now, self._both.arrays, True)
+        self._acting.start(turn, *now, self._questions.arrays)
         if self._room:
-            compiler.start(calls.store, form, self._arrays, self._rows.arrays, np.int32(0))
-        elif max(self._next_updates) > self.turn + 1 or self._period > 1:
-            compiler.start(calls.turn, *now, self._both.arrays, False)
-        compiler.wait()  # So that no step is slow.
+            self._storing.start(turn, *now[:2], self._rows.arrays, np.int32(0))
+        elif max(self._next_updates) > turn + 1 or self._period > 1:
+            self._collecting.start(turn, *now, self._both.arrays, False)
 
+    def _begin(self) -> None:
         pairs = zip(self._envs, self._keys.env_seeds(self.turn), strict=True)
         self._collectors = [acting.Collector(envs, seed, reports=True) for envs, seed in pairs]
         self._waits = 1
-        self._choices = self._act([True] * count)
+        self._choices = self._act([True] * len(self._envs))
 
     def _collect(self) -> list[Any]:
         """Each member's next turn. Its envs may take several steps for that, while others wait."""
@@ -175,8 +189,8 @@ class HostRun:
         self._hand_over()
         for i, rows in enumerate(turns):
             self._both.write(i, (rows, self._question(i, True)))
-        self._arrays, self._memory, answers = calls.turn(
-            self._form, self._arrays, self._memory, self._both.arrays, updates
+        self._arrays, self._memory, answers = (self._learning if updates else self._collecting)(
+            self._position, self._form, self._arrays, self._memory, self._both.arrays, updates
         )
         self._next_updates = [at + self._period * (at == self.turn) for at in self._next_updates]
         self._choices = self._read(answers)
@@ -185,14 +199,15 @@ class HostRun:
         """Stores the turns that were held back."""
         if self._held:
             turns = [array.copy() for array in self._rows.arrays]  # No answer is waited for.
-            self._arrays = calls.store(self._form, self._arrays, turns, np.int32(self._held))
+            arguments = self._form, self._arrays, turns, np.int32(self._held)
+            self._arrays = self._storing(self._position, *arguments)
             self._held = 0
 
     def _act(self, wanted: list[bool]) -> list[acting.Choice]:
         for i, is_wanted in enumerate(wanted):
             self._questions.write(i, self._question(i, is_wanted))
-        questions = self._questions.arrays
-        self._memory, answers = calls.act(self._form, self._arrays, self._memory, questions)
+        arguments = self._form, self._arrays, self._memory, self._questions.arrays
+        self._memory, answers = self._acting(self._position, *arguments)
         return self._read(answers)
 
     def _question(self, member: int, is_wanted: bool) -> Question:
@@ -225,7 +240,7 @@ class _Keys:
         block, place = divmod(turn, _BLOCK)
         if block != self._block:
             self._block = block
-            self._words = np.asarray(_keys_of_block(self._keys, block, self._count))
+            self._words = np.asarray(_keys_of_block.unoptimized(self._keys, block, self._count))
         return self._words[:, place]
 
     def env_seeds(self, turn: int) -> list[int]:
@@ -237,9 +252,9 @@ def first_env_seed(key: jax.Array, num_envs: int) -> int:
     return _Keys(key[None], num_envs + 2).env_seeds(0)[0]
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@compiling.program(static_argnums=2)
 def _keys_of_block(keys: jax.Array, block: int, count: int) -> jax.Array:
     def one(key: jax.Array) -> jax.Array:
-        return jax.random.split(jax.random.fold_in(key, block), (_BLOCK, count))
+        return draws.keys(key, block, (_BLOCK, count))
 
     return jax.random.key_data(jax.vmap(one)(keys))
