@@ -175,15 +175,11 @@ class Factorising(probes.OneState):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU has cheap code")
 class TestFallingBack:
     def test_from_a_kernel_that_would_fail_with_the_carry_consumed(self):
-        def signed(x):
-            q, r = jnp.linalg.qr(x)
-            return 2 * q * jnp.sign(jnp.diag(r))[None]
-
-        program = compiling.Program(signed, donate_argnums=0)
+        program = compiling.Program(lambda key: jax.nn.initializers.orthogonal(2)(key, (64, 64)))
         with pytest.raises(jax.errors.JaxRuntimeError, match="unsupported layout"):
-            jax.block_until_ready(program.cheap(jnp.eye(64)))
-        found = compiling.Builds(program, 1)(0, jnp.eye(64))
-        np.testing.assert_allclose(found, 2 * np.eye(64))
+            np.asarray(program.cheap(jax.random.key(0)))
+        found = np.asarray(compiling.Builds(program, 1)(0, jax.random.key(0)))
+        np.testing.assert_allclose(found @ found.T, 4 * np.eye(64), atol=1e-5)
 
     def test_from_one_with_too_many_axes(self):
         x = np.ones((3,) * 9, np.float32)
