@@ -35,7 +35,7 @@ ASSERTING_PROGRESS = {"bc", "changing", "imitation", "ope", "recoil", "resuming"
 # The one shape that the other pages' runs are cut down to, as far as their configs have these.
 SMALL = {"hidden": (8,), "critic_hidden": (8,), "encoder_width": 8, "width": 8, "layers": 1}
 SMALL |= {"heads": 1, "batch_size": 8, "buffer_size": 2000}
-SMALL |= {"rollout_steps": 16, "sequence_steps": None, "epochs": 1, "minibatches": 2}
+SMALL |= {"rollout_steps": 8, "sequence_steps": None, "epochs": 1, "minibatches": 2}
 # What an example may need that not every environment of the tests has, by the text that shows it.
 EXTRAS = {"gymnax": "gymnax", "jaxmarl": "jaxmarl", "playground/": "mujoco_playground"}
 

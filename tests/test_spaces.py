@@ -259,7 +259,7 @@ def test_a_hybrid_action_from_training_to_export(tmp_path, capsys):
     assert exported[0]["gear"].tolist() == [[2, 0]]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_ppo_keeps_the_contract_in_a_functional_env_with_parts():
     env = jaxrl.envs.TimeLimit(Steering(), 5)
     jaxrl.envs.check_env(env)

@@ -138,12 +138,12 @@ CASES = {
     ),
 }
 # What is particular to an algorithm. The other checks take it through loops that its kin share.
-OWN_CHECKS = "init", "update", "policy", "keys", "scanned"
+OWN_CHECKS = "init", "update", "policy", "scanned"
 LOOP_CHECKS = [name for name in jaxrl.testing.CHECKS if name not in OWN_CHECKS]
 # Values with replay, an actor with replay, whole rollouts, and rows and windows of data.
-ONE_OF_EACH_FAMILY = "dqn", "sac", "recurrent mappo", "iql", "recurrent bc"
+ONE_OF_EACH_FAMILY = "dqn", "sac", "ppo", "iql", "bc"
 # Further settings of an algorithm that has another case.
-FURTHER = "dqn with every option", "ppo", "bc"
+FURTHER = "dqn with every option", "recurrent mappo", "recurrent bc"
 
 
 @pytest.fixture(params=CASES.values(), ids=CASES)

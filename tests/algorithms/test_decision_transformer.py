@@ -137,6 +137,7 @@ class Pixels(nn.Module):
 
 
 @pytest.mark.slow
+@pytest.mark.tiers(ci=1)
 @pytest.mark.parametrize(
     ("algorithm", "config"), [(dt, TINY_DT), (bc, TINY_BC.replace(context=3, encoder=Pixels()))]
 )

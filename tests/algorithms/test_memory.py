@@ -54,6 +54,7 @@ class Mixed(jaxrl.Settings):
 
 
 @pytest.mark.slow
+@pytest.mark.tiers(ci=1)
 @pytest.mark.parametrize(
     ("env", "changes"),
     [

@@ -22,7 +22,7 @@ def contents(buffer, state):
     return rows["number"].tolist()
 
 
-@pytest.mark.tiers(quick=2)
+@pytest.mark.tiers(quick=2, ci=2)
 @pytest.mark.parametrize(
     "counts",
     [[3, 3, 3, 3, 3, 3, 2], [2, 20, 1], [7, 7, 14], [1, 0, 6, 1], [5, 8, 4, 9, 1, 6]],

@@ -108,7 +108,7 @@ def test_the_slope_in_the_learning_rate_passes_through_the_targets(optimizer):
     assert_slope(outcome, 0.02, 2e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_adam_has_a_slope_where_a_unit_is_dead_and_offline():
     loop, carry = offline(TINY_IQL.replace(optimizer=lambda rate: optax.adam(rate)))
 

@@ -102,7 +102,7 @@ def test_fitted_q_acts_at_the_next_state():
     assert found.value == pytest.approx(0.5 + 0.5**3 + 0.5**5, abs=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_fitted_q_with_continuous_actions():
     """x′ = x + a, and r = −x². The policy halves x, so it earns −x₀²·(1 + 1/4 + 1/16)."""
     rng = np.random.default_rng(0)
@@ -124,6 +124,7 @@ def test_fitted_q_with_continuous_actions():
 
 
 @pytest.mark.slow
+@pytest.mark.tiers(ci=1)
 @pytest.mark.parametrize("noise", [0.3, 0], ids=["densities", "a kernel"])
 def test_weights_for_continuous_actions_on_a_linear_gaussian_system(noise):
     """x′ = x + a in two dimensions, and r = −|x′|². The policy's mean halves x."""

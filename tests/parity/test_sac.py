@@ -54,7 +54,7 @@ def assert_same(ours, theirs, **tolerances):
         np.testing.assert_allclose(value, theirs[name], err_msg=name, **tolerances)
 
 
-@pytest.mark.tiers(quick=1)
+@pytest.mark.tiers(quick=1, ci=2)
 @pytest.mark.parametrize(
     "settings",
     [{}, {"learn_value": True}, {"learn_temperature": False, "num_critics": 1}],
