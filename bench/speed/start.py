@@ -31,6 +31,8 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
         {"env": "pgx/minatar-breakout", "steps": 20_000},
     ),
 }
+# These compile both programs, so they are also made with a second core for that.
+CROSSING = ("DQN in CartPole, its whole budget", "SAC in Pendulum, 5,000 steps")
 
 
 def seconds(run: str, quick_start: bool, cores: int) -> float:
@@ -44,21 +46,21 @@ def seconds(run: str, quick_start: bool, cores: int) -> float:
     return time.perf_counter() - began
 
 
-def main(rounds: int = 3, cores: int = 1, only: str = "") -> None:
+def main(rounds: int = 3, only: str = "") -> None:
     """Prints medians over the rounds. It needs Linux. Run nothing else meanwhile.
 
     Args:
         rounds: How often each run is made each way, in turns.
-        cores: How many each run may use.
         only: A part of the names of the runs to make.
     """
     rows = []
-    for run in (run for run in RUNS if only in run):
+    cases = [(run, 1) for run in RUNS] + [(run, 2) for run in CROSSING]
+    for run, cores in (case for case in cases if only in case[0]):
         times = [[seconds(run, is_on, cores) for is_on in (True, False)] for _ in range(rounds)]
         with_it, without = np.transpose(times)
         medians = (f"{np.median(own):.1f}" for own in (with_it, without))
-        rows.append([run, *medians, report.spread(with_it / without, 2)])
-    report.table(["run", "seconds", "with `quick_start=False`", "ratio"], rows)
+        rows.append([run, str(cores), *medians, report.spread(with_it / without, 2)])
+    report.table(["run", "cores", "seconds", "with `quick_start=False`", "ratio"], rows)
 
 
 if __name__ == "__main__":
