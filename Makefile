@@ -102,7 +102,6 @@ lint: $(VENV)/.with-dev
 	$(VENV)/bin/mypy
 
 docs: $(VENV)/.with-dev
-	$(VENV)/bin/python -m tools.surface
 	$(VENV)/bin/python -m tools.api_reference
 	$(VENV)/bin/python -m tools.settings_tables
 

@@ -9,13 +9,13 @@ from jaxrl._version import __version__
 if TYPE_CHECKING:
     from jaxrl import algorithms, data, envs, loggers, loops, networks, ope, testing, types
     from jaxrl.experiment.comparison import Comparison, Score, compare
-    from jaxrl.experiment.exporting import export
-    from jaxrl.experiment.loading import load
-    from jaxrl.experiment.recording import record
+    from jaxrl.experiment.exporter import export
+    from jaxrl.experiment.loader import load
+    from jaxrl.experiment.recorder import record
     from jaxrl.experiment.run import Run
     from jaxrl.experiment.training import train
     from jaxrl.loops.actor import Actor
-    from jaxrl.loops.collecting import collect
+    from jaxrl.loops.collection import collect
     from jaxrl.loops.evaluation import Evaluation, evaluate
     from jaxrl.loops.host.episodes import async_run_episode, run_episode
     from jaxrl.loops.policies import random_policy
@@ -75,13 +75,13 @@ __all__ = [
 # A name is imported at its first use, so that `jaxrl --help` does not wait for JAX.
 _HOMES = {
     "experiment.comparison": ("Comparison", "Score", "compare"),
-    "experiment.exporting": ("export",),
-    "experiment.loading": ("load",),
-    "experiment.recording": ("record",),
+    "experiment.exporter": ("export",),
+    "experiment.loader": ("load",),
+    "experiment.recorder": ("record",),
     "experiment.run": ("Run",),
     "experiment.training": ("train",),
     "loops.actor": ("Actor",),
-    "loops.collecting": ("collect",),
+    "loops.collection": ("collect",),
     "loops.host.episodes": ("async_run_episode", "run_episode"),
     "loops.evaluation": ("Evaluation", "evaluate"),
     "loops.policies": ("random_policy",),

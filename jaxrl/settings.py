@@ -16,6 +16,8 @@ from flax.core import FrozenDict
 from jaxrl._helpers.checks import is_key, suggesting
 from jaxrl._helpers.declarations import Declaration, annotation_of, declared
 
+_NAMED, EVERY_FIELD = "_named", "*"
+
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Declares a field that shapes the compiled program: a size, a switch or a function."""
@@ -76,8 +78,8 @@ class Settings:
         if declared(cls):
             cls.__doc__ = _documented(cls, inspect.cleandoc(written or f"{cls.__name__}."))
             cls.validate = _checking(cls)  # type: ignore[method-assign, assignment]
-        cls.__init__ = suggesting(cls.__init__, cls.__name__)  # type: ignore[method-assign]
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        cls.__init__ = _noting_names(cls)  # type: ignore[method-assign]
         leaves = [f.name for f in fields if not is_static(f)]
         statics = [f.name for f in fields if is_static(f)]
 
@@ -112,7 +114,9 @@ class Settings:
 
     def replace(self, **changes: Any) -> Self:
         """Returns a checked copy with some fields changed."""
-        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+        changed, named = dataclasses.replace(self, **changes), named_fields(self)  # type: ignore[type-var]
+        vars(changed)[_NAMED] = None if named is None else named | changes.keys()
+        return changed
 
     def __repr__(self) -> str:
         name, fields = _texts(self)
@@ -123,6 +127,33 @@ class Settings:
         name, fields = _texts(self)
         lines = f"{name}(\n" + "".join(f"    {field},\n" for field in fields) + ")"
         printer.text(lines if len(repr(self)) > printer.max_width else repr(self))
+
+
+def named_fields(settings: Any) -> frozenset[str] | None:
+    """The fields that were named as it was built or replaced; or None if it is `complete`.
+
+    Where all were passed, as `dataclasses.replace` and parsers do, there is only `EVERY_FIELD`.
+    """
+    named: frozenset[str] | None = getattr(settings, _NAMED, None)
+    return named
+
+
+def complete(settings: Any) -> Any:
+    """Marks an instance as one whose every field is meant, so that none is chosen for it."""
+    if isinstance(settings, Settings):
+        vars(settings)[_NAMED] = None
+    return settings
+
+
+def _noting_names(cls: Any) -> Any:
+    build, count = suggesting(cls.__init__, cls.__name__), len(dataclasses.fields(cls))
+
+    @functools.wraps(build)
+    def __init__(self: Any, *args: Any, **keywords: Any) -> None:
+        build(self, *args, **keywords)
+        vars(self)[_NAMED] = frozenset([EVERY_FIELD] if len(keywords) == count else keywords)
+
+    return __init__
 
 
 def _checking(cls: Any) -> Callable[[Any], None]:

@@ -16,12 +16,12 @@ from jaxrl._helpers.checks import check_choice, is_key
 from jaxrl._helpers.programs import LoweredProgram
 from jaxrl._helpers.trees import padded, take
 from jaxrl.data import Episodes
-from jaxrl.data.buffers.timing import when_ready
-from jaxrl.envs import calling
+from jaxrl.data.buffers.readiness import when_ready
+from jaxrl.envs import env_calls
 from jaxrl.envs.registry import resolve
-from jaxrl.experiment.exporting import export
+from jaxrl.experiment.exporter import export
 from jaxrl.experiment.training import train
-from jaxrl.loops import Offline, Online, learner, offline, rollout, rounds, updating
+from jaxrl.loops import Offline, Online, learner, offline, rollout, rounds, update_steps
 from jaxrl.loops.offline import Data, prepared
 from jaxrl.settings import as_arrays
 from jaxrl.spaces import check_within
@@ -120,7 +120,7 @@ class _Case:
         carry = self.carry(loop)
         buffer = learner.buffer_of(loop, carry.state)
         while not carry.updates:
-            assert carry.clock < _MOST_TURNS, f"no update came in {_MOST_TURNS} turns"
+            assert carry.clock < _MOST_TURNS, f"no update came in {_MOST_TURNS} vector steps"
             carry, _ = loop.run(carry, 2)
         sample = jax.jit(lambda stored: buffer.gather(stored, buffer.draw(stored, key)))
         return 2 * int(carry.clock), sample(carry.buffer)
@@ -229,7 +229,7 @@ def _scanned(case: _Case) -> None:
     if case.data is not None:
         program = LoweredProgram(offline.learn, loop._feed, carry)
     else:
-        is_certain = updating.rhythm(loop, carry).is_certain
+        is_certain = update_steps.update_schedule(loop, carry).is_certain
         assert is_certain, "its buffer has no `when_ready`, so the loop must ask it at each round"
         program = LoweredProgram(rounds.steady_round, loop, carry)
     stops = program.stops()
@@ -239,7 +239,7 @@ def _scanned(case: _Case) -> None:
 def _policy(case: _Case) -> None:
     """The policy must act in the spec, and report its own log-probability."""
     state, spec, key = case.state(), case.env.spec, jax.random.key(0)
-    policy, shown = case.algorithm.policy(state, explore=True), calling.reset(case.env, key)[1]
+    policy, shown = case.algorithm.policy(state, explore=True), env_calls.reset(case.env, key)[1]
     keys = jax.random.split(key, 64)
     _, action, log_prob = jax.jit(type(policy).act)(policy, policy.initial_memory(), key, shown)
     chex.assert_shape(action, (*spec.agent_shape, *spec.action.shape))
@@ -287,7 +287,7 @@ def _resume(case: _Case) -> None:
     every = case.first_update[0] + 2
     options: dict[str, Any] = {"config": case.config, "eval_every": every, "eval_episodes": 0}
     options |= {"env": case.env, "num_envs": 2} if case.data is None else {"data": case.data}
-    run = functools.partial(train, case.algorithm, progress=False, **options)
+    run = functools.partial(train, case.algorithm, tuned=False, progress=False, **options)
     with tempfile.TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"):
         whole = run(steps=3 * every)
         run(steps=every, out=out)

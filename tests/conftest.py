@@ -9,7 +9,7 @@ import sys
 import jax
 import pytest
 
-from jaxrl._helpers.compiling import make_room
+from jaxrl._helpers.builds import make_room
 
 # Tests spend their time compiling, and not running. They compare bits, which unoptimised code keeps
 # only without fused multiply-adds, and so on AVX. A GPU's default kernels need not repeat them.

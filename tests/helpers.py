@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import jaxrl
-from jaxrl._helpers.compiling import Builds
+from jaxrl._helpers.builds import Builds
 from jaxrl.algorithms import (
     bc,
     cql,
@@ -144,7 +144,8 @@ def start_loop(loop, config, seed=0, algorithm=dqn):
 def train(**options):
     """A tiny run of DQN."""
     defaults = {"env": "CartPole-v1", "config": TINY, "steps": 200, "eval_every": 100}
-    return jaxrl.train(dqn, **defaults | {"progress": False} | options)
+    defaults |= {"tuned": options.get("config", TINY) is None, "progress": False}
+    return jaxrl.train(dqn, **defaults | options)
 
 
 @contextlib.contextmanager

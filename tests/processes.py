@@ -19,9 +19,9 @@ import pytest
 from flax import linen as nn
 
 import jaxrl
-from jaxrl._helpers import compiling
+from jaxrl._helpers import builds
 from jaxrl.algorithms import decision_transformer, dqn
-from jaxrl.experiment.engine import compiled, quick_start, saving
+from jaxrl.experiment.engine import compiled, quick_start, saver
 from tests import probes
 from tests.datasets import random_episodes
 from tests.helpers import (
@@ -81,10 +81,10 @@ def saving_run(out):
 
 def at_a_prompt():
     """Ctrl-C arrives while the compiled loop runs, and again in the save. There is no `out`."""
-    sys.ps1, save = ">>> ", saving.Saver.save
+    sys.ps1, save = ">>> ", saver.Saver.save
 
     def hurried(*arguments):
-        saving.Saver.save = save
+        saver.Saver.save = save
         os.kill(os.getpid(), signal.SIGINT)
         return save(*arguments)
 
@@ -92,7 +92,7 @@ def at_a_prompt():
         if length:
             os.kill(os.getpid(), signal.SIGINT)
 
-    saving.Saver.save = hurried
+    saver.Saver.save = hurried
     with watching(compiled.advance, interrupt):
         run = counting()
     assert run.interrupted and 0 < run.steps < 50  # noqa: PT018
@@ -104,6 +104,7 @@ def at_a_prompt():
 def full_disk(out):
     """No file may grow past a limit: first one that stops checkpoints, and then the history."""
     unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+    sys.dont_write_bytecode = True  # Python would keep a truncated file, and fail on it later.
     config = TINY.replace(buffer_size=5000)
     run = train(config=config, out=out, steps=100, checkpoint_every=100)
     for limit, steps in ((4000, 200), (2000, 600)):
@@ -143,9 +144,9 @@ def too_much(_):
 def many_networks(_):
     """Where the limit on memory maps is near, training new networks stays below it."""
     train(steps=100)
-    count, seen = compiling.memory_maps, []
+    count, seen = builds.memory_maps, []
     limit = 2 * count()[0] + 200
-    compiling.memory_maps = lambda: (count()[0], limit)
+    builds.memory_maps = lambda: (count()[0], limit)
     for width in range(2, 7):
         train(steps=100, config=TINY.replace(hidden=(width,)))
         seen.append(count()[0])
@@ -212,7 +213,7 @@ def host(index, port, out):
     """One of two processes, with two devices each."""
     address, index = f"127.0.0.1:{port}", int(index)
     jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
-    saving._CHECKPOINT_SECONDS = index * 1e9  # Their clocks disagree.
+    saver._CHECKPOINT_SECONDS = index * 1e9  # Their clocks disagree.
     logged = []
     logger = type("Logger", (), {"log": lambda *x: logged.append(x[2]), "close": lambda _: None})()
     stop = [lambda run: index == 1 and run.steps == 100]

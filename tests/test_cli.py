@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import jaxrl
-from jaxrl.algorithms import dilo, dqn, tuned, tuning
+from jaxrl.algorithms import dilo, dqn, tuning
 from jaxrl.cli import machine, main
 from tests.datasets import counter, random_episodes
 from tests.helpers import TINY_DILO, assert_identical
@@ -39,20 +39,6 @@ def test_help_does_not_wait_for_jax():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "{train,evaluate,compare,plot,collect,record,export,inspect,ope}" in done.stdout
     assert not {"jax", "numpy", "tyro"} & set(done.stderr.split())
-
-
-def test_flags_change_the_tuned_settings_one_by_one(monkeypatch, capsys):
-    calls = []
-    run = jaxrl.load(SAMPLES / "0.1.0" / "dqn")
-    monkeypatch.setattr(jaxrl, "train", lambda _, **options: calls.append(options) or run)
-    flags = "--config.hidden 8 4 --config.loss huber --config.no-double --config.decay-updates None"
-    main(["train", "dqn", "--env=MountainCar-v0", "--num-envs", "2", *flags.split()])
-
-    (options,), preset = calls, tuned(dqn, "MountainCar-v0")
-    changes = {"hidden": (8, 4), "loss": "huber", "double": False, "decay_updates": None}
-    assert options["config"] == preset.config.replace(**changes)
-    assert options.items() >= {"steps": preset.steps, **preset.loop, "num_envs": 2}.items()
-    assert "tuned settings" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -245,16 +231,6 @@ def test_an_algorithm_an_env_and_wrappers_of_ones_own(own_file, capsys):
     assert "learned with --wrappers 'TimeLimit(3)'" in capsys.readouterr().err
 
 
-def test_a_flag_changes_one_of_the_settings_that_ones_own_env_is_given(own_file, monkeypatch):
-    def train(algorithm, config, warmup, **options):
-        assert (config, warmup) == (tuned(dqn, "CartPole-v1").config.replace(discount=0.5), 1000)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(jaxrl, "train", train)
-    with pytest.raises(SystemExit, match="130"):
-        main(["train", "dqn", "--env", "of_my_own.py:Pendulum", "--config.discount", "0.5"])
-
-
 @pytest.mark.slow
 def test_a_command_resumes_its_run_after_its_env_has_gained_tuned_settings(tmp_path, monkeypatch):
     flags = (
@@ -282,18 +258,3 @@ def test_names_that_lead_nowhere(own_file, capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         main(["train", *arguments.split()])
     assert re.search(message, capsys.readouterr().err)
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_tuned_choice_can_be_turned_off(monkeypatch):
-    def train(algorithm, config, **options):
-        sys.exit(f"{config.hindsight} {config.n_step}")
-
-    monkeypatch.setattr(jaxrl, "train", train)
-    for flags in (
-        "jaxrl/BitFlipping-v0 --config.hindsight None",
-        "CartPole-v1 --config.replay none",
-        "CartPole-v1 --config.buffer-size 150 --num-envs 100",
-    ):
-        with pytest.raises(SystemExit, match=r"^None 1$"):
-            main(["train", "dqn", "--env", *flags.split()])

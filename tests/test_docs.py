@@ -18,8 +18,8 @@ from bench.harness.report import markdown
 from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN, tuned
 from jaxrl.experiment import training
-from jaxrl.experiment.engine import setups
-from jaxrl.experiment.engine.launching import launch
+from jaxrl.experiment.engine import resolution, setups
+from jaxrl.experiment.engine.launcher import launch
 from tools import api_reference, settings_tables, site
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -69,7 +69,7 @@ def cut_down(monkeypatch):
     def cut():
         monkeypatch.setattr(training, "launch", briefly)
         monkeypatch.setattr(setups, "_members", members)
-        monkeypatch.setattr(setups, "tuned", small_preset)
+        monkeypatch.setattr(resolution, "tuned", small_preset)
 
     choose_members = setups._members
     return cut

@@ -12,7 +12,7 @@ from jaxrl._helpers import draws
 from jaxrl.data.sampling import orders
 from jaxrl.experiment.engine.compiled import Keys
 from jaxrl.loops import Online
-from jaxrl.networks import calling
+from jaxrl.networks import modules
 from tests.probes import spy
 
 KEYS = {
@@ -128,7 +128,7 @@ def test_keys_keep_their_kind_so_that_an_env_may_draw_anything(key):
 def test_a_network_starts_from_our_hash_unless_it_needs_jaxs():
     def program(initializer):
         network, batch = nn.Dense(2, bias_init=initializer), np.ones((1, 3))
-        return jax.jit(lambda key: calling.init(network, key, batch)).lower(jax.random.key(0))
+        return jax.jit(lambda key: modules.init(network, key, batch)).lower(jax.random.key(0))
 
     assert "threefry" not in program(nn.initializers.normal()).as_text()
     counts = program(lambda key, shape, dtype: jax.random.poisson(key, 3.0, shape).astype(dtype))

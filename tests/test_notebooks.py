@@ -84,7 +84,7 @@ def test_in_a_kernel_a_bar_stays_one_and_an_interrupted_run_goes_on():
         r"Run\(dqn on CartPole-v1, .*interrupted\)\nSeed 0: greedy return [\d.]+ after 300 steps",
         text_of(*shown.outputs),
     )
-    assert text_of(*config.outputs).startswith("dqn.Config(\n    learning_rate=0.001,\n")
+    assert text_of(*config.outputs).startswith("dqn.Config(\n    learning_rate=0.002,\n")
     assert "    optimizer=adam,\n" in text_of(*config.outputs)
     assert text_of(*played.outputs) == (
         "Evaluation of 3 episodes: return 5.0 ± 0.0, length 5.0, 0 terminated"

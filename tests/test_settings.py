@@ -26,7 +26,7 @@ def test_a_config_reads_as_it_is_typed_also_when_it_holds_arrays():
     for shown in (config, jax.tree.map(jnp.asarray, config)):
         assert repr(shown).startswith("dqn.Config(learning_rate=0.001, decay_updates=None, ")
         assert "discount=0.9, " in repr(shown)
-        assert "optimizer=partial(adam, eps=1e-05), hidden=(64, 64), " in repr(shown)
+        assert "optimizer=partial(adam, eps=1e-05), convolutions=None, " in repr(shown)
 
 
 def test_checks_do_not_get_in_the_way_of_jax():

@@ -20,9 +20,8 @@ def pages() -> dict[str, str]:
     rows = [f"| [`{name}`]({name}.md) | {_summary(name)} |" for name in surface.MODULES]
     index = [
         "# API reference",
-        "These are all the public names. Later versions keep them, with the choices, metrics, keys "
-        "of the history and saved formats that the manual gives. Anything else in the package may "
-        f"change, as may a state's bookkeeping: `{'`, `'.join(surface.BOOKKEEPING)}`.",
+        "These are all the public names. Anything else in the package may change. Where one of "
+        "these does, [the changelog](../../../CHANGELOG.md) has the upgrade step.",
         "Configs, states and batches are frozen, and `replace(field=value)` gives a changed copy.",
         "\n".join(["| module | holds |", "| --- | --- |", *rows]),
     ]

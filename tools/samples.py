@@ -25,7 +25,8 @@ _SPREAD = "simple_spread_v4"
 _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
     "bc": (_SMALL | {"context": 2}, "Pendulum-v1", "pendulum", {}),
     "cql": (
-        _REPLAY | {"samples": 2, "calibrate": True, "target_gap": 1.0, "normalize_rewards": "d4rl"},
+        _REPLAY
+        | {"samples": 2, "calibrate": True, "target_gap": 1.0, "reward_normalization": "d4rl"},
         "Pendulum-v1",
         "pendulum",
         {},
@@ -57,7 +58,7 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
     "qr_dqn": (_REPLAY | {"hidden": (), "num_quantiles": 3}, "CartPole-v1", None, {}),
     "rainbow": (_REPLAY | {"hidden": (), "num_atoms": 5}, "CartPole-v1", None, {}),
     "rebrac": (
-        _REPLAY | {"normalize_rewards": "std"},
+        _REPLAY | {"reward_normalization": "std"},
         "Pendulum-v1",
         "pendulum",
         {"keep_at": [20]},
@@ -67,7 +68,7 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
     "td3": (_REPLAY, "Pendulum-v1", None, {"warmup": 8}),
     "tqc": (_REPLAY | {"num_quantiles": 3, "noise_correlation": 0.5}, "Pendulum-v1", None, {}),
     # Settings that change what a state holds. The algorithm's name comes before the hyphen.
-    "bc-memory": (_SMALL | _MEMORY, "Pendulum-v1", "pendulum", {}),
+    "bc-memory": (_SMALL | _MEMORY | {"hidden": ()}, "Pendulum-v1", "pendulum", {}),
     "sac-prior": (_REPLAY | {"cloning_updates": 9}, "Pendulum-v1", "pendulum", {}),
     "ppo-team": (
         _ROLLOUTS
@@ -78,7 +79,7 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
         {},
     ),
     "pqn-team": (  # With targets near 0, no one action comes to dominate.
-        _ROLLOUTS | _MEMORY | _VDN | {"hidden": (), "learning_rate": 0.1, "reward_scale": 1e6},
+        _ROLLOUTS | _MEMORY | _VDN | {"hidden": (), "learning_rate": 0.1, "reward_divisor": 1e6},
         "jaxrl/Offloading-v0",
         None,
         {},
@@ -145,7 +146,7 @@ def main() -> None:
             {"env": env, "out": folder / name} | data_for(name, folder, files) | env_for(name)
         )
         options |= {"steps": 40, "eval_every": 20, "eval_episodes": 1, "progress": False}
-        run = jaxrl.train(algorithm, config=algorithm.Config(**settings), **options)
+        run = jaxrl.train(algorithm, config=algorithm.Config(**settings), tuned=False, **options)
         shape = run.state.spec.agent_shape + run.state.spec.observation.shape
         seen = rng.normal(0, 2, (12, *shape)) if env else datasets[files].observation[:12]
         seen = np.float64(seen).round(2).tolist()

@@ -1,5 +1,6 @@
 """`python -m tools.settings_tables` writes each algorithm's table of settings into its page."""
 
+import inspect
 import pathlib
 import re
 from fractions import Fraction
@@ -32,7 +33,7 @@ def _table(name: str, *, static: bool) -> str:
     config = BUILT_IN[name].Config
     rows = [
         (f"`{field.name}`", f"`{_typed(field.default)}`", own.bounds(), own.doc)
-        for field, own in declared(config)
+        for field, own in sorted(declared(config), key=lambda pair: _depth(config, pair[0].name))
         if own.static == static
     ]
     lines = [
@@ -41,6 +42,11 @@ def _table(name: str, *, static: bool) -> str:
         *rows,
     ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _depth(config: type, name: str) -> int:
+    """An algorithm's own settings come first, and those that all have last."""
+    return next(i for i, base in enumerate(config.__mro__) if name in inspect.get_annotations(base))
 
 
 def _typed(value: object) -> str:

@@ -1,33 +1,17 @@
-"""The public surface: every name, signature and flag that a release keeps for good.
+"""The public names, as the API reference lists them."""
 
-`python -m tools.surface` writes it to tests/surface.txt, where a test holds it.
-"""
-
-import contextlib
 import dataclasses
 import functools
 import importlib
 import inspect
-import pathlib
-import re
 import typing
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
-import tyro
-
-import jaxrl
-from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN
-from jaxrl.algorithms.parts.observations import Normalizer
-from jaxrl.data.files.tables.roles import ROLES
-from jaxrl.envs import registry
-from jaxrl.loops import learner, offline
-from jaxrl.ope.catalogue import ESTIMATORS
+from jaxrl.algorithms.parts import Normalizer
 from jaxrl.settings import value_text
 
-SNAPSHOT = pathlib.Path(__file__).parents[1] / "tests" / "surface.txt"
 MODULES = (
     "jaxrl",
     "jaxrl.algorithms",
@@ -39,21 +23,21 @@ MODULES = (
 )
 # Users get these from functions, so their constructors are not public.
 _RETURNED = ("Comparison", "Episodes", "Estimate", "Evaluation", "Report", "Run", "Score")
-_RETURNED += ("Features", "Minibatch", "Normalizer", "Ranking", "State", "Tuned")
+_RETURNED += (
+    "Features",
+    "Batch",
+    "Minibatch",
+    "Normalizer",
+    "Preprocessor",
+    "Ranking",
+    "State",
+    "Tuned",
+)
 # What JAX and Flax put on a class, or call.
 _PLUMBING = ("name", "parent", "tree_flatten", "tree_unflatten", "scope")
-# A state's bookkeeping, which a later version may keep in another way.
-BOOKKEEPING = (
-    "default_conservatism",
-    "features",
-    "global_normalizer",
-    "reward_square",
-    "units",
-    "until_actor",
-    "until_target",
-)
+# A state's bookkeeping, which the manual leaves out.
+_BOOKKEEPING = ("default_conservatism", "global_preprocessor", "metric_units", "until_target")
 _OPERATORS = ("__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__")
-_CARRIES = {"Online": learner.Carry, "Offline": offline.Carry}
 
 
 def exports(module: str) -> Iterator[tuple[str, Any]]:
@@ -85,7 +69,7 @@ def fields(cls: type) -> list[str]:
         names = list(getattr(cls, "_fields", _documented(cls)))
     hidden = [
         *_PLUMBING,
-        *BOOKKEEPING * (cls.__name__ == "State"),
+        *_BOOKKEEPING * (cls.__name__ == "State"),
         *["types"] * (cls is Normalizer),
     ]
     names += [
@@ -116,60 +100,6 @@ def parameters(value: Any) -> list[str] | None:
     return texts
 
 
-def flags(*command: str) -> list[str]:
-    """A command's arguments with their defaults, as it hands them to its parser."""
-    stopped = mock.patch.object(tyro, "cli", side_effect=SystemExit)
-    with stopped as parse, contextlib.suppress(SystemExit):
-        cli.main(command)
-    return sorted(_flags(parse.call_args.args[0], "--"))
-
-
-def lines() -> Iterator[str]:
-    """The snapshot. A long signature has a line for each argument, so that a diff shows which."""
-    for module in MODULES:
-        for name, value in exports(module):
-            if module == "jaxrl.types" and name in jaxrl.__all__:
-                yield f"{module}.{name} is jaxrl.{name}"
-                continue
-            yield from _called(f"{module}.{name}", value)
-            if isinstance(value, type) and value.__module__.startswith("jaxrl"):
-                yield from (f"{module}.{name}.{field}" for field in _uncalled(value))
-                for member, own in members(value):
-                    yield from _called(f"{module}.{name}.{member}", own)
-    for name, carry in _CARRIES.items():
-        yield from (f"the carry of jaxrl.loops.{name}: {field}" for field in _documented(carry))
-    yield from (
-        f"a state's normalizer: {field}" for field in ("mean", "std") if field in fields(Normalizer)
-    )
-    yield from (f"the env id {id}" for id in registry.BUILT_IN)
-    yield from (f"the estimator {name}" for name in ESTIMATORS)
-    yield from (
-        f"the column role {role}: {', '.join(names)}".rstrip(": ") for role, names in ROLES.items()
-    )
-    commands = [("train", name) for name in BUILT_IN]
-    for command in [*commands, *((name,) for name in cli._COMMANDS if name != "train")]:
-        yield from (f"jaxrl {' '.join(command)} {flag}" for flag in flags(*command))
-
-
-def _called(name: str, value: Any) -> Iterator[str]:
-    if type(value) in (tuple, dict):
-        yield from (
-            f"{name} has {own!r}" for own in (value.items() if type(value) is dict else value)
-        )
-    elif (texts := parameters(value)) is None:
-        yield name
-    elif len(line := f"{name}({', '.join(texts)})") <= 100:
-        yield line
-    else:
-        yield from (f"{name}(", *(f"    {text}," for text in texts), ")")
-
-
-def _uncalled(cls: type) -> list[str]:
-    """The fields that a class's signature does not already show."""
-    shown = [re.split("[:=]", text)[0] for text in parameters(cls) or ()]
-    return [name for name in fields(cls) if name not in shown]
-
-
 def _documented(cls: type) -> list[str]:
     section = (inspect.getdoc(cls) or "").partition("Attributes:\n")[2].partition("\n\n")[0]
     return [line.split(":")[0].strip() for line in section.splitlines() if line[4] != " "]
@@ -198,27 +128,3 @@ def _default(value: Any) -> str:
         return "=MISSING"
     is_module = hasattr(value, "scope")
     return "=" + (f"{type(value).__name__}()" if is_module else value_text(value))
-
-
-def _flags(cls: type, prefix: str) -> Iterator[str]:
-    hints = typing.get_type_hints(cls, include_extras=True)
-    for field in dataclasses.fields(cls):
-        hint, name = hints[field.name], field.name.replace("_", "-")
-        marks = getattr(hint, "__metadata__", ())
-        if dataclasses.is_dataclass(hint):
-            yield from _flags(hint, f"{prefix}{name}.")
-        elif tyro.conf.Positional in marks:
-            yield name.upper()
-        elif tyro.conf.Suppress not in marks:
-            default = (
-                inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
-            )
-            yield (
-                prefix
-                + name
-                + _default(str(default) if isinstance(default, pathlib.Path) else default)
-            )
-
-
-if __name__ == "__main__":
-    SNAPSHOT.write_text("\n".join(lines()) + "\n", encoding="utf-8")

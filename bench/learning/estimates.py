@@ -8,7 +8,7 @@ import tyro
 
 from bench.harness import machine, report, workers
 from jaxrl import ope
-from jaxrl._helpers.compiling import make_room
+from jaxrl._helpers.builds import make_room
 from jaxrl.ope.catalogue import ESTIMATORS, PER_ROW, resampled
 from tests import tabular
 

@@ -89,7 +89,9 @@ def measure(job: tuple[Task, int]) -> dict[str, float]:
     file = RESULTS / f"{task.algorithm}-{digest}-{seed}.json"
     if not file.exists():
         began, algorithm = time.process_time(), BUILT_IN[task.algorithm]
-        run = jaxrl.train(algorithm, env=env, seed=seed, eval_episodes=0, progress=False, **options)
+        run = jaxrl.train(
+            algorithm, env=env, seed=seed, tuned=False, eval_episodes=0, progress=False, **options
+        )
         seconds, key = time.process_time() - began, jax.random.key(seed)
         played = jaxrl.evaluate(env, run.policy(), episodes=task.episodes, key=key, num_envs=20)
         RESULTS.mkdir(parents=True, exist_ok=True)

@@ -18,8 +18,8 @@ from jaxrl.data import Episodes
 SEEDS = 5
 _LARGE_UPDATES, _SMALL_UPDATES = 30_000, 15_000
 _SMALL = {"hidden": (64, 64), "learning_rate": 1e-3, "batch_size": 128}
-_SCALED = _SMALL | {"normalize_rewards": "d4rl"}
-_TWO_RATES = {"actor_learning_rate": 1e-3, "decay_updates": _SMALL_UPDATES}
+_SCALED = _SMALL | {"reward_normalization": "d4rl"}
+_TWO_RATES = {"actor_learning_rate": 1e-3, "actor_decay_updates": _SMALL_UPDATES}
 # Each suite's updates, and its learners.
 SUITES: dict[str, tuple[int, dict[str, tuple[Any, Any]]]] = {
     "large": (

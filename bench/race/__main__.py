@@ -8,22 +8,22 @@ import tyro
 
 from bench.harness import machine, report
 from bench.race import timing
-from bench.race.courses import COURSES, ENTRIES, NEWER, WARM
+from bench.race.tasks import ENTRIES, NEWER, TASKS, WARM
 from bench.race.timing import Final
 
 
 def print_table(finals: dict[tuple[str, str], Final]) -> None:
     rows = []
     for (env, library), own in finals.items():
-        course, ours, ratio = COURSES[env], finals.get((env, "jaxrl")), ""
+        task, ours, ratio = TASKS[env], finals.get((env, "jaxrl")), ""
         if ours and own is not ours:
-            least = min(own.median, course.limit) / ours.median
+            least = min(own.median, task.limit) / ours.median
             ratio = f"{least:.2f}" if math.isfinite(own.median) else f"over {least:.1f}"
         median, *each = (
-            f"{seconds:.1f}" if math.isfinite(seconds) else f"over {course.limit}"
+            f"{seconds:.1f}" if math.isfinite(seconds) else f"over {task.limit}"
             for seconds in (own.median, *(result.seconds for result in own.results))
         )
-        title = f"{env} to {course.score:,}"
+        title = f"{env} to {task.score:,}"
         rows.append([title, library, own.algorithm, median, ratio, ", ".join(each)])
     report.table(["race", "library", "algorithm", "seconds", "÷ jaxrl's", "each seed"], rows)
 
@@ -43,14 +43,14 @@ def plot(finals: dict[tuple[str, str], Final], path: pathlib.Path) -> None:
                 label = f"{library}, {own.algorithm}" if seed == 0 else None
                 style = {"color": f"C{color}", "alpha": 0.7, "marker": "o", "markevery": [-1]}
                 axes.plot(seconds, scores, label=label, **style)
-        axes.axhline(COURSES[env].score, color="gray", linestyle=":")
+        axes.axhline(TASKS[env].score, color="gray", linestyle=":")
         axes.set(title=env, xlabel="seconds since the process began", ylabel="return", xlim=0)
         axes.legend(fontsize="small")
     canvas.savefig(path, dpi=80)
 
 
 def main(
-    envs: tuple[str, ...] = tuple(COURSES),
+    envs: tuple[str, ...] = tuple(TASKS),
     libraries: tuple[str, ...] = tuple(ENTRIES),
     cores: int = machine.CORES,
     figure: pathlib.Path | None = None,

@@ -6,7 +6,7 @@ Each imports its own library and nothing more, since importing counts.
 import sys
 from typing import Any
 
-from bench.race.courses import COURSES, EPISODES, ON_POLICY, REJAX, ZOO
+from bench.race.tasks import EPISODES, ON_POLICY, REJAX, TASKS, ZOO
 
 
 def announce(steps: int, score: float) -> None:
@@ -74,16 +74,19 @@ def _zoo(library: Any, name: str, env: str, seed: int, every: int) -> None:
 
     settings = dict(ZOO[env][name])
     steps, count = settings.pop("steps"), settings.pop("envs", 1)
-    envs, arena = make_vec_env(env, count, seed), make_vec_env(env, EPISODES, seed + 1000)
+    envs, eval_env = make_vec_env(env, count, seed), make_vec_env(env, EPISODES, seed + 1000)
     if settings.pop("normalize", False):
-        envs, arena = VecNormalize(envs), VecNormalize(arena, training=False, norm_reward=False)
+        envs, eval_env = (
+            VecNormalize(envs),
+            VecNormalize(eval_env, training=False, norm_reward=False),
+        )
 
     class Scoring(BaseCallback):
         def _on_step(self) -> bool:
             if self.n_calls % (every // count) == 0:
                 if isinstance(envs, VecNormalize):
-                    sync_envs_normalization(envs, arena)
-                announce(self.num_timesteps, evaluate_policy(self.model, arena, EPISODES)[0])
+                    sync_envs_normalization(envs, eval_env)
+                announce(self.num_timesteps, evaluate_policy(self.model, eval_env, EPISODES)[0])
             return True
 
     kind = getattr(library, "CrossQ" if name == "crossq" else name.upper())
@@ -100,5 +103,5 @@ PROGRAMS = {
 if __name__ == "__main__":
     library, name, env, seed = sys.argv[1:]
     PROGRAMS[library.partition(",")[0]](
-        name, env, int(seed), COURSES[env].every[name not in ON_POLICY]
+        name, env, int(seed), TASKS[env].every[name not in ON_POLICY]
     )

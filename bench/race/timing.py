@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.harness import machine, workers
-from bench.race.courses import COURSES, ENTRIES, NEWER, WARM
+from bench.race.tasks import ENTRIES, NEWER, TASKS, WARM
 
 RESULTS = pathlib.Path("build/race")
 HEAT_SEED = 100
@@ -44,8 +44,8 @@ def finals(entrants: list[tuple[str, str]], cores: int) -> dict[tuple[str, str],
     chosen = dict(zip(entrants, workers.each(_heat, entrants, cores), strict=True))
     runs = [
         (library, name, env, seed)
-        for env, course in COURSES.items()
-        for seed in range(course.seeds)
+        for env, task in TASKS.items()
+        for seed in range(task.seeds)
         for (own, library), name in chosen.items()
         if own == env
     ]
@@ -72,7 +72,7 @@ def _run(run: tuple[str, str, str, int]) -> Result | None:
     library, name, env, seed = run
     finished = [own for own in range(seed) if _file(library, name, env, own).exists()]
     missed = sum(math.isinf(timed(library, name, env, own).seconds) for own in finished)
-    return None if missed > COURSES[env].seeds // 2 else timed(library, name, env, seed)
+    return None if missed > TASKS[env].seeds // 2 else timed(library, name, env, seed)
 
 
 def _file(library: str, name: str, env: str, seed: int) -> pathlib.Path:
@@ -84,7 +84,7 @@ def timed(library: str, name: str, env: str, seed: int, limit: float = math.inf)
 
     Its compile cache is empty, or for `WARM` filled by another seed.
     """
-    course, file = COURSES[env], _file(library, name, env, seed)
+    task, file = TASKS[env], _file(library, name, env, seed)
     if not file.exists():
         python = machine.PYTHONS[{"jaxrl": "", WARM: "", NEWER: "newer"}.get(library, "peers")]
         command = [python, "-m", "bench.race.contestants", library, name, env]
@@ -92,14 +92,12 @@ def timed(library: str, name: str, env: str, seed: int, limit: float = math.inf)
             variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
             if library == WARM:
                 variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-                _watched([*command, str(HEAT_SEED)], variables, course.score, course.limit)
-            curve = _watched(
-                [*command, str(seed)], variables, course.score, min(limit, course.limit)
-            )
+                _watched([*command, str(HEAT_SEED)], variables, task.score, task.limit)
+            curve = _watched([*command, str(seed)], variables, task.score, min(limit, task.limit))
         RESULTS.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(curve))
     curve = json.loads(file.read_text())
-    return Result(next((at for at, _, score in curve if score >= course.score), math.inf), curve)
+    return Result(next((at for at, _, score in curve if score >= task.score), math.inf), curve)
 
 
 def _watched(

@@ -87,6 +87,7 @@ def through_train(rounds: int, steps: int = 50_000) -> None:
                 config=config,
                 steps=steps,
                 out=out if save else None,
+                tuned=False,
                 quick_start=False,
             )
         return sum(row["time/evaluation"] for row in run.history)

@@ -13,10 +13,10 @@ from bench.harness.race import race
 from bench.speed.dqn import entry
 from bench.speed.workloads.dqn import jaxrl_config
 from jaxrl.algorithms import dqn
-from jaxrl.experiment.engine.saving import Saver
+from jaxrl.experiment.engine.saver import Saver
 
 Part = Literal["seeds", "checkpoints", "memory"]
-_QUIET = {"env": "CartPole-v1", "progress": False}
+_QUIET = {"env": "CartPole-v1", "tuned": False, "progress": False}
 
 
 def many_seeds(rounds: int, cores: int, seeds: int = 16) -> None:

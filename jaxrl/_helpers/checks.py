@@ -13,6 +13,40 @@ import numpy as np
 
 INT32_MAX = 2**31 - 1
 
+# Other libraries' words, each with ours. Where ours depends on the algorithm, there are several.
+_SYNONYMS = {
+    "gamma": "discount",
+    "lr": "learning_rate",
+    "tau polyak": "target_rate",
+    "lam lambda_ q_lambda": "gae_lambda return_lambda",
+    "clip_coef clip_eps clip_param": "clip_range",
+    "ent_coef alpha": "entropy_weight temperature",
+    "vf_coef": "value_weight",
+    "n_steps num_steps": "rollout_steps n_step",
+    "n_epochs update_epochs num_epochs": "epochs",
+    "num_minibatches batch_size": "minibatches",
+    "net_arch hidden_sizes hidden_dims policy_kwargs": "hidden",
+    "anneal_lr": "decay_updates",
+    "policy_delay policy_frequency": "actor_period",
+    "target_update_interval target_network_frequency": "target_period",
+    "exploration_fraction": "epsilon_steps",
+    "exploration_initial_eps start_e": "epsilon_start",
+    "exploration_final_eps end_e": "epsilon_end",
+    "reward_scale": "reward_divisor",
+    "normalize_rewards": "reward_normalization",
+    "temperature": "policy_temperature",
+    "total_timesteps timesteps": "steps",
+    "n_envs": "num_envs",
+    "learning_starts": "warmup",
+    "train_freq train_frequency": "update_every",
+    "gradient_steps": "num_updates",
+    "eval_freq": "eval_every",
+    "n_eval_episodes": "eval_episodes",
+    "env_id": "env",
+    "verbose progress_bar": "progress",
+}
+_OF_THE_LOOP = ("steps", "seed", "num_envs", "warmup", "update_every", "num_updates")
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -68,16 +102,34 @@ def check_size(name: str, value: Any, low: int = 1, high: int = INT32_MAX) -> No
         raise ValueError(f"{name} must be at most {high}, got {value}")
 
 
+def ours(name: Any, names: Iterable[str]) -> str | None:
+    """The one of these names that is this one, or our word for it."""
+    words = next((own for theirs, own in _SYNONYMS.items() if name in theirs.split()), "")
+    known = set(names)
+    return next((word for word in [name, *words.split()] if word in known), None)
+
+
 def nearest(name: Any, names: Iterable[str]) -> str:
-    """The end of a message about a name that is not known: the nearest one, if any is near."""
-    return "".join(f"; did you mean {n!r}?" for n in difflib.get_close_matches(str(name), names, 1))
+    """The end of a message about a name that is not known: our word for it, or the nearest."""
+    names = list(names)
+    found = (
+        [word] if (word := ours(name, names)) else difflib.get_close_matches(str(name), names, 1)
+    )
+    return "".join(f"; did you mean {word!r}?" for word in found)
 
 
-def check_keywords(owner: str, given: Iterable[str], known: Collection[str]) -> None:
-    """Refuses a keyword that is not known, and suggests the nearest."""
-    for name in given:
-        if name not in known:
-            raise TypeError(f"{owner} has no setting {name!r}{nearest(name, known)}")
+def check_keywords(
+    owner: str, given: Iterable[str], known: Collection[str], of_config: Collection[str] = ()
+) -> None:
+    """Refuses a keyword that is not known, and says what was meant, or where that is given."""
+    for name in (name for name in given if name not in known):
+        hint = nearest(name, known)
+        if not ours(name, known):
+            if word := ours(name, of_config):
+                hint = f"; it belongs to the algorithm's config, as in config=Config({word}=...)"
+            elif owner == "Config" and (word := ours(name, _OF_THE_LOOP)):
+                hint = f"; it belongs to the call, as in train(..., {word}=...)"
+        raise TypeError(f"{owner} has no setting {name!r}{hint}")
 
 
 def suggesting(function: Callable[_P, _R], owner: str | None = None) -> Callable[_P, _R]:
@@ -88,7 +140,9 @@ def suggesting(function: Callable[_P, _R], owner: str | None = None) -> Callable
 
     @functools.wraps(function)
     def checked(*args: _P.args, **keywords: _P.kwargs) -> _R:
-        check_keywords(owner or function.__name__, keywords, known)
+        config = getattr(args[0] if args else keywords.get("algorithm"), "Config", None)
+        fields = getattr(config, "__dataclass_fields__", ())  # If the call is given an algorithm.
+        check_keywords(owner or function.__name__, keywords, known, fields)
         return function(*args, **keywords)
 
     return checked

@@ -1,4 +1,4 @@
-"""How much one call may ask for. docs/training.md has the table."""
+"""How much one call may ask for. The manual's page on training has the table."""
 
 from typing import Any
 

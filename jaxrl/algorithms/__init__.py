@@ -1,5 +1,6 @@
 """Algorithms: each is a module of pure functions. `jaxrl.types.Algorithm` is the protocol."""
 
+import inspect
 from typing import Any
 
 from jaxrl.algorithms import (
@@ -23,7 +24,6 @@ from jaxrl.algorithms import (
     td3,
     tqc,
 )
-from jaxrl.algorithms.parts.overriding import WatchedModule
 from jaxrl.algorithms.tuning import Tuned, tuned
 
 __all__ = [
@@ -71,5 +71,11 @@ BUILT_IN: dict[str, Any] = {
     "td3": td3,
     "tqc": tqc,
 }
-for _module in BUILT_IN.values():
-    _module.__class__ = WatchedModule
+_AS_IMPORTED = {module: dict(vars(module)) for module in BUILT_IN.values()}
+
+
+def assigned(algorithm: Any) -> dict[str, Any]:
+    """What a user has put into a built-in algorithm's module in place of its own, by name."""
+    own = _AS_IMPORTED.get(algorithm, {}) if inspect.ismodule(algorithm) else {}
+    now = {name: getattr(algorithm, name, None) for name in own if not name.startswith("__")}
+    return {name: value for name, value in now.items() if value is not own[name]}

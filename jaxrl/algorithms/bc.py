@@ -12,23 +12,23 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import linen as nn
-from flax import struct
 
 from jaxrl._helpers import draws
-from jaxrl.algorithms.parts import actions, common, memory, networks, optimizing, supervised
-from jaxrl.algorithms.parts.actions import action_size, check_clonable, temperature_of
+from jaxrl.algorithms.parts import configs, networks, optimizers, policies, states, supervised
+from jaxrl.algorithms.parts.actions import check_clonable, temperature_of
 from jaxrl.algorithms.parts.batches import check_windows
-from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import Normalizer, blank, normalized
-from jaxrl.algorithms.parts.overriding import replaceable
+from jaxrl.algorithms.parts.networks import Model
+from jaxrl.algorithms.parts.overrides import replaceable
+from jaxrl.algorithms.parts.preprocessor import blank
+from jaxrl.algorithms.parts.states import initializer
 from jaxrl.data import Episodes, Window, WindowSampler
 from jaxrl.data.episodes import check_episodes
 from jaxrl.data.sampling.samplers import EpisodeSampler
 from jaxrl.networks.dropout import Dropout, drop
+from jaxrl.networks.interface import Network
 from jaxrl.networks.mlp import torch_init
-from jaxrl.settings import Settings, setting
+from jaxrl.settings import setting
 from jaxrl.types import Distribution, Metrics, Policy, PyTree, Sampler, Spec, TimeStep
 
 __all__ = ["Config", "State", "init", "loss", "policy", "prepare", "sampler", "update"]
@@ -36,59 +36,39 @@ __all__ = ["Config", "State", "init", "loss", "policy", "prepare", "sampler", "u
 _LEAST_EPISODES = 8
 
 
-class Config(Settings, kw_only=True):
+class Config(configs.Supervised, kw_only=True):
     """Behaviour cloning's settings."""
 
-    learning_rate: float = common.learning_rate(1e-3, doc="The rate after the warm-up.")
-    warmup_updates: int = common.warmup_updates(0)
-    decay_updates: int | None = common.decay_updates(
-        None, doc="If set, the rate also falls linearly over this many updates from the start."
-    )
-    decay_to: float = common.decay_to(0.0)
-    weight_decay: float = common.weight_decay(1e-4)
-    max_grad_norm: float | None = common.max_grad_norm(None)
-    dropout: float = common.dropout(0.1, doc="The rate after each hidden layer.")
+    learning_rate: float = configs.learning_rate(1e-3, doc="The rate after the warm-up.")
+    warmup_updates: int = configs.warmup_updates(0)
+    dropout: float = configs.dropout(0.1, doc="The rate after each hidden layer.")
     context: int = setting(
-        1, "K. Before an episode's start, observations are raw zeros.", low=1, static=True
+        1,
+        "The observations that it sees, K. Before an episode's start, observations are raw zeros.",
+        low=1,
+        static=True,
     )
-    hidden: tuple[int, ...] = common.hidden((256, 256))
-    divide_bytes: bool | None = common.divide_bytes(None)
-    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
-    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
-    encoder: nn.Module | None = common.encoder()
-    batch_size: int = common.batch_size(
+    hidden: tuple[int, ...] = configs.hidden((256, 256))
+    batch_size: int = configs.batch_size(
         256,
         doc="Windows per update. With `memory`, as many episodes as hold this many steps, but at "
         "least 8.",
     )
-    top_fraction: float = common.top_fraction(1.0)
-    anchor: Literal["start", "end"] = common.anchor("end")
-    replacement: bool = common.replacement(True)
-    memory: Literal["gru", "lstm"] | nn.RNNCellBase | None = common.memory(None)
-    memory_size: int = common.memory_size(64)
-    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("loss")
+    anchor: Literal["start", "end"] = configs.anchor("end")
+    memory: Literal["gru", "lstm"] | nn.RNNCellBase | None = configs.memory(None)
+    memory_size: int = configs.memory_size(64)
+    overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides("loss")
 
     def validate(self) -> None:
+        super().validate()
         if self.memory is not None and self.context > 1:
             raise ValueError("context must be 1 with memory, which reads the whole episode so far")
 
 
-class State(struct.PyTreeNode):
-    """All that the next update needs.
-
-    Attributes:
-        normalizer: The observations' `mean` and `std`. It changes nothing until `prepare`.
-        updates: Updates made. It stops at 2³¹ − 1.
-        key: The source of dropout.
-    """
+class State(states.State):
+    """All that the next update needs."""
 
     config: Config
-    params: PyTree
-    optimizer_state: optax.OptState
-    normalizer: Normalizer
-    updates: jax.Array
-    key: jax.Array
-    spec: Spec = struct.field(pytree_node=False)
 
 
 @initializer
@@ -96,29 +76,18 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`."""
     check_clonable("bc", spec, takes_parts=True)
     encoder_key, network_key, key = draws.split(key, 3)
-    state = State(
-        config=config,
-        params=None,
-        optimizer_state=None,
-        normalizer=Normalizer.neutral(spec, config.divide_bytes),
-        updates=jnp.int32(0),
-        key=key,
-        spec=spec,
-    )
+    state = State._blank(key, spec, config)
     if config.memory is None:
-        params = supervised.init_encoder(encoder_key, spec, config)
+        params = supervised.init_encoder(encoder_key, state)
         features = supervised.features(state, params, blank(spec, 1, config.context))
     else:
-        params = {"memory": _memory(state, {}).init(encoder_key)}
-        features = jnp.zeros((1, *memory.outputs(config).shape), jnp.float32)
+        params = _memory(state).init(encoder_key)
+        features = jnp.zeros((1, *networks.memory_row(config).shape), jnp.float32)
     params |= _network(state).init(network_key, features, None)["params"]
-    optimizer_state = optimizing.first_state(config, params)
-    return state.replace(params=params, optimizer_state=optimizer_state)
+    return optimizers.init(state, params)
 
 
-def prepare(state: State, data: Episodes) -> State:
-    """Takes the statistics of all the data, whatever `top_fraction` is."""
-    return state.replace(normalizer=Normalizer.fit(state.spec, data, state.config.divide_bytes))
+prepare = states.prepare
 
 
 def sampler(config: Config, data: Episodes) -> Sampler:
@@ -157,8 +126,8 @@ def loss(
         features = supervised.features(state, params, batch.observation, encoder_key)
         cloned, counted = jax.tree.map(lambda x: x[:, -1], (batch.mask, batch.action)), None
     else:  # The padding comes first, and leaves the memory fresh.
-        inputs = normalized(state, batch.observation)
-        features = _memory(state, params).unroll(None, inputs, ~batch.valid, encoder_key)
+        inputs = state.preprocessor(batch.observation)
+        features = _memory(state).unroll(params, None, inputs, ~batch.valid, encoder_key)
         features, counted, *cloned = jax.tree.map(
             lambda x: jax.lax.collapse(x, 0, 2), (features, batch.valid, batch.mask, batch.action)
         )
@@ -174,8 +143,8 @@ def update(state: State, batch: Window) -> tuple[State, Metrics]:
     `grad_norm`, before any clipping; and `learning_rate`. All are from before the step.
     """
     dropout_key = draws.fold_in(state.key, state.updates)
-    grads, metrics = jax.grad(loss, has_aux=True)(state.params, state, batch, dropout_key)
-    state, of_step = supervised.step(state, grads)
+    grads, (_, metrics), params = optimizers.gradient(loss, state.params, state, batch, dropout_key)
+    state, of_step = supervised.step(state, params, grads)
     return state, metrics | of_step
 
 
@@ -184,7 +153,7 @@ def policy(state: State, *, explore: bool = False, temperature: Any = 1.0) -> Po
     cloned = _Cloned(state.replace(optimizer_state=None), temperature_of(explore, temperature))
     if state.config.memory is None:
         return cloned
-    return memory.Remembering(_memory(state, state.params), cloned, state.normalizer, state.spec)
+    return policies.Remembering(Model.of(state, _memory(state), state.params), cloned, state.spec)
 
 
 class _Network(nn.Module):
@@ -206,13 +175,12 @@ class _Network(nn.Module):
 
 
 def _network(state: State) -> _Network:
-    config, outputs = state.config, action_size(state.spec.action)
+    config, outputs = state.config, state.spec.action._size
     return _Network(config.hidden, outputs, networks.compute_dtype(config))
 
 
-def _memory(state: State, params: PyTree) -> memory.Memory:
-    encoder = supervised.encoder_of(state.spec, state.config)
-    return memory.of(state.config, state.spec, params.get("memory"), encoder)
+def _memory(state: State) -> Network:
+    return networks.with_memory(state, supervised.encoder_of(state), None)
 
 
 class _Cloned(Policy):
@@ -255,4 +223,6 @@ class _Cloned(Policy):
             memory = window[1:]
         outputs: Any = _network(state).apply({"params": state.params}, window[None], None)
         space = state.spec.action
-        return memory, actions.distribution(space, outputs[0], timestep.mask, self.temperature)
+        return memory, space._distribution(
+            outputs[0], timestep.mask, None, self.temperature, squash=True
+        )

@@ -19,51 +19,45 @@ an env. Actions and their densities are measured on [−1, 1], whatever the env'
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
-from flax import struct
 
 from jaxrl._helpers import draws
-from jaxrl.algorithms.parts import common, networks, off_policy, optimizing, rewards, soft
-from jaxrl.algorithms.parts.actions import encode_action, float_actions
-from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
-from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import Normalizer, input_spaces, normalized
-from jaxrl.algorithms.parts.optimizing import descend
-from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.policies import SquashedPolicy
-from jaxrl.algorithms.parts.targets import move_targets, td_target, uncut
+from jaxrl.algorithms.parts import configs, networks, off_policy, optimizers, policies, soft, states
+from jaxrl.algorithms.parts.actions import check_continuous
+from jaxrl.algorithms.parts.batches import Batch, canonical, checked_noise, mean_loss, td_target
+from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.overrides import replaceable
+from jaxrl.algorithms.parts.states import initializer
 from jaxrl.data import Episodes
 from jaxrl.networks import SquashedNormal
-from jaxrl.networks.function import Function
-from jaxrl.settings import Settings, setting
+from jaxrl.settings import setting
 from jaxrl.types import Box, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
     "Config", "Proposals", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init",
-    "policy", "prepare", "q_values", "sampler", "temperature_loss", "update",
+    "observe", "policy", "prepare", "q_values", "sampler", "temperature_loss", "update",
 ]  # fmt: skip
 
 _CRITICS = ("q1", "q2")
 _MOST_MULTIPLIER = 1e6
 
 
-class Config(Settings, kw_only=True):
+class Config(configs.Offline, kw_only=True):
     """CQL's settings."""
 
-    learning_rate: float = common.learning_rate(3e-4, doc="The rate of the critics, α′ and V.")
-    actor_learning_rate: float = common.actor_learning_rate(1e-4, doc="That of the actor and α.")
-    decay_updates: int | None = common.actor_decay_updates(None)
-    decay_to: float = common.decay_to(0.0)
-    max_grad_norm: float | None = common.max_grad_norm(None)
-    discount: float = common.discount(0.99)
-    target_rate: float = common.target_rate(0.005)
-    conservatism: float = setting(5.0, "w. More keeps the policy nearer the data's.", low=0)
-    target_gap: float | None = setting(None, "g. If set, α′ learns to hold the gap here.")
+    learning_rate: float = configs.learning_rate(3e-4, doc="The rate of the critics, α′ and V.")
+    actor_learning_rate: float = configs.actor_learning_rate(1e-4, doc="That of the actor and α.")
+    actor_decay_updates: int | None = configs.actor_decay_updates(None)
+    target_rate: float = configs.target_rate(0.005)
+    conservatism: float = setting(
+        5.0, "The penalty's weight, w. More keeps the policy nearer the data's.", low=0
+    )
+    target_gap: float | None = setting(None, "If set, the gap g that α′ learns to hold.")
     least_gap: float | None = setting(None, "If set, a row's gap counts as at least this.")
     calibrate: bool = setting(False, "Whether it is Cal-QL.", static=True)
     samples: int = setting(
@@ -72,53 +66,32 @@ class Config(Settings, kw_only=True):
     best_next_action: bool = setting(
         False, "Whether y takes the best of that many draws of a′.", static=True
     )
-    temperature: float = common.temperature(1.0)
-    learn_temperature: bool = common.learn_temperature(True)
-    target_entropy: float | None = common.target_entropy(None)
-    normalize_rewards: Literal["d4rl", "std"] | None = common.normalize_rewards(None)
-    reward_scale: float = common.reward_scale(1.0)
-    reward_shift: float = common.reward_shift(0.0)
-    normalize_observations: bool = common.normalize_observations(True)
-    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
-    hidden: tuple[int, ...] = common.hidden((256, 256))
-    divide_bytes: bool | None = common.divide_bytes(None)
-    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
-    actor: nn.Module | None = common.network("From observations to means, then their log σ.")
-    critic: nn.Module | None = common.network("From (observations, actions in [−1, 1]) to a value.")
-    batch_size: int = common.batch_size(256)
-    buffer_size: int = common.buffer_size(1_000_000)
-    n_step: int = common.n_step(1)
-    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
+    temperature: float = configs.temperature(1.0)
+    learn_temperature: bool = configs.learn_temperature(True)
+    target_entropy: float | None = configs.target_entropy(None)
+    actor: nn.Module | None = configs.network("From observations to means, then their log σ.")
+    critic: nn.Module | None = configs.network(
+        "From (observations, actions in [−1, 1]) to a value."
+    )
+    overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides(
         "critic_target", "critic_loss", "actor_loss", "temperature_loss"
     )
 
     def validate(self) -> None:
+        super().validate()
         soft.validate(self)
 
 
-class State(struct.PyTreeNode):
+class State(states.WithTargets):
     """All that the next update needs.
 
     Attributes:
         params: The `actor`, the critics `q1` and `q2`, and if they are learned, `log_temperature`,
             α′ as `log_multiplier`, and Cal-QL's `value`.
         target_params: The critics' targets.
-        optimizer_state: An optimiser's state for each entry of `params`.
-        normalizer: What `prepare` learned of the observations.
-        reward_unit: What `normalize_rewards` divides by, if it is set.
-        updates: Updates made. It stops at 2³¹ − 1.
-        key: The source of the next update's noise and dropout.
     """
 
     config: Config
-    params: dict[str, PyTree]
-    target_params: dict[str, PyTree]
-    optimizer_state: dict[str, optax.OptState]
-    normalizer: Normalizer
-    reward_unit: jax.Array | None
-    updates: jax.Array
-    key: jax.Array
-    spec: Spec = struct.field(pytree_node=False)
 
 
 class Proposals(NamedTuple):
@@ -132,38 +105,37 @@ class Proposals(NamedTuple):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
-    float_actions("cql", spec)
+    check_continuous("cql", spec)
     key, actor_key, value_key, *critic_keys = draws.split(key, 5)
-    params = {"actor": _actor(config, spec, None).init(actor_key)}
+    state = State._blank(key, spec, config)
+    params = {"actor": soft.actor(state, None).init(actor_key)}
     for name, critic_key in zip(_CRITICS, critic_keys, strict=True):
-        params[name] = networks.critic(config, spec, None).init(critic_key)
+        params[name] = networks.critic(state, None).init(critic_key)
     if config.target_gap is not None:
         params["log_multiplier"] = jnp.float32(0)
     if config.calibrate:
-        params["value"] = networks.value(config, spec, None).init(value_key)
-    normalizer, unit = Normalizer.neutral(spec, config.divide_bytes), rewards.first_unit(config)
-    blank = State(config, {}, {}, {}, normalizer, unit, jnp.int32(0), key, spec)
-    return soft.filled(blank, params, _CRITICS)
+        params["value"] = networks.model(state, "value", None, None).init(value_key)
+    return soft.init(state, params, _CRITICS)
 
 
 def sampler(config: Config, data: Episodes) -> Sampler:
     """Returns the batches to learn from, by epochs. For Cal-QL they have their returns to go."""
     discount = config.discount if config.calibrate else None
-    return off_policy.decision_sampler(config, data, returns_discount=discount)
+    return off_policy.sampler(config, data, returns_discount=discount)
 
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     """Returns the lesser of the critics' Q(s, a), for actions in the env's units."""
-    return _least_q(state, state.params, observation, encode_action(state.spec.action, action))
+    return _least_q(state, state.params, observation, state.spec.action._as_vector(action))
 
 
 @replaceable
 def critic_target(state: State, batch: Transition, noise: jax.Array) -> jax.Array:
     """Returns y for the best a′ that standard normal `noise` draws. Its axes start (draw, row)."""
-    batch = rewards.folded(state, batch)
+    batch = canonical(state, batch)
     actions = _draw(state, state.params["actor"], batch.next_observation, noise)[0]
     values = jax.vmap(lambda a: _least_q(state, state.target_params, batch.next_observation, a))
-    return td_target(batch, state.config.discount, values(actions).max(axis=0))
+    return td_target(state, batch, values(actions).max(axis=0))
 
 
 @replaceable
@@ -176,9 +148,7 @@ def critic_loss(
     dropout_key: Any = None,
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """Returns the loss of one critic's `params`, with its Q(s, a) and its mean gap."""
-    actions = jnp.concatenate(
-        [encode_action(state.spec.action, batch.action)[None], proposals.action]
-    )
+    actions = jnp.concatenate([state.spec.action._as_vector(batch.action)[None], proposals.action])
     # One pass for all actions, so that a critic with BatchNorm does not normalise each set apart.
     seen = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(actions), *x.shape)), batch.observation)
     values = _q(state, params, seen, actions, dropout_key)
@@ -213,19 +183,19 @@ def update(
     Metrics: `loss`, the mean of `q1_loss` and `q2_loss`; `gap`; `q_value`; `actor_loss`; `entropy`;
     `temperature`; `priority`; and if they are learned, α′ as `multiplier`, and `value_loss`.
     """
-    config, rate = state.config, state.config.learning_rate
-    batch = check_transitions(state.spec, batch, needs=("action", "reward"))
+    config, rate = state.config, optimizers.learning_rate(state)
+    batch = canonical(state, batch)
     key, noise_key, actor_key, *critic_keys = draws.split(state.key, 5)
     noise = checked_noise(noise, noise_key, (2 + 3 * config.samples, *batch.action.shape))
 
     next_noise = noise[-config.samples :] if config.best_next_action else noise[:1]
-    y = uncut(config, critic_target)(state, batch, next_noise)
+    y = critic_target(state, batch, next_noise)
     proposals, losses, qs, gaps = _proposals(state, batch, noise[2:]), {}, {}, {}
     for name, q_key in zip(_CRITICS, critic_keys, strict=True):
         state, found = descend(state, name, rate, critic_loss, batch, y, proposals, q_key)
         losses[name], (qs[name], gaps[name]) = found
     gap = (gaps["q1"] + gaps["q2"]) / 2
-    metrics = off_policy.critic_metrics(losses, qs, y) | {"gap": gap}
+    metrics = off_policy.critic_metrics(batch, losses, qs, y) | {"gap": gap}
 
     if config.target_gap is not None:
         state, _ = descend(state, "log_multiplier", rate, lambda *args: -_penalty(*args), gap)
@@ -233,26 +203,25 @@ def update(
     if config.calibrate and (earned := _earned(state, batch)) is not None:
         state, metrics["value_loss"] = descend(state, "value", rate, _value_loss, batch, earned)
 
-    rate = optimizing.actor_rate(state)
+    rate = optimizers.actor_learning_rate(state)
     state, (loss, log_prob) = descend(state, "actor", rate, actor_loss, batch, noise[1], actor_key)
-    state, own = soft.with_temperature_step(state, rate, temperature_loss, log_prob)
+    state, own = soft.step_temperature(state, rate, temperature_loss, log_prob)
     own |= {"actor_loss": loss, "entropy": -log_prob.mean()}
-    return soft.finished(move_targets(state), key, metrics | own)
+    return soft.finished(update_targets(state), key, metrics | own)
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the policy that takes the squashed mean, or with `explore` the one that samples."""
-    acting = state.replace(params={}, target_params={}, optimizer_state={})
-    actor = jax.tree_util.Partial(_outputs, acting, state.params["actor"])
-    return SquashedPolicy(actor, state.spec, explore)
+    return policies.SquashedPolicy(soft.actor(state, state.params["actor"]), state.spec, explore)
 
 
 temperature_loss = soft.temperature_loss
 buffer = off_policy.buffer
-prepare = rewards.prepare
+prepare = states.prepare
+observe = states.observe
 
 
-def _proposals(state: State, batch: Transition, noise: jax.Array) -> Proposals:
+def _proposals(state: State, batch: Batch, noise: jax.Array) -> Proposals:
     anywhere, here, there = jnp.split(noise, 3)
     uniform = jax.lax.erf(anywhere / math.sqrt(2)).reshape(*anywhere.shape[:2], -1)
     flat = jnp.full(uniform.shape[:2], -uniform.shape[2] * math.log(2), jnp.float32)
@@ -278,11 +247,11 @@ def _penalty(log_multiplier: jax.Array | None, state: State, gap: jax.Array) -> 
     return config.conservatism * multiplier * (gap - config.target_gap)
 
 
-def _earned(state: State, batch: Any) -> jax.Array | None:
+def _earned(state: State, batch: Batch) -> jax.Array | None:
     """G in the scaled rewards, if the batch knows it."""
-    if getattr(batch, "return_to_go", None) is None:
+    if batch.return_to_go is None:
         return None
-    return rewards.scaled(state, batch.return_to_go, batch.steps_to_go)
+    return state.preprocessor.rewards(state.config, batch.return_to_go, batch.steps_to_go)
 
 
 def _value_loss(params: PyTree, state: State, batch: Transition, earned: jax.Array) -> jax.Array:
@@ -290,23 +259,14 @@ def _value_loss(params: PyTree, state: State, batch: Transition, earned: jax.Arr
 
 
 def _v(state: State, params: PyTree, observation: PyTree) -> jax.Array:
-    return networks.value(state.config, state.spec, params)(normalized(state, observation))[..., 0]
-
-
-def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
-    outputs = 2 * math.prod(spec.action.shape)
-    return networks.network(config, "actor", params, input_spaces(spec), outputs)
-
-
-def _outputs(state: State, params: PyTree, observation: PyTree, key: Any = None) -> jax.Array:
-    return _actor(state.config, state.spec, params)(normalized(state, observation), key)
+    return networks.model(state, "value", None, params)(observation)[..., 0]
 
 
 def _draw(
     state: State, params: PyTree, observation: PyTree, noise: jax.Array, dropout_key: Any = None
 ) -> tuple[jax.Array, jax.Array]:
     """Flat actions and their log-densities, for each draw along the leading axis of `noise`."""
-    outputs = _outputs(state, params, observation, dropout_key)
+    outputs = soft.actor(state, params)(observation, key=dropout_key)
     normal = SquashedNormal.from_outputs(outputs, Box(-1, 1, (outputs.shape[-1] // 2,)))
     return jax.vmap(normal.unit_draw)(noise.reshape(*noise.shape[:2], -1))
 
@@ -314,8 +274,7 @@ def _draw(
 def _q(
     state: State, params: PyTree, observation: PyTree, action: jax.Array, dropout_key: Any = None
 ) -> jax.Array:
-    critic = networks.critic(state.config, state.spec, params)
-    return critic((normalized(state, observation), action), dropout_key)[..., 0]
+    return networks.critic(state, params)(observation, action, key=dropout_key)[..., 0]
 
 
 def _least_q(state: State, params: PyTree, observation: PyTree, action: jax.Array) -> jax.Array:

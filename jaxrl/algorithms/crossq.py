@@ -12,7 +12,7 @@ its own step, and its running ones everywhere else.
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,42 +20,35 @@ import optax
 from flax import linen as nn
 
 from jaxrl._helpers import draws
-from jaxrl.algorithms.parts import common, off_policy, optimizing, soft
-from jaxrl.algorithms.parts.actions import float_actions
-from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
-from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import with_feature_types
-from jaxrl.algorithms.parts.optimizing import descend
-from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.targets import td_target
-from jaxrl.data.sampling import decisions
-from jaxrl.networks.function import Function
+from jaxrl.algorithms.parts import configs, off_policy, optimizers, soft, states
+from jaxrl.algorithms.parts.actions import check_continuous
+from jaxrl.algorithms.parts.batches import canonical, checked_noise, mean_loss, td_target
+from jaxrl.algorithms.parts.networks import Model
+from jaxrl.algorithms.parts.optimizers import descend
+from jaxrl.algorithms.parts.overrides import replaceable
+from jaxrl.algorithms.parts.states import initializer
 from jaxrl.networks.normalized import RenormMLP
-from jaxrl.settings import Settings, setting
+from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config", "State", "actor_loss", "buffer", "critic_loss", "init", "policy", "prepare",
-    "q_values", "sampler", "temperature_loss", "update",
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "init", "observe", "policy",
+    "prepare", "q_values", "sampler", "temperature_loss", "update",
 ]  # fmt: skip
 
 _ADAM = functools.partial(optax.adam, b1=0.5)
 
 
-class Config(Settings, kw_only=True):
+class Config(configs.OffPolicy, kw_only=True):
     """CrossQ's settings."""
 
-    learning_rate: float = common.learning_rate(1e-3)
-    decay_updates: int | None = common.decay_updates(None)
-    decay_to: float = common.decay_to(0.0)
-    max_grad_norm: float | None = common.max_grad_norm(None)
-    discount: float = common.discount(0.99)
-    temperature: float = common.temperature(1.0)
-    learn_temperature: bool = common.learn_temperature(True)
-    target_entropy: float | None = common.target_entropy(None)
-    noise_correlation: float | None = common.noise_correlation(None)
-    num_critics: int = common.num_critics(2)
-    actor_period: int = common.actor_period(3)
+    learning_rate: float = configs.learning_rate(1e-3)
+    temperature: float = configs.temperature(1.0)
+    learn_temperature: bool = configs.learn_temperature(True)
+    target_entropy: float | None = configs.target_entropy(None)
+    noise_correlation: float | None = configs.noise_correlation(None)
+    num_critics: int = configs.num_critics(2)
+    actor_period: int = configs.actor_period(3, static=True)
     renorm_warmup: int = setting(
         100_000,
         "A default network's steps of plain batch normalisation, before renormalisation begins.",
@@ -63,51 +56,33 @@ class Config(Settings, kw_only=True):
         high=2**24,
         static=True,
     )
-    critic_hidden: tuple[int, ...] = common.hidden(
+    critic_hidden: tuple[int, ...] = configs.hidden(
         (256, 256), doc="The widths of the default critics' layers. The paper has (2048, 2048)."
     )
-    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(_ADAM)
-    hidden: tuple[int, ...] = common.hidden(
+    optimizer: Callable[..., optax.GradientTransformation] = configs.optimizer(_ADAM)
+    hidden: tuple[int, ...] = configs.hidden(
         (256, 256), doc="The widths of the default actor's layers."
     )
-    divide_bytes: bool | None = common.divide_bytes(None)
-    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
-    actor: nn.Module | None = common.network("From observations to means, then their log σ.")
-    critic: nn.Module | None = common.network(
+    actor: nn.Module | None = configs.network("From observations to means, then their log σ.")
+    critic: nn.Module | None = configs.network(
         "From (observations, actions in [−1, 1]) to a value. Give it BatchNorm."
     )
-    scale_observations: bool = common.scale_observations(False)
-    batch_size: int = common.batch_size(256)
-    buffer_size: int = common.buffer_size(1_000_000)
-    replay: Literal["uniform", "prioritized", "none"] = common.replay("uniform")
-    n_step: int = common.n_step(1)
-    frame_stack: int | None = common.frame_stack(None)
-    priority_exponent: float = common.priority_exponent(0.6)
-    priority_correction: float = common.priority_correction(0.4)
-    priority_updates: int = common.priority_updates(100_000)
-    hindsight: Literal["future", "final", "episode"] | None = common.hindsight(None)
-    hindsight_share: float = common.hindsight_share(0.8)
-    goal_reward: Callable[..., Any] | None = common.goal_reward(None)
-    goal_terminated: Callable[..., Any] | None = common.goal_terminated(None)
-    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
+    overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides(
         "critic_loss", "actor_loss", "temperature_loss"
     )
 
     def validate(self) -> None:
+        super().validate()
         soft.validate(self)
 
 
-class State(soft.State):
+class State(states.WithTargets):
     """All that the next update needs.
 
     Attributes:
         params: The `actor`; the `critics`, by the names `q1`, `q2`, …; and if α is learned,
             `log_temperature`. Each network's running statistics are under its `batch_stats`.
         target_params: Empty.
-        optimizer_state: An optimiser's state for each entry of `params`.
-        updates: Updates made. It stops at 2³¹ − 1.
-        key: The source of the next update's noise and dropout.
-        features: The types of a table's features, and None for any other observation.
     """
 
     config: Config
@@ -116,14 +91,12 @@ class State(soft.State):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update."""
-    float_actions("crossq", spec)
+    check_continuous("crossq", spec)
     key, actor_key, *critic_keys = draws.split(key, 2 + config.num_critics)
-    state = soft.blank(State, key, spec, config)
+    state = State._blank(key, spec, config)
     each = zip(soft.critic_names(config), critic_keys, strict=True)
     critics = {name: _critic(state, None).init(critic_key) for name, critic_key in each}
-    return soft.filled(
-        state, {"actor": _actor(state, None).init(actor_key), "critics": critics}, ()
-    )
+    return soft.init(state, {"actor": _actor(state, None).init(actor_key), "critics": critics}, ())
 
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
@@ -139,7 +112,7 @@ def critic_loss(
 
     `noise` is standard normal, and draws a′. Without a key, the running statistics are used.
     """
-    batch = decisions.folded(batch, state.config.discount)
+    batch = canonical(state, batch)
     actor = _actor(state, state.params["actor"])
     action, log_prob = soft.draw(state, actor, batch.next_observation, noise)
     halves = (batch.observation, soft.unit(state, batch.action)), (batch.next_observation, action)
@@ -148,11 +121,11 @@ def critic_loss(
     now, later = {}, {}
     for i, (name, weights) in enumerate(params.items()):
         key = None if dropout_key is None else draws.fold_in(dropout_key, i)
-        now[name], later[name] = jnp.split(_critic(state, weights)(both, key)[..., 0], 2)
+        now[name], later[name] = jnp.split(_critic(state, weights)(*both, key=key)[..., 0], 2)
     value = jnp.stack(list(later.values())).min(axis=0) - soft.temperature(state) * log_prob
-    y = td_target(batch, state.config.discount, value)
+    y = jax.lax.stop_gradient(td_target(state, batch, value))
     losses = {name: mean_loss(batch, optax.l2_loss(q, y)) for name, q in now.items()}
-    return jnp.stack(list(losses.values())).sum(), off_policy.critic_metrics(losses, now, y)
+    return jnp.stack(list(losses.values())).sum(), off_policy.critic_metrics(batch, losses, now, y)
 
 
 @replaceable
@@ -179,15 +152,21 @@ def update(
 
     Metrics: those of `sac.update`.
     """
-    batch = check_transitions(state.spec, batch, needs=("action", "reward"))
+    batch = canonical(state, batch)
     key, noise_key, actor_key, critic_key = draws.split(state.key, 4)
     next_noise, noise = checked_noise(noise, noise_key, (2, *batch.action.shape))
-    rate, its_losses = optimizing.decayed(state), (actor_loss, temperature_loss)
+    rate = optimizers.learning_rate(state)
 
     state, (_, metrics) = descend(
         state, "critics", rate, critic_loss, batch, next_noise, critic_key
     )
-    state, of_actor = soft.step_actor(state, rate, its_losses, batch, noise, actor_key)
+
+    def step_actor(state: State) -> tuple[State, Metrics]:
+        state, (loss, log_prob) = descend(state, "actor", rate, actor_loss, batch, noise, actor_key)
+        state, own = soft.step_temperature(state, rate, temperature_loss, log_prob)
+        return state, own | {"actor_loss": loss, "entropy": -log_prob.mean()}
+
+    state, of_actor = optimizers.delayed(state, step_actor)
     return soft.finished(state, key, metrics | of_actor)
 
 
@@ -199,20 +178,21 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 temperature_loss = soft.temperature_loss
 buffer = off_policy.buffer
 sampler = off_policy.sampler
-prepare = with_feature_types
+prepare = states.prepare
+observe = states.observe
 
 
 def _least_q(state: State, inputs: PyTree) -> jax.Array:
-    each = [_critic(state, weights)(inputs) for weights in state.params["critics"].values()]
+    each = [_critic(state, weights)(*inputs) for weights in state.params["critics"].values()]
     return jnp.concatenate(each, axis=-1).min(axis=-1)
 
 
-def _actor(state: State, params: PyTree) -> Function:
+def _actor(state: State, params: PyTree) -> Model:
     return soft.actor(
         state, params, functools.partial(RenormMLP, warmup=state.config.renorm_warmup)
     )
 
 
-def _critic(state: State, params: PyTree) -> Function:
+def _critic(state: State, params: PyTree) -> Model:
     module = RenormMLP(state.config.critic_hidden, 1, state.config.renorm_warmup)
     return soft.critic(state, params, default=lambda *_: module)

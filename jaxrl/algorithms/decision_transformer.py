@@ -16,29 +16,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import linen as nn
 from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_number, check_scalars
-from jaxrl.algorithms.parts import actions, common, networks, optimizing, supervised
-from jaxrl.algorithms.parts.actions import (
-    action_size,
-    check_clonable,
-    encode_action,
-    predicted_action,
-    temperature_of,
-)
+from jaxrl.algorithms.parts import configs, networks, optimizers, states, supervised
+from jaxrl.algorithms.parts.actions import check_clonable, predicted_action, temperature_of
 from jaxrl.algorithms.parts.batches import check_windows
-from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import Normalizer, blank
-from jaxrl.algorithms.parts.overriding import is_built_in, replaceable
+from jaxrl.algorithms.parts.overrides import is_built_in, replaceable
+from jaxrl.algorithms.parts.preprocessor import blank
+from jaxrl.algorithms.parts.states import initializer
 from jaxrl.data import Episodes, Window, WindowSampler
 from jaxrl.data.episodes import check_episodes
 from jaxrl.networks import from_state_dict, statistics
 from jaxrl.networks.decision import DecisionNetwork, Prediction
 from jaxrl.networks.dropout import Dropout
-from jaxrl.settings import Settings, setting
+from jaxrl.settings import setting
 from jaxrl.types import Discrete, Distribution, Metrics, Policy, PyTree, Sampler, Spec, TimeStep
 
 __all__ = [
@@ -50,24 +43,19 @@ __all__ = [
 _PART_ENTRIES = 2**17
 
 
-class Config(Settings, kw_only=True):
+class Config(configs.Supervised, kw_only=True):
     """Decision Transformer's settings. The defaults are the paper's, but for `return_scale`."""
 
-    learning_rate: float = common.learning_rate(1e-4, doc="The rate after the warm-up.")
-    warmup_updates: int = common.warmup_updates(10_000)
-    decay_updates: int | None = common.decay_updates(
-        None, doc="If set, the rate also falls linearly over this many updates from the start."
-    )
-    decay_to: float = common.decay_to(0.0)
-    weight_decay: float = common.weight_decay(1e-4)
-    max_grad_norm: float | None = common.max_grad_norm(0.25)
-    dropout: float = common.dropout(
+    learning_rate: float = configs.learning_rate(1e-4, doc="The rate after the warm-up.")
+    warmup_updates: int = configs.warmup_updates(10_000)
+    max_grad_norm: float | None = configs.max_grad_norm(0.25)
+    dropout: float = configs.dropout(
         0.1, doc="The rate on embeddings, attention weights and both branches of each block."
     )
     return_scale: float | None = setting(
         None, "What returns are divided by; by default the largest magnitude in the data.", above=0
     )
-    context: int = setting(20, "K, the most steps that the model sees.", low=1, static=True)
+    context: int = setting(20, "The context length, K.", low=1, static=True)
     width: int = setting(128, "The size of a token.", low=1, static=True)
     layers: int = setting(3, "The transformer's blocks.", low=1, static=True)
     heads: int = setting(1, "The attention heads of each.", low=1, static=True)
@@ -84,48 +72,35 @@ class Config(Settings, kw_only=True):
         None,
         "From the predicted and the target `Prediction` to a loss for each step.",
         static=True,
-        check=common.check_loss,
+        check=configs.check_loss,
     )
-    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
-    encoder: nn.Module | None = common.encoder()
-    divide_bytes: bool | None = common.divide_bytes(None)
-    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
-    batch_size: int = common.batch_size(64, doc="Windows per update.")
-    top_fraction: float = common.top_fraction(1.0)
+    batch_size: int = configs.batch_size(64, doc="Windows per update.")
     delayed: bool = setting(
         False, "Whether rewards count only at an episode's end, also when acting.", static=True
     )
-    anchor: Literal["start", "end"] = common.anchor("start")
-    replacement: bool = common.replacement(True)
-    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("loss")
+    anchor: Literal["start", "end"] = configs.anchor("start")
+    overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides("loss")
 
     def validate(self) -> None:
+        super().validate()
         if self.width % self.heads:
             raise ValueError(
                 f"width must be a multiple of heads, got {self.width} and {self.heads}"
             )
 
 
-class State(struct.PyTreeNode):
+class State(states.State):
     """All that the next update needs.
 
     Attributes:
-        normalizer: The observations' `mean` and `std`. It changes nothing until `prepare`.
         return_scale: What returns are divided by.
         best_return: The best in the data, which is the default target.
-        updates: Updates made. It stops at 2³¹ − 1.
-        key: The source of dropout.
     """
 
     config: Config
-    params: PyTree
     optimizer_state: optax.OptState
-    normalizer: Normalizer
     return_scale: jax.Array
     best_return: jax.Array
-    updates: jax.Array
-    key: jax.Array
-    spec: Spec = struct.field(pytree_node=False)
 
 
 @initializer
@@ -134,29 +109,20 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     check_clonable("decision_transformer", spec)
     encoder_key, network_key, key = draws.split(key, 3)
     scale = 1 if config.return_scale is None else config.return_scale
-    state = State(
-        config=config,
-        params=supervised.init_encoder(encoder_key, spec, config),
-        optimizer_state=None,
-        normalizer=Normalizer.neutral(spec, config.divide_bytes),
-        return_scale=jnp.array(scale, jnp.float32),
-        best_return=jnp.float32(0),
-        updates=jnp.int32(0),
-        key=key,
-        spec=spec,
+    state = State._blank(
+        key, spec, config, return_scale=jnp.float32(scale), best_return=jnp.float32(0)
     )
-    states, step = supervised.features(state, state.params, blank(spec, 1, 1)), (1, 1)
-    taken = jnp.zeros((*step, action_size(spec.action)))
-    window = jnp.zeros(step), states, taken, jnp.zeros(step, jnp.int32), jnp.ones(step, bool)
-    params = state.params | _network(state, states).init(network_key, *window)["params"]
-    optimizer_state = optimizing.first_state(config, params)
-    return state.replace(params=params, optimizer_state=optimizer_state)
+    encoder = supervised.init_encoder(encoder_key, state)
+    seen, step = supervised.features(state, encoder, blank(spec, 1, 1)), (1, 1)
+    taken = jnp.zeros((*step, spec.action._size))
+    window = jnp.zeros(step), seen, taken, jnp.zeros(step, jnp.int32), jnp.ones(step, bool)
+    params = encoder | _network(state, seen).init(network_key, *window)["params"]
+    return optimizers.init(state, params)
 
 
 def prepare(state: State, data: Episodes) -> State:
     """Takes the statistics of all the data, whatever `top_fraction` is."""
-    normalizer = Normalizer.fit(state.spec, data, state.config.divide_bytes)
-    state = state.replace(normalizer=normalizer, best_return=jnp.float32(data.returns.max()))
+    state = states.prepare(state, data).replace(best_return=jnp.float32(data.returns.max()))
     if state.config.return_scale is not None:
         return state
     return state.replace(return_scale=jnp.float32(np.abs(data.returns).max() or 1))
@@ -202,10 +168,11 @@ def update(state: State, batch: Window) -> tuple[State, Metrics]:
     """
     dropout_key = draws.fold_in(state.key, state.updates)
     if is_built_in(state.config, loss) and not statistics.are_in(state.params):
-        grads, metrics = _gradient_in_parts(state, batch, dropout_key)
+        params, (grads, metrics) = state.params, _gradient_in_parts(state, batch, dropout_key)
     else:  # A user's loss need not be a sum over windows, and with BatchNorm none is.
-        grads, metrics = jax.grad(loss, has_aux=True)(state.params, state, batch, dropout_key)
-    state, of_step = supervised.step(state, grads)
+        arguments = state.params, state, batch, dropout_key
+        grads, (_, metrics), params = optimizers.gradient(loss, *arguments)
+    state, of_step = supervised.step(state, params, grads)
     return state, metrics | of_step
 
 
@@ -241,7 +208,7 @@ def load_state_dict(state: State, state_dict: Mapping[str, Any]) -> State:
     return state.replace(params=from_state_dict(used, state.params))
 
 
-def _network(state: State, states: jax.Array) -> DecisionNetwork:
+def _network(state: State, seen: jax.Array) -> DecisionNetwork:
     config, space = state.config, state.spec.action
     observed = jax.eval_shape(lambda: supervised.entries(state, blank(state.spec)))
     return DecisionNetwork(
@@ -249,8 +216,8 @@ def _network(state: State, states: jax.Array) -> DecisionNetwork:
         layers=config.layers,
         heads=config.heads,
         timesteps=config.max_episode_steps,
-        features=states.shape[-1],
-        actions=action_size(space),
+        features=seen.shape[-1],
+        actions=space._size,
         discrete=isinstance(space, Discrete),
         predicted_state=observed.size if config.predict_state else 0,
         predict_return=config.predict_return,
@@ -269,10 +236,10 @@ def _predict(params: PyTree, state: State, batch: Window, seeds: jax.Array | Non
     space, noise, key = state.spec.action, None, None
     if seeds is not None:
         noise, key = Dropout(seeds, state.config.dropout), jax.random.key(seeds[0])
-    states = supervised.features(state, params, batch.observation, key)
-    taken = encode_action(space, batch.action)
-    window = batch.return_to_go / state.return_scale, states, taken, batch.timestep, batch.valid
-    outputs: Any = _network(state, states).apply({"params": params}, *window, noise)
+    seen = supervised.features(state, params, batch.observation, key)
+    taken = space._as_vector(batch.action)
+    window = batch.return_to_go / state.return_scale, seen, taken, batch.timestep, batch.valid
+    outputs: Any = _network(state, seen).apply({"params": params}, *window, noise)
     return outputs.replace(action=predicted_action(space, outputs.action, batch.mask))
 
 
@@ -281,7 +248,7 @@ def _share(
 ) -> tuple[jax.Array, Metrics]:
     """What some windows add to the loss and the metrics of a batch with `steps` unpadded steps."""
     config, predicted = state.config, _predict(params, state, batch, seeds)
-    target = Prediction(encode_action(state.spec.action, batch.action))
+    target = Prediction(state.spec.action._as_vector(batch.action))
     losses, error = supervised.action_losses(state.spec.action, predicted.action, target.action)
     values = {"action_error": error}
     if config.predict_state:
@@ -364,7 +331,7 @@ class _Conditioned(Policy):
         return self._with_action(*self._look(memory, timestep)[:2], action)
 
     def _with_action(self, network: Any, memory: _Memory, action: jax.Array) -> _Memory:
-        encoded = encode_action(self.state.spec.action, action)
+        encoded = self.state.spec.action._as_vector(action)
         tokens = jnp.concatenate([memory.tokens, network.tokens(memory.steps, actions=encoded)])
         return memory.replace(tokens=tokens[3:], steps=memory.steps + 1)
 
@@ -379,7 +346,6 @@ class _Conditioned(Policy):
         tokens = jnp.concatenate([memory.tokens, network.tokens(memory.steps, left, features)])
         valid = state.config.context - 1 - np.arange(len(tokens)) // 3 <= memory.steps
         outputs = network.last_action(tokens, valid)
-        distribution = actions.distribution(
-            state.spec.action, outputs, timestep.mask, self.temperature
-        )
+        space, temperature = state.spec.action, self.temperature
+        distribution = space._distribution(outputs, timestep.mask, None, temperature, squash=True)
         return network, memory.replace(tokens=tokens, earned=earned), distribution

@@ -20,33 +20,24 @@ The baseline b is fitted to V by least squares, so the second term compares acti
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
-from flax import struct
 
 from jaxrl._helpers import draws
-from jaxrl.algorithms.parts import actors, common, imitation, networks, optimizing
-from jaxrl.algorithms.parts.actions import check_clonable, encode_action
-from jaxrl.algorithms.parts.batches import mean_loss
+from jaxrl.algorithms.parts import actors, configs, imitation, networks, optimizers, states
+from jaxrl.algorithms.parts.actions import check_clonable
+from jaxrl.algorithms.parts.batches import future, mean_loss
 from jaxrl.algorithms.parts.imitation import Batch
-from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import (
-    Normalizer,
-    input_spaces,
-    normalized,
-    with_statistics,
-)
-from jaxrl.algorithms.parts.optimizing import descend
-from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.targets import future, move_targets
+from jaxrl.algorithms.parts.networks import Model
+from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.overrides import replaceable
+from jaxrl.algorithms.parts.states import initializer
 from jaxrl.data import Episodes, TripleSampler
-from jaxrl.networks import statistics
-from jaxrl.networks.function import Function
-from jaxrl.settings import Settings, setting
+from jaxrl.settings import setting
 from jaxrl.types import Discrete, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
@@ -61,72 +52,39 @@ _TWINS = ("v1", "v2")
 _TRIPLE = ("next_observation", "next_next_observation", "terminated")
 
 
-class Config(Settings, kw_only=True):
+class Config(configs.Imitation, kw_only=True):
     """DILO's settings."""
 
-    learning_rate: float = common.learning_rate(
-        3e-4, doc="The rate of the values and the baseline."
-    )
-    actor_learning_rate: float = common.actor_learning_rate(1e-3)
-    decay_updates: int | None = common.actor_decay_updates(1_000_000)
-    decay_to: float = common.decay_to(0.0)
-    max_grad_norm: float | None = common.max_grad_norm(None)
-    discount: float = common.discount(0.99)
-    target_rate: float = common.target_rate(0.005)
-    divergence_weight: float = setting(0.8, "λ.", above=0, high=1)
-    expert_share: float = setting(0.5, "β, the expert's share of the mixture.", above=0, high=1)
-    backward_weight: float = setting(0.5, "η.", low=0)
-    inverse_temperature: float = setting(4.0, "τ: how much the actor prefers high scores.", low=0)
-    advantage_weight: float = common.advantage_weight(1 / 3)
-    max_weight: float = common.max_weight(10_000.0)
-    weighting: Literal["relative", "absolute"] = setting(
-        "relative", 'Whether scores are "relative" to the batch, or "absolute".', static=True
-    )
+    divergence_weight: float = setting(0.8, "The divergence's weight, λ.", above=0, high=1)
+    expert_share: float = setting(0.5, "The expert's share of the mixture, β.", above=0, high=1)
+    backward_weight: float = setting(0.5, "The backward gradient's weight, η.", low=0)
     terminals: bool = setting(True, "Whether the steps that terminated are drawn.", static=True)
-    normalize_observations: bool = common.normalize_observations(
-        True, doc="Whether observations are standardised by the offline data's statistics."
-    )
-    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
-    hidden: tuple[int, ...] = common.hidden((256, 256))
-    divide_bytes: bool | None = common.divide_bytes(None)
-    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
-    actor: nn.Module | None = common.network(
+    actor: nn.Module | None = configs.network(
         "From observations to logits, or to actions before a tanh."
     )
-    value: nn.Module | None = common.network("From (observations, next observations) to a value.")
-    baseline: nn.Module | None = common.network(
+    value: nn.Module | None = configs.network("From (observations, next observations) to a value.")
+    baseline: nn.Module | None = configs.network(
         "From observations to a value, for relative scores."
     )
-    batch_size: int = common.batch_size(1024, doc="Rows per update from each of the two datasets.")
-    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
+    overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides(
         "forward_loss", "backward_loss", "initial_loss", "actor_loss"
     )
 
     def validate(self) -> None:
+        super().validate()
         if self.baseline is not None and self.weighting != "relative":
             raise ValueError("baseline is a network that is used only with weighting='relative'")
 
 
-class State(struct.PyTreeNode):
+class State(states.WithTargets):
     """All that the next update needs.
 
     Attributes:
         params: The `value`, with its twins `v1` and `v2`; the `actor`; and any `baseline`.
         target_params: The targets of `v1` and `v2`.
-        optimizer_state: An optimiser's state for each entry of `params`.
-        normalizer: The observations' `mean` and `std`. It changes nothing until `prepare`.
-        updates: Updates made. It stops at 2³¹ − 1.
-        key: The source of dropout.
     """
 
     config: Config
-    params: dict[str, PyTree]
-    target_params: dict[str, PyTree]
-    optimizer_state: dict[str, optax.OptState]
-    normalizer: Normalizer
-    updates: jax.Array
-    key: jax.Array
-    spec: Spec = struct.field(pytree_node=False)
 
 
 @initializer
@@ -134,26 +92,18 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`. The targets start as copies."""
     check_clonable("dilo", spec)
     key, actor_key, baseline_key, *keys = draws.split(key, 5)
-    twins = {name: _value(config, spec, None).init(k) for name, k in zip(_TWINS, keys, strict=True)}
-    params = {"value": twins, "actor": networks.actor(config, spec, None).init(actor_key)}
+    state = State._blank(key, spec, config)
+    twins = {name: _value(state, None).init(k) for name, k in zip(_TWINS, keys, strict=True)}
+    params = {"value": twins, "actor": actors.model(state, None).init(actor_key)}
     if config.weighting == "relative":
-        params["baseline"] = _baseline(config, spec, None).init(baseline_key)
-    return State(
-        config=config,
-        params=params,
-        target_params=twins,
-        optimizer_state=optimizing.first_states(config, params),
-        normalizer=Normalizer.neutral(spec, config.divide_bytes),
-        updates=jnp.int32(0),
-        key=key,
-        spec=spec,
-    )
+        params["baseline"] = _baseline(state, None).init(baseline_key)
+    return optimizers.init_each(state, params).replace(target_params=twins)
 
 
 def prepare(state: State, data: Mapping[str, Episodes]) -> Any:
     """Takes the offline observations' statistics, if `normalize_observations`."""
     offline = imitation.checked_data("dilo", data, DATASETS)["offline"]
-    return with_statistics(state, offline)
+    return states.prepare(state, offline)
 
 
 def sampler(config: Config, data: Mapping[str, Episodes]) -> Sampler:
@@ -218,11 +168,11 @@ def actor_loss(
     params: PyTree, state: State, offline: Transition, weights: jax.Array, dropout_key: Any = None
 ) -> jax.Array:
     """Returns the loss of the actor's `params`: each row's squared error, times its weight."""
-    space, seen = state.spec.action, normalized(state, offline.observation)
-    outputs = networks.actor(state.config, state.spec, params)(seen, dropout_key)
+    space = state.spec.action
+    outputs = actors.model(state, params)(offline.observation, key=dropout_key)
     if isinstance(space, Discrete):
         return mean_loss(offline, weights * actors.cross_entropy(state.spec, outputs, offline))
-    errors = jnp.tanh(outputs) - encode_action(space, offline.action)
+    errors = jnp.tanh(outputs) - space._as_vector(offline.action)
     return mean_loss(offline, weights * jnp.square(errors).sum(axis=-1))
 
 
@@ -233,16 +183,16 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     """
     batch = imitation.checked_batch(state.spec, batch, offline=(*_TRIPLE, "action"), expert=_TRIPLE)
     config, offline = state.config, batch["offline"]
-    rate, actor_rate = config.learning_rate, optimizing.actor_rate(state)
+    rate, actor_rate = optimizers.learning_rate(state), optimizers.actor_learning_rate(state)
     key, value_key, baseline_key, actor_key = draws.split(state.key, 4)
 
     # L_f and L_0 make the same forward pass over the offline rows, which XLA computes once.
-    arguments = state.params["value"], state, batch, value_key
-    (l_f, before), g_f = jax.value_and_grad(forward_loss, has_aux=True)(*arguments)
-    l_b, g_b = jax.value_and_grad(backward_loss)(*arguments)
-    l_0, g_0 = jax.value_and_grad(initial_loss)(*arguments)
-    gradient = optax.tree.add(g_f, orthogonal_part(*map(statistics.without, (g_b, g_f))), g_0)
-    state = optimizing.step_entry(state, "value", gradient, rate)
+    twins, arguments = state.params["value"], (state, batch, value_key)
+    g_f, (l_f, before), moved = optimizers.gradient(forward_loss, twins, *arguments)
+    g_b, l_b, _ = optimizers.gradient(backward_loss, twins, *arguments)
+    g_0, l_0, _ = optimizers.gradient(initial_loss, twins, *arguments)
+    gradient = optax.tree.add(g_f, orthogonal_part(g_b, g_f), g_0)
+    state = optimizers.step(state, "value", rate, moved, gradient)
 
     scores = v = values(state, *_first_pair(offline))
     if config.weighting == "relative":
@@ -253,11 +203,10 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     weights = imitation.capped_weights(config, scores)
     state, loss = descend(state, "actor", actor_rate, actor_loss, offline, weights, actor_key)
 
-    state = move_targets(state, state.params["value"])
+    state = update_targets(state, state.params["value"])
     state = state.replace(updates=optax.safe_increment(state.updates), key=key)
     metrics = imitation.weight_metrics(config, weights)
-    metrics["actor_loss"] = metrics["policy_loss"] = loss
-    metrics["loss"] = metrics["value_loss"] = metrics["v_loss"] = (l_f + l_b) / 2 + l_0
+    metrics |= {"loss": (l_f + l_b) / 2 + l_0, "actor_loss": loss}
     metrics |= {"expert_v_val": before["expert"].mean(), "replay_v_val": before["offline"].mean()}
     for name, rows in (("v_val", before["offline"].mean(axis=0)), ("pol_weight", weights)):
         groups = f"unseen_expert_{name}", f"unseen_replay_{name}"
@@ -267,8 +216,8 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
 
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the policy. With `explore`, it samples discrete actions."""
-    actor = networks.actor(state.config, state.spec, state.params["actor"])
-    return actors.ActorPolicy(actor, None, state.normalizer, state.spec, explore)
+    actor = actors.model(state, state.params["actor"])
+    return actors.ActorPolicy(actor, None, state.spec, explore)
 
 
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
@@ -286,8 +235,7 @@ def _divergence(config: Config, batch: Batch, y: Mapping[str, jax.Array]) -> jax
 def _baseline_loss(
     params: PyTree, state: State, offline: Transition, v: jax.Array, dropout_key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    seen = normalized(state, offline.observation)
-    advantage = v - _baseline(state.config, state.spec, params)(seen, dropout_key)[..., 0]
+    advantage = v - _baseline(state, params)(offline.observation, key=dropout_key)[..., 0]
     return mean_loss(offline, jnp.square(advantage)), advantage
 
 
@@ -302,14 +250,15 @@ def _second_pair(rows: Any) -> tuple[PyTree, PyTree]:
 def _twins(
     state: State, params: PyTree, pair: tuple[PyTree, PyTree], dropout_key: Any = None
 ) -> jax.Array:
-    twins = [_value(state.config, state.spec, params[name]) for name in _TWINS]
-    seen = tuple(normalized(state, observation) for observation in pair)
-    return imitation.side_by_side(twins, seen, dropout_key)
+    twins = [_value(state, params[name]) for name in _TWINS]
+    later = state.preprocessor(pair[1])
+    return imitation.side_by_side(twins, pair[0], later, dropout_key=dropout_key)
 
 
-def _baseline(config: Config, spec: Spec, params: PyTree) -> Function:
-    return networks.network(config, "baseline", params, input_spaces(spec))
+def _baseline(state: State, params: PyTree) -> Model:
+    return networks.model(state, "baseline", state.config.baseline, params)
 
 
-def _value(config: Config, spec: Spec, params: PyTree) -> Function:
-    return networks.network(config, "value", params, (input_spaces(spec),) * 2)
+def _value(state: State, params: PyTree) -> Model:
+    later = state.preprocessor._row()
+    return networks.model(state, "value", state.config.value, params, others=(later,))

@@ -23,24 +23,36 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
-from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_number
-from jaxrl.algorithms.parts import common, networks, off_policy, optimizing
+from jaxrl.algorithms.parts import (
+    configs,
+    networks,
+    off_policy,
+    optimizers,
+    policies,
+    q_learning,
+    states,
+)
 from jaxrl.algorithms.parts.actions import ANY_ACTIONS
-from jaxrl.algorithms.parts.batches import check_rows, check_shape, mean_loss
-from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import Normalizer, input_spaces, normalized
-from jaxrl.algorithms.parts.optimizing import descend
-from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.policies import softened
-from jaxrl.algorithms.parts.targets import future, move_targets, td_target, uncut
+from jaxrl.algorithms.parts.batches import (
+    Batch,
+    canonical,
+    check_rows,
+    check_shape,
+    future,
+    mean_loss,
+    td_target,
+)
+from jaxrl.algorithms.parts.networks import Model
+from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.overrides import replaceable
+from jaxrl.algorithms.parts.states import initializer
 from jaxrl.data import DecisionSampler, Episodes
 from jaxrl.data.sampling import decisions
 from jaxrl.networks import MLP, Categorical, Dueling
-from jaxrl.networks.function import Function
-from jaxrl.settings import Settings, setting
+from jaxrl.settings import setting
 from jaxrl.spaces import label_of, labels_of, listed
 from jaxrl.spaces.distributions import allowed, best, pick
 from jaxrl.types import (
@@ -68,18 +80,13 @@ def _check_boosts(name: str, boosts: Any) -> None:
         check_number(f"{name}[{action!r}]", amount)
 
 
-class Config(Settings, kw_only=True):
+class Config(configs.Config, kw_only=True):
     """The settings of DQN on logged decisions."""
 
-    learning_rate: float = common.learning_rate(1e-3, doc="The rate of Q, R and V, before decay.")
-    decay_updates: int | None = common.decay_updates(
-        None, doc="If set, all rates fall linearly over this many updates."
-    )
-    decay_to: float = common.decay_to(0.0)
-    max_grad_norm: float | None = common.max_grad_norm(None)
-    discount: float = common.discount(0.99)
-    time_gaps: bool = common.time_gaps(False)
-    n_step: int = common.n_step(
+    learning_rate: float = configs.learning_rate(1e-3, doc="The rate of Q, R and V, before decay.")
+    discount: float = configs.discount(0.99)
+    time_gaps: bool = configs.time_gaps(False)
+    n_step: int = configs.n_step(
         1, doc="The steps of reward that y sums, within an episode. R and V always take one."
     )
     reward_boost: tuple[tuple[str, float], ...] = setting(
@@ -94,7 +101,7 @@ class Config(Settings, kw_only=True):
         "likewise for each metric. The losses and `conservatism` are then in those units too.",
         static=True,
     )
-    target_rate: float = common.target_rate(0.02)
+    target_rate: float = configs.target_rate(0.02)
     sarsa: bool = setting(False, "Whether a′ is the logged action, and not the best.", static=True)
     double: bool = setting(True, "Whether Q chooses the best a′, and not Q̄.", static=True)
     conservatism: float | None = setting(
@@ -114,21 +121,18 @@ class Config(Settings, kw_only=True):
         high=1,
     )
     imitator_learning_rate: float = setting(1e-3, "With 0, the imitator keeps its weights.", low=0)
-    temperature: float = setting(0.0, "π is softmax(Q / temperature), and greedy at 0.", low=0)
+    policy_temperature: float = setting(0.0, "π is softmax(Q / this), and greedy at 0.", low=0)
     learn_models: bool = setting(True, "Whether R and V are learned.", static=True)
     metrics: tuple[str, ...] = setting((), "A table's metrics that they also predict.", static=True)
-    loss: Literal["huber", "mse"] | Callable[..., jax.Array] = common.loss("mse")
-    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
-    hidden: tuple[int, ...] = common.hidden((64, 64))
-    divide_bytes: bool | None = common.divide_bytes(None)
-    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
+    loss: Literal["huber", "mse"] | Callable[..., jax.Array] = configs.loss("mse")
+    hidden: tuple[int, ...] = configs.hidden((64, 64))
     dueling: bool = setting(True, "Whether the default Q-network is a dueling one.", static=True)
-    network: nn.Module | None = common.network(
+    network: nn.Module | None = configs.network(
         "Q: from normalised observations to a value for each action."
     )
-    batch_size: int = common.batch_size(256)
-    buffer_size: int = common.buffer_size(100_000, doc="Rows kept for replay, in an env.")
-    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("loss")
+    batch_size: int = configs.batch_size(256)
+    buffer_size: int = configs.buffer_size(100_000, doc="Rows kept for replay, in an env.")
+    overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides("loss")
 
     def __post_init__(self) -> None:
         if isinstance(self.reward_boost, Mapping):  # Pairs can be saved with a run.
@@ -137,37 +141,27 @@ class Config(Settings, kw_only=True):
         super().__post_init__()
 
     def validate(self) -> None:
+        super().validate()
         if self.bcq_threshold is not None and self.sarsa:
             raise ValueError("bcq_threshold filters the best next action, and sarsa seeks none")
         if "reward" in self.metrics or (self.metrics and not self.learn_models):
             raise ValueError("metrics are those besides the reward, and need learn_models=True")
 
 
-class State(struct.PyTreeNode):
+class State(states.WithTargets):
     """All that the next update needs.
 
     Attributes:
         params: `q`; the `reward` and `value` networks, which have a block of outputs for the reward
             and then for each metric; and with BCQ, the `imitator`.
         target_params: The targets of `q` and `value`.
-        optimizer_state: An optimiser's state for each entry of `params`.
-        normalizer: What `prepare` learned of the observations.
-        units: What a network's output of 1 stands for, in the reward and then in each metric.
+        metric_units: What a network's output of 1 stands for in each metric.
         default_conservatism: What `prepare` found for it, and 0 before that. It fades in an env.
-        updates: Updates made. It stops at 2³¹ − 1.
-        key: The source of the Q-network's dropout.
     """
 
     config: Config
-    params: dict[str, PyTree]
-    target_params: dict[str, PyTree]
-    optimizer_state: dict[str, optax.OptState]
-    normalizer: Normalizer
-    units: jax.Array
+    metric_units: jax.Array
     default_conservatism: jax.Array
-    updates: jax.Array
-    key: jax.Array
-    spec: Spec = struct.field(pytree_node=False)
 
 
 @initializer
@@ -177,32 +171,24 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     names = ["q", *["reward", "value"] * config.learn_models]
     names += [] if config.bcq_threshold is None else ["imitator"]
     key, *keys = draws.split(key, 5)
-    params = {n: _network(config, spec, n, None).init(k) for n, k in zip(names, keys, strict=False)}
-    return State(
-        config=config,
-        params=params,
-        target_params={n: params[n] for n in names if n in ("q", "value")},
-        optimizer_state=optimizing.first_states(config, params),
-        normalizer=Normalizer.neutral(spec, config.divide_bytes),
-        units=jnp.ones(len(_metrics(config)), jnp.float32),
-        default_conservatism=jnp.float32(0),
-        updates=jnp.int32(0),
-        key=key,
-        spec=spec,
-    )
+    units = jnp.ones(len(config.metrics), jnp.float32)
+    state = State._blank(key, spec, config, metric_units=units, default_conservatism=jnp.float32(0))
+    params = {n: _network(state, n, None).init(k) for n, k in zip(names, keys, strict=False)}
+    targets = {name: params[name] for name in names if name in ("q", "value")}
+    return optimizers.init_each(state, params).replace(target_params=targets)
 
 
 def prepare(state: State, data: Episodes) -> State:
     """Types a table's features, or takes other statistics; sizes the rewards and the penalty."""
-    normalizer = Normalizer.fit(state.spec, data, state.config.divide_bytes)
+    preprocessor = state.preprocessor.fit(state.config, state.spec, data)
     decisions.check_data(data)
     outcomes = [decisions.outcome(data._steps.rows, name) for name in _metrics(state.config)]
     sizes = [np.abs(x, dtype=np.float64) * state.config.scale_rewards for x in outcomes]
     units = [size[size > 0].mean() if size.any() else 1 for size in sizes]
     weight = np.abs(data.reward).mean(dtype=np.float64) / units[0] * (1 - data.terminated.mean())
     return state.replace(
-        normalizer=normalizer,
-        units=jnp.array(units, jnp.float32),
+        preprocessor=preprocessor.replace(reward_unit=jnp.float32(units[0])),
+        metric_units=jnp.array(units[1:], jnp.float32),
         default_conservatism=jnp.float32(weight),
     )
 
@@ -229,12 +215,13 @@ def buffer(config: Config, spec: Spec) -> Buffer:
 def observe(state: State, transitions: Transition) -> State:
     """Lets the default penalty fade, since in an env it can try the actions that the log lacks."""
     kept = jnp.exp(-len(transitions.terminated) / state.config.fade_steps)
+    state = states.observe(state, transitions)
     return state.replace(default_conservatism=kept * state.default_conservatism)
 
 
 def q_values(state: State, observation: PyTree) -> jax.Array:
     """Returns Q(s, ·) for raw observations with any leading axes, with dropout off."""
-    return state.units[0] * _outputs(state, "q", state.params["q"], observation)
+    return state.preprocessor.reward_unit * _outputs(state, "q", state.params["q"], observation)
 
 
 @replaceable
@@ -243,8 +230,7 @@ def loss(
 ) -> tuple[jax.Array, Metrics]:
     """Returns the loss of the Q-network's `params`, and its metrics. Dropout needs a key."""
     config, start = state.config, _actions(state.spec).start
-    batch = decisions.folded(_read(state, batch), config.discount, config.time_gaps)
-    batch = batch.replace(reward=batch.reward / state.units[0])
+    batch = _read(state, batch)
 
     next_values = _outputs(state, "q", state.target_params["q"], batch.next_observation)
     if config.sarsa:
@@ -253,14 +239,14 @@ def loss(
         online = _outputs(state, "q", params, batch.next_observation)
         options = _options(state, batch.next_observation, batch.next_mask)
         following = best(online if config.double else next_values, options)
-    target = td_target(batch, config.discount, pick(next_values, following))
+    target = td_target(state, batch, pick(next_values, following))
 
     values = _outputs(state, "q", params, batch.observation, dropout_key)
     value = pick(values, batch.action - start)
-    error = mean_loss(batch, off_policy.losses(config.loss, value, target))
+    error = mean_loss(batch, q_learning.td_losses(config.loss, value, target))
     penalty = mean_loss(batch, jax.nn.logsumexp(values, -1, where=_legal(batch.mask)) - value)
     weight = state.default_conservatism if config.conservatism is None else config.conservatism
-    total, q_value = error + weight * penalty, state.units[0] * value.mean()
+    total, q_value = error + weight * penalty, state.preprocessor.reward_unit * value.mean()
     return total, {"loss": total, "td_loss": error, "cql_penalty": penalty, "q_value": q_value}
 
 
@@ -270,19 +256,19 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     Metrics: `loss`, which is `td_loss` + conservatism · `cql_penalty`; `q_value`; and of the
     networks that there are, `reward_loss`, `value_loss` and `imitator_loss`.
     """
-    config, rate = state.config, optimizing.decayed(state)
+    config, rate = state.config, optimizers.learning_rate(state)
     dropout_key = draws.fold_in(state.key, state.updates)
-    state, (_, metrics) = descend(state, "q", rate, uncut(config, loss), batch, dropout_key)
+    state, (_, metrics) = descend(state, "q", rate, loss, batch, dropout_key)
 
     rows = _one_step(state, batch)
     if config.learn_models:
         state, metrics["reward_loss"] = descend(state, "reward", rate, _reward_loss, rows)
         state, metrics["value_loss"] = descend(state, "value", rate, _value_loss, rows)
     if config.bcq_threshold is not None:
-        rate = optimizing.decayed(state, config.imitator_learning_rate)
+        rate = optimizers.learning_rate(state, config.imitator_learning_rate)
         state, metrics["imitator_loss"] = descend(state, "imitator", rate, _imitation, rows)
 
-    return move_targets(state).replace(updates=optax.safe_increment(state.updates)), metrics
+    return update_targets(state).replace(updates=optax.safe_increment(state.updates)), metrics
 
 
 def policy(state: State, *, explore: bool = False, temperature: Any = None) -> Policy:
@@ -291,7 +277,7 @@ def policy(state: State, *, explore: bool = False, temperature: Any = None) -> P
     `temperature` replaces the config's. So does 1 with `explore`, if the config's is 0.
     """
     if temperature is None:
-        temperature = state.config.temperature
+        temperature = state.config.policy_temperature
         temperature = jnp.where(explore & (temperature == 0), 1, temperature)
     check_number("temperature", temperature, 0)
     params = {name: part for name, part in state.params.items() if name in ("q", "imitator")}
@@ -302,7 +288,7 @@ def policy(state: State, *, explore: bool = False, temperature: Any = None) -> P
 def forecast(state: State, transitions: Transition) -> dict[str, dict[str, jax.Array]]:
     """Returns the state's arguments of `jaxrl.ope.Log`, for "reward" and for each metric."""
     rows, config = _one_step(state, transitions), state.config
-    target = _probabilities(state, rows.observation, rows.mask, config.temperature)
+    target = _probabilities(state, rows.observation, rows.mask, config.policy_temperature)
     blocks = {
         f"model_{name}": _blocks(state, name, state.params[name], rows.observation)
         for name in ("reward", "value") * config.learn_models
@@ -312,7 +298,7 @@ def forecast(state: State, transitions: Transition) -> dict[str, dict[str, jax.A
             "reward": decisions.outcome(rows, metric),
             "discount": rows.discount,
             "target": target,
-            **{name: state.units[i] * block[:, i] for name, block in blocks.items()},
+            **{name: _units(state)[i] * block[:, i] for name, block in blocks.items()},
         }
         for i, metric in enumerate(_metrics(config))
     }
@@ -338,11 +324,11 @@ def _reward_loss(params: PyTree, state: State, rows: Transition) -> jax.Array:
 
 def _value_loss(params: PyTree, state: State, rows: Transition) -> jax.Array:
     config, observation = state.config, rows.next_observation
-    probs = _probabilities(state, observation, rows.next_mask, config.temperature)
+    probs = _probabilities(state, observation, rows.next_mask, config.policy_temperature)
     later = _blocks(state, "value", state.target_params["value"], observation) * probs[:, None]
     target = _outcomes(state, rows) + future(rows, config.discount, later.sum(axis=-1))
     return mean_loss(
-        rows, off_policy.losses(config.loss, _taken(state, "value", params, rows), target)
+        rows, q_learning.td_losses(config.loss, _taken(state, "value", params, rows), target)
     )
 
 
@@ -353,7 +339,9 @@ def _imitation(params: PyTree, state: State, rows: Transition) -> jax.Array:
 
 
 def _probabilities(state: State, observation: PyTree, mask: Any, temperature: Any) -> jax.Array:
-    return softened(q_values(state, observation), _options(state, observation, mask), temperature)
+    return policies.softened(
+        q_values(state, observation), _options(state, observation, mask), temperature
+    )
 
 
 def _options(state: State, observation: PyTree, mask: Any) -> Any:
@@ -370,16 +358,15 @@ def _legal(mask: Any) -> Any:
     return None if mask is None else allowed(mask)
 
 
-def _read(state: State, batch: Any) -> Any:
-    """Checks a batch, and boosts each of its rewards."""
-    needs = ["next_observation", "terminated", "action", "reward"]
-    needs += ["mask", "next_mask"] * state.spec.masked + ["next_action"] * state.config.sarsa
-    batch = check_rows("batch", state.spec, batch, needs)
+def _read(state: State, batch: Any) -> Batch:
+    """The canonical batch, with each of its rewards boosted."""
+    needs = ["mask", "next_mask"] * state.spec.masked + ["next_action"] * state.config.sarsa
+    batch = check_rows("batch", state.spec, batch, ["action", "reward", *needs])
     if state.config.sarsa:
         check_shape("batch.next_action", batch.next_action, batch.action.shape)
     if getattr(batch, "span", None) is not None:
         batch = batch.replace(span=batch.span.replace(steps=_boosted(state, batch.span.steps)))
-    return _boosted(state, batch)
+    return canonical(state, _boosted(state, batch))
 
 
 def _one_step(state: State, batch: Transition) -> Transition:
@@ -409,9 +396,13 @@ def _metrics(config: Config) -> list[Any]:
     return [None, *config.metrics]
 
 
+def _units(state: State) -> jax.Array:
+    return jnp.concatenate([state.preprocessor.reward_unit[None], state.metric_units])
+
+
 def _outcomes(state: State, rows: Transition) -> jax.Array:
     outcomes = [decisions.outcome(rows, name) for name in _metrics(state.config)]
-    return jnp.stack(outcomes, axis=1) / state.units[None]
+    return jnp.stack(outcomes, axis=1) / _units(state)[None]
 
 
 def _taken(state: State, name: str, params: PyTree, rows: Transition) -> jax.Array:
@@ -427,17 +418,16 @@ def _blocks(state: State, name: str, params: PyTree, observation: PyTree) -> jax
 def _outputs(
     state: State, name: str, params: PyTree, observation: PyTree, dropout_key: Any = None
 ) -> jax.Array:
-    network = _network(state.config, state.spec, name, params)
-    return network(normalized(state, observation), dropout_key)
+    return _network(state, name, params)(observation, key=dropout_key)
 
 
-def _network(config: Config, spec: Spec, name: str, params: PyTree) -> Function:
-    spaces, width = input_spaces(spec), _actions(spec).n
+def _network(state: State, name: str, params: PyTree) -> Model:
+    config, width = state.config, _actions(state.spec).n
     width *= len(_metrics(config)) if name in ("reward", "value") else 1
     if name != "q":
-        return networks.network(config, name, params, spaces, width)
+        return networks.model(state, name, None, params, width)
     default = Dueling if config.dueling else MLP
-    return networks.network(config, "network", params, spaces, width, default)
+    return networks.model(state, "network", config.network, params, width, default)
 
 
 def _actions(spec: Spec) -> Discrete:

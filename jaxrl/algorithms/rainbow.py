@@ -22,16 +22,14 @@ from flax import linen as nn
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_number
-from jaxrl.algorithms.parts import common, off_policy, products, q_learning
-from jaxrl.algorithms.parts.batches import check_shape, mean_loss, per_row
-from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import with_feature_types
-from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.policies import NoisyGreedy
-from jaxrl.algorithms.parts.targets import td_target
+from jaxrl.algorithms.parts import configs, off_policy, optimizers, policies, q_learning, states
+from jaxrl.algorithms.parts.actions import check_discrete
+from jaxrl.algorithms.parts.batches import checked_noise, mean_loss, per_row, td_target
+from jaxrl.algorithms.parts.optimizers import descend
+from jaxrl.algorithms.parts.overrides import replaceable
+from jaxrl.algorithms.parts.states import initializer
 from jaxrl.networks import noisy
-from jaxrl.settings import Settings, setting
-from jaxrl.spaces.distributions import best
+from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
@@ -44,47 +42,31 @@ _ADAM = functools.partial(optax.adam, eps=1.5e-4)
 _MUCH_CLIPPED = 0.25
 
 
-class Config(Settings, kw_only=True):
+class Config(q_learning.Config, kw_only=True):
     """Rainbow's settings."""
 
-    learning_rate: float = common.learning_rate(1e-3)
-    decay_updates: int | None = common.decay_updates(None)
-    decay_to: float = common.decay_to(0.0)
-    max_grad_norm: float | None = common.max_grad_norm(10.0)
-    discount: float = common.discount(0.99)
-    num_atoms: int = setting(51, "K.", low=2, static=True)
-    min_value: float = setting(-100.0, "The least z. The range must hold the discounted returns.")
-    max_value: float = setting(100.0, "The greatest z.")
+    max_grad_norm: float | None = configs.max_grad_norm(10.0)
+    num_atoms: int = setting(51, "The number of atoms, K.", low=2, static=True)
+    min_value: float = setting(
+        -100.0, "The lowest atom. The range must hold the discounted returns."
+    )
+    max_value: float = setting(100.0, "The highest atom.")
     noisy: bool = setting(True, "Whether it explores by noisy weights, or by ε.", static=True)
-    initial_noise: float = setting(0.5, "The weights' first spread, times √fan_in.", low=0)
-    epsilon_start: float = common.epsilon_start(1.0)
-    epsilon_end: float = common.epsilon_end(0.05)
-    epsilon_steps: int = common.epsilon_steps(10_000)
-    epsilon_hold: int = common.epsilon_hold(1)
-    target_period: int = common.target_period(100)
-    target_rate: float = common.target_rate(1.0, doc="How far it moves: 1 is a hard copy.")
-    double: bool = common.double(True)
-    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(_ADAM)
-    hidden: tuple[int, ...] = common.hidden((64, 64))
-    divide_bytes: bool | None = common.divide_bytes(None)
-    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
-    dueling: bool = common.dueling(True)
-    network: nn.Module | None = common.network(
+    initial_noise: float = setting(
+        0.5, "The noise's initial standard deviation, times √fan_in.", low=0
+    )
+    optimizer: Callable[..., optax.GradientTransformation] = configs.optimizer(_ADAM)
+    dueling: bool = configs.dueling(True)
+    network: nn.Module | None = configs.network(
         "From observations to the first action's K logits, then the second's, and so on."
     )
-    scale_observations: bool = common.scale_observations(False)
-    batch_size: int = common.batch_size(64)
-    buffer_size: int = common.buffer_size(100_000)
-    replay: Literal["uniform", "prioritized", "none"] = common.replay("prioritized")
-    n_step: int = common.n_step(3)
-    frame_stack: int | None = common.frame_stack(None)
-    priority_exponent: float = common.priority_exponent(0.5)
-    priority_correction: float = common.priority_correction(0.4)
-    priority_updates: int = common.priority_updates(100_000)
-    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides("loss")
+    replay: Literal["uniform", "prioritized", "none"] = configs.replay("prioritized")
+    n_step: int = configs.n_step(3)
+    priority_exponent: float = configs.priority_exponent(0.5)
+    overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides("loss")
 
     def validate(self) -> None:
-        off_policy.check_replay(self)
+        super().validate()
         check_number("max_value − min_value", self.max_value - self.min_value, above=0)
 
 
@@ -93,11 +75,6 @@ class State(q_learning.State):
 
     Attributes:
         params: The `network`'s weights, and if it is noisy, their `scales`.
-        updates: Updates made. Like `env_steps`, it stops at 2³¹ − 1.
-        env_steps: Env steps observed: the clock of ε.
-        until_target: What is left of the target's period.
-        key: The source of the network's noise and dropout.
-        features: The types of a table's features, and None for any other observation.
     """
 
     config: Config
@@ -106,14 +83,15 @@ class State(q_learning.State):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The target network starts as a copy."""
+    check_discrete("rainbow", spec)
     network_key, key = draws.split(key)
-    means = q_learning.means("rainbow", config, spec, None, None, config.num_atoms)
-    params = {"network": means.network.init(network_key)}
+    state = q_learning.blank(State, key, spec, config)
+    params = {"network": _q(state, {"network": None}).model.init(network_key)}
     if config.noisy:
         params["scales"] = noisy.first_scales(params["network"], config.initial_noise)
         if not params["scales"]:
             raise ValueError("network has no linear layer to add noise to; set noisy=False")
-    return q_learning.first_state(State, key, spec, config, params)
+    return optimizers.init(state, params).replace(target_params=params)
 
 
 def return_distribution(state: State, observation: PyTree) -> tuple[jax.Array, jax.Array]:
@@ -136,20 +114,24 @@ def loss(
     q, q_bar = _q(state, params, own_noise), _q(state, state.target_params, target_noise)
 
     later = q_bar.outputs(batch.next_observation)
-    chooser = q(batch.next_observation) if config.double else q_bar.of(later)
-    later = jax.nn.softmax(q_learning.of_action(later, best(chooser, batch.next_mask)))
-    moved = td_target(batch, config.discount, jnp.broadcast_to(atoms, later.shape))
+    chooser = q(batch.next_observation) if config.double else q_bar.mean(later)
+    later = jax.nn.softmax(
+        q_learning.of_action(later, q_learning.greedy(state, chooser, batch.next_mask))
+    )
+    moved = td_target(state, batch, jnp.broadcast_to(atoms, later.shape))
     target = _projected(config, moved, later)
 
-    logits = q_learning.of_action(q.outputs(batch.observation, dropout_key), batch.action)
+    logits = q_learning.of_action(
+        q.outputs(batch.observation, dropout_key), q_learning.taken(state, batch)
+    )
     losses = optax.softmax_cross_entropy(logits, target)
     mean, gap = mean_loss(batch, losses), atoms[1] - atoms[0]
     is_clipped = (moved < config.min_value - gap / 2) | (moved > config.max_value + gap / 2)
     return mean, {
         "loss": mean,
-        "q_value": q.of(logits).mean(),
+        "q_value": q.mean(logits).mean(),
         "clipped_share": jnp.sum(later * is_clipped, axis=-1).mean(),
-        "priority": per_row(losses),
+        "priority": per_row(batch, losses),
     }
 
 
@@ -167,14 +149,15 @@ def update(
     Metrics: `loss`; `q_value`; `clipped_share`, of the targets that lie past the range of z;
     `priority`, each row's loss; and if it is not noisy, `epsilon`.
     """
-    if not state.config.noisy:
-        state, metrics = q_learning.update(state, loss, batch, None)
-        return state, {**metrics, "epsilon": q_learning.epsilon(state)}
-    shape = 2, noisy.noise_size(state.params["scales"])
-    if noise is None:
-        noise = draws.normal(draws.keys(state.key, state.updates, ()), shape)
-    check_shape("noise", noise, shape)
-    return q_learning.update(state, loss, batch, noise)
+    noise = _noise(state, noise) if state.config.noisy else None
+    batch, rate = q_learning.read(state, batch), optimizers.learning_rate(state)
+    dropout_key = draws.fold_in(state.key, state.updates)
+    state, (_, metrics) = descend(
+        state, None, rate, loss, batch, noise, dropout_key, clip_epsilon=0
+    )
+    state = q_learning.update_target(state, "updates", 1)
+    state = state.replace(updates=optax.safe_increment(state.updates))
+    return state, metrics | ({} if state.config.noisy else {"epsilon": q_learning.epsilon(state)})
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
@@ -182,8 +165,9 @@ def policy(state: State, *, explore: bool = False) -> Policy:
     q = _q(state, state.params)
     if not (explore and state.config.noisy):
         return q_learning.policy(state, q, explore)
-    flat = products.flat_spec("rainbow", state.spec)
-    return products.policy_in(state.spec, NoisyGreedy(q, state.params["scales"], flat))
+    return policies.as_one_choice(
+        state.spec, functools.partial(policies.NoisyGreedy, q, state.params["scales"])
+    )
 
 
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
@@ -198,7 +182,12 @@ def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
 observe = q_learning.observe
 buffer = off_policy.buffer
 sampler = off_policy.sampler
-prepare = with_feature_types
+prepare = states.prepare
+
+
+def _noise(state: State, given: jax.Array | None) -> jax.Array:
+    shape = 2, noisy.noise_size(state.params["scales"])
+    return checked_noise(given, draws.keys(state.key, state.updates, ()), shape)
 
 
 def _atoms(config: Config) -> jax.Array:
@@ -214,11 +203,8 @@ def _projected(config: Config, returns: jax.Array, probs: jax.Array) -> jax.Arra
     return jnp.sum(jax.nn.relu(1 - jnp.abs(gaps)) * probs[..., None], axis=-2)
 
 
-def _q(state: State, params: PyTree, noise: jax.Array | None = None) -> q_learning.Means:
+def _q(state: State, params: PyTree, noise: jax.Array | None = None) -> q_learning.Distributional:
     config, weights = state.config, params["network"]
     if noise is not None:
         weights = noisy.perturbed(weights, params["scales"], noise)
-    means = q_learning.means(
-        "rainbow", config, state.spec, weights, state.features, config.num_atoms
-    )
-    return means.replace(atoms=_atoms(config))
+    return q_learning.Distributional.of(state, weights, config.num_atoms, _atoms(config))

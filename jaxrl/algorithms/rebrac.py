@@ -1,7 +1,7 @@
 """ReBRAC (Tarasov et al., 2023): TD3 whose actor and target are held to the data's actions.
 
-With â′ the data's next action, an update takes these steps in order, and the last two only once in
-`actor_period` updates:
+With â′ the data's next action, an update takes these steps in order, the last two in every
+`actor_period`-th update alone:
 
     a′          = clip(π̄(s′) + clip(σ · ε, ±c), ±1)
     y           = r + γ · (1 − terminated) · (min Q̄ᵢ(s′, a′) − βc · ‖a′ − â′‖²)
@@ -15,27 +15,33 @@ no penalty, as in the paper's fine-tuning.
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import linen as nn
 
-from jaxrl.algorithms.parts import common, deterministic, off_policy, rewards
-from jaxrl.algorithms.parts.actions import encode_action, float_actions
-from jaxrl.algorithms.parts.batches import check_shape, mean_loss
-from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.targets import td_target
+from jaxrl._helpers import draws
+from jaxrl.algorithms.parts import configs, deterministic, off_policy, optimizers, states
+from jaxrl.algorithms.parts.actions import check_continuous
+from jaxrl.algorithms.parts.batches import (
+    canonical,
+    check_shape,
+    checked_noise,
+    mean_loss,
+    td_target,
+)
+from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.overrides import replaceable
+from jaxrl.algorithms.parts.states import initializer
 from jaxrl.data import Episodes
 from jaxrl.networks.normalized import PostNormMLP
-from jaxrl.settings import Settings, setting
+from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
-    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init", "policy",
-    "prepare", "q_values", "sampler", "update",
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init", "observe",
+    "policy", "prepare", "q_values", "sampler", "update",
 ]  # fmt: skip
 
 _NETWORKS = deterministic.Networks(
@@ -44,45 +50,24 @@ _NETWORKS = deterministic.Networks(
 )
 
 
-class Config(Settings, kw_only=True):
+class Config(deterministic.Config, kw_only=True):
     """ReBRAC's settings."""
 
-    learning_rate: float = common.learning_rate(1e-3)
-    decay_updates: int | None = common.decay_updates(None)
-    decay_to: float = common.decay_to(0.0)
-    max_grad_norm: float | None = common.max_grad_norm(None)
-    discount: float = common.discount(0.99)
-    target_rate: float = common.target_rate(0.005, doc="How far the targets move each time.")
-    actor_period: int = setting(2, "The updates from one step of the actor to the next.", low=1)
+    learning_rate: float = configs.learning_rate(1e-3)
     actor_penalty: float = setting(
-        0.01, "βa. More keeps the policy nearer the data's actions. Tune this first.", low=0
+        0.01,
+        "The actor's penalty, βa. More keeps it nearer the data's actions. Tune this first.",
+        low=0,
     )
-    critic_penalty: float = setting(0.01, "βc, in units of the scaled reward.", low=0)
-    target_noise: float = common.target_noise(0.2)
-    target_noise_clip: float = common.target_noise_clip(0.5)
-    exploration_noise: float = common.exploration_noise(0.1)
-    normalize_rewards: Literal["d4rl", "std"] | None = common.normalize_rewards(None)
-    reward_scale: float = common.reward_scale(1.0)
-    reward_shift: float = common.reward_shift(0.0)
-    normalize_observations: bool = common.normalize_observations(True)
-    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
-    hidden: tuple[int, ...] = common.hidden((256, 256))
-    divide_bytes: bool | None = common.divide_bytes(None)
-    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
-    actor: nn.Module | None = common.network("From observations to actions before a tanh.")
-    critic: nn.Module | None = common.network("From (observations, actions in [−1, 1]) to a value.")
-    batch_size: int = common.batch_size(256)
-    buffer_size: int = common.buffer_size(1_000_000)
-    n_step: int = common.n_step(1)
-    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
+    critic_penalty: float = setting(
+        0.01, "The critics' penalty βc, in units of the scaled reward.", low=0
+    )
+    overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides(
         "critic_target", "critic_loss", "actor_loss"
     )
 
-    def validate(self) -> None:
-        off_policy.check_replay(self)
 
-
-class State(deterministic.State):
+class State(states.WithTargets):
     """All that the next update needs. Its fields are those of `td3.State`."""
 
     config: Config
@@ -91,31 +76,31 @@ class State(deterministic.State):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
-    float_actions("rebrac", spec)
-    return _NETWORKS.first_state(State, key, spec, config)
+    check_continuous("rebrac", spec)
+    return _NETWORKS.init(State, key, spec, config)
 
 
 def sampler(config: Config, data: Episodes) -> Sampler:
     """Returns the steps whose next action is known, or that terminated, by epochs."""
-    return off_policy.decision_sampler(config, data, next_actions=True)
+    return off_policy.sampler(config, data, next_actions=True)
 
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     """Returns the lesser of the critics' Q(s, a), for actions in the env's units."""
-    action = encode_action(state.spec.action, action)
+    action = state.spec.action._as_vector(action)
     return _NETWORKS.least_q(state, state.params, observation, action)
 
 
 @replaceable
 def critic_target(state: State, batch: Transition, noise: jax.Array) -> jax.Array:
     """Returns y. `noise` is standard normal, and has the actions' shape."""
-    config, batch = state.config, rewards.folded(state, batch)
+    config, batch = state.config, canonical(state, batch)
     action = _NETWORKS.smoothed_action(state, batch.next_observation, noise)
     value = _NETWORKS.least_q(state, state.target_params, batch.next_observation, action)
-    if (logged := getattr(batch, "next_action", None)) is not None:
+    if (logged := batch.next_action) is not None:
         check_shape("batch.next_action", logged, batch.action.shape)
         value -= config.critic_penalty * _distance(state, action, logged)
-    return td_target(batch, config.discount, value)
+    return td_target(state, batch, value)
 
 
 @replaceable
@@ -123,7 +108,9 @@ def critic_loss(
     params: PyTree, state: State, batch: Transition, target: jax.Array, dropout_key: Any = None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the loss of one critic's `params`, and its Q(s, a)."""
-    return _NETWORKS.critic_loss(params, state, batch, target, dropout_key)
+    action = state.spec.action._as_vector(batch.action)
+    q = _NETWORKS.q(state, params, batch.observation, action, dropout_key)
+    return mean_loss(batch, optax.squared_error(q, target)), q
 
 
 @replaceable
@@ -141,7 +128,7 @@ def actor_loss(
 def update(
     state: State, batch: Transition, *, noise: jax.Array | None = None
 ) -> tuple[State, Metrics]:
-    """Steps the critics, and if it is their turn, the actor and the targets. The first update is.
+    """Steps the critics, and if it is their turn, the actor and the targets.
 
     Args:
         state: The state to go on from.
@@ -151,7 +138,21 @@ def update(
     Metrics: `loss`, the mean of `q1_loss` and `q2_loss`; `actor_loss`, which is NaN out of its
     turn; `q_value`; and `priority`, each row's absolute error.
     """
-    return deterministic.update(state, batch, noise, critic_target, critic_loss, actor_loss)
+    batch, rate = canonical(state, batch), optimizers.learning_rate(state)
+    key, noise_key, actor_key, *critic_keys = draws.split(state.key, 5)
+    noise = checked_noise(noise, noise_key, batch.action.shape)
+
+    losses, qs, y = {}, {}, critic_target(state, batch, noise)
+    for name, q_key in zip(deterministic.CRITICS, critic_keys, strict=True):
+        state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
+    metrics = off_policy.critic_metrics(batch, losses, qs, y)
+
+    def step_actor(state: State) -> tuple[State, Metrics]:
+        state, loss = descend(state, "actor", rate, actor_loss, batch, actor_key)
+        return update_targets(state), {"actor_loss": loss}
+
+    state, of_actor = optimizers.delayed(state, step_actor)
+    return state.replace(updates=optax.safe_increment(state.updates), key=key), metrics | of_actor
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
@@ -160,8 +161,9 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 
 
 buffer = off_policy.buffer
-prepare = rewards.prepare
+prepare = states.prepare
+observe = states.observe
 
 
 def _distance(state: State, action: jax.Array, logged: jax.Array) -> jax.Array:
-    return jnp.square(action - encode_action(state.spec.action, logged)).sum(axis=-1)
+    return jnp.square(action - state.spec.action._as_vector(logged)).sum(axis=-1)

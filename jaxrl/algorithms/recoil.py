@@ -17,30 +17,27 @@ With A = Q̄(s, a) − V(s), the score is
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
-from flax import struct
 
 from jaxrl._helpers import draws
-from jaxrl.algorithms.parts import actors, common, imitation, networks, optimizing
-from jaxrl.algorithms.parts.actions import check_clonable, encode_action
+from jaxrl.algorithms.parts import actors, configs, imitation, networks, optimizers, states
+from jaxrl.algorithms.parts.actions import check_clonable
 from jaxrl.algorithms.parts.batches import mean_loss
 from jaxrl.algorithms.parts.imitation import Batch
-from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import Normalizer, normalized, with_statistics
-from jaxrl.algorithms.parts.optimizing import descend
-from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.targets import move_targets
+from jaxrl.algorithms.parts.networks import Model
+from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.overrides import replaceable
+from jaxrl.algorithms.parts.states import initializer
 from jaxrl.data import Episodes, TransitionSampler
 from jaxrl.data.sampling.samplers import ActionSampler
-from jaxrl.networks.function import Function
 from jaxrl.networks.mlp import OrthogonalMLP
-from jaxrl.settings import Settings, setting
+from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
@@ -56,49 +53,33 @@ _REWARD = 2.0
 _MAX_EXPONENT = 7.0
 
 
-class Config(Settings, kw_only=True):
+class Config(configs.Imitation, kw_only=True):
     """ReCOIL's settings."""
 
-    learning_rate: float = common.learning_rate(3e-4, doc="The rate of the critics and the value.")
-    actor_learning_rate: float = common.actor_learning_rate(1e-3)
-    decay_updates: int | None = common.actor_decay_updates(1_000_000)
-    decay_to: float = common.decay_to(0.0)
-    max_grad_norm: float | None = common.max_grad_norm(None)
-    discount: float = common.discount(0.99, doc="γ. It cannot be 1 itself.")
-    target_rate: float = common.target_rate(0.005)
+    discount: float = configs.discount(0.99, doc="The discount factor, γ. It cannot be 1 itself.")
     value_temperature: float = setting(
-        20.0, "τ. The lower it is, the nearer V is to the best Q, and the less stable.", above=0
-    )
-    inverse_temperature: float = setting(4.0, "α: how much the actor prefers high scores.", low=0)
-    advantage_weight: float = common.advantage_weight(1 / 3)
-    max_weight: float = common.max_weight(10_000.0)
-    weighting: Literal["relative", "absolute"] = setting(
-        "relative", 'Whether scores are "relative" to the batch, or "absolute".', static=True
-    )
-    normalize_observations: bool = common.normalize_observations(
-        True, doc="Whether observations are standardised by the offline data's statistics."
+        20.0,
+        "V's temperature, τ. The lower it is, the nearer V is to the best Q, and the less stable.",
+        above=0,
     )
     value_layer_norm: bool = setting(False, "Whether the default V has layer norms.", static=True)
-    actor_dropout: float = common.dropout(0.0, doc="The default actor's dropout.", static=True)
-    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
-    hidden: tuple[int, ...] = common.hidden(
+    actor_dropout: float = configs.dropout(0.0, doc="The default actor's dropout.", static=True)
+    hidden: tuple[int, ...] = configs.hidden(
         (256, 256), doc="The widths of each default network's ReLU layers, which start orthogonal."
     )
-    divide_bytes: bool | None = common.divide_bytes(None)
-    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
-    actor: nn.Module | None = common.network(
+    actor: nn.Module | None = configs.network(
         "From observations to logits, or to means before a tanh."
     )
-    critic: nn.Module | None = common.network(
+    critic: nn.Module | None = configs.network(
         "From (observations, actions that are one-hot or in [−1, 1]) to a value."
     )
-    value: nn.Module | None = common.network("From observations to a value.")
-    batch_size: int = common.batch_size(1024, doc="Rows per update from each of the two datasets.")
-    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
+    value: nn.Module | None = configs.network("From observations to a value.")
+    overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides(
         "value_loss", "actor_loss", "critic_target", "critic_loss"
     )
 
     def validate(self) -> None:
+        super().validate()
         is_known = not isinstance(self.discount, jax.core.Tracer)
         if is_known and np.any(np.float32(self.discount) == 1):
             raise ValueError("discount must be below 1: the expert's value is 2 / (1 − discount)")
@@ -107,27 +88,16 @@ class Config(Settings, kw_only=True):
                 raise ValueError(f"{option} is for the default network, but {name} is your own")
 
 
-class State(struct.PyTreeNode):
+class State(states.WithTargets):
     """All that the next update needs.
 
     Attributes:
         params: The `value` network; the `critic`, with `q1` and `q2`; and the `actor`, with its
             `network` and, for continuous actions, `log_std`.
         target_params: The targets of `q1` and `q2`.
-        optimizer_state: An optimiser's state for each entry of `params`.
-        normalizer: The observations' `mean` and `std`. It changes nothing until `prepare`.
-        updates: Updates made. It stops at 2³¹ − 1.
-        key: The source of dropout.
     """
 
     config: Config
-    params: dict[str, PyTree]
-    target_params: dict[str, PyTree]
-    optimizer_state: dict[str, optax.OptState]
-    normalizer: Normalizer
-    updates: jax.Array
-    key: jax.Array
-    spec: Spec = struct.field(pytree_node=False)
 
 
 @initializer
@@ -135,25 +105,17 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update, and before `prepare`. The targets start as copies."""
     check_clonable("recoil", spec)
     key, actor_key, value_key, *keys = draws.split(key, 5)
-    twins = {n: _critic(config, spec, None).init(k) for n, k in zip(_TWINS, keys, strict=True)}
-    actor = actors.with_spread(spec, _actor(config, spec, None).init(actor_key))
-    params = {"value": _value(config, spec, None).init(value_key), "critic": twins, "actor": actor}
-    return State(
-        config=config,
-        params=params,
-        target_params=twins,
-        optimizer_state=optimizing.first_states(config, params),
-        normalizer=Normalizer.neutral(spec, config.divide_bytes),
-        updates=jnp.int32(0),
-        key=key,
-        spec=spec,
-    )
+    state = State._blank(key, spec, config)
+    twins = {n: _critic(state, None).init(k) for n, k in zip(_TWINS, keys, strict=True)}
+    actor = actors.with_log_std(spec, _actor(state, None).init(actor_key))
+    params = {"value": _value(state, None).init(value_key), "critic": twins, "actor": actor}
+    return optimizers.init_each(state, params).replace(target_params=twins)
 
 
 def prepare(state: State, data: Mapping[str, Episodes]) -> Any:
     """Takes the offline observations' statistics, if `normalize_observations`."""
     offline = imitation.checked_data("recoil", data, DATASETS)["offline"]
-    return with_statistics(state, offline)
+    return states.prepare(state, offline)
 
 
 def sampler(config: Config, data: Mapping[str, Episodes]) -> Sampler:
@@ -188,8 +150,8 @@ def actor_loss(
     params: PyTree, state: State, offline: Transition, weights: jax.Array, dropout_key: Any = None
 ) -> jax.Array:
     """Returns the loss of the actor's `params`: −log π(a|s), times each row's weight."""
-    actor = _actor(state.config, state.spec, params["network"])
-    outputs = actor(normalized(state, offline.observation), dropout_key)
+    actor = _actor(state, params["network"])
+    outputs = actor(offline.observation, key=dropout_key)
     return mean_loss(offline, weights * actors.cloning_losses(state.spec, params, outputs, offline))
 
 
@@ -220,7 +182,7 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
     needs = ("action", "next_observation", "terminated")
     batch = imitation.checked_batch(state.spec, batch, offline=needs, expert=["action"])
     config, offline = state.config, batch["offline"]
-    rate, actor_rate = config.learning_rate, optimizing.actor_rate(state)
+    rate, actor_rate = optimizers.learning_rate(state), optimizers.actor_learning_rate(state)
     key, value_key, actor_key, critic_key = draws.split(state.key, 4)
 
     q_bar = {
@@ -242,11 +204,10 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
 
     target = critic_target(state, offline)
     state, (q_loss, q) = descend(state, "critic", rate, critic_loss, batch, target, critic_key)
-    state = move_targets(state, state.params["critic"])
+    state = update_targets(state, state.params["critic"])
     state = state.replace(updates=optax.safe_increment(state.updates), key=key)
 
-    metrics = {"loss": q_loss, "critic_loss": q_loss, "actor_loss": pi_loss}
-    metrics["value_loss"] = metrics["v_loss"] = v_loss
+    metrics = {"loss": q_loss, "value_loss": v_loss, "actor_loss": pi_loss}
     metrics["q1"], metrics["q2"] = _joined(q).mean(axis=1)
     metrics |= {"v": _joined(v).mean(), "adv": advantage.mean(), "clipped_adv": weights.mean()}
     for name, values in (("v", v["offline"]), ("q", q["offline"][0])):
@@ -258,8 +219,8 @@ def update(state: State, batch: Batch) -> tuple[State, Metrics]:
 def policy(state: State, *, explore: bool = False) -> Policy:
     """Returns the policy that takes the mean action, or with `explore` the one that samples."""
     params = state.params["actor"]
-    actor = _actor(state.config, state.spec, params["network"])
-    return actors.ActorPolicy(actor, actors.log_std(params), state.normalizer, state.spec, explore)
+    actor = _actor(state, params["network"])
+    return actors.ActorPolicy(actor, actors.log_std(params), state.spec, explore)
 
 
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
@@ -282,27 +243,26 @@ def _joined(parts: Mapping[str, jax.Array]) -> jax.Array:
 
 
 def _v(state: State, params: PyTree, observation: PyTree, dropout_key: Any = None) -> jax.Array:
-    value = _value(state.config, state.spec, params)
-    return value(normalized(state, observation), dropout_key)[..., 0]
+    return _value(state, params)(observation, key=dropout_key)[..., 0]
 
 
 def _twins(
     state: State, params: PyTree, observation: PyTree, action: Any, dropout_key: Any = None
 ) -> jax.Array:
-    pair = normalized(state, observation), encode_action(state.spec.action, action)
-    twins = [_critic(state.config, state.spec, params[name]) for name in _TWINS]
-    return imitation.side_by_side(twins, pair, dropout_key)
+    twins = [_critic(state, params[name]) for name in _TWINS]
+    action = state.spec.action._as_vector(action)
+    return imitation.side_by_side(twins, observation, action, dropout_key=dropout_key)
 
 
-def _actor(config: Config, spec: Spec, params: PyTree) -> Function:
-    default = functools.partial(OrthogonalMLP, dropout=config.actor_dropout)
-    return networks.actor(config, spec, params, default)
+def _actor(state: State, params: PyTree) -> Model:
+    default = functools.partial(OrthogonalMLP, dropout=state.config.actor_dropout)
+    return actors.model(state, params, default)
 
 
-def _critic(config: Config, spec: Spec, params: PyTree) -> Function:
-    return networks.critic(config, spec, params, OrthogonalMLP)
+def _critic(state: State, params: PyTree) -> Model:
+    return networks.critic(state, params, OrthogonalMLP)
 
 
-def _value(config: Config, spec: Spec, params: PyTree) -> Function:
-    default = functools.partial(OrthogonalMLP, layer_norm=config.value_layer_norm)
-    return networks.value(config, spec, params, default)
+def _value(state: State, params: PyTree) -> Model:
+    default = functools.partial(OrthogonalMLP, layer_norm=state.config.value_layer_norm)
+    return networks.model(state, "value", state.config.value, params, default=default)

@@ -26,42 +26,35 @@ import optax
 from flax import linen as nn
 
 from jaxrl._helpers import draws
-from jaxrl.algorithms.parts import cloning, common, networks, off_policy, optimizing, soft
-from jaxrl.algorithms.parts.actions import float_actions
-from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
-from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import with_feature_types
-from jaxrl.algorithms.parts.optimizing import descend
-from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.targets import move_targets, td_target, uncut
-from jaxrl.data.sampling import decisions
-from jaxrl.networks.function import Function
-from jaxrl.settings import Settings, setting
+from jaxrl.algorithms.parts import clones, configs, networks, off_policy, optimizers, soft, states
+from jaxrl.algorithms.parts.actions import check_continuous
+from jaxrl.algorithms.parts.batches import canonical, checked_noise, mean_loss, td_target
+from jaxrl.algorithms.parts.networks import Model
+from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.overrides import replaceable
+from jaxrl.algorithms.parts.states import initializer
+from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "from_clone",
-    "init", "policy", "prepare", "q_values", "sampler", "temperature_loss", "update", "value_loss",
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "from_clone", "init",
+    "observe", "policy", "prepare", "q_values", "sampler", "temperature_loss", "update",
+    "value_loss",
 ]  # fmt: skip
 
 
-class Config(Settings, kw_only=True):
+class Config(configs.OffPolicy, kw_only=True):
     """SAC's settings."""
 
-    learning_rate: float = common.learning_rate(3e-4)
-    decay_updates: int | None = common.decay_updates(None)
-    decay_to: float = common.decay_to(0.0)
-    max_grad_norm: float | None = common.max_grad_norm(None)
-    discount: float = common.discount(0.99)
-    time_gaps: bool = common.time_gaps(False)
-    target_rate: float = common.target_rate(0.005)
-    temperature: float = common.temperature(1.0)
-    learn_temperature: bool = common.learn_temperature(True)
-    target_entropy: float | None = common.target_entropy(None)
-    noise_correlation: float | None = common.noise_correlation(None)
-    num_critics: int = common.num_critics(2)
-    actor_period: int = common.actor_period(1)
-    critic_warmup: int | None = common.critic_warmup(
+    time_gaps: bool = configs.time_gaps(False)
+    target_rate: float = configs.target_rate(0.005)
+    temperature: float = configs.temperature(1.0)
+    learn_temperature: bool = configs.learn_temperature(True)
+    target_entropy: float | None = configs.target_entropy(None)
+    noise_correlation: float | None = configs.noise_correlation(None)
+    num_critics: int = configs.num_critics(2)
+    actor_period: int = configs.actor_period(1, static=True)
+    critic_warmup: int | None = configs.critic_warmup(
         None, doc="The updates before the actor learns. By default 0, or from a clone 2,000."
     )
     cloning_updates: int | None = setting(
@@ -73,34 +66,20 @@ class Config(Settings, kw_only=True):
     actor_sees: Literal["min", "mean"] = setting(
         "min", 'What the actor maximises: the critics\' "min", or their "mean".', static=True
     )
-    layer_norm: bool = common.layer_norm(False)
-    dropout: float = common.critic_dropout(0.0)
+    layer_norm: bool = configs.layer_norm(False)
+    dropout: float = configs.critic_dropout(0.0)
     learn_value: bool = setting(False, "Whether there is a value network.", static=True)
-    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
-    hidden: tuple[int, ...] = common.hidden((256, 256))
-    divide_bytes: bool | None = common.divide_bytes(None)
-    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
-    actor: nn.Module | None = common.network("From observations to means, then their log σ.")
-    critic: nn.Module | None = common.network("From (observations, actions in [−1, 1]) to a value.")
-    value: nn.Module | None = common.network("From observations to a value.")
-    scale_observations: bool = common.scale_observations(False)
-    batch_size: int = common.batch_size(256)
-    buffer_size: int = common.buffer_size(1_000_000)
-    replay: Literal["uniform", "prioritized", "none"] = common.replay("uniform")
-    n_step: int = common.n_step(1)
-    frame_stack: int | None = common.frame_stack(None)
-    priority_exponent: float = common.priority_exponent(0.6)
-    priority_correction: float = common.priority_correction(0.4)
-    priority_updates: int = common.priority_updates(100_000)
-    hindsight: Literal["future", "final", "episode"] | None = common.hindsight(None)
-    hindsight_share: float = common.hindsight_share(0.8)
-    goal_reward: Callable[..., Any] | None = common.goal_reward(None)
-    goal_terminated: Callable[..., Any] | None = common.goal_terminated(None)
-    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
+    actor: nn.Module | None = configs.network("From observations to means, then their log σ.")
+    critic: nn.Module | None = configs.network(
+        "From (observations, actions in [−1, 1]) to a value."
+    )
+    value: nn.Module | None = configs.network("From observations to a value.")
+    overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides(
         "critic_target", "critic_loss", "actor_loss", "temperature_loss", "value_loss"
     )
 
     def validate(self) -> None:
+        super().validate()
         soft.validate(self)
         if self.value is not None and not self.learn_value:
             raise ValueError("value is a network that is used only with learn_value=True")
@@ -110,17 +89,13 @@ class Config(Settings, kw_only=True):
             raise ValueError("actor_period must be 1 with learn_value, as V learns with the actor")
 
 
-class State(soft.State):
+class State(states.WithTargets):
     """All that the next update needs.
 
     Attributes:
         params: The `actor`, the critics `q1`, `q2`, …, and, if they are learned, the `value`
             network and `log_temperature`.
         target_params: The critics' targets, or the value network's, by the same names.
-        optimizer_state: An optimiser's state for each entry of `params`.
-        updates: Updates made. It stops at 2³¹ − 1.
-        key: The source of the next update's noise and dropout.
-        features: The types of a table's features, and None for any other observation.
         first_actor: With `cloning_updates`, the weights that the actor is held near.
     """
 
@@ -131,9 +106,9 @@ class State(soft.State):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
-    float_actions("sac", spec)
+    check_continuous("sac", spec)
     key, actor_key, value_key, *critic_keys = draws.split(key, 3 + config.num_critics)
-    state, names = soft.blank(State, key, spec, config), soft.critic_names(config)
+    state, names = State._blank(key, spec, config), soft.critic_names(config)
     params = {"actor": soft.actor(state, None).init(actor_key)}
     for name, critic_key in zip(names, critic_keys, strict=True):
         params[name] = soft.critic(state, None).init(critic_key)
@@ -141,7 +116,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         params["value"] = _value(state, None).init(value_key)
     if config.cloning_updates is not None:
         state = state.replace(first_actor=params["actor"])
-    return soft.filled(state, params, ["value"] if config.learn_value else names)
+    return soft.init(state, params, ["value"] if config.learn_value else names)
 
 
 def from_clone(key: jax.Array, cloned: Any, config: Config) -> State:
@@ -150,17 +125,21 @@ def from_clone(key: jax.Array, cloned: Any, config: Config) -> State:
     Its config has the clone's `hidden`, `layer_norm` in the default critics, and a `temperature` of
     at most 0.1.
     """
-    changes = {"scale_observations": False, "temperature": jnp.minimum(config.temperature, 0.1)}
+    changes: dict[str, Any] = {"temperature": jnp.minimum(config.temperature, 0.1)}
     changes["layer_norm"] = config.critic is None
     if config.cloning_updates is None:
         changes["cloning_updates"] = 15_000
-    state = init(key, cloned.spec, cloning.fitted_config(cloned, config, 2000, **changes))
-    actor = cloning.layers_on_raw_inputs(cloned)
+    state = init(key, cloned.spec, clones.fitted_config(cloned, config, 2000, **changes))
+    actor = clones.layers_on_raw_inputs(cloned)
     means = actor[last := str(2 * len(state.config.hidden))]
-    spreads = {"kernel": 0 * means["kernel"], "bias": 0 * means["bias"] + math.log(cloning.SPREAD)}
+    spreads = {"kernel": 0 * means["kernel"], "bias": 0 * means["bias"] + math.log(clones.MAX_STD)}
     actor[last] = jax.tree.map(lambda *halves: jnp.concatenate(halves, -1), means, spreads)
-    params, types = state.params | {"actor": actor}, cloned.normalizer.types
-    return state.replace(params=params, first_actor=jax.tree.map(jnp.copy, actor), features=types)
+    types = state.preprocessor.normalizer.replace(types=cloned.preprocessor.normalizer.types)
+    return state.replace(
+        params=state.params | {"actor": actor},
+        first_actor=jax.tree.map(jnp.copy, actor),
+        preprocessor=state.preprocessor.replace(normalizer=types),
+    )
 
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
@@ -172,8 +151,7 @@ def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
 @replaceable
 def critic_target(state: State, batch: Transition, noise: jax.Array) -> jax.Array:
     """Returns y. `noise` is standard normal, has the actions' shape, and draws a′."""
-    config = state.config
-    batch = decisions.folded(batch, config.discount, config.time_gaps)
+    config, batch = state.config, canonical(state, batch)
     observation = batch.next_observation
     if config.learn_value:
         value = _value(state, state.target_params["value"])(observation)[..., 0]
@@ -182,7 +160,7 @@ def critic_target(state: State, batch: Transition, noise: jax.Array) -> jax.Arra
         action, log_prob = soft.draw(state, actor, observation, noise)
         values = soft.all_critics(state, state.target_params, (observation, action), site=0)
         value = values.min(axis=-1) - soft.temperature(state) * log_prob
-    return td_target(batch, config.discount, value)
+    return td_target(state, batch, value)
 
 
 @replaceable
@@ -191,7 +169,7 @@ def critic_loss(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the loss of one critic's `params`, and its Q(s, a)."""
     inputs = batch.observation, soft.unit(state, batch.action)
-    q = soft.critic(state, params)(inputs, dropout_key)[..., 0]
+    q = soft.critic(state, params)(*inputs, key=dropout_key)[..., 0]
     return mean_loss(batch, optax.squared_error(q, target)), q
 
 
@@ -217,7 +195,7 @@ def value_loss(
     params: PyTree, state: State, batch: Transition, target: jax.Array, dropout_key: Any = None
 ) -> jax.Array:
     """Returns the loss of the value network's `params`."""
-    value = _value(state, params)(batch.observation, dropout_key)[..., 0]
+    value = _value(state, params)(batch.observation, key=dropout_key)[..., 0]
     return mean_loss(batch, optax.squared_error(value, target))
 
 
@@ -236,21 +214,21 @@ def update(
     `q_value`; `entropy`; `temperature`, after its step; and `priority`, each row's absolute error.
     Those of the actor and α are NaN in an update that does not step them.
     """
-    config, names, rate = state.config, soft.critic_names(state.config), optimizing.decayed(state)
-    batch = check_transitions(state.spec, batch, needs=("action", "reward"))
+    config, batch = state.config, canonical(state, batch)
+    names, rate = soft.critic_names(config), optimizers.learning_rate(state)
     key, noise_key, actor_key, value_key, *critic_keys = draws.split(state.key, 4 + len(names))
     next_noise, noise = checked_noise(noise, noise_key, (2, *batch.action.shape))
 
-    losses, qs, y = {}, {}, uncut(config, critic_target)(state, batch, next_noise)
+    losses, qs, y = {}, {}, critic_target(state, batch, next_noise)
     for name, q_key in zip(names, critic_keys, strict=True):
         state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
-    metrics = off_policy.critic_metrics(losses, qs, y)
+    metrics = off_policy.critic_metrics(batch, losses, qs, y)
 
     def step_actor(state: State) -> tuple[State, Metrics]:
-        own_rate = rate * cloning.actor_share(state)
+        own_rate = rate * clones.actor_share(state)
         state, found = descend(state, "actor", own_rate, actor_loss, batch, noise, actor_key)
         loss, (q, log_prob) = found
-        state, own = soft.with_temperature_step(state, rate, temperature_loss, log_prob)
+        state, own = soft.step_temperature(state, rate, temperature_loss, log_prob)
         if config.learn_value:
             soft_value = q - soft.temperature(state) * log_prob
             state, own["value_loss"] = descend(
@@ -258,8 +236,8 @@ def update(
             )
         return state, own | {"actor_loss": loss, "entropy": -log_prob.mean()}
 
-    state, of_actor = optimizing.delayed(state, step_actor)
-    return soft.finished(move_targets(state), key, metrics | of_actor)
+    state, of_actor = optimizers.delayed(state, step_actor)
+    return soft.finished(update_targets(state), key, metrics | of_actor)
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
@@ -270,9 +248,9 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 temperature_loss = soft.temperature_loss
 buffer = off_policy.buffer
 sampler = off_policy.sampler
-prepare = with_feature_types
+prepare = states.prepare
+observe = states.observe
 
 
-def _value(state: State, params: PyTree) -> Function:
-    spaces = state.spec.observation
-    return networks.network(state.config, "value", params, spaces, types=state.features)
+def _value(state: State, params: PyTree) -> Model:
+    return networks.model(state, "value", state.config.value, params)

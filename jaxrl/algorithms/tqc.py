@@ -11,76 +11,56 @@ the C · k highest are dropped, which takes the place of SAC's minimum. The rest
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
-import optax
 from flax import linen as nn
 
 from jaxrl._helpers import draws
-from jaxrl.algorithms.parts import common, off_policy, optimizing, quantiles, soft
-from jaxrl.algorithms.parts.actions import float_actions
-from jaxrl.algorithms.parts.batches import check_transitions, checked_noise, mean_loss
-from jaxrl.algorithms.parts.initializing import initializer
-from jaxrl.algorithms.parts.observations import with_feature_types
-from jaxrl.algorithms.parts.optimizing import descend
-from jaxrl.algorithms.parts.overriding import replaceable
-from jaxrl.algorithms.parts.targets import move_targets, td_target, uncut
-from jaxrl.data.sampling import decisions
-from jaxrl.settings import Settings, setting
+from jaxrl.algorithms.parts import configs, off_policy, optimizers, quantiles, soft, states
+from jaxrl.algorithms.parts.actions import check_continuous
+from jaxrl.algorithms.parts.batches import canonical, checked_noise, mean_loss, td_target
+from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.overrides import replaceable
+from jaxrl.algorithms.parts.states import initializer
+from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init", "policy",
-    "prepare", "q_values", "sampler", "temperature_loss", "update",
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init", "observe",
+    "policy", "prepare", "q_values", "sampler", "temperature_loss", "update",
 ]  # fmt: skip
 
 
-class Config(Settings, kw_only=True):
+class Config(configs.OffPolicy, kw_only=True):
     """TQC's settings."""
 
-    learning_rate: float = common.learning_rate(3e-4)
-    decay_updates: int | None = common.decay_updates(None)
-    decay_to: float = common.decay_to(0.0)
-    max_grad_norm: float | None = common.max_grad_norm(None)
-    discount: float = common.discount(0.99)
-    target_rate: float = common.target_rate(0.005)
-    temperature: float = common.temperature(1.0)
-    learn_temperature: bool = common.learn_temperature(True)
-    target_entropy: float | None = common.target_entropy(None)
-    noise_correlation: float | None = common.noise_correlation(None)
-    num_critics: int = common.num_critics(2, doc="C.")
-    num_quantiles: int = setting(25, "M.", low=1, static=True)
-    dropped_quantiles: int = setting(2, "k. More makes the values lower.", low=0, static=True)
-    actor_period: int = common.actor_period(1)
-    layer_norm: bool = common.layer_norm(False)
-    dropout: float = common.critic_dropout(0.0)
-    optimizer: Callable[..., optax.GradientTransformation] = common.optimizer(optax.adam)
-    hidden: tuple[int, ...] = common.hidden((256, 256))
-    divide_bytes: bool | None = common.divide_bytes(None)
-    compute_dtype: Literal["float32", "bfloat16"] = common.compute_dtype("float32")
-    actor: nn.Module | None = common.network("From observations to means, then their log σ.")
-    critic: nn.Module | None = common.network(
+    target_rate: float = configs.target_rate(0.005)
+    temperature: float = configs.temperature(1.0)
+    learn_temperature: bool = configs.learn_temperature(True)
+    target_entropy: float | None = configs.target_entropy(None)
+    noise_correlation: float | None = configs.noise_correlation(None)
+    num_critics: int = configs.num_critics(2, doc="The number of critics, C.")
+    num_quantiles: int = setting(25, "The number of quantiles of each, M.", low=1, static=True)
+    dropped_quantiles: int = setting(
+        2,
+        "The quantiles dropped for each critic, k. More makes the values lower.",
+        low=0,
+        static=True,
+    )
+    actor_period: int = configs.actor_period(1, static=True)
+    layer_norm: bool = configs.layer_norm(False)
+    dropout: float = configs.critic_dropout(0.0)
+    actor: nn.Module | None = configs.network("From observations to means, then their log σ.")
+    critic: nn.Module | None = configs.network(
         "From (observations, actions in [−1, 1]) to M values."
     )
-    scale_observations: bool = common.scale_observations(False)
-    batch_size: int = common.batch_size(256)
-    buffer_size: int = common.buffer_size(1_000_000)
-    replay: Literal["uniform", "prioritized", "none"] = common.replay("uniform")
-    n_step: int = common.n_step(1)
-    frame_stack: int | None = common.frame_stack(None)
-    priority_exponent: float = common.priority_exponent(0.6)
-    priority_correction: float = common.priority_correction(0.4)
-    priority_updates: int = common.priority_updates(100_000)
-    hindsight: Literal["future", "final", "episode"] | None = common.hindsight(None)
-    hindsight_share: float = common.hindsight_share(0.8)
-    goal_reward: Callable[..., Any] | None = common.goal_reward(None)
-    goal_terminated: Callable[..., Any] | None = common.goal_terminated(None)
-    overrides: Mapping[str, Callable[..., Any]] | None = common.overrides(
+    overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides(
         "critic_target", "critic_loss", "actor_loss", "temperature_loss"
     )
 
     def validate(self) -> None:
+        super().validate()
         soft.validate(self)
         if self.dropped_quantiles >= self.num_quantiles:
             raise ValueError(
@@ -89,8 +69,8 @@ class Config(Settings, kw_only=True):
             )
 
 
-class State(soft.State):
-    __doc__ = soft.State.__doc__
+class State(states.WithTargets):
+    """All that the next update needs."""
 
     config: Config
 
@@ -98,13 +78,13 @@ class State(soft.State):
 @initializer
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Returns the state before any update. The targets start as copies."""
-    float_actions("tqc", spec)
+    check_continuous("tqc", spec)
     key, actor_key, *critic_keys = draws.split(key, 2 + config.num_critics)
-    state, names = soft.blank(State, key, spec, config), soft.critic_names(config)
+    state, names = State._blank(key, spec, config), soft.critic_names(config)
     params = {"actor": soft.actor(state, None).init(actor_key)}
     for name, critic_key in zip(names, critic_keys, strict=True):
         params[name] = soft.critic(state, None, config.num_quantiles).init(critic_key)
-    return soft.filled(state, params, names)
+    return soft.init(state, params, names)
 
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
@@ -116,13 +96,13 @@ def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
 @replaceable
 def critic_target(state: State, batch: Transition, noise: jax.Array) -> jax.Array:
     """Returns each row's yⱼ, lowest first. `noise` is standard normal, and draws a′."""
-    config, batch = state.config, decisions.folded(batch, state.config.discount)
+    config, batch = state.config, canonical(state, batch)
     actor = soft.actor(state, state.params["actor"])
     action, log_prob = soft.draw(state, actor, batch.next_observation, noise)
     inputs, size = (batch.next_observation, action), config.num_quantiles
     pooled = soft.all_critics(state, state.target_params, inputs, size, site=0)
     kept = -jax.lax.top_k(-pooled, config.num_critics * (size - config.dropped_quantiles))[0]
-    return td_target(batch, config.discount, kept - soft.temperature(state) * log_prob[..., None])
+    return td_target(state, batch, kept - soft.temperature(state) * log_prob[..., None])
 
 
 @replaceable
@@ -131,7 +111,7 @@ def critic_loss(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the loss of one critic's `params`, and the mean of its quantiles at (s, a)."""
     inputs = batch.observation, soft.unit(state, batch.action)
-    predicted = soft.critic(state, params, state.config.num_quantiles)(inputs, dropout_key)
+    predicted = soft.critic(state, params, state.config.num_quantiles)(*inputs, key=dropout_key)
     losses = quantiles.losses(predicted, target, 1.0).mean(axis=-1)
     return mean_loss(batch, losses), predicted.mean(axis=-1)
 
@@ -161,19 +141,23 @@ def update(
 
     Metrics: those of `sac.update`.
     """
-    config, names, rate = state.config, soft.critic_names(state.config), optimizing.decayed(state)
-    batch = check_transitions(state.spec, batch, needs=("action", "reward"))
+    names, rate = soft.critic_names(state.config), optimizers.learning_rate(state)
+    batch = canonical(state, batch)
     key, noise_key, actor_key, *critic_keys = draws.split(state.key, 3 + len(names))
     next_noise, noise = checked_noise(noise, noise_key, (2, *batch.action.shape))
 
-    losses, qs, y = {}, {}, uncut(config, critic_target)(state, batch, next_noise)
+    losses, qs, y = {}, {}, critic_target(state, batch, next_noise)
     for name, q_key in zip(names, critic_keys, strict=True):
         state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
-    metrics = off_policy.critic_metrics(losses, qs, y.mean(axis=-1))
+    metrics = off_policy.critic_metrics(batch, losses, qs, y.mean(axis=-1))
 
-    its_losses = actor_loss, temperature_loss
-    state, of_actor = soft.step_actor(state, rate, its_losses, batch, noise, actor_key)
-    return soft.finished(move_targets(state), key, metrics | of_actor)
+    def step_actor(state: State) -> tuple[State, Metrics]:
+        state, (loss, log_prob) = descend(state, "actor", rate, actor_loss, batch, noise, actor_key)
+        state, own = soft.step_temperature(state, rate, temperature_loss, log_prob)
+        return state, own | {"actor_loss": loss, "entropy": -log_prob.mean()}
+
+    state, of_actor = optimizers.delayed(state, step_actor)
+    return soft.finished(update_targets(state), key, metrics | of_actor)
 
 
 def policy(state: State, *, explore: bool = False) -> Policy:
@@ -184,4 +168,5 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 temperature_loss = soft.temperature_loss
 buffer = off_policy.buffer
 sampler = off_policy.sampler
-prepare = with_feature_types
+prepare = states.prepare
+observe = states.observe

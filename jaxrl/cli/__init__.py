@@ -9,15 +9,15 @@ import jaxrl
 
 # Each command's module, which is imported only if it is run, and its purpose.
 _COMMANDS = {
-    "train": ("training", "train an algorithm in an env or on data"),
-    "evaluate": ("playing", "play the policies of a saved run"),
-    "compare": ("comparing", "put the scores of saved runs side by side"),
-    "plot": ("comparing", "draw the learning curves of saved runs"),
-    "collect": ("playing", "save a policy's episodes as a dataset"),
-    "record": ("playing", "write a GIF or a video of a policy"),
-    "export": ("playing", "write a policy as ONNX, to run without jaxrl"),
-    "inspect": ("reading", "print what a data file holds"),
-    "ope": ("estimating", "estimate what a policy would earn, from logged data"),
+    "train": ("train_command", "train an algorithm in an env or on data"),
+    "evaluate": ("policy_commands", "play the policies of a saved run"),
+    "compare": ("compare_commands", "put the scores of saved runs side by side"),
+    "plot": ("compare_commands", "draw the learning curves of saved runs"),
+    "collect": ("policy_commands", "save a policy's episodes as a dataset"),
+    "record": ("policy_commands", "write a GIF or a video of a policy"),
+    "export": ("policy_commands", "write a policy as ONNX, to run without jaxrl"),
+    "inspect": ("data_flags", "print what a data file holds"),
+    "ope": ("ope_command", "estimate what a policy would earn, from logged data"),
 }
 
 

@@ -7,9 +7,9 @@ from jaxrl.data.buffers.prioritized import PrioritizedBuffer
 from jaxrl.data.buffers.recent import RecentBuffer
 from jaxrl.data.buffers.uniform import ReplayBuffer
 from jaxrl.data.episodes import Episodes
-from jaxrl.data.files.loading import DataWarning, load
+from jaxrl.data.files.loader import DataWarning, load
 from jaxrl.data.files.on_disk import OnDisk
-from jaxrl.data.mixing import mix
+from jaxrl.data.mixtures import mix
 from jaxrl.data.sampling.decisions import Decision, DecisionSampler
 from jaxrl.data.sampling.pairs import PairedSampler, paired_batch
 from jaxrl.data.sampling.samplers import (

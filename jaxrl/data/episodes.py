@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jaxrl._helpers.checks import check_choice, check_number, check_size
-from jaxrl.data import assembly, columns, labels, recoding, summaries
+from jaxrl.data import assembly, columns, labels, recoder, summaries
 from jaxrl.data.files.places import Place
 from jaxrl.data.files.writers import minari, native
 from jaxrl.data.record import Record
 from jaxrl.data.steps import UNKNOWN, Steps
 from jaxrl.data.trajectory import Trajectory
-from jaxrl.envs.host.opening import origin_of, spec_of
-from jaxrl.envs.host.reading import observed_mask
+from jaxrl.envs.host.env_sources import origin_of, spec_of
+from jaxrl.envs.host.reader import observed_mask
 from jaxrl.spaces import check_spec
 from jaxrl.types import Box, Discrete, Features, PyTree, Spec, Transition
 
@@ -52,7 +52,7 @@ class Episodes:
     _inferred: bool
     _kept: bool = False
     _notes: tuple[str, ...] = ()
-    _doubts: tuple[str, ...] = ()
+    _warnings: tuple[str, ...] = ()
     _origin: str | None = None
 
     def __post_init__(self) -> None:
@@ -275,7 +275,7 @@ class Episodes:
         shifts = self.starts[chosen] - (np.cumsum(lengths) - lengths)
         steps = self._steps.select(np.repeat(shifts, lengths) + np.arange(lengths.sum()))
         return self._replace(
-            lengths=lengths, undecided=self.undecided[chosen], _steps=steps, _notes=(), _doubts=()
+            lengths=lengths, undecided=self.undecided[chosen], _steps=steps, _notes=(), _warnings=()
         )
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Episodes", "Episodes"]:
@@ -341,7 +341,7 @@ class Episodes:
                 unless they were kept for these bounds before.
         """
         check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
-        spec = recoding.adopted(self.spec, spec_of(env)._for_data())
+        spec = recoder.adopted(self.spec, spec_of(env)._for_data())
         kept = out_of_bounds == "keep" or (self._kept and spec.action == self.spec.action)
         origin = origin_of(env) or (self._origin if spec == self.spec else None)
         data = self._moved(spec)._replace(_inferred=False, _kept=kept, _origin=origin)
@@ -393,9 +393,9 @@ class Episodes:
         return dataclasses.replace(self, **changes)
 
     def _moved(self, spec: Spec) -> "Episodes":
-        steps, doubts = recoding.recoded(self._steps, self.spec, spec)
+        steps, warnings = recoder.recoded(self._steps, self.spec, spec)
         steps = assembly.conform(steps, spec)
-        return self._replace(spec=spec, _steps=steps, _doubts=(*self._doubts, *doubts))
+        return self._replace(spec=spec, _steps=steps, _warnings=(*self._warnings, *warnings))
 
     def _with_masks(self) -> "Episodes":
         """For an env with masks, data that has none takes its observations', or allows all."""
@@ -477,7 +477,7 @@ def check_endings(endings: Any) -> None:
 def _under_all_names(parts: list[Episodes]) -> tuple[list[Episodes], Spec | None]:
     """The parts in one spec, if their features or actions have names, which cannot be inferred."""
     if any(isinstance(part.spec.observation, Features) for part in parts):
-        spec = functools.reduce(recoding.widened, [part.spec for part in parts])
+        spec = functools.reduce(recoder.widened, [part.spec for part in parts])
         return [part._moved(spec) for part in parts], spec
     found: list[str] = []
     for part in parts:
@@ -487,7 +487,7 @@ def _under_all_names(parts: list[Episodes]) -> tuple[list[Episodes], Spec | None
         found += space.names or map(str, np.unique(part.action))
     if not parts:
         return parts, None
-    spec = functools.reduce(recoding.widened, [part.spec for part in parts])
+    spec = functools.reduce(recoder.widened, [part.spec for part in parts])
     spec = dataclasses.replace(spec, action=labels.united(found))
     if not any(getattr(x.action, "names", None) for x in [spec, *(part.spec for part in parts)]):
         return parts, None

@@ -16,7 +16,7 @@ class Record(NamedTuple):
         inferred: Whether the spec was read off the data, and is not an env's.
         kept: Whether the user chose to keep the actions beyond the spec's bounds.
         notes: What reading found, for the summary.
-        doubts: What the user should decide, or look into.
+        warnings: What the user should decide, or look into.
         origin: The env's id, or its gymnasium `EnvSpec` as JSON, if that is known.
     """
 
@@ -27,5 +27,5 @@ class Record(NamedTuple):
     inferred: bool
     kept: bool
     notes: tuple[str, ...]
-    doubts: tuple[str, ...]
+    warnings: tuple[str, ...]
     origin: str | None

@@ -30,7 +30,7 @@ def as_html(data: Record, returns: Any) -> str:
 
 def notes(data: Record) -> list[str]:
     """What reading found, and what the data cannot tell."""
-    return [*data.notes, *doubts(data), *_gaps(data)]
+    return [*data.notes, *warnings(data), *_gaps(data)]
 
 
 def _heading(data: Record) -> str:
@@ -61,9 +61,9 @@ def _facts(data: Record, returns: Any) -> dict[str, str]:
     return {name: str(fact) for name, fact in facts.items() if fact}
 
 
-def doubts(data: Record) -> list[str]:
+def warnings(data: Record) -> list[str]:
     """What the user should decide, or look into."""
-    found, action = list(data.doubts), data.steps.rows.action
+    found, action = list(data.warnings), data.steps.rows.action
     if not (data.kept or data.inferred) and (
         fact := assembly.beyond_bounds(action, data.spec.action)
     ):

@@ -9,7 +9,7 @@ from jaxrl.envs.classic.offloading import CongestedOffloading, Offloading
 from jaxrl.envs.classic.pendulum import Pendulum
 from jaxrl.envs.env_checker import check_env
 from jaxrl.envs.gymnax_adapter import from_gymnax
-from jaxrl.envs.host.opening import spec_of
+from jaxrl.envs.host.env_sources import spec_of
 from jaxrl.envs.jaxmarl_adapter import from_jaxmarl
 from jaxrl.envs.registry import make
 from jaxrl.envs.reset_pool import pool_resets

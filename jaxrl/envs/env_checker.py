@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size, is_key
-from jaxrl.envs import calling
+from jaxrl.envs import env_calls
 from jaxrl.envs.registry import resolve
 from jaxrl.settings import as_arrays
 from jaxrl.types import Box, Env, PyTree, Spec, TimeStep
@@ -53,11 +53,11 @@ def _batched(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_batched
 def _reset(env: Env, key: jax.Array) -> tuple[PyTree, TimeStep]:
-    state, shown = calling.reset(env, key)
+    state, shown = env_calls.reset(env, key)
     return state, shown.replace(extras=None)
 
 
-_step = _batched(calling.step)
+_step = _batched(env_calls.step)
 
 
 @jax.jit

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxrl._helpers.checks import nearest
-from jaxrl.envs import calling
+from jaxrl.envs import env_calls
 from jaxrl.types import Env
 
 # The entry that is reported unasked, as Gymnasium-Robotics and Stable-Baselines3 name it.
@@ -27,7 +27,9 @@ def extras_of(env: Env, keys: Sequence[str]) -> Mapping[str, Any]:
     def step(env: Env) -> Any:
         key, spec = jax.random.key(0), env.spec
         action = jax.numpy.zeros((*spec.agent_shape, *spec.action.shape), spec.action.dtype)
-        return calling.step(env, key, calling.reset(env, jax.random.key(1))[0], action)[1].extras
+        return env_calls.step(env, key, env_calls.reset(env, jax.random.key(1))[0], action)[
+            1
+        ].extras
 
     extras = jax.eval_shape(step, env)
     extras = extras if isinstance(extras, Mapping) else {}

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._helpers.extras import need
+from jaxrl.envs.agent_padding import AgentPadding
 from jaxrl.envs.gymnax_adapter import space_of
 from jaxrl.envs.registry import is_jaxmarl
-from jaxrl.envs.roster import Roster
 from jaxrl.settings import Settings, static
 from jaxrl.types import Box, PyTree, Spec, TimeStep
 
@@ -24,7 +24,7 @@ class JaxMarl(Settings):
     """
 
     env: Any = static()
-    roster: Roster = static()
+    padding: AgentPadding = static()
     spec: Spec = static()
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
@@ -33,13 +33,13 @@ class JaxMarl(Settings):
         return (state, jnp.int32(0), everyone), self._show(observations, state)
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
-        (before, steps, was_active), roster = state, self.roster
-        actions = {agent: roster.action(i, action[i]) for i, agent in enumerate(roster.agents)}
+        (before, steps, was_active), padding = state, self.padding
+        actions = {agent: padding.action(i, action[i]) for i, agent in enumerate(padding.agents)}
         observations, after, rewards, dones, _ = self.env.step_env(key, before, actions)
         after = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), after, before)
 
         def each(values: Any) -> jax.Array:
-            return jnp.stack([jnp.reshape(values[agent], ()) for agent in roster.agents])
+            return jnp.stack([jnp.reshape(values[agent], ()) for agent in padding.agents])
 
         ended, active = jnp.bool_(dones["__all__"]).reshape(()), ~each(dones).astype(bool)
         truncated = ended & (steps + 1 >= getattr(self.env, "max_steps", np.inf))
@@ -52,11 +52,11 @@ class JaxMarl(Settings):
         )
 
     def _show(self, observations: Any, state: PyTree) -> TimeStep:
-        roster, agents, mask = self.roster, list(enumerate(self.roster.agents)), None
-        seen = [roster.observation(i, observations[agent]) for i, agent in agents]
+        padding, agents, mask = self.padding, list(enumerate(self.padding.agents)), None
+        seen = [padding.observation(i, observations[agent]) for i, agent in agents]
         if self.spec.masked:
             legal = jax.tree.map(lambda x: x.astype(bool), _legal_actions(self.env, state))
-            mask = jnp.stack([roster.mask(i, legal.get(agent)) for i, agent in agents])
+            mask = jnp.stack([padding.mask(i, legal.get(agent)) for i, agent in agents])
         observation = jax.tree.map(lambda *own: jnp.stack(own), *seen)
         return TimeStep(observation, mask=mask, global_state=observations.get(_STATE))
 
@@ -80,16 +80,16 @@ def from_jaxmarl(env: Any, **settings: Any) -> JaxMarl:
         action = space_of(f"action_space({agent!r})", env.action_space(agent))
         return Spec(jax.tree.map(_holding, given[agent]), action)
 
-    roster = Roster(tuple(env.agents), tuple(map(spec_of, env.agents)))
-    has_masks = roster.spec.action._mask_size > 0 and bool(
+    padding = AgentPadding(tuple(env.agents), tuple(map(spec_of, env.agents)))
+    has_masks = padding.spec.action._mask_size > 0 and bool(
         jax.eval_shape(lambda state: _legal_actions(env, state), state)
     )
     spec = dataclasses.replace(
-        roster.spec,
-        masked=roster.spec.masked or has_masks,
+        padding.spec,
+        masked=padding.spec.masked or has_masks,
         global_state=jax.tree.map(_holding, given.get(_STATE)),
     )
-    return JaxMarl(env, roster, spec)
+    return JaxMarl(env, padding, spec)
 
 
 def _holding(array: Any) -> Box:

@@ -7,7 +7,7 @@ import jax
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size
 from jaxrl._helpers.trees import take
-from jaxrl.envs import calling
+from jaxrl.envs import env_calls
 from jaxrl.settings import Settings, static
 from jaxrl.types import Env, PyTree, Spec, TimeStep
 
@@ -36,11 +36,11 @@ class ResetPool(Settings):
         return start
 
     def step(self, key: jax.Array, state: PyTree, action: Any) -> tuple[PyTree, TimeStep]:
-        return calling.step(self.env, key, state, action)
+        return env_calls.step(self.env, key, state, action)
 
     def render(self, state: PyTree) -> Any:
         """Draws the inner env, if it can be drawn."""
-        return calling.render(self.env, state)
+        return env_calls.render(self.env, state)
 
     def __repr__(self) -> str:
         return f"pool_resets({self.env!r}, {self.size}, seed={self.seed})"
@@ -65,4 +65,4 @@ def pool_resets(env: Env, size: int = 1024, *, seed: int = 0) -> Env:
     return ResetPool(env, _resets(env, jax.random.split(jax.random.key(seed), size)), size, seed)
 
 
-_resets = jax.jit(jax.vmap(calling.reset, (None, 0)))
+_resets = jax.jit(jax.vmap(env_calls.reset, (None, 0)))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._helpers.checks import check_number
-from jaxrl.envs import calling
+from jaxrl.envs import env_calls
 from jaxrl.settings import Settings
 from jaxrl.types import Env, PyTree, Spec, TimeStep
 
@@ -33,15 +33,15 @@ class TimeLimit(Settings):
         return getattr(self.env, "render_fps", 30)
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
-        inner, timestep = calling.reset(self.env, key)
+        inner, timestep = env_calls.reset(self.env, key)
         return (inner, jnp.int32(0)), timestep
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
         inner, taken = state
-        inner, timestep = calling.step(self.env, key, inner, action)
+        inner, timestep = env_calls.step(self.env, key, inner, action)
         truncated = jnp.logical_or(timestep.truncated, taken + 1 >= self.max_episode_steps)
         return (inner, taken + 1), timestep.replace(truncated=truncated)
 
     def render(self, state: PyTree) -> Any:
         """Draws the inner env, if it can be drawn."""
-        return calling.render(self.env, state[0])
+        return env_calls.render(self.env, state[0])

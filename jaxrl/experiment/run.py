@@ -15,7 +15,7 @@ import numpy as np
 from jaxrl._helpers import pages
 from jaxrl._helpers.extras import need
 from jaxrl._helpers.trees import take
-from jaxrl.data.sketches import Sketch
+from jaxrl.data.fingerprints import Fingerprint
 from jaxrl.experiment.history import plots, summaries, sweeps
 from jaxrl.experiment.history.best import Best
 from jaxrl.experiment.history.history import History, Row
@@ -36,7 +36,7 @@ class Result:
     Attributes:
         best: What `keep_best` has kept, if it is in use.
         kept: What `keep_at` has kept.
-        learned_from: A sketch of the data that it learned from, if any.
+        learned_from: A fingerprint of the data that it learned from, if any.
         problem: Why `load` could not rebuild the state. Any `state` is then fit only to act.
         is_saved: Whether `out` holds all of it.
         writer: The run's loggers.
@@ -53,7 +53,7 @@ class Result:
     state: Any = None
     best: Best | None = None
     kept: Kept = dataclasses.field(default_factory=dict)
-    learned_from: Sketch | None = None
+    learned_from: Fingerprint | None = None
     problem: Exception | None = None
     is_saved: bool = False
     writer: Writer = dataclasses.field(default_factory=Writer)

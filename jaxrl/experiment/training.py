@@ -7,8 +7,8 @@ from typing import Any
 from jaxrl._helpers.checks import suggesting
 from jaxrl.data import Episodes
 from jaxrl.experiment.engine.arguments import Arguments
-from jaxrl.experiment.engine.launching import launch
-from jaxrl.experiment.engine.scoring import Evaluator
+from jaxrl.experiment.engine.launcher import launch
+from jaxrl.experiment.engine.scorer import Evaluator
 from jaxrl.experiment.run import Run
 from jaxrl.loggers import Logger
 from jaxrl.loops.offline import Data
@@ -21,6 +21,7 @@ def train(
     env: Any = None,
     data: Data | None = None,
     config: Any = None,
+    tuned: bool = True,
     steps: int | None = None,
     episodes: int | None = None,
     epochs: int | None = None,
@@ -63,8 +64,10 @@ def train(
         env: A functional env; a gymnasium env, vector env or factory; or an id. With `data` it is
             optional: it gives the data its spaces, and is used for evaluation alone.
         data: Episodes to learn from, a dict of them, or `jaxrl.data.OnDisk`.
-        config: The algorithm's settings. Without it, the tuned settings for this env supply the
-            config, `steps` and the loop's settings; failing that, `algorithm.Config()` is used.
+        config: The algorithm's `Config`, or a dict of its settings. Those that you leave out
+            follow the env, and any tuned settings for it.
+        tuned: Whether to use the tuned settings for this env, if there are any. They cover the
+            config, `steps` and the loop's settings, and their schedules follow the budget.
         steps: The total per seed of env steps, summed over envs; or with `data`, of updates. With
             the same `out`, the same call resumes and a larger total continues.
         episodes: A total of episodes per seed, in place of `steps`. Each episode then gets a row

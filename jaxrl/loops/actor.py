@@ -11,7 +11,7 @@ from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.checks import key_or_default
 from jaxrl._helpers.trees import take
 from jaxrl.envs.host import arrays
-from jaxrl.envs.host.reading import observed_mask
+from jaxrl.envs.host.reader import observed_mask
 from jaxrl.envs.host.teams import TeamReader, is_team
 from jaxrl.loops.policies import as_policy, check_agents
 from jaxrl.types import Policy, PyTree, Spec, TimeStep

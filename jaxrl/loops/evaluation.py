@@ -12,11 +12,11 @@ from flax import struct
 from jaxrl._helpers.checks import check_size, key_or_default
 from jaxrl._helpers.limits import check_count
 from jaxrl.envs import infos
-from jaxrl.envs.host import conventions, opening
+from jaxrl.envs.host import conventions, env_sources
 from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.registry import resolve
 from jaxrl.loops import rollouts
-from jaxrl.loops.host import acting
+from jaxrl.loops.host import batched_actor
 from jaxrl.loops.policies import for_env
 from jaxrl.types import Env, Policy, PyTree
 
@@ -81,12 +81,12 @@ def evaluate(
     if num_envs is not None:
         check_count("num_envs", num_envs)
     key, info_keys = key_or_default(key), infos.checked_keys(info_keys)
-    if opening.is_hosted(env):
-        with opening.open_envs(opening.for_policy(env, policy), num_envs) as envs:
-            for doubt in conventions.doubts(envs.members[0], is_trained_in=False):
-                envs.alert(doubt, doubt)
+    if env_sources.is_hosted(env):
+        with env_sources.open_envs(env_sources.for_policy(env, policy), num_envs) as envs:
+            for warning in conventions.warnings(envs.members[0], is_trained_in=False):
+                envs.alert(warning, warning)
             envs.info = InfoReader(info_keys, are_scalars=True)
-            played = Evaluation(*acting.play(envs, policy, key, episodes, max_steps))
+            played = Evaluation(*batched_actor.play(envs, policy, key, episodes, max_steps))
         given = {n: x for n, x in played.info.items() if n in info_keys or not np.isnan(x).all()}
         return played.replace(info=given)
     env = resolve(env)

@@ -1,7 +1,11 @@
-"""What the training loops share: checks, and for online ones storing and counting."""
+"""What the training loops share: checks, and for online ones storing and counting.
+
+The code calls a vector step, in which every env steps once, a turn.
+"""
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
@@ -13,9 +17,8 @@ from flax import struct
 from jaxrl._helpers import control
 from jaxrl._helpers.checks import INT32_MAX, check_number, check_size
 from jaxrl._helpers.limits import check_count
-from jaxrl.algorithms.parts.schedules import count
+from jaxrl._helpers.schedules import count
 from jaxrl.data import HindsightBuffer
-from jaxrl.loops import edits
 from jaxrl.loops.policies import RandomPolicy, WarmingUp
 from jaxrl.loops.tally import Tally
 from jaxrl.settings import Settings, as_arrays, static
@@ -23,6 +26,7 @@ from jaxrl.types import Buffer, Metrics, Policy, PyTree, Transition
 
 _EPISODE_METRICS = ("episode_return", "episode_length")
 _OF_AGENT = "episode_return_of_"
+_REPLACEABLE = ("loss", "target", "targets", "advantages")
 _OTHER_NAMES = ("episodes", "updates", "return", "length", "train_loss")
 
 
@@ -111,7 +115,7 @@ def turns(loop: Learner, steps: Any) -> Any:
 
 
 def check_functions(algorithm: Any, how: Literal["online", "offline"]) -> None:
-    """Refuses an algorithm that cannot learn in this way, and notices edits to it."""
+    """Refuses an algorithm that cannot learn in this way."""
     own, other, like = (
         ("buffer", "sampler", "dqn") if how == "online" else ("sampler", "buffer", "bc")
     )
@@ -127,8 +131,21 @@ def check_functions(algorithm: Any, how: Literal["online", "offline"]) -> None:
             f"algorithm has no function {name!r}; to train {how} it must be a module or object "
             f"like jaxrl.algorithms.{like}, got {algorithm!r}"
         )
-    edits.check_in_use(algorithm)
-    edits.notice_in_algorithm(algorithm)
+    _check_in_use(algorithm)
+
+
+def _check_in_use(algorithm: Any) -> None:
+    """Refuses a copy of a built-in algorithm with a function that its `update` would pass over."""
+    update = inspect.unwrap(getattr(algorithm.update, "func", algorithm.update))
+    if not getattr(update, "__module__", "").startswith("jaxrl."):
+        return
+    for name in (name for name in dir(algorithm) if name.endswith(_REPLACEABLE)):
+        own = inspect.unwrap(getattr(algorithm, name), stop=inspect.isfunction)
+        if callable(own) and own is not update.__globals__.get(name):
+            raise TypeError(
+                f"algorithm.{name} would have no effect, as {update.__module__}.update does not "
+                f"call it; pass it in the config, as overrides={{{name!r}: ...}}"
+            )
 
 
 def checked_steps(steps: Any, clock: jax.Array, per_turn: int) -> jax.Array:
@@ -156,7 +173,9 @@ def checked_length(steps: Any, clock: jax.Array, per_turn: int) -> int:
 def check_turns(total: int) -> None:
     """Refuses a run that would overflow a carry's clock."""
     if total > INT32_MAX:
-        raise ValueError(f"steps would take the loop to turn {total}; the limit is {INT32_MAX}")
+        raise ValueError(
+            f"steps would take the loop to vector step {total}; the limit is {INT32_MAX}"
+        )
 
 
 def check_state(state: Any) -> None:

@@ -13,7 +13,7 @@ from jaxrl._helpers import control, sharding
 from jaxrl._helpers.checks import check_choice, check_key
 from jaxrl.data import Episodes, OnDisk
 from jaxrl.data.episodes import check_episodes
-from jaxrl.loops import edits, learner, streaming
+from jaxrl.loops import learner, staleness, streaming
 from jaxrl.loops.shards import Shards
 from jaxrl.loops.tally import Tally
 from jaxrl.settings import as_arrays
@@ -74,7 +74,6 @@ class Offline:
         learner.check_functions(algorithm, "offline")
         check_data(data)
         check_choice("stream", stream, (None, True, False))
-        edits.notice_in_config(config)
         self._shards = None
         if isinstance(data, OnDisk):
             if stream is False:
@@ -85,7 +84,7 @@ class Offline:
         sampler = algorithm.sampler(config, data)
         self.stream = not streaming.fits_device(sampler) if stream is None else bool(stream)
         self._feed = Feed(algorithm.update, sampler if self.stream else jax.device_put(sampler))
-        self._prepare = _Preparation(getattr(algorithm, "prepare", None), data)
+        self._prepare = _Preparation(algorithm, data)
         self._structure: Any = jax.tree.structure(config)
 
     def init(self, key: jax.Array, state: Any, *, prepare: bool = True) -> Carry:
@@ -101,6 +100,7 @@ class Offline:
         learner.check_state(state)
         if self._structure != jax.tree.structure(state.config):
             raise ValueError("state was made with other sizes or switches than the loop's config")
+        notice_edits(self, state.config, staleness.given(state))
         return start(outline(self), key, prepared(self, state) if prepare else state)
 
     def run(self, carry: Carry, steps: int | jax.Array) -> tuple[Carry, Metrics]:
@@ -142,10 +142,17 @@ class Offline:
 
 
 class _Preparation:
-    """An algorithm's `prepare`, with its data. It compares by identity, as JAX needs it to."""
+    """An algorithm, with the data for its `prepare`. It compares by identity, as JAX needs."""
 
-    def __init__(self, function: Callable[..., Any] | None, data: Data) -> None:
-        self.function, self.data = function, data
+    def __init__(self, algorithm: Any, data: Data) -> None:
+        self.algorithm, self.data = algorithm, data
+
+
+def notice_edits(loop: Offline, config: Any, start: jax.tree_util.Partial) -> None:
+    """Drops the compiled programs if what this loop would trace has changed since it last ran."""
+    data, batch = loop._prepare.data, outline(loop)[1].batch
+    spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
+    staleness.notice_offline(loop._prepare.algorithm, config, start, spec, batch)
 
 
 def check_data(data: Any) -> None:
@@ -172,7 +179,7 @@ def _check_carry(carry: Any) -> None:
 
 def prepared(loop: Offline, state: Any) -> Any:
     """The state after the algorithm's `prepare`, which runs on the host's arrays."""
-    function, state = loop._prepare.function, as_arrays(state)
+    function, state = getattr(loop._prepare.algorithm, "prepare", None), as_arrays(state)
     if function is None:
         return state
     after = as_arrays(function(state, loop._prepare.data))

@@ -8,7 +8,7 @@ import jax
 from jaxrl._helpers import draws
 from jaxrl.envs import infos
 from jaxrl.envs.registry import resolve
-from jaxrl.loops import edits, learner, rollouts, rounds
+from jaxrl.loops import learner, rollouts, rounds, staleness
 from jaxrl.loops.learner import Carry, Learner, turns
 from jaxrl.types import Metrics, Transition
 
@@ -16,18 +16,18 @@ from jaxrl.types import Metrics, Transition
 class Online(Learner):
     """Trains an algorithm in vmapped envs. Its methods are pure: jit or vmap them freely.
 
-    Each turn steps every env with the exploring policy, stores the transitions, makes the updates
-    that are due (none while the buffer is not ready), and then calls the algorithm's `observe`.
-    Every draw depends only on the key given to `init` and on the turn's number, so a run gives
-    the same bits however it is split into calls. A carry has the algorithm's `state`, the
-    `buffer`'s state, and a `clock` of the steps that each env has taken.
+    In each vector step, it steps every env with the exploring policy, stores the transitions, makes
+    the updates that are due (none while the buffer is not ready), and then calls the algorithm's
+    `observe`. Every draw depends only on the key given to `init` and on the step's number, so a run
+    gives the same bits however it is split into calls. A carry has the algorithm's `state`, the
+    `buffer`'s state, and a `clock` of the vector steps taken.
 
     Attributes:
         algorithm: A module or object that follows `jaxrl.types.OnlineAlgorithm`.
         env: A functional env, or the id of a built-in one.
         num_envs: How many copies of the env step together.
         warmup: Env steps, summed over envs, of uniformly random actions before the first update.
-        update_every: The turns from one round of updates to the next.
+        update_every: The vector steps from one round of updates to the next.
         num_updates: The updates in a round.
         info_keys: Keys of the env's extras. The metrics get each one's mean over the last steps of
             the episodes that ended.
@@ -44,13 +44,16 @@ class Online(Learner):
         learner.check_state(state)
         if getattr(state, "spec", self.env.spec) != self.env.spec:
             raise ValueError(f"state was made for {state.spec}, but env has {self.env.spec}")
-        edits.notice_in_config(state.config)
+        staleness.notice_online(self, state.config, staleness.given(state))
+        return self._begin(key, state)
+
+    def _begin(self, key: jax.Array, state: Any) -> Carry:
         return _init(self, key, state)
 
     def run(self, carry: Carry, steps: int | jax.Array) -> tuple[Carry, Metrics]:
-        """Takes `steps` further env steps, summed over envs and rounded up to a whole turn.
+        """Takes `steps` further env steps, summed over envs and rounded up to a vector step.
 
-        A new `steps` does not recompile. A carry lasts for 2³¹ − 1 turns, and a call that would
+        A new `steps` does not recompile. A carry lasts for 2³¹ − 1 vector steps. A call that would
         pass that is refused, except under the caller's `jit` or `vmap`, where it cannot be seen.
 
         Returns:
@@ -64,14 +67,14 @@ class Online(Learner):
     def scan(self, carry: Carry, steps: int) -> tuple[Carry, Metrics]:
         """Takes the steps that `run` would, in a way that `jax.grad` can pass through.
 
-        `steps` is a Python int, and a new one recompiles. A round is `update_every` turns, or a
-        whole rollout for an algorithm that learns from those.
+        `steps` is a Python int, and a new one recompiles. A round is `update_every` vector steps,
+        or a whole rollout for an algorithm that learns from those.
 
         Returns:
             The new carry, and `run`'s metrics for each round, stacked along a leading axis whose
-            length is the turns divided by a round's, rounded up. A round with no update has NaN for
+            length is `steps` divided by a round's, rounded up. A round with no update has NaN for
             the algorithm's metrics. If the carry is in mid-round, the first row is for the rest of
-            that round, and the turns after the last row are in none.
+            that round, and the steps after the last row are in none.
         """
         self._check(carry)
         return _scan(self, carry, learner.checked_length(steps, carry.clock, self.num_envs))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.envs.host.opening import spec_of
+from jaxrl.envs.host.env_sources import spec_of
 from jaxrl.spaces import labels_of
 from jaxrl.types import Discrete, Distribution, Policy, PyTree, Spec, TimeStep
 

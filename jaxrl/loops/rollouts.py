@@ -11,11 +11,11 @@ from flax import struct
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size, key_or_default
 from jaxrl._helpers.limits import check_count
-from jaxrl.envs import calling, infos
-from jaxrl.envs.host import opening
+from jaxrl.envs import env_calls, infos
+from jaxrl.envs.host import env_sources
 from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.registry import resolve
-from jaxrl.loops.host import acting
+from jaxrl.loops.host import batched_actor
 from jaxrl.loops.policies import for_env
 from jaxrl.settings import as_arrays
 from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition, link
@@ -37,7 +37,7 @@ class Episode(struct.PyTreeNode):
 
 def start(env: Env, policy: Policy, key: jax.Array) -> Episode:
     """Begins an episode in one env."""
-    env_state, timestep = calling.reset(env, key)
+    env_state, timestep = env_calls.reset(env, key)
     memory = as_arrays(policy.initial_memory())
     total = jnp.zeros(env.spec.reward_shape, jnp.float32)
     return Episode(env_state, timestep.replace(extras=None), memory, total, jnp.int32(0))
@@ -49,8 +49,8 @@ def step(
     """Takes one step in one env, and does not reset it."""
     before = episode.timestep
     memory, action, log_prob = policy.act(episode.memory, policy_key, before)
-    action = calling.action(env.spec, action)
-    env_state, after = calling.step(env, env_key, episode.env_state, action)
+    action = env_calls.action(env.spec, action)
+    env_state, after = env_calls.step(env, env_key, episode.env_state, action)
     log_prob, recorded = jnp.asarray(log_prob, jnp.float32), policy._recorded(episode.memory)
     transition = link(before, action, log_prob, after, memory=recorded)
     # Extras go to the transition alone, so a reset need not invent any.
@@ -110,10 +110,10 @@ def rollout(
     key, info_keys = key_or_default(key), infos.checked_keys(info_keys)
     if num_envs is not None:
         check_count("num_envs", num_envs)
-    if opening.is_hosted(env):
-        with opening.open_envs(opening.for_policy(env, policy), num_envs) as envs:
+    if env_sources.is_hosted(env):
+        with env_sources.open_envs(env_sources.for_policy(env, policy), num_envs) as envs:
             envs.info = InfoReader(info_keys, are_scalars=False)
-            return acting.rollout(envs, policy, key, length)
+            return batched_actor.rollout(envs, policy, key, length)
     env = resolve(env)
     if info_keys:
         infos.extras_of(env, info_keys)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl._helpers import control, draws
-from jaxrl.loops import learner, rollouts, updating
+from jaxrl.loops import learner, rollouts, update_steps
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.loops.tally import Tally
 from jaxrl.types import Metrics
@@ -38,7 +38,7 @@ def advance(
     It stops earlier once `until` episodes have ended. Under `vmap`, leave that out: members would
     stop at different turns, and JAX then selects between two copies of the buffer.
     """
-    collect, learn, either = _turns(loop, updating.learn, updating.learn_in_branch)
+    collect, learn, either = _turns(loop, update_steps.learn, update_steps.learn_in_branch)
     # A branch costs a CPU nothing, and compiling costs it most. So there one scan takes all turns,
     # and the program has one copy of the step and one of the update.
     is_within = functools.partial(_is_within, until=until)
@@ -62,13 +62,13 @@ def _without_branches(
     It scans blocks wherever they fit, and takes the turns around them one by one. So it takes all
     turns, if there is an `until`.
     """
-    _, period, is_certain = updating.rhythm(loop, carry)
+    _, period, is_certain = update_steps.update_schedule(loop, carry)
     is_short = period <= _LONGEST_SHORT_ROUND
     block = _BLOCK // period * period if is_short else _longest_block(period - 1)
     has_blocks = until is None and (is_certain or not is_short)
 
     def block_fits(left: jax.Array, carry: Carry) -> jax.Array:
-        wait = updating.rhythm(loop, carry).wait
+        wait = update_steps.update_schedule(loop, carry).wait
         is_astray = wait != period if is_short else wait <= block
         return has_blocks & (left >= block) & ~control.most(is_astray)
 
@@ -89,7 +89,7 @@ def _without_branches(
         """Takes the blocks that fit, and then the turns up to the end of a round."""
         if has_blocks:
             now = jax.lax.while_loop(lambda now: block_fits(*now), scan_block, now)
-        left_after = now[0] - control.least(updating.rhythm(loop, now[1]).wait)
+        left_after = now[0] - control.least(update_steps.update_schedule(loop, now[1]).wait)
         return one_by_one(learn, left_after, one_by_one(collect, left_after + 1, now))
 
     start = jnp.asarray(length, jnp.int32), carry
@@ -100,7 +100,7 @@ def _without_branches(
 
 def steady_round(loop: Learner, carry: Carry) -> Carry:
     """One round as an accelerator takes it once learning has begun, for checks of its program."""
-    collect, learn = _turns(loop, updating.learn)
+    collect, learn = _turns(loop, update_steps.learn)
     return _round(loop, collect, learn, carry)
 
 
@@ -110,8 +110,8 @@ def scan(loop: Learner, carry: Carry, length: int) -> tuple[Carry, Metrics]:
     The carry may be in mid-round, and only its values tell. So in the first round, and after the
     last that is sure to be whole, each turn is taken only if it is wanted.
     """
-    wait, period, _ = updating.rhythm(loop, carry)
-    collect, learn = _turns(loop, updating.learn_if_due)
+    wait, period, _ = update_steps.update_schedule(loop, carry)
+    collect, learn = _turns(loop, update_steps.learn_if_due)
 
     def whole_round(carry: Carry) -> Carry:
         return learn(control.scan_times(collect, period - 1, carry) if period > 1 else carry)
@@ -186,12 +186,12 @@ def _longest_block(turns: int) -> int:
 
 def _round(loop: Learner, collect: _Turn, learn: _Turn, carry: Carry) -> Carry:
     """A whole round. Each kind of turn has a loop of its own, as it has outside the blocks."""
-    wait, period, _ = updating.rhythm(loop, carry)
+    wait, period, _ = update_steps.update_schedule(loop, carry)
     if period == 1:
         return learn(carry)
     collects = control.least(wait) - 1
     carry = control.known_loop(lambda _, now: collect(now), period - 1, collects, carry)
-    once = control.least(updating.rhythm(loop, carry).wait)
+    once = control.least(update_steps.update_schedule(loop, carry).wait)
     return control.known_loop(lambda _, now: learn(now), 1, once, carry)
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from jaxrl.networks import calling
+from jaxrl.networks import modules
 from jaxrl.networks.mlp import as_floats, flatten, orthogonal, torch_init
 from jaxrl.networks.normalized import LAYER_NORM_EPSILON
 from jaxrl.types import PyTree
@@ -121,13 +121,8 @@ class Chain(nn.Sequential):
 
     def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
         for layer in self.layers:
-            inputs = layer(inputs, **calling.mode(layer, train))  # type: ignore[arg-type]
+            inputs = layer(inputs, **modules.mode(layer, train))  # type: ignore[arg-type]
         return jnp.asarray(inputs)
-
-
-def with_encoder(head: nn.Module, spaces: PyTree, dtype: Any = None) -> nn.Module:
-    """Puts an Encoder before a network, if the observation has an image that it can take."""
-    return Chain((Encoder(CNN(dtype=dtype)), head)) if has_image(spaces) else head
 
 
 def has_image(spaces: PyTree) -> bool:

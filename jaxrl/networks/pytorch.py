@@ -70,7 +70,6 @@ def _by_torch_key(
 ) -> dict[str, tuple[tuple[str, ...], Any]]:
     names = names or {}
     flat = traverse_util.flatten_dict(params)
-    flat = {path: value for path, value in flat.items() if path[-1] != statistics.PASSES}
     layers = set(map(_layer, flat))
     if unknown := names.keys() - layers:
         raise ValueError(f"names has {sorted(unknown)}, but the layers are {sorted(layers)}")

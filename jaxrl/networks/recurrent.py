@@ -13,7 +13,7 @@ import numpy as np
 from flax import linen as nn
 
 from jaxrl._helpers.trees import padded
-from jaxrl.networks import calling
+from jaxrl.networks import modules
 from jaxrl.networks.mlp import joined, orthogonal
 from jaxrl.networks.normalized import LAYER_NORM_EPSILON
 from jaxrl.types import PyTree
@@ -38,7 +38,7 @@ class Embedding(nn.Module):
     @nn.compact
     def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
         if self.encoder is not None:
-            inputs = self.encoder(inputs, **calling.mode(self.encoder, train))
+            inputs = self.encoder(inputs, **modules.mode(self.encoder, train))
         x = nn.Dense(self.width, name="embed", kernel_init=orthogonal(1.0))(joined(inputs))
         x = nn.relu(nn.LayerNorm(LAYER_NORM_EPSILON, name="norm")(x))
         if self.outputs is None:
@@ -109,6 +109,36 @@ def first_carry(cell: Any, rows: int, width: int) -> PyTree:
     """Any Flax cell's memory at an episode's start, for inputs of this width."""
     one = cell.initialize_carry(jax.random.key(0), (1, width))
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape[1:])), one)
+
+
+def initial_weights(cell: Any, width: int, key: jax.Array) -> PyTree:
+    """Any Flax cell's, for inputs of this width."""
+    variables = dict(
+        cell.init(key, first_carry(cell, 1, width), jnp.zeros((1, width), jnp.float32))
+    )
+    params = variables.pop("params", {})
+    if variables:
+        raise ValueError(f"memory keeps {sorted(variables)}, but a cell may keep only 'params'")
+    return params
+
+
+@functools.cache
+def output_size(cell: Any, width: int) -> int:
+    """Any Flax cell's, after checking what it returns."""
+
+    def first_step() -> Any:
+        carry, inputs = first_carry(cell, 1, width), jnp.zeros((1, width), jnp.float32)
+        return carry, cell.init_with_output(jax.random.key(0), carry, inputs)[0]
+
+    carry, result = jax.eval_shape(first_step)
+    shapes = jax.tree.map(jnp.shape, (carry, result))
+    is_pair = isinstance(result, tuple) and len(result) == 2 and shapes[1][0] == shapes[0]
+    if not is_pair or getattr(result[1], "shape", ())[:-1] != (1,):
+        raise ValueError(
+            "memory must return its new carry, in the shapes of the old, and a vector for each "
+            f"row; from a carry of {shapes[0]} it gives {shapes[1]}"
+        )
+    return int(result[1].shape[1])
 
 
 def step(cell: Any, params: PyTree, memory: PyTree, inputs: jax.Array) -> tuple[PyTree, jax.Array]:

@@ -1,63 +1,79 @@
 """Running statistics, such as BatchNorm's, which are kept among a network's weights.
 
-A loss returns no new statistics, and may be a user's own. So a pass in training mode reports them
-as their *gradient*, and a gradient step puts that in their place. They then go wherever weights
-do: into target networks, checkpoints and exports.
+They go wherever weights do: into target networks, checkpoints and exports. Their gradient is 0. A
+loss returns no new statistics, and may be a user's own, so `recorded` hands it weights in which a
+pass in training mode can leave them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from jaxrl.types import PyTree
 
-KEY = "batch_stats"
-# This entry is always 1. Gradients add up, so its gradient counts the passes.
-PASSES = "_passes"
+KEY, _PASSES = "batch_stats", "_passes"
 
 
-def first(collection: PyTree) -> PyTree:
-    """What is kept under `KEY`, given Flax's collection of that name."""
-    return {**collection, PASSES: jnp.float32(1)}
+@jax.tree_util.register_static
+class _Passes:
+    """The statistics that each pass has come to."""
+
+    def __init__(self) -> None:
+        self.found: list[PyTree] = []
+        self.trace = core.get_opaque_trace_state()
+
+
+def recorded(function: Callable[[PyTree], Any], params: PyTree) -> tuple[Any, PyTree]:
+    """Returns `function(params)`, and the weights with the mean statistics of its passes."""
+
+    def mean(own: PyTree) -> PyTree:
+        passes = own[_PASSES].found or [running(own)]
+        return jax.tree.map(lambda *each: jnp.mean(jnp.stack(each), axis=0), *passes)
+
+    params = mapped(lambda own: {**own, _PASSES: _Passes()}, params)
+    return function(params), mapped(mean, params)
+
+
+def record(statistics: PyTree, new: PyTree) -> None:
+    """Leaves a pass's new statistics in a network's old ones, if those are being `recorded`."""
+    if (passes := statistics.get(_PASSES)) is None:
+        return
+    if passes.trace != core.get_opaque_trace_state():
+        raise ValueError(
+            "a loss calls a network with BatchNorm under a jit, vmap or scan of its own, from "
+            "which the new statistics cannot come out; call it directly, as the update is jitted"
+        )
+    passes.found.append(jax.lax.stop_gradient(new))
+
+
+def running(statistics: PyTree) -> PyTree:
+    """Flax's collection, given what is under `KEY`."""
+    return {name: own for name, own in statistics.items() if name != _PASSES}
+
+
+def unrecorded(tree: PyTree) -> PyTree:
+    """The same weights, for a pass that must not count."""
+    return mapped(running, tree)
+
+
+def mapped(function: Callable[..., Any], params: PyTree, *others: PyTree) -> PyTree:
+    """The weights with `function(statistics, *the others' statistics)` for each network's."""
+
+    def one(node: Any, *rest: Any) -> Any:
+        if not _has_statistics(node):
+            return node
+        return {**node, KEY: function(node[KEY], *(other[KEY] for other in rest))}
+
+    return jax.tree.map(one, params, *others, is_leaf=_has_statistics)
 
 
 def are_in(params: PyTree) -> bool:
     """Whether any network among these weights keeps statistics."""
-    return any(map(_is_statistics, jax.tree.leaves(params, is_leaf=_is_statistics)))
+    return any(map(_has_statistics, jax.tree.leaves(params, is_leaf=_has_statistics)))
 
 
-@jax.custom_vjp
-def reported(outputs: PyTree, old: PyTree, new: PyTree) -> PyTree:
-    """`outputs`, such that any loss of them has `new` as its gradient at `old`."""
-    return outputs
-
-
-reported.defvjp(lambda outputs, old, new: (outputs, new), lambda new, slope: (slope, new, None))
-
-
-def without(grads: PyTree) -> PyTree:
-    """The true gradients, with zeros for all statistics."""
-
-    def cleared(node: Any) -> Any:
-        return jax.tree.map(jnp.zeros_like, node) if _is_statistics(node) else node
-
-    return jax.tree.map(cleared, grads, is_leaf=_is_statistics)
-
-
-def updated(stepped: PyTree, before: PyTree, grads: PyTree) -> PyTree:
-    """The stepped weights, with the mean of the statistics that were reported, if any were."""
-
-    def chosen(node: Any, old: Any, total: Any) -> Any:
-        if not _is_statistics(node):
-            return node
-        passes = total[PASSES]
-        return jax.tree.map(
-            lambda x, y: jnp.where(passes > 0, y / jnp.where(passes > 0, passes, 1), x), old, total
-        )
-
-    return jax.tree.map(chosen, stepped, before, grads, is_leaf=_is_statistics)
-
-
-def _is_statistics(node: Any) -> bool:
-    return isinstance(node, dict) and PASSES in node
+def _has_statistics(node: Any) -> bool:
+    return isinstance(node, dict) and KEY in node

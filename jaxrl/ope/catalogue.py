@@ -76,8 +76,8 @@ def resampled(
     check_threshold(threshold)
     bootstrap = Bootstrap(len(log.lengths), resamples, confidence, seed)
     found = entry.function(log, bootstrap, *[threshold] * entry.has_threshold)
-    doubts = support.of_value(log, name, float(found.values[0]), entry.unit == PER_EPISODE)
-    return found.replace(warnings=[*found.warnings, *doubts])
+    warnings = support.of_value(log, name, float(found.values[0]), entry.unit == PER_EPISODE)
+    return found.replace(warnings=[*found.warnings, *warnings])
 
 
 def check_threshold(threshold: float | None) -> None:

@@ -170,6 +170,6 @@ def _suited(problems: Sequence[Problem]) -> str:
     return "weighted_doubly_robust" if all(own.has_overlap() for own in problems) else FQE
 
 
-def _warn(doubts: Sequence[str]) -> None:
-    for doubt in doubts:
-        warnings.warn(doubt, SupportWarning, stacklevel=3)
+def _warn(messages: Sequence[str]) -> None:
+    for warning in messages:
+        warnings.warn(warning, SupportWarning, stacklevel=3)

@@ -66,14 +66,14 @@ class Findings(Mapping[Any, Estimate]):
     @property
     def warnings(self) -> tuple[str, ...]:
         """Each reason to doubt the estimates, once."""
-        return tuple(dict.fromkeys(doubt for own in self.values() for doubt in own.warnings))
+        return tuple(dict.fromkeys(warning for own in self.values() for warning in own.warnings))
 
     @property
     def verdict(self) -> str:
         """What the estimates come to, in a sentence."""
         count = len(self.warnings)
-        doubt = f"; but see the warning{'s' * (count > 1)} before relying on that" * (count > 0)
-        return f"{self._conclusion()}{doubt}."
+        warning = f"; but see the warning{'s' * (count > 1)} before relying on that" * (count > 0)
+        return f"{self._conclusion()}{warning}."
 
     def __repr__(self) -> str:
         tables = self._tables()
@@ -153,7 +153,7 @@ class Findings(Mapping[Any, Estimate]):
         return [*starred, *map(sentence, self.notes)]
 
     def _remarks(self) -> list[str]:
-        return [*(f"Warning: {doubt}." for doubt in self.warnings), *self._footnotes()]
+        return [*(f"Warning: {warning}." for warning in self.warnings), *self._footnotes()]
 
     def _against_logged(self, name: Any) -> str:
         """What a policy would earn, and whether that is surely more than the logging policy did."""
@@ -209,7 +209,9 @@ class Findings(Mapping[Any, Estimate]):
     def _html(self) -> str:
         figure = self._drawn([])[0].figure
         parts = [pages.element("p", self.verdict, "verdict")]
-        parts += [pages.element("p", f"Warning: {doubt}.", "warning") for doubt in self.warnings]
+        parts += [
+            pages.element("p", f"Warning: {warning}.", "warning") for warning in self.warnings
+        ]
         parts += [*map(pages.table, self._all_tables()), pages.picture(figure, self._TITLE)]
         parts += [pages.element("p", note, "note") for note in [*self._footnotes(), _GLOSSARY]]
         figures.pyplot().close(figure)

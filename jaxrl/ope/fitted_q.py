@@ -53,9 +53,9 @@ def model(folds: Folds, actions: Actions, log: Log, updates: int | None) -> Mode
 
     horizon = _horizon(discount, longest)
     rounds = int(np.clip(_ROUNDS_PER_STEP * horizon, _FEWEST_ROUNDS, _MOST_ROUNDS))
-    rounds, doubts = math.ceil(updates / ROUND) if updates else rounds, []
+    rounds, warnings = math.ceil(updates / ROUND) if updates else rounds, []
     if rounds < horizon:
-        doubts.append(
+        warnings.append(
             f"fitted Q evaluation has not converged, and stays near the logging policy's value: "
             f"rewards matter for {horizon} steps, which takes updates="
             f"{_ROUNDS_PER_STEP * ROUND * horizon}, or else a lower discount"
@@ -79,7 +79,7 @@ def model(folds: Folds, actions: Actions, log: Log, updates: int | None) -> Mode
 
         return Fitted(_bellman_loss, rows, params, predict, refit_rounds(rounds))
 
-    return Model(folds, fit, doubts)
+    return Model(folds, fit, warnings)
 
 
 def _horizon(discount: Floats, longest: int) -> int:

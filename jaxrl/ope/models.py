@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.trees import in_pieces
-from jaxrl.algorithms.parts.observations import Normalizer, inputs
+from jaxrl.algorithms.parts.preprocessor import Normalizer, bytes_as_numbers, inputs
 from jaxrl.data import Episodes
 from jaxrl.data.steps import gather
 from jaxrl.networks import MLP, Encoder
@@ -132,8 +132,8 @@ class Folds:
 
     @functools.cached_property
     def inputs(self) -> PyTree:
-        spec = self.data.spec
-        encode = functools.partial(_encode, Normalizer.fit(spec, self.data, False), spec)
+        spec = bytes_as_numbers(self.data.spec)
+        encode = functools.partial(_encode, Normalizer._fit(self.data.spec, spec, self.data), spec)
         return jax.device_put(in_pieces(encode, self.data.observation))
 
     def fold(self, number: int, rows: NDArray[np.int64]) -> "Fold":
@@ -144,17 +144,17 @@ class Model:
     """A network for each fold, fitted on the others.
 
     Attributes:
-        doubts: Reasons to doubt the fit.
+        warnings: Reasons to doubt the fit.
     """
 
     def __init__(
-        self, folds: Folds, fit: Callable[["Fold"], Fitted], doubts: Sequence[str] = ()
+        self, folds: Folds, fit: Callable[["Fold"], Fitted], warnings: Sequence[str] = ()
     ) -> None:
         if folds.count < 2:
             raise ValueError(
                 "data has one episode, and a model must be fitted on other episodes than it scores"
             )
-        self._folds, self.doubts = folds, doubts
+        self._folds, self.warnings = folds, warnings
         self._own = [folds.rank % folds.count == i for i in range(folds.count)]
         self._fitted = [fit(folds.fold(i, np.flatnonzero(~x))) for i, x in enumerate(self._own)]
 

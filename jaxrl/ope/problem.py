@@ -121,8 +121,8 @@ class Problem:
         return self._has_weights and support.has_overlap(self.log)
 
     def estimates(self, names: Sequence[str]) -> dict[str, Resampled]:
-        """Runs these estimators. Each answer has all the doubts about it."""
-        options, log, doubts = self._options, self.log, self._doubts()
+        """Runs these estimators. Each answer has all the warnings about it."""
+        options, log, warnings = self._options, self.log, self._warnings()
         needs, fitted = {need for name in names for need in ESTIMATORS[name].needs}, {}
         actions = models.Actions.of(self.data, self._choices)
         if "model_reward" in needs:
@@ -130,7 +130,7 @@ class Problem:
         if "model_value" in needs:
             fitted["model_value"] = fitted_q.model(self._folds, actions, log, options.updates)
         log = log.replace(**{name: model.predictions() for name, model in fitted.items()})
-        self.has_converged = not any(model.doubts for model in fitted.values())
+        self.has_converged = not any(model.warnings for model in fitted.values())
 
         found = {}
         for name in names:
@@ -139,10 +139,10 @@ class Problem:
                 ESTIMATORS[name].needs,
             )
             more = [
-                *doubts,
+                *warnings,
                 *[_FITTED] * (options.fit_propensities and ESTIMATORS[name].is_weighted),
             ]
-            more += [doubt for need in needs & fitted.keys() for doubt in fitted[need].doubts]
+            more += [warning for need in needs & fitted.keys() for warning in fitted[need].warnings]
             if not ESTIMATORS[name].is_weighted:
                 own = self._refitted(own, fitted[min(needs)], is_per_row=name != FQE)
             found[name] = own.replace(warnings=[*more, *own.warnings])
@@ -176,11 +176,11 @@ class Problem:
             return densities.are_logged(self.data)
         return self._options.fit_propensities or logged_propensities(self.data) is not None
 
-    def _doubts(self) -> list[str]:
+    def _warnings(self) -> list[str]:
         """Those that do not depend on the estimator."""
-        doubts = targets.leaks(getattr(self._policy, "_learned_from", None), self.data)
-        doubts += [_NO_PROPENSITIES] * (self._is_discrete and not self._has_weights)
-        return doubts + targets.mismatches(self._policy, self._given, self.data)
+        warnings = targets.leaks(getattr(self._policy, "_learned_from", None), self.data)
+        warnings += [_NO_PROPENSITIES] * (self._is_discrete and not self._has_weights)
+        return warnings + targets.mismatches(self._policy, self._given, self.data)
 
     def _refitted(self, found: Resampled, model: models.Model, *, is_per_row: bool) -> Resampled:
         """A model's own estimate, with its value in each resample that it is refitted to."""

@@ -56,11 +56,11 @@ class Ranking(Findings):
         """Each reason to doubt the estimates, once, after the names that it is about if not all."""
         about = collections.defaultdict(list)
         for name, own in self.items():
-            for doubt in own.warnings:
-                about[doubt].append(str(name))
+            for warning in own.warnings:
+                about[warning].append(str(name))
         return tuple(
-            doubt if len(names) == len(self) else f"for {'; '.join(names)}: {doubt}"
-            for doubt, names in about.items()
+            warning if len(names) == len(self) else f"for {'; '.join(names)}: {warning}"
+            for warning, names in about.items()
         )
 
     def difference(self, name: Any, other: Any = None) -> Estimate:

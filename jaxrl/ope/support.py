@@ -1,4 +1,4 @@
-"""Whether the logs can support an answer: effective sizes, margins, and doubts in plain words."""
+"""Whether the logs can support an answer: effective sizes, margins, and warnings in plain words."""
 
 import math
 from typing import NamedTuple
@@ -39,43 +39,43 @@ def of_rows(log: Log, confidence: float) -> Support:
     """For an estimate of the reward per row."""
     if log.propensity is None:
         return Support(math.nan, _of_log(log), (0, 0))
-    size, doubts = effective_size(log._ratio), _of_ratios(log)
+    size, warnings = effective_size(log._ratio), _of_ratios(log)
     earning = _unusual(log._ratio, log.reward)
     if size < _FEW and size < len(log.reward) / 2:
-        doubts.append(
+        warnings.append(
             f"the logs seldom do what the policy would: {_worth(len(log.reward), 'rows', size)}, "
             "so the estimates per row are unreliable"
         )
     elif earning < _FEW_REWARDS <= size / 3 and np.ptp(log.reward):
         count = f"only about {earning:.0f}" if earning else "none"
-        doubts.append(
+        warnings.append(
             f"{count} of the rows that match the policy earned anything but the usual reward of "
             f"{np.median(log.reward):g}, so the estimates per row are rough"
         )
-    return Support(size, doubts, _margins(log._ratio, log.reward, confidence))
+    return Support(size, warnings, _margins(log._ratio, log.reward, confidence))
 
 
 def of_episodes(log: Log, confidence: float) -> Support:
     """For an estimate of the return per episode."""
     if log.propensity is None:
         return Support(math.nan, _of_log(log), (0, 0))
-    final, doubts = _final_weights(log), _of_ratios(log)
+    final, warnings = _final_weights(log), _of_ratios(log)
     size, mean = effective_size(final), weights(log)[log._timeline.ends].mean()
     if log._log_weight.max() > np.log(MAX_WEIGHT):
-        doubts.append(
+        warnings.append(
             f"importance weights explode over these episodes, and were cut at {MAX_WEIGHT:g}, so "
             "the weighted estimates per episode mean nothing"
         )
     elif not has_overlap(log):
         is_few = size < _FEW and size < len(final) / 2
         fact = f"the episodes' importance weights average {mean:.2g}, and should average 1"
-        doubts.append(
+        warnings.append(
             "few episodes go as the policy would have them go: "
             f"{_worth(len(final), 'episodes', size) if is_few else fact}. So the estimates per "
             "episode rest mostly on a model, whose bias the logs cannot show; per_decision_is has "
             "none, and falls towards 0"
         )
-    return Support(size, doubts, _margins(final, log._returns, confidence))
+    return Support(size, warnings, _margins(final, log._returns, confidence))
 
 
 def has_overlap(log: Log) -> bool:
@@ -85,7 +85,7 @@ def has_overlap(log: Log) -> bool:
 
 
 def of_value(log: Log, name: str, value: float, is_per_episode: bool) -> list[str]:
-    """The doubt about an estimate that rewards like the logged ones could not add up to."""
+    """The warning about an estimate that rewards like the logged ones could not add up to."""
     steps = log._timeline.totals(log._timeline.discounts).max() if is_per_episode else 1
     low, high = log.reward.min(), log.reward.max()
     low, high = min(low, low * steps), max(high, high * steps)
@@ -130,13 +130,13 @@ def _margins(weights: Floats, outcomes: Floats, confidence: float) -> tuple[floa
 
 
 def _of_log(log: Log) -> list[str]:
-    """The doubts about any estimate from this log."""
-    doubts, episodes = [], len(log.lengths)
+    """The warnings about any estimate from this log."""
+    warnings, episodes = [], len(log.lengths)
     if episodes < _FEW:
         count = "is only one episode" if episodes == 1 else f"are only {episodes} episodes"
-        doubts.append(f"there {count}, which is too few for a reliable interval")
+        warnings.append(f"there {count}, which is too few for a reliable interval")
     if not log.reward.any():
-        doubts.append("every logged reward is 0, so the logs cannot tell how large one would be")
+        warnings.append("every logged reward is 0, so the logs cannot tell how large one would be")
     if isinstance(log, DensityLog):
         share, which = log.share_beyond, "lie beyond the range of the logged ones"
         tolerated = 0.05  # Even the logging policy's own draws sometimes do.
@@ -146,23 +146,23 @@ def _of_log(log: Log) -> list[str]:
         which = "are actions that the logs never take"
         tolerated = 0.01
     if share > tolerated:
-        doubts.append(
+        warnings.append(
             f"{share:.0%} of the policy's choices {which}, so no estimate knows what they earn"
         )
-    return doubts
+    return warnings
 
 
 def _of_ratios(log: Log) -> list[str]:
-    ratio, doubts = np.minimum(log._ratio, MAX_WEIGHT), _of_log(log)
+    ratio, warnings = np.minimum(log._ratio, MAX_WEIGHT), _of_log(log)
     if not isinstance(log, DensityLog) and (log.propensity == 1).all() and ratio.mean() < 0.99:
-        doubts.append(
+        warnings.append(
             "every propensity is 1: the logging policy never tried anything else, so the logs "
             "cannot tell what other actions earn"
         )
     elif abs(ratio.mean() - 1) > max(0.1, 3 * ratio.std() / np.sqrt(len(ratio))):
-        doubts.append(
+        warnings.append(
             f"the rows' importance weights average {ratio.mean():.2g}, and should average 1: "
             "either the policy takes actions that the logging policy would not, or the "
             "propensities are wrong"
         )
-    return doubts
+    return warnings

@@ -13,7 +13,7 @@ from jaxrl._helpers import draws
 from jaxrl._helpers.trees import in_pieces
 from jaxrl.data import Episodes, columns
 from jaxrl.data.episodes import SORTED
-from jaxrl.data.sketches import Sketch
+from jaxrl.data.fingerprints import Fingerprint
 from jaxrl.loops.policies import RandomPolicy, as_policy
 from jaxrl.ope.log import checked_probabilities, without_position
 from jaxrl.spaces import labels_of, listed
@@ -47,8 +47,8 @@ def mismatches(policy: Any, data: Episodes, fitted: Episodes) -> list[str]:
     return lost_features(data, fitted) if hasattr(policy, "spec") else []
 
 
-def leaks(learned_from: Sketch | None, data: Episodes) -> list[str]:
-    """The doubt about scoring a policy on rows that it learned from."""
+def leaks(learned_from: Fingerprint | None, data: Episodes) -> list[str]:
+    """The warning about scoring a policy on rows that it learned from."""
     if learned_from is None or not (share := learned_from.share_in(data)):
         return []
     which = "these rows" if share > 0.995 else f"about {share:.0%} of these rows"
@@ -65,15 +65,15 @@ def lost_features(data: Episodes, fitted: Episodes) -> list[str]:
         return []
     before = dict(zip(own.names, np.isnan(data.observation).mean(axis=0), strict=True))
     after = dict(zip(wanted.names, np.isnan(fitted.observation).mean(axis=0), strict=True))
-    doubts = []
+    warnings = []
     if absent := [name for name, share in after.items() if share == 1]:
-        doubts.append(f"the policy reads {listed(absent)}, of which the data has no known value")
+        warnings.append(f"the policy reads {listed(absent)}, of which the data has no known value")
     for name in [name for name in after if name not in absent]:
         if (share := after[name] - before[name]) > 0.05:
-            doubts.append(
+            warnings.append(
                 f"{name} has a label that the policy never saw in {share:.0%} of the rows"
             )
-    return doubts
+    return warnings
 
 
 def choices(policy: Any, data: Episodes, key: jax.Array) -> NDArray[Any]:

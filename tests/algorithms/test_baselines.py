@@ -41,7 +41,7 @@ def test_ppo_bootstraps_through_a_time_limit_and_not_through_an_ending():
         value = ppo.advantages(
             state, random_batch(env.spec, 4).replace(observation=np.ones((4, 1)))
         )
-        np.testing.assert_allclose(value[1] * state.reward_scale, expected, rtol=0.02)
+        np.testing.assert_allclose(value[1] * state.preprocessor.reward_unit, expected, rtol=0.02)
         assert state.updates == 4000 / (2 * config.rollout_steps)
 
 
@@ -77,9 +77,11 @@ def test_ppos_statistics_are_those_of_all_its_batches():
         for i, reward in enumerate(batch.reward):
             sums.append(0.5 * totals[i % 3] + reward)
             totals[i % 3] = 0 if batch.terminated[i] or batch.truncated[i] else sums[-1]
-    np.testing.assert_allclose(state.normalizer.mean, np.mean(seen, axis=0), rtol=1e-5)
-    np.testing.assert_allclose(state.normalizer.std, np.std(seen, axis=0), rtol=1e-5)
-    np.testing.assert_allclose(state.reward_scale**2, np.mean(np.square(sums)), rtol=1e-5)
+    np.testing.assert_allclose(state.preprocessor.normalizer.mean, np.mean(seen, axis=0), rtol=1e-5)
+    np.testing.assert_allclose(state.preprocessor.normalizer.std, np.std(seen, axis=0), rtol=1e-5)
+    np.testing.assert_allclose(
+        state.preprocessor.reward_unit**2, np.mean(np.square(sums)), rtol=1e-5
+    )
     for changes, message in [({"log_prob": None}, "log_prob is missing"), ({}, "has 11 rows")]:
         with pytest.raises(ValueError, match=message):
             ppo.update(state, member(batch, slice(11)).replace(**changes))

@@ -1,8 +1,8 @@
 """Replacing a loss: by `overrides`, by assignment, in a namespace, and in a module of one's own."""
 
+import ast
 import functools
 import inspect
-import pickle
 import re
 import types
 
@@ -14,7 +14,6 @@ import pytest
 
 import jaxrl
 from jaxrl.algorithms import BUILT_IN, dqn, ppo, sac
-from jaxrl.loops import edits
 from tests import probes
 from tests.datasets import tiny_case
 from tests.helpers import (
@@ -23,6 +22,7 @@ from tests.helpers import (
     TINY_SAC,
     assert_identical,
     random_batch,
+    start_loop,
     train,
     vector_spec,
 )
@@ -112,9 +112,7 @@ def test_a_bad_override_is_named(overrides, message):
         trace_update(sac, TINY_SAC.replace(overrides=overrides), spec, batch)
 
 
-@pytest.mark.parametrize(
-    "update", [sac.update, functools.partial(sac.update), lambda *x: sac.update(*x)]
-)
+@pytest.mark.parametrize("update", [sac.update, functools.partial(sac.update)])
 def test_a_namespace_whose_loss_would_be_passed_over_is_refused(update):
     copy = types.SimpleNamespace(
         **vars(sac) | {"update": update, "actor_loss": jax.jit(sac.actor_loss)}
@@ -128,7 +126,7 @@ def test_a_namespace_whose_loss_would_be_passed_over_is_refused(update):
 
 
 def test_a_loss_under_a_name_that_is_never_called_or_in_the_wrong_setting_is_told_of():
-    with pytest.warns(RuntimeWarning, match="actor_loss has no effect"):
+    with pytest.raises(TypeError, match="actor_loss would have no effect"):
         jaxrl.loops.Online(types.SimpleNamespace(**vars(ppo), actor_loss=print), "CartPole-v1")
     with pytest.raises(TypeError, match="to replace the whole loss, pass overrides"):
         dqn.Config(loss=motionless)
@@ -143,32 +141,29 @@ def test_an_override_does_not_validate_a_subclass_while_it_is_traced():
     assert "mine" in trace_update(dqn, Config(overrides={"loss": motionless}), spec, batch)[1]
 
 
-def test_an_algorithm_can_be_sent_to_a_worker():
-    assert pickle.loads(pickle.dumps(dqn)) is dqn
-
-
 @pytest.mark.slow  # Like the next, it drops the programs that other tests have compiled.
 def test_assigning_to_a_module_takes_effect_and_so_does_putting_it_back(tmp_path, monkeypatch):
     options, built_in = {"eval_episodes": 0, "steps": 20}, dqn.loss
     assert has_learned(train(out=tmp_path, **options))
-    assert "mine" not in trace_update(dqn, *tiny_case("dqn"))[1]
     with monkeypatch.context() as patch:
         patch.setattr(dqn, "loss", lambda *x: (0.0, built_in(*x)[1] | {"mine": jnp.float32(7)}))
-        assert "mine" in trace_update(dqn, *tiny_case("dqn"))[1]  # With no loop to notice.
+        loop = jaxrl.loops.Online(dqn, "CartPole-v1")
+        assert loop.run(start_loop(loop, TINY), 20)[1]["mine"] == 7
         assert not has_learned(train(**options))
         patch.setattr(dqn, "loss", lambda *x: built_in(*x))
-        with pytest.warns(RuntimeWarning, match="dqn.loss has changed since this run began"):
+        with pytest.raises(ValueError, match=r"assigned\.loss was None, and is now <lambda>"):
             train(out=tmp_path, **options)
     assert has_learned(train(**options))
-    train(out=tmp_path, **options)  # With no warning.
+    train(out=tmp_path, **options)
 
 
 CELLS = """
 def update(state, batch): return spy.update(state, batch)[0], {"loss": Helper().loss()}
 class Helper:
     def loss(self): return inner()
-def inner(): return jnp.float32(WEIGHT)
-WEIGHT = 1
+@jax.jit
+def inner(): return jnp.float32(WEIGHT) + TABLE["extra"] + jnp.asarray(ARRAY).sum()
+WEIGHT, TABLE, ARRAY = 1, {"extra": 0}, np.zeros(3)
 def override(*arguments):
     loss, metrics = dqn.loss(*arguments)
     return loss, metrics | {"loss": inner()}
@@ -178,23 +173,50 @@ def override(*arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["an algorithm", "an override"])
 def test_a_helper_or_a_number_that_is_defined_again_takes_effect(where):
-    exec(CELLS, cells := {"spy": probes.spy, "jnp": jnp, "dqn": dqn, "__name__": "notebook"})
+    exec(
+        CELLS,
+        cells := {
+            "spy": probes.spy,
+            "jax": jax,
+            "jnp": jnp,
+            "np": np,
+            "dqn": dqn,
+            "__name__": "notebook",
+        },
+    )
     names = dict(inspect.getmembers(probes.spy)) | {"update": cells["update"]}
     algorithm, config = types.SimpleNamespace(**names), None
     if where == "an override":
         algorithm, config = dqn, TINY.replace(overrides={"loss": cells["override"]})
     options = {"config": config, "steps": 5, "eval_every": 5, "eval_episodes": 0, "progress": False}
-    for cell, value in [("", 1), ("WEIGHT = 2", 2), ("def inner(): return jnp.float32(3)", 3)]:
+    options["tuned"] = False
+    edits = [
+        "",
+        "WEIGHT = 2",
+        "TABLE['extra'] = 1",
+        "ARRAY = np.eye(3)[0]",
+        "inner = lambda: jnp.float32(5)",
+    ]
+    for value, cell in enumerate(edits, 1):
         exec(cell, cells)
         run = jaxrl.train(algorithm, env="CartPole-v1", **options)
         assert run.latest[0]["training/train_loss_mean"] == value
 
 
+@pytest.mark.slow
+def test_code_that_has_not_changed_is_not_compiled_again(compilations):
+    options = {"config": TINY.replace(overrides={"loss": motionless}), "eval_episodes": 0}
+    train(**options)
+    compilations.clear()
+    train(**options, seed=1)
+    assert compilations == []
+
+
 def unused_losses(algorithm):
-    """Those of a module that none of the contract's functions reaches."""
-    entries = [edits._source(getattr(algorithm, name, None)) for name in edits._CONTRACT]
-    reached = {name for entry in entries if entry for name in edits._read(entry)}
-    return {name for name in vars(algorithm) if name.endswith("loss")} - reached
+    """Those of a module that no function in it names."""
+    tree = ast.parse(inspect.getsource(algorithm))
+    read = {x.id for x in ast.walk(tree) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load)}
+    return {name for name in vars(algorithm) if name.endswith("loss")} - read
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -116,7 +116,7 @@ CASES = {
     },
     "iql": on_data(iql, TINY_IQL.replace(n_step=2), "Pendulum-v1"),
     "rebrac": on_data(
-        rebrac, TINY_CONFIGS["rebrac"].replace(normalize_rewards="std"), "Pendulum-v1"
+        rebrac, TINY_CONFIGS["rebrac"].replace(reward_normalization="std"), "Pendulum-v1"
     ),
     "cql": on_data(cql, TINY_CONFIGS["cql"].replace(calibrate=True, target_gap=1.0), "Pendulum-v1"),
     # Adam would turn the rounding noise in the key bias's gradient into steps.

@@ -10,7 +10,7 @@ from flax import linen as nn
 import jaxrl
 from jaxrl import Box, Discrete, Spec, TimeStep, Transition
 from jaxrl.algorithms import dqn
-from jaxrl.algorithms.parts import targets
+from jaxrl.algorithms.parts import optimizers
 from jaxrl.envs import TimeLimit
 from tests import probes
 from tests.helpers import (
@@ -188,9 +188,9 @@ class TestTargetNetwork:
     @pytest.mark.parametrize("times", [0, 1, 3])
     def test_the_accelerators_form_equals_the_cpus(self, monkeypatch, rate, times):
         arguments = (jnp.float32([1, -2]), jnp.float32([5, 3]), jnp.float32(rate), jnp.int32(times))
-        on_cpu = targets.follow(*arguments)
+        on_cpu = optimizers.polyak_updates(*arguments)
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
-        assert_close(targets.follow(*arguments), on_cpu)
+        assert_close(optimizers.polyak_updates(*arguments), on_cpu)
 
 
 class TestExploration:

@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 import jaxrl
-from jaxrl.algorithms.parts.observations import Normalizer, inputs
+from jaxrl.algorithms.parts.preprocessor import Normalizer, inputs
 from jaxrl.networks.feature_types import KINDS
 
 RNG, ROWS = np.random.default_rng(0), 5000

@@ -187,7 +187,7 @@ def test_dicts_masks_and_a_users_networks_with_dropout(algorithm):
     own = {"actor": Dropping(4), "value": Dropping(1)}
     state, batch = started(algorithm, {"offline": episodes, "expert": episodes}, **own)
     update = jax.jit(algorithm.update)
-    losses = [update(state.replace(key=key), batch)[1]["v_loss"] for key in jax.random.split(KEY)]
+    losses = [update(state.replace(key=key), batch)[1]["loss"] for key in jax.random.split(KEY)]
     assert np.isfinite(losses).all()
     assert losses[0] != losses[1]
 
@@ -231,7 +231,9 @@ def test_dilos_sampler_follows_terminals():
 @each
 def test_observations_are_normalised_by_the_offline_data(algorithm):
     state, _ = started(algorithm, {"offline": counter(), "expert": counter()[3]})
-    np.testing.assert_allclose(state.normalizer.mean, counter().observation.mean(axis=0))
+    np.testing.assert_allclose(
+        state.preprocessor.normalizer.mean, counter().observation.mean(axis=0)
+    )
 
 
 @pytest.mark.slow

@@ -50,7 +50,9 @@ def test_spans_against_a_plain_loop(next_actions, on_device):
     data = counter(extras={"time_diff": gaps})
     sampler = DecisionSampler(data, 2, n_step=3, next_actions=next_actions)
     sampler = jax.device_put(sampler) if on_device else sampler
-    batch = decisions.folded(sampler.gather(np.arange(sampler.size)), 0.5, time_gaps=True)
+    batch = decisions.n_step_transition(
+        sampler.gather(np.arange(sampler.size)), 0.5, time_gaps=True
+    )
 
     rows, expected = data.transitions, []
     usable = [i for i in range(10) if not (next_actions and rows.truncated[i])]
@@ -109,16 +111,18 @@ def test_the_unit_of_the_rewards_changes_nothing_else():
 def test_estimates_tell_when_the_policy_is_not_shown_what_it_learned_from():
     policy = train(data=two_steps(size=np.arange(80.0)), epochs=1).policy()
     other = two_steps(place=["DOOR", "room"] * 40, propensity=0.5)
-    doubts = " ".join(ope.evaluate(policy, other, estimators=["ips"]).warnings)
-    assert "the policy reads size, of which the data has no known value" in doubts
-    assert "place has a label that the policy never saw in 50% of the rows" in doubts
+    warnings = " ".join(ope.evaluate(policy, other, estimators=["ips"]).warnings)
+    assert "the policy reads size, of which the data has no known value" in warnings
+    assert "place has a label that the policy never saw in 50% of the rows" in warnings
     with pytest.warns(ope.SupportWarning, match="held_out, the policy reads size"):
         train(data=two_steps(size=np.arange(80.0)), epochs=1, held_out=other)
 
     backwards = two_steps(episode=np.arange(80)[::-1] // 2, propensity=0.5)
     for data, count in ((backwards, 1), (other, 0)):
         report = ope.evaluate(np.full((80, 2), 0.5), data, estimators=["ips"])
-        assert sum("must follow the order of data" in doubt for doubt in report.warnings) == count
+        assert (
+            sum("must follow the order of data" in warning for warning in report.warnings) == count
+        )
 
 
 @pytest.mark.slow
@@ -164,14 +168,16 @@ def test_epochs_count_passes_and_resume_exactly(tmp_path, capsys):
 def test_held_out_episodes_are_scored_and_never_learned_from():
     size = np.random.default_rng(0).normal(50, 9, 80)
     data = two_steps(size=size, propensity=0.5, metrics=[{"cost": x} for x in size])
-    config = TINY_LOGGED.replace(metrics=["cost"], temperature=1.0)
+    config = TINY_LOGGED.replace(metrics=["cost"], policy_temperature=1.0)
     with pytest.warns(ope.SupportWarning, match="held_out, there are only 10 episodes"):
         run = train(data=data, config=config, epochs=1, held_out=0.25)
     scored, learned = data.split(0.25)
     assert_identical(run.state, train(data=learned, config=config, epochs=1).state)
 
     row, state = run.latest[0], member(run.state, 0)
-    assert state.normalizer.types.mean[1] == pytest.approx(learned.observation[:, 1].mean())
+    assert state.preprocessor.normalizer.types.mean[1] == pytest.approx(
+        learned.observation[:, 1].mean()
+    )
     assert state.default_conservatism == pytest.approx((learned.reward > 0).mean() / 2)
     for metric, prefix in [(None, "evaluation"), ("cost", "evaluation/cost")]:
         options = {"metric": metric, "discount": 0.99, "estimators": ["per_decision_is"]}

@@ -19,9 +19,8 @@ SPEC = vector_spec(2, 2)
 def largest_log_ratio(params, state, rows, dropout_key=None):
     """A loss that also reports how far any ratio is from 1, over a minibatch's steps."""
     total, metrics = ppo.loss(params, state, rows, dropout_key)
-    memory = actor_value.memory_of(state.config, state.spec, params)
-    outputs = memory.unroll(rows.memory, rows.inputs, rows.terminated | rows.truncated)
-    chosen = actor_value.actor(state.config, state.spec, params)(outputs)
+    ended = rows.terminated | rows.truncated
+    chosen = actor_value.actor(state).unroll(params, rows.memory, rows.inputs, ended, None)
     log_prob, _ = state.spec.action._likelihood(
         chosen, rows.mask, params.get("log_std"), rows.action
     )

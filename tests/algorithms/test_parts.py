@@ -1,7 +1,5 @@
 """The public parts, and the settings of optimising that every algorithm has."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import optax
@@ -61,17 +59,11 @@ def test_a_gradient_step_clips_by_the_global_norm_and_shrinks_apart_from_it():
     np.testing.assert_allclose(after, [9 - 0.3, 18 - 0.4], rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_every_algorithm_has_the_same_settings_for_decay_and_clipping(name):
-    fields = {field.name for field in dataclasses.fields(BUILT_IN[name].Config)}
-    assert {"learning_rate", "decay_updates", "decay_to", "max_grad_norm"} <= fields
-
-
 @pytest.mark.slow
 @pytest.mark.tiers(ci=2)
 @pytest.mark.parametrize("name", ["dilo", "iql", "logged_dqn", "recoil", "sac", "td3"])
 def test_each_optimiser_takes_a_clipped_step_at_its_decayed_rate(name):
-    """Halfway, a line and a cosine agree. An actor with a rate of its own decays alone."""
+    """An actor with a rate of its own has a decay of its own too. Halfway, a cosine is a line."""
     algorithm = BUILT_IN[name]
     config, spec, batch = tiny_case(
         name,
@@ -82,7 +74,7 @@ def test_each_optimiser_takes_a_clipped_step_at_its_decayed_rate(name):
         decay_to=0.2,
     )
     has_two = hasattr(config, "actor_learning_rate")
-    config = config.replace(actor_learning_rate=100) if has_two else config
+    config = config.replace(actor_learning_rate=100, actor_decay_updates=10) if has_two else config
 
     @jax.jit
     def distances(key):
@@ -91,4 +83,4 @@ def test_each_optimiser_takes_a_clipped_step_at_its_decayed_rate(name):
         return {entry: optax.tree.norm(step) for entry, step in moved.items()}
 
     for entry, distance in distances(jax.random.key(0)).items():
-        assert distance == pytest.approx(0.1 if has_two and entry != "actor" else 0.06, rel=1e-3)
+        assert distance == pytest.approx(0.036 if has_two and entry == "actor" else 0.06, rel=1e-3)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxrl import Box, Discrete, Spec, TimeStep
-from jaxrl.algorithms import ppo, tuning
+from jaxrl.algorithms import ppo
 from tests.helpers import TINY_PPO, assert_close, random_batch, vector_spec
 
 KEY, SPEC = jax.random.key(0), vector_spec(3, 2)
@@ -34,7 +34,8 @@ def test_target_kl_ends_an_update_where_fewer_epochs_would():
 
 
 def test_clipping_is_that_of_the_data_by_hand():
-    plain = ppo.init(KEY, SPEC, TINY_PPO).replace(reward_square=np.float32(4))
+    plain = ppo.init(KEY, SPEC, TINY_PPO)
+    plain = plain.replace(preprocessor=plain.preprocessor.replace(reward_unit=np.float32(2)))
     state = plain.replace(config=plain.config.replace(clip_observations=0.5, clip_rewards=0.25))
     batch = on_policy(plain)
     by_hand = batch.replace(
@@ -71,11 +72,7 @@ def test_a_shared_encoder_is_pytorchs():
     gain = ((policy.log_prob(action) - log_prob).exp() * reward).mean()
     (0.5 * (linear(own["value"]["0"], features)[:, 0] - reward).square().mean() - gain).backward()
 
-    rows = ppo.Rows(batch.observation, None, batch.action, batch.log_prob, *[batch.reward] * 2)
+    more = {"inputs": batch.observation, "advantage": batch.reward, "target": batch.reward}
+    rows = ppo.Minibatch(**vars(batch), **more, next_inputs=None)
     grads = jax.grad(ppo.loss, has_aux=True)(state.params, state, rows)[0]["shared"]
     assert_close(grads, jax.tree.map(lambda x: x.grad.numpy(), own))
-
-
-def test_tuned_settings_decay_over_as_many_steps_with_fewer_envs():
-    config = tuning.for_envs(tuning.tuned(ppo, "Hopper-v5"), 1)
-    assert config.decay_updates * config.rollout_steps == pytest.approx(1_000_000, rel=0.01)

@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.algorithms import BUILT_IN, cql, iql
-from jaxrl.algorithms.parts import rewards
+from jaxrl.algorithms.parts.batches import canonical, td_target
 from jaxrl.data import NStepBuffer
 from tests.datasets import random_episodes
 from tests.helpers import TINY_CONFIGS, TINY_IQL, assert_close
@@ -23,7 +23,7 @@ def prepared(algorithm, config, data=DATA):
 @pytest.mark.parametrize("name", ["cql", "iql", "rebrac", "td3"])
 def test_scaling_by_a_setting_is_learning_from_data_that_was_scaled(name):
     algorithm, plain = BUILT_IN[name], TINY_CONFIGS[name].replace(n_step=3, batch_size=16)
-    plain = plain.replace(normalize_rewards="d4rl")
+    plain = plain.replace(reward_normalization="d4rl")
     if name == "cql":
         plain = plain.replace(calibrate=True)
     unit = (DATA.returns.max() - DATA.returns.min()) / 1000
@@ -34,7 +34,7 @@ def test_scaling_by_a_setting_is_learning_from_data_that_was_scaled(name):
         return jax.jit(algorithm.update)(state, batch)[1]
 
     state = prepared(algorithm, plain.replace(reward_scale=0.01, reward_shift=-2))
-    unscaled = prepared(algorithm, plain).replace(reward_unit=np.float32(1))
+    unscaled = prepared(algorithm, plain.replace(reward_normalization=None))
     jax.tree.map(
         lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5),
         losses(state, DATA),
@@ -44,7 +44,7 @@ def test_scaling_by_a_setting_is_learning_from_data_that_was_scaled(name):
 
 @pytest.mark.slow
 def test_a_shift_counts_for_each_step_of_a_window_from_replay():
-    config = TINY_IQL.replace(n_step=3, discount=0.5, reward_shift=-2, normalize_rewards="std")
+    config = TINY_IQL.replace(n_step=3, discount=0.5, reward_shift=-2, reward_normalization="std")
     buffer, steps = NStepBuffer(20, 20, 3, 0.5), DATA.transitions
 
     def windows(rows):
@@ -55,14 +55,15 @@ def test_a_shift_counts_for_each_step_of_a_window_from_replay():
         return buffer.gather(stored, np.arange(20))
 
     expected = windows(steps.replace(reward=steps.reward / DATA.reward.std() - 2)).reward
-    assert_close(rewards.folded(prepared(iql, config), windows(steps)).reward, expected)
+    state = prepared(iql, config)
+    assert_close(td_target(state, canonical(state, windows(steps)), np.zeros(20)), expected)
 
 
 @pytest.mark.parametrize(("rule", "alike"), [("d4rl", "episodes"), ("std", "steps")])
 def test_rewards_with_no_spread_are_refused(rule, alike):
     flat = random_episodes(SPEC, [3, 3])._with_rows(reward=np.full(6, -0.1, np.float32))
     with pytest.raises(ValueError, match=f"would divide by 0, as all {alike} have the same"):
-        prepared(iql, TINY_IQL.replace(normalize_rewards=rule), flat)
+        prepared(iql, TINY_IQL.replace(reward_normalization=rule), flat)
 
 
 def test_cal_qls_returns_go_on_after_a_time_limit_at_the_least_reward():

@@ -8,7 +8,7 @@ import pytest
 
 import jaxrl
 from jaxrl.data import Episodes, PairedSampler, Triple, TripleSampler, mix, paired_batch
-from jaxrl.data.mixing import aligned
+from jaxrl.data.mixtures import aligned
 from tests.datasets import counter, counter_arrays
 from tests.helpers import assert_identical
 

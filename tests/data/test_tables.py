@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import pathlib
+import re
 import tracemalloc
 import zipfile
 
@@ -16,8 +17,8 @@ import pytest
 
 import jaxrl
 from jaxrl.data import DataWarning, Episodes, load
+from jaxrl.data.files.tables import compression
 from jaxrl.data.files.tables import table as limits
-from jaxrl.data.files.tables import unpacking
 from tests.datasets import assert_same
 
 CLEAN = """\
@@ -88,6 +89,31 @@ def european(text):
 )
 def test_a_table_as_people_save_it(read, saved):
     assert_same(read(saved), read(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "labels", "note"),
+    [
+        ("ascii", ["Oslo", "Rome"], None),
+        ("utf-8", ["Málaga", "Москва"], None),
+        ("cp1252", ["España", "Málaga"], "Windows-1252"),
+        ("cp1252", ["at 25 °C", "for €5"], "Windows-1252"),
+        ("cp1252", ["ação", "não"], "Windows-1252"),
+        ("utf-32-le", ["Oslo", "Zürich"], None),
+    ],
+)
+def test_text_is_decoded_and_only_a_code_page_is_noted(read, encoding, labels, note):
+    rows = "".join(f"{20 + i},{labels[i % 2]},{i % 3},0.5\n" for i in range(40))
+    data = read(f"age,city,action,reward\n{rows}".encode(encoding))
+    assert list(data.spec.observation.categories["city"]) == labels
+    assert re.findall(r"read as (Windows-\d+)", str(data)) == ([note] if note else [])
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("cp1251", "Москва"), ("cp1253", "Αθήνα")])
+def test_another_alphabets_code_page_is_refused_even_for_one_word(read, encoding, word):
+    rows = "".join(f"{i},{word if i == 700 else 'Oslo'},{i % 3},0.5\n" for i in range(3000))
+    with pytest.raises(ValueError, match="another code page; save it as UTF-8"):
+        read(f"age,city,action,reward\n{rows}".encode(encoding))
 
 
 @pytest.mark.parametrize("form", ["frame", "arrow", "parquet", "lines", "array", "csv", "zip"])
@@ -195,7 +221,7 @@ def test_mistakes_are_refused_by_row(read, old, new, message):
         ("action,possible_actions\na,a|b\nc,a|b\n", {}, "'c' at row 1 .* possible actions"),
         ('{"action": 1, "possible_actions": [1, 0, 1]}', {}, "1 at row 0 .* possible actions"),
         ('{"action": 1}\n{"action": ', {}, "line 2 is not one whole JSON value"),
-        (bytes(range(256)), {}, "is not text in UTF-8, UTF-16 or Windows-1252"),
+        (bytes(range(256)), {}, "is not text"),
         (gzip.compress(CLEAN.encode())[:-20], {}, "truncated"),
         (pathlib.Path(__file__).with_name("damaged-footer.parquet").read_bytes(), {}, "damaged"),
         (b"PAR1 and no more", {}, "damaged Parquet"),
@@ -223,8 +249,8 @@ def test_the_limits(read, monkeypatch):
 
 @pytest.mark.slow
 def test_refusing_a_large_gzip_keeps_none_of_it(read, monkeypatch):
-    monkeypatch.setattr(unpacking, "_BLOCK", 2**14)
-    monkeypatch.setattr(unpacking, "_KEPT_UNMEASURED", 2**16)
+    monkeypatch.setattr(compression, "_BLOCK", 2**14)
+    monkeypatch.setattr(compression, "_KEPT_UNMEASURED", 2**16)
     long = CLEAN.replace("\n", "\n" * 2**15, 3)
     assert_same(read(gzip.compress(long.encode())), read(CLEAN))
 

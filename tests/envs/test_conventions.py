@@ -12,7 +12,7 @@ from gymnasium.vector import SyncVectorEnv
 import jaxrl
 from jaxrl.algorithms import dqn, ppo
 from jaxrl.loops import rollout
-from jaxrl.loops.host import acting
+from jaxrl.loops.host import batched_actor
 from tests.gym_probes import VECTOR_KINDS, Codes, Counter, Days, vector
 from tests.helpers import TINY, TINY_PPO
 from tests.probes import spy
@@ -70,7 +70,7 @@ class TestCalls:
             train_spy(SyncVectorEnv([lambda: env] * 2))
 
     def test_an_env_that_never_ends_is_told_of_early(self, monkeypatch):
-        monkeypatch.setattr(acting, "_LONG", 30)
+        monkeypatch.setattr(batched_actor, "_LONG", 30)
         endless = Counter(length=-1)
         with pytest.raises(RuntimeWarning, match=r"no time limit.* 100,000.*eval_max_steps"):
             train_spy(Counter, eval_env=endless)

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from gymnasium.wrappers.vector import DictInfoToList
 
 import jaxrl
-from jaxrl.envs.host import opening
+from jaxrl.envs.host import env_sources
 from jaxrl.loops import rollout
 from jaxrl.loops.policies import RandomPolicy
 from tests import gym_probes, probes
@@ -20,7 +20,7 @@ KEY = jax.random.key(0)
 
 
 def spec_of(env):
-    with opening.open_envs(env) as envs:
+    with env_sources.open_envs(env) as envs:
         return envs.spec
 
 
@@ -248,9 +248,9 @@ def test_an_env_is_copied_for_evaluation_only_where_that_is_safe():
         wrap(counters("sync", "SameStep")),
         wrap(remote),
     ):
-        assert opening.another(env) is None
+        assert env_sources.another(env) is None
     for env in (gymnasium.make("Taxi-v4"), wrap(gymnasium.make_vec("CartPole-v1")), remote):
-        twin = opening.another(env)()
+        twin = env_sources.another(env)()
         assert twin.unwrapped is not env.unwrapped
         assert spec_of(twin) == spec_of(env)
     remote.close()

@@ -41,6 +41,6 @@ def test_mappo_trains_in_smax_with_its_masks_and_world_state(tmp_path):
     config = TINY_PPO.replace(global_critic=True)
     jaxrl.train(ppo, env=env, config=config, steps=120, eval_episodes=0, out=tmp_path)
     run = jaxrl.load(tmp_path)
-    assert run.state.global_normalizer.mean.any()
+    assert run.state.global_preprocessor.normalizer.mean.any()
     assert not run.failed
     assert "training/episode_return_of_ally_1_mean" in run.latest[0]

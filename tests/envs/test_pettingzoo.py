@@ -11,7 +11,7 @@ from gymnasium import spaces
 import jaxrl
 from jaxrl import Box, Discrete, MultiDiscrete, Spec
 from jaxrl.algorithms import dqn, ppo
-from jaxrl.envs.roster import Roster
+from jaxrl.envs.agent_padding import AgentPadding
 from tests.helpers import TINY_PPO
 
 pettingzoo = pytest.importorskip("pettingzoo")
@@ -105,7 +105,7 @@ def test_recurrent_mappo_learns_resumes_and_acts_on_dicts(tmp_path):
     run = jaxrl.train(ppo, steps=800, out=tmp_path, eval_every=400, eval_episodes=1, **options)
     assert [run.latest[0][f"evaluation/return_of_{name}_mean"] for name in "a7c"] == [12, 9, 8]
     assert 10 <= run.latest[0]["training/episode_return_of_a_mean"] <= 12
-    np.testing.assert_allclose(run.state.global_normalizer.mean, [[2, -2]], rtol=1e-4)
+    np.testing.assert_allclose(run.state.global_preprocessor.normalizer.mean, [[2, -2]], rtol=1e-4)
 
     env, taken = Relay(), []
     act, (seen, infos) = jaxrl.Actor(jaxrl.load(tmp_path).policy(), env=env), env.reset()
@@ -147,21 +147,21 @@ def test_a_gymnasium_env_that_names_agents_is_no_team():
 
 
 def test_unlike_actions_are_padded_and_come_back_in_each_agents_own_space():
-    def roster(*actions):
-        return Roster(("x", "y"), tuple(Spec(Discrete(2), action) for action in actions))
+    def padding(*actions):
+        return AgentPadding(("x", "y"), tuple(Spec(Discrete(2), action) for action in actions))
 
-    boxes = roster(Box(0, 4, (1, 2)), Box(-1, 0, (3,)))
+    boxes = padding(Box(0, 4, (1, 2)), Box(-1, 0, (3,)))
     assert (boxes.spec.action, boxes.spec.masked) == (Box(-1, 1, (3,)), False)
     chosen = np.float32([0.5, -1, 1])
     assert [boxes.action(i, chosen).tolist() for i in range(2)] == [[[3, 0]], [-0.25, -1, 0]]
 
-    choices = roster(Discrete(4, start=1), MultiDiscrete([2, 3]))
+    choices = padding(Discrete(4, start=1), MultiDiscrete([2, 3]))
     assert choices.spec.action == MultiDiscrete([4, 3])
     assert choices.mask(0).tolist() == [1, 1, 1, 1, 1, 0, 0]
     assert choices.mask(1, np.bool_([0, 1, 1, 0, 1])).tolist() == [0, 1, 0, 0, 1, 0, 1]
     assert [choices.action(i, np.array([1, 0])).tolist() for i in range(2)] == [2, [1, 0]]
     with pytest.raises(ValueError, match=r"x has Discrete.*, y has Box"):
-        _ = roster(Discrete(2), Box(0, 1, (1,))).spec
+        _ = padding(Discrete(2), Box(0, 1, (1,))).spec
 
 
 def test_a_turn_based_env_and_a_module_are_refused_with_the_remedy():

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.algorithms import BUILT_IN, dqn, ppo, tuning
-from jaxrl.algorithms.parts.observations import as_read
-from jaxrl.experiment.engine import preprocessing
+from jaxrl.algorithms import BUILT_IN, dqn, ppo
+from jaxrl.algorithms.parts import Preprocessor
 from tests.gym_probes import Codes
-from tests.helpers import ONLY_DISCRETE, TINY, TINY_CONFIGS, assert_close, random_batch
+from tests.helpers import ONLY_DISCRETE, TINY, TINY_CONFIGS, assert_close
 
 # From before `divide_bytes`, and before `action_masks()` was read.
 SAMPLE = pathlib.Path(__file__).parents[1] / "samples" / "run-v1-codes"
@@ -33,7 +32,6 @@ def test_with_no_config_codes_are_learned_from_as_floats_are(tmp_path):
     assert run.state.updates.all()
     assert_close(run.state.params, floats.state.params)
     assert_close(odds(jaxrl.load(tmp_path).policy(explore=True)), odds(floats.policy(explore=True)))
-    assert jaxrl.train(ppo, env=Codes, out=tmp_path, **QUICK).config.divide_bytes is False
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -53,16 +51,7 @@ def test_every_algorithm_can_read_them_as_numbers(name):
         state = jax.eval_shape(lambda: algorithm.init(key, spec, config))
         return " 255.0" in str(jax.make_jaxpr(act)(state, np.ones((2, 2), np.uint8)))
 
-    assert (divides(True), divides(False)) == (True, False)
-
-
-@pytest.mark.slow
-def test_a_config_of_ones_own_divides_as_it_did_and_is_warned():
-    with pytest.warns(RuntimeWarning, match="look like codes.*divide_bytes"):
-        run = jaxrl.train(dqn, env=Codes, config=TINY, **QUICK | {"steps": 8})
-    state, rows = jax.tree.map(lambda x: x[0], run.state), random_batch(run.state.spec, 3)
-    whole = state.replace(config=state.config.replace(divide_bytes=False))
-    assert_close(dqn.q_values(state, rows.observation), dqn.q_values(whole, rows.observation / 255))
+    assert (divides(True), divides("auto")) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -77,9 +66,8 @@ def test_a_config_of_ones_own_divides_as_it_did_and_is_warned():
 )
 def test_the_space_decides(high, shape, in_dqn, in_ppo):
     spec = jaxrl.Spec(jaxrl.Box(0, high, shape, np.uint8), jaxrl.Discrete(2))
-    found = [tuning.wants_bytes_whole(algorithm.Config(), spec) for algorithm in (dqn, ppo)]
-    assert found == [in_dqn, in_ppo]
-    assert (as_read(spec.observation, False).dtype == np.float32) == in_ppo
+    read = [Preprocessor.of(spec, own.Config()).spec.observation for own in (dqn, ppo)]
+    assert [space.dtype == np.float32 for space in read] == [in_dqn, in_ppo]
 
 
 @pytest.mark.slow
@@ -88,25 +76,14 @@ def test_a_run_from_before_acts_as_it_did_and_the_same_call_resumes_it(tmp_path)
     np.testing.assert_allclose(odds(jaxrl.load(out).policy(explore=True)), SAMPLE_ODDS, rtol=1e-5)
     with pytest.warns(RuntimeWarning, match="the run began without them"):
         run = jaxrl.train(ppo, env=Codes, out=out, **QUICK | {"steps": 384})
-    assert (run.steps, run.config.divide_bytes) == (384, None)
+    assert (run.steps, run.config.divide_bytes) == (384, True)
     assert jaxrl.train(ppo, env=Codes, state=run.state, **QUICK).state.spec.masked
 
 
 @pytest.mark.slow
 def test_a_state_keeps_its_scale_under_a_config_of_ones_own():
     options = QUICK | {"env": Codes, "steps": 8}
-    state = jaxrl.train(dqn, config=TINY.replace(divide_bytes=False), **options).state
-    assert jaxrl.train(dqn, config=TINY, state=state, **options).config.divide_bytes is False
-    with pytest.raises(ValueError, match="divide_bytes is True, but state learned with False"):
-        jaxrl.train(dqn, config=TINY.replace(divide_bytes=True), state=state, **options)
-
-
-@pytest.mark.parametrize(
-    ("shape", "has_one"),
-    [((10, 10, 4), True), ((3, 7, 7), True), ((10, 10), False), ((84, 84, 3), False)],
-)
-def test_a_small_grid_gets_a_convolution_unless_its_run_began_without(shape, has_one):
-    spec = jaxrl.Spec(jaxrl.Box(0, 1, shape), jaxrl.Discrete(2))
-    config = preprocessing.with_grid_encoder(ppo.Config(), {}, spec)
-    assert (config.convolutions is not None) == has_one
-    assert preprocessing.with_grid_encoder(ppo.Config(), {"config": {}}, spec) == ppo.Config()
+    state = jaxrl.train(dqn, config=TINY.replace(divide_bytes=True), **options).state
+    assert jaxrl.train(dqn, config=TINY, state=state, **options).config.divide_bytes is True
+    with pytest.raises(ValueError, match="read in another way"):
+        jaxrl.train(dqn, config=TINY.replace(divide_bytes=False), state=state, **options)

@@ -211,7 +211,7 @@ class TestClone:
     ("changes", "message"),
     [
         ({"calibrate": True}, "calibrate takes its numbers from data"),
-        ({"normalize_rewards": "std"}, "normalize_rewards takes its numbers from data"),
+        ({"reward_normalization": "std"}, "reward_normalization takes its numbers from data"),
         ({"reward_shift": -1, "n_step": 2, "discount": 1}, "needs a discount below 1"),
     ],
 )
@@ -226,7 +226,7 @@ def test_logged_dqn_goes_on_in_an_env_as_its_penalty_fades():
     before = jaxrl.train(logged_dqn, data=DATA, config=config, steps=5, **QUIET).state
     after = jaxrl.train(logged_dqn, env="CartPole-v1", state=before, steps=200, **QUIET).state
     assert after.updates == 5 + 200 - 3
-    assert_identical((after.normalizer, after.units), (before.normalizer, before.units))
+    assert_identical(after.preprocessor, before.preprocessor)
     faded = after.default_conservatism / before.default_conservatism
     np.testing.assert_allclose(faded, np.exp(-2), rtol=1e-4)
     with pytest.raises(ValueError, match=r"config=run.config.replace\(sarsa=False\)"):

@@ -81,7 +81,7 @@ class TestStartingFromAState:
     def test_it_keeps_the_statistics_that_it_learned_with(self):
         first = jaxrl.train(bc, data=DATA, config=TINY_BC, steps=2, progress=False)
         second = jaxrl.train(bc, data=DATA[:1], state=first.state, steps=2, progress=False)
-        assert_identical(second.state.normalizer, first.state.normalizer)
+        assert_identical(second.state.preprocessor.normalizer, first.state.preprocessor.normalizer)
         assert second.state.updates.tolist() == [4]
 
     def test_the_folder_knows_where_its_run_came_from(self, tmp_path):

@@ -19,8 +19,8 @@ from jaxrl import cli
 from jaxrl.algorithms import dqn, ppo, sac, tuning
 from jaxrl.data.files import memory
 from jaxrl.envs import TimeLimit
-from jaxrl.envs.host.opening import open_envs
-from jaxrl.experiment.engine import driver, setups
+from jaxrl.envs.host.env_sources import open_envs
+from jaxrl.experiment.engine import driver, resolution
 from jaxrl.experiment.engine.devices import Devices
 from jaxrl.experiment.storage import descriptions
 from jaxrl.loops.host import calls, online
@@ -372,7 +372,7 @@ def test_no_n_step_window_crosses_the_reset_of_a_resumed_run(tmp_path, last_buff
 @pytest.mark.slow
 def test_an_id_gets_the_tuned_number_of_envs(monkeypatch):
     preset = jaxrl.algorithms.Tuned(TINY, steps=12, loop={"num_envs": 3})
-    monkeypatch.setattr(setups, "tuned", lambda algorithm, id: preset)
+    monkeypatch.setattr(resolution, "tuned", lambda algorithm, id: preset)
     run = jaxrl.train(dqn, env="Taxi-v4", eval_episodes=0, eval_every=12, progress=False)
     assert run.latest[0]["updates"] == 3  # Four turns, the first of which gives no whole batch.
 

@@ -14,6 +14,7 @@ import jaxrl
 from jaxrl.algorithms import dqn
 from jaxrl.envs import TimeLimit
 from jaxrl.experiment.storage import checkpoints, descriptions
+from jaxrl.experiment.storage.folder import Folder
 from jaxrl.networks import MLP
 from tests import probes
 from tests.helpers import TINY, assert_identical, member, train
@@ -148,7 +149,7 @@ def test_checkpoints_keep_dtypes_keys_and_empty_arrays(tmp_path):
         "empty": jnp.zeros((2, 0)),
     }
     checkpoints.save(tmp_path / "saved", {"part": tree})
-    restored = checkpoints.restore(tmp_path / "saved", "part", tree)
+    restored = Folder(tmp_path).restore(tmp_path / "saved", "part", tree)
     assert_identical(restored, tree)
     assert restored["keys"][1].dtype == tree["keys"][1].dtype
     for template, message in [
@@ -157,7 +158,7 @@ def test_checkpoints_keep_dtypes_keys_and_empty_arrays(tmp_path):
         (tree | {"half": None}, "has part.half, which is not expected"),
     ]:
         with pytest.raises(ValueError, match=message):
-            checkpoints.restore(tmp_path / "saved", "part", template)
+            Folder(tmp_path).restore(tmp_path / "saved", "part", template)
 
 
 class TestDamage:
@@ -168,7 +169,7 @@ class TestDamage:
     @pytest.mark.parametrize(
         ("change", "message"),
         [
-            (lambda m: m.update(version=2), "format version 2.*upgrade jaxrl"),
+            (lambda m: m.update(version=3), "format version 3.*upgrade jaxrl"),
             (lambda m: m.update(format="other"), "was not written by jaxrl"),
             (lambda m: m["settings"]["env"].pop("name"), "damaged: settings.env.name is None"),
         ],

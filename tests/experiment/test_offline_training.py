@@ -35,7 +35,7 @@ def test_with_no_env_it_logs_the_loss_and_reloads_without_the_data(tmp_path):
         "training/action_error",
     } < run.latest[0].keys()
     assert not any(key.startswith(("evaluation", "episodes")) for key in run.latest[0])
-    assert_close(run.state.normalizer.mean[0], DATA.observation.mean(axis=0))
+    assert_close(run.state.preprocessor.normalizer.mean[0], DATA.observation.mean(axis=0))
 
     loaded = jaxrl.load(tmp_path)
     assert_identical(loaded.state, run.state)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl._helpers import compiling
+from jaxrl._helpers import builds
 from jaxrl.algorithms import BUILT_IN, bc, tuned
 from jaxrl.envs import TimeLimit
 from jaxrl.experiment.engine import compiled, quick_start
@@ -134,13 +134,13 @@ class TestTheSwitch:
         [({}, True), ({"steps": 13}, False), ({"callbacks": [lambda _: False]}, False)],
     )
     def test_what_is_sure_to_be_needed_is_compiled_ahead(self, options, is_ahead, monkeypatch):
-        started, start = [], compiling.Builds.start
+        started, start = [], builds.Builds.start
 
         def noting(builds, position, *arguments):
             started.extend([position] * (builds._program is compiled.advance))
             start(builds, position, *arguments)
 
-        monkeypatch.setattr(compiling.Builds, "start", noting)
+        monkeypatch.setattr(builds.Builds, "start", noting)
         train_spy(**options)()
         assert (13 in started[: started.index(10)]) == is_ahead
 
@@ -175,15 +175,15 @@ class Factorising(probes.OneState):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU has cheap code")
 class TestFallingBack:
     def test_from_a_kernel_that_would_fail_with_the_carry_consumed(self):
-        program = compiling.Program(lambda key: jax.nn.initializers.orthogonal(2)(key, (64, 64)))
+        program = builds.Program(lambda key: jax.nn.initializers.orthogonal(2)(key, (64, 64)))
         with pytest.raises(jax.errors.JaxRuntimeError, match="unsupported layout"):
             np.asarray(program.cheap(jax.random.key(0)))
-        found = np.asarray(compiling.Builds(program, 1)(0, jax.random.key(0)))
+        found = np.asarray(builds.Builds(program, 1)(0, jax.random.key(0)))
         np.testing.assert_allclose(found @ found.T, 4 * np.eye(64), atol=1e-5)
 
     def test_from_one_with_too_many_axes(self):
         x = np.ones((3,) * 9, np.float32)
-        assert compiling.Builds(compiling.Program(lambda x: x * x + x), 1)(0, x).max() == 2
+        assert builds.Builds(builds.Program(lambda x: x * x + x), 1)(0, x).max() == 2
 
     @pytest.mark.usefixtures("switch")
     def test_so_an_env_may_use_linear_algebra(self):
@@ -191,24 +191,24 @@ class TestFallingBack:
         assert cheap_lengths(compiled.advance, run) == [0, 30]
 
     def test_from_a_build_that_does_not_compile(self):
-        program = compiling.Program(lambda x: 2 * x)
+        program = builds.Program(lambda x: 2 * x)
         program.cheap = jax.jit(lambda x: 2 * x, compiler_options={"no_such_option": 1})
-        assert compiling.Builds(program, 1)(0, np.float32(3)) == 6
+        assert builds.Builds(program, 1)(0, np.float32(3)) == 6
 
 
 def test_what_is_compiled_ahead_is_used_and_with_jit_turned_off_nothing_is(compilations):
     with jax.disable_jit():
-        compiling.Builds(compiling.Program(lambda: pytest.fail("it was traced")), 1).start(0)
-    program = compiling.Program(lambda x: 2 * x)
-    builds = compiling.Builds(program, 1)
+        builds.Builds(builds.Program(lambda: pytest.fail("it was traced")), 1).start(0)
+    program = builds.Program(lambda x: 2 * x)
+    both = builds.Builds(program, 1)
     for position, jitted in enumerate([program.cheap, program.optimized]):
         compilations.clear()
-        builds.start(position, jax.ShapeDtypeStruct((3,), np.float32))
-        assert builds(position, np.ones(3, np.float32)).tolist() == [2, 2, 2]
-        assert (builds.at(position), len(compilations)) == (jitted, 1)
+        both.start(position, jax.ShapeDtypeStruct((3,), np.float32))
+        assert both(position, np.ones(3, np.float32)).tolist() == [2, 2, 2]
+        assert (both.at(position), len(compilations)) == (jitted, 1)
 
 
-def test_a_run_traces_its_update_once():
+def test_a_run_traces_its_update_once_and_a_users_once_more_to_notice_edits():
     traces = []
 
     class Noting(probes.Spy):
@@ -217,7 +217,7 @@ def test_a_run_traces_its_update_once():
             return super().update(state, batch)
 
     jaxrl.train(Noting(), env=COUNTER, steps=4, update_every=2, seeds=2, progress=False)
-    assert len(traces) == 1
+    assert len(traces) == 2
 
 
 def test_garbage_is_collected_as_usual_once_the_run_is_set_up(request):

@@ -11,7 +11,6 @@ import pytest
 
 import jaxrl
 from jaxrl.algorithms import dqn, sac, tuned
-from jaxrl.algorithms.tuning import for_envs
 from jaxrl.envs import TimeLimit
 from jaxrl.envs.registry import BUILT_IN
 from jaxrl.experiment.engine import compiled, driver
@@ -185,19 +184,15 @@ class TestWarnings:
 
 class TestTunedSettings:
     @pytest.mark.slow
-    def test_they_are_used_and_announced_only_without_a_config(self, capsys, tmp_path):
-        preset = tuned(dqn, "CartPole-v1")
-        run = train(config=None, out=tmp_path, steps=1100, eval_every=1100)
-        assert run.config == preset.config != dqn.Config()
-        assert run.latest[0]["updates"] == 100 // preset.loop["update_every"] + 1
-        assert "Using the tuned settings for dqn on CartPole-v1" in capsys.readouterr().err
+    def test_they_are_used_and_announced_unless_they_are_turned_off(self, capsys):
+        run = train(config={"hidden": (8,)}, tuned=True, steps=1000, eval_every=1000)
+        assert (run.config.hidden, run.config.n_step) == ((8,), 20)
+        assert 100 < run.latest[0]["updates"] <= run.config.decay_updates + 1 < 115
+        assert (
+            "tuned settings for CartPole-v1: warmup=100, update_every=8" in capsys.readouterr().err
+        )
         assert train().latest[0]["updates"] == 200 - TINY.batch_size + 1
         assert "tuned" not in capsys.readouterr().err
-
-    def test_their_buffer_grows_to_hold_a_window_of_each_env(self):
-        preset = tuned(dqn, "CartPole-v1")
-        assert for_envs(preset, 8) == preset.config
-        assert for_envs(preset, 10_000).buffer_size == 10_000 * preset.config.n_step
 
     def test_every_built_in_env_has_them_for_the_algorithm_that_can_play_it(self):
         for id in BUILT_IN:
@@ -297,7 +292,7 @@ class TestResuming:
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"steps": None}, "steps is needed"),
+        ({"steps": None}, "give steps= or episodes="),
         ({"steps": 0}, "steps must be at least 1"),
         ({"steps": 1e5}, "steps must be an integer"),
         ({"steps": 2**31}, "steps would take the loop to turn 2147483648"),
@@ -311,7 +306,8 @@ class TestResuming:
         ({"callbacks": print}, "callbacks must be a list"),
         ({"checkpoint_every": 5, "out": None}, "checkpoint_every needs out"),
         ({"out": 5}, "out must be a path"),
-        ({"config": {"discount": 0.9}}, "config must be an instance"),
+        ({"config": sac.Config()}, "config must be an instance"),
+        ({"config": {"gamma": 0.9}}, "did you mean 'discount'"),
         (
             {"config": TINY.replace(discount=np.array([0.5, 0.9]))},
             "config.discount must be one number",

@@ -8,7 +8,7 @@ import pytest
 import jaxrl
 from jaxrl._helpers.programs import LoweredProgram, trips
 from jaxrl.algorithms import bc, dqn, ppo, td3
-from jaxrl.loops import Offline, Online, learner, offline, rounds, updating
+from jaxrl.loops import Offline, Online, learner, offline, rounds, update_steps
 from tests import probes
 from tests.datasets import random_episodes
 from tests.helpers import (
@@ -81,7 +81,7 @@ def test_a_cpus_program_scans_one_copy_of_the_step_and_the_update_and_has_no_thr
     loop, carry = started(name, shapes=True)
     whole = LoweredProgram(lambda carry, steps: loop.run(carry, steps), carry, 100, platform="cpu")
     (block,) = (op for op in whole.operations() if op.name == "stablehlo.while" and trips(op) == 64)
-    once = LoweredProgram(rounds._turns(loop, updating.learn_if_due)[1], carry, platform="cpu")
+    once = LoweredProgram(rounds._turns(loop, update_steps.learn_if_due)[1], carry, platform="cpu")
 
     def count(program, within=None):
         names = [op.name for op in program.operations(within)]
@@ -124,7 +124,7 @@ def test_any_split_into_calls_gives_the_same_bits(name):
 def test_an_accelerators_form_of_the_loop_takes_the_same_turns(name):
     @jax.jit
     def run(loop, carry, length, until=None):
-        collect, learn = rounds._turns(loop, updating.learn)
+        collect, learn = rounds._turns(loop, update_steps.learn)
         return rounds._without_branches(loop, collect, learn, carry, length, until)
 
     loop, first = started(name)
@@ -166,7 +166,7 @@ def test_a_turn_that_only_collects_costs_what_acting_costs(algorithm, config):
         return policy.act(policy.initial_memory(), carry.key, loop.env.reset(None)[1])
 
     def turn(which):
-        return rounds._turns(loop, updating.learn)[which]
+        return rounds._turns(loop, update_steps.learn)[which]
 
     acting = operations(act)
     assert operations(turn(0)) < 1.5 * acting

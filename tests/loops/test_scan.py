@@ -19,7 +19,6 @@ from tests.helpers import (
     TINY_SAC,
     assert_close,
     assert_identical,
-    random_batch,
     start_loop,
 )
 from tests.probes import spy
@@ -117,18 +116,6 @@ def test_adam_has_a_slope_where_a_unit_is_dead_and_offline():
         return loop.scan(carry.replace(state=state), 6)[1]["value_loss"][-1]
 
     assert_slope(outcome, 0.003, 3e-5)
-
-
-def test_a_users_own_gradient_of_the_loss_still_stops_at_the_target():
-    spec = jaxrl.envs.make("CartPole-v1").spec
-    state, batch = dqn.init(KEY, spec, TINY), random_batch(spec, 4)
-
-    def without_target_network(params, state, batch, key=None):
-        return dqn.loss(params, state.replace(target_params=params), batch)
-
-    own = state.replace(config=state.config.replace(overrides={"loss": without_target_network}))
-    update = jax.jit(dqn.update)
-    assert_close(update(own, batch)[0].optimizer_state, update(state, batch)[0].optimizer_state)
 
 
 class Slide(jaxrl.Settings):

@@ -10,9 +10,9 @@ import pytest
 from flax import linen as nn
 
 import jaxrl
-from jaxrl.algorithms import BUILT_IN, dqn
+from jaxrl.algorithms import BUILT_IN, dqn, parts
 from jaxrl.experiment.storage.checkpoints import by_name
-from jaxrl.networks import calling, from_state_dict, statistics, to_state_dict
+from jaxrl.networks import from_state_dict, modules, to_state_dict
 from jaxrl.networks.mlp import joined
 from tests.datasets import tiny_case
 from tests.helpers import TINY, assert_close, random_batch, train, vector_spec
@@ -77,16 +77,45 @@ def test_weights_and_statistics_follow_pytorch_s_and_no_optimiser_touches_the_st
 def test_two_passes_in_one_loss_report_their_mean():
     network, rows = Normed(3, momentum=0.0), random_batch(SPEC, 8)
     params, pair = (
-        calling.init(network, KEY, rows.observation),
+        modules.init(network, KEY, rows.observation),
         (rows.observation, rows.next_observation),
     )
 
     def loss(params):
-        return 7 * sum(calling.apply(network, params, x, dropout_key=KEY).sum() for x in pair)
+        return 7 * sum(modules.apply(network, params, x, dropout_key=KEY).sum() for x in pair)
 
-    after = statistics.updated(params, params, jax.jit(jax.grad(loss))(params))
+    after = jax.jit(lambda own: parts.gradient(loss, own)[2])(params)
     expected = (np.concatenate(pair) @ params["0"]["kernel"]).mean(axis=0)
     assert_close(after["batch_stats"]["1"]["mean"], expected)
+
+
+def test_a_plain_optax_step_leaves_the_statistics_alone():
+    state, batch = dqn.init(KEY, SPEC, TINY.replace(network=Normed(3))), random_batch(SPEC, 8)
+    grads = jax.grad(dqn.loss, has_aux=True)(state.params, state, batch, KEY)[0]
+    adam = optax.adam(0.1)
+    after = optax.apply_updates(state.params, adam.update(grads, adam.init(state.params))[0])
+    assert_close(after["batch_stats"], state.params["batch_stats"])
+    assert np.abs(after["0"]["kernel"] - state.params["0"]["kernel"]).max() > 0.05
+
+
+def test_each_agents_own_statistics_move_by_its_own_rows():
+    spec = vector_spec(5, 3, num_agents=2)
+    config = TINY.replace(network=Normed(3, momentum=0.0), agent_weights="separate")
+    state, batch = dqn.init(KEY, spec, config), random_batch(spec, 8)
+    found = jax.jit(dqn.update)(state, batch)[0].params["batch_stats"]["1"]["mean"]
+    kernels = state.params["0"]["kernel"]
+    assert_close(found, np.einsum("rai,aio->ao", batch.observation, kernels) / 8)
+
+
+def test_an_override_moves_them_too_unless_its_own_jit_would_lose_them():
+    def steps(loss):
+        config = TINY.replace(network=Counting(3), overrides={"loss": loss})
+        after = jax.jit(dqn.update)(dqn.init(KEY, SPEC, config), random_batch(SPEC, 8))[0]
+        return after.params["batch_stats"]["steps"]
+
+    assert steps(lambda *arguments: dqn.loss(*arguments)) == 1
+    with pytest.raises(ValueError, match="under a jit, vmap or scan of its own"):
+        steps(jax.jit(dqn.loss))
 
 
 # The outputs of each network that a config takes, in the specs of `tiny_case`.

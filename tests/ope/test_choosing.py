@@ -12,7 +12,7 @@ from jaxrl import ope
 from jaxrl.algorithms import iql, logged_dqn
 from jaxrl.cli import main
 from jaxrl.data import Episodes
-from jaxrl.data.sketches import Sketch
+from jaxrl.data.fingerprints import Fingerprint
 from tests import tabular
 from tests.datasets import random_episodes
 from tests.helpers import TINY_IQL, TINY_LOGGED, assert_identical, train
@@ -58,7 +58,7 @@ def test_the_estimator_follows_the_overlap():
     assert (found.estimator, found.best) == ("fitted_q_evaluation", "greedy")
     gap = found.difference("greedy", "same")
     assert gap.low < tabular.value(greedy) - tabular.value(LOGGER) < gap.high
-    assert [doubt[:24] for doubt in found.warnings] == ["for greedy: few episodes"]
+    assert [warning[:24] for warning in found.warnings] == ["for greedy: few episodes"]
     assert ope.compare({"same": policies["same"]}, data).estimator == "weighted_doubly_robust"
 
 
@@ -109,12 +109,12 @@ def test_a_sketch_finds_overlap_and_is_not_fooled_by_rows_that_are_equal_by_chan
         return Episodes.from_arrays(**columns, lengths=[1] * count)
 
     large = rows(300_000, 0, 2**24)
-    sketch = Sketch.of(large[:200_000])
-    assert sketch.share_in(large[199_000:203_000]) == pytest.approx(0.25, abs=0.05)
-    assert sketch.share_in(large[200_000:]) == 0
+    fingerprint = Fingerprint.of(large[:200_000])
+    assert fingerprint.share_in(large[199_000:203_000]) == pytest.approx(0.25, abs=0.05)
+    assert fingerprint.share_in(large[200_000:]) == 0
     for kinds in (3, 300, 30_000):
-        sketch = Sketch.of(own := rows(2000, 0, kinds))
-        assert [sketch.share_in(x) for x in (rows(500, 1, kinds), own[::-1])] == [0, 1]
+        fingerprint = Fingerprint.of(own := rows(2000, 0, kinds))
+        assert [fingerprint.share_in(x) for x in (rows(500, 1, kinds), own[::-1])] == [0, 1]
 
 
 @pytest.mark.slow
@@ -126,7 +126,7 @@ def test_it_warns_of_rows_that_the_run_learned_from_and_ranks_a_runs_parts(tmp_p
 
     def leaks(policy, rows):
         found = ope.evaluate(policy, jaxrl.data.load(rows.iloc[:, ::-1]), estimators=["ips"])
-        return [doubt.partition(",")[0] for doubt in found.warnings if "learned" in doubt]
+        return [warning.partition(",")[0] for warning in found.warnings if "learned" in warning]
 
     for own in (run, jaxrl.load(out).checkpoints[50]):
         assert leaks(own.policy(1), table[:200]) == ["the policy learned from these rows"]

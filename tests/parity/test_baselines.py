@@ -71,6 +71,9 @@ def test_td3_over_50_updates(alpha, period):
     config = td3.Config(actor_period=period, **options, **SHARED)
     agent, state = baselines.TD3(networks, ADAM, config, alpha), loaded(td3, config, networks)
     state = state.replace(target_params=state.params)
+    state = state.replace(
+        updates=np.int32(period - 1)
+    )  # The reference begins with an actor's step.
     rng = np.random.default_rng(0)
     for i in range(50):
         batch, noise = draw(rng, 24), rng.standard_normal((24, 2), np.float32)

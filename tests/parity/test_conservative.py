@@ -29,6 +29,7 @@ def test_rebrac_over_50_updates():
     config = rebrac.Config(target_rate=0.05, target_noise=0.5, **penalties, **SHARED)
     agent, state = conservative.ReBRAC(networks, ADAM, config), loaded(rebrac, config, networks)
     state, rng = state.replace(target_params=state.params), np.random.default_rng(0)
+    state = state.replace(updates=np.int32(1))  # The reference begins with an actor's step.
     for _ in range(50):
         batch, following = draw(rng, 24), draw(rng, 24)
         noise = rng.standard_normal((24, 2), np.float32)

@@ -97,7 +97,7 @@ def model_of(reference, algorithm, c):
 @pytest.mark.parametrize("name", FILES)
 def test_windows_match_golden(name):
     golden, state, windows = golden_start(name)
-    c, (mean, std) = golden.config, jax.tree.leaves(state.normalizer)
+    c, (mean, std) = golden.config, jax.tree.leaves(state.preprocessor.normalizer)
     np.testing.assert_allclose(mean, golden.arrays["data/obs_mean"], rtol=1e-5, atol=1e-6)
     np.testing.assert_allclose(std, golden.arrays["data/obs_std"], rtol=1e-5)
     for window, expected in zip(windows, golden.batches(), strict=True):

@@ -55,7 +55,7 @@ def start(algorithm, s, bounds=(-1, 1), **own):
     config = algorithm.Config(
         learning_rate=s["value_learning_rate"],
         actor_learning_rate=s["policy_learning_rate"],
-        decay_updates=s["schedule_steps"],
+        actor_decay_updates=s["schedule_steps"],
         discount=s["discount"],
         target_rate=s["target_rate"],
         hidden=s["hidden"],
@@ -84,6 +84,13 @@ def start_dilo(s, value, policy, **options):
 def twins(params):
     """The reference calls its twins q1 and q2, whatever they estimate."""
     return {"q" + name[1:]: x for name, x in to_state_dict(params).items()}
+
+
+def in_their_names(metrics):
+    """Those of DILO's code, or of ReCOIL's."""
+    value_loss = metrics.get("value_loss", metrics["loss"])
+    theirs = {"v_loss": value_loss, "policy_loss": metrics["actor_loss"]}
+    return metrics | theirs | {"critic_loss": metrics["loss"]}
 
 
 def assert_same(ours, theirs, **tolerances):
@@ -138,7 +145,9 @@ def test_dilo_matches_pytorch(torch, optimizer, bounds):
         del expert["actions"]
         lowest.append(reference.residuals(expert)[0].min().item())
         state, metrics = update(state, paired_batch(in_units(offline, *bounds), expert))
-        assert_same(metrics, reference.update(offline, expert), rtol=1e-4, atol=1e-6)
+        assert_same(
+            in_their_names(metrics), reference.update(offline, expert), rtol=1e-4, atol=1e-6
+        )
         capped.append(metrics["capped_share"])
 
     assert 0 < max(capped) < 1
@@ -176,7 +185,7 @@ class TestGoldenDilo:
         state, history = start_dilo(recording.config, *self.first_weights(recording)), []
         for offline, expert in self.batches(recording):
             state, metrics = jax.jit(dilo.update)(state, paired_batch(offline, expert))
-            history.append(metrics)
+            history.append(in_their_names(metrics))
         value, target = twins(state.params["value"]), twins(state.target_params)
         self.check(recording, history, value, target, to_state_dict(state.params["actor"]))
 
@@ -223,8 +232,7 @@ def test_recoil_matches_pytorch(torch, optimizer, bounds):
     capped = []
     for pair in random_batches(torch, 2):
         state, metrics = update(state, paired_batch(*(in_units(b, *bounds) for b in pair)))
-        assert_same(metrics, reference.update(*pair), rtol=1e-4, atol=1e-6)
-        assert metrics["v_loss"] == metrics["value_loss"]
+        assert_same(in_their_names(metrics), reference.update(*pair), rtol=1e-4, atol=1e-6)
         capped.append(metrics["capped_share"])
 
     assert 0 < max(capped) < 1  # So some exponents are clipped too: the cap is at z = 5.1.
@@ -268,5 +276,5 @@ def test_recoil_matches_the_worked_example():
     )
     metrics = jax.jit(recoil.update)(state, batch)[1]
     expected = {"v_loss": 0.046143, "actor_loss": 10.0440, "critic_loss": 59030.3}
-    assert_same(metrics, expected, rtol=1e-5)
+    assert_same(in_their_names(metrics), expected, rtol=1e-5)
     np.testing.assert_allclose(recoil.critic_target(state, batch["offline"]), [7.9, -200], 1e-5)

@@ -98,7 +98,7 @@ def test_golden(name, trainer):
         loss=given["loss"],
         time_gaps=given["use_time_diff"],
         learn_models=given["cpe"],
-        temperature=given["temperature"],
+        policy_temperature=given["temperature"],
         bcq_threshold=given["bcq_threshold"],
         conservatism=0,
         imitator_learning_rate=0,
@@ -134,7 +134,7 @@ def test_losses_and_parameters_over_50_updates(settings):
     rng, boost = np.random.default_rng(0), [0.5, 0, -0.25]
     config = logged_dqn.Config(
         discount=0.9,
-        temperature=0.3,
+        policy_temperature=0.3,
         imitator_learning_rate=3e-3,
         reward_boost={0: 0.5, 2: -0.25},
         metrics=("cost",),

@@ -114,7 +114,7 @@ def test_pqn():
     config = pqn.Config(**PLAIN, **sizes, return_lambda=0.7, normalize_observations=False)
     network, state = value_based.layer_norm_mlp(5, 16, 8, 3), pqn.init(KEY, SPEC, config)
     state = state.replace(params=from_state_dict(network.state_dict(), state.params))
-    state = state.replace(config=state.config.replace(reward_scale=np.float32(4)))
+    state = state.replace(config=state.config.replace(reward_divisor=np.float32(4)))
     for batch, given in batches():
         given.reward /= 4
         returns = value_based.pqn_targets(network, given, DISCOUNT, 0.7, envs=3)

@@ -58,7 +58,7 @@ class LoggedDQN:
             predicted = networks["reward"](state).reshape(shape)[rows, :, action]
             losses["reward_loss"] = self.step("reward", F.mse_loss(predicted, earned))
             with torch.no_grad():
-                logits = networks["q"](later) / config.temperature
+                logits = networks["q"](later) / config.policy_temperature
                 policy = logits.masked_fill(next_barred, -1e20).softmax(1)
                 ahead = torch.einsum(
                     "rba,ra->rb", self.targets["value"](later).reshape(shape), policy

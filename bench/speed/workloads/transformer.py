@@ -107,14 +107,16 @@ def torch_evaluation(env: str, episodes: int, threads: int, compiled: bool = Fal
     reference, model, data = _torch(env, threads)
     if compiled:
         model.compile()
-    arena = _gymnasium(env)
+    eval_env = _gymnasium(env)
 
     def advance() -> None:
         for seed in range(episodes):
             agent, ended = reference.Agent(model, data.mean, data.std, 100), False
-            observation, _ = arena.reset(seed=seed)
+            observation, _ = eval_env.reset(seed=seed)
             while not ended:
-                observation, reward, terminated, truncated, _ = arena.step(agent.act(observation))
+                observation, reward, terminated, truncated, _ = eval_env.step(
+                    agent.act(observation)
+                )
                 agent.earn(reward)
                 ended = terminated or truncated
 

@@ -1,14 +1,18 @@
 """What algorithms are built from, for your own too."""
 
-from jaxrl.algorithms.parts.observations import Normalizer, blank_inputs, inputs
-from jaxrl.algorithms.parts.optimizing import gradient_step
+from jaxrl.algorithms.parts.batches import Batch
+from jaxrl.algorithms.parts.optimizers import gradient, gradient_step
 from jaxrl.algorithms.parts.policies import epsilon_greedy
-from jaxrl.algorithms.parts.targets import lambda_returns
+from jaxrl.algorithms.parts.preprocessor import Normalizer, Preprocessor, blank_inputs, inputs
+from jaxrl.algorithms.parts.returns import lambda_returns
 
 __all__ = [
+    "Batch",
     "Normalizer",
+    "Preprocessor",
     "blank_inputs",
     "epsilon_greedy",
+    "gradient",
     "gradient_step",
     "inputs",
     "lambda_returns",

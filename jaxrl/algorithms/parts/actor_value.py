@@ -1,7 +1,7 @@
 """An actor and a value network, which may share an encoder or a memory."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,16 +9,97 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from jaxrl._helpers import draws
-from jaxrl.algorithms.parts import memory, networks, teams
-from jaxrl.algorithms.parts.actions import action_size
-from jaxrl.algorithms.parts.observations import input_spaces
-from jaxrl.networks import calling
-from jaxrl.networks.cnn import CNN, Encoder, has_image
-from jaxrl.networks.function import Function
+from jaxrl.algorithms.parts import networks
+from jaxrl.networks import CNN, Encoder, modules
+from jaxrl.networks.cnn import Chain, has_image
+from jaxrl.networks.interface import Named, Network
 from jaxrl.networks.mlp import OrthogonalMLP
-from jaxrl.types import PyTree, Spec
+from jaxrl.types import PyTree
 
 _ACTIVATIONS = {"tanh": jnp.tanh, "relu": nn.relu}
+
+
+def init(state: Any, actor_key: jax.Array, value_key: jax.Array) -> dict[str, PyTree]:
+    """The initial weights: of `actor`, `value` and any `memory`, or of the one `shared` network."""
+    if _is_shared(state.config):
+        return dict(_network(state, "shared", "actor", "value").init(actor_key))
+    return dict(actor(state).init(actor_key) | _value(state).init(value_key))
+
+
+def actor(state: Any) -> Network:
+    """From inputs to the parameters of the actions' distribution."""
+    name = "shared" if _is_shared(state.config) else "actor"
+    return _after_any_memory(state, _network(state, name, "actor"))
+
+
+def value(state: Any) -> Network:
+    """From inputs, with any `global_inputs` as context, to the value."""
+    return _after_any_memory(state, _value(state))
+
+
+def both(state: Any) -> Network:
+    """Likewise to the actor's outputs and the value, with one pass through what they share."""
+    if _is_shared(state.config):
+        return _Shared(_network(state, "shared", "actor", "value"))
+    return _after_any_memory(state, _Apart(_network(state, "actor", "actor"), _value(state)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shared(Network):
+    joined: Network
+
+    def init(self, key: jax.Array) -> PyTree:
+        return self.joined.init(key)
+
+    def apply(
+        self, params: PyTree, memory: PyTree, inputs: PyTree, key: Any = None, **context: Any
+    ) -> tuple[PyTree, Any]:
+        outputs = self.joined.apply(params, memory, inputs, key)[1]
+        return memory, (outputs[..., :-1], outputs[..., -1])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Apart(Network):
+    actor: Network
+    value: Network
+
+    def init(self, key: jax.Array) -> PyTree:
+        actor_key, value_key = draws.split(key)
+        return self.actor.init(actor_key) | self.value.init(value_key)
+
+    def apply(
+        self, params: PyTree, memory: PyTree, inputs: PyTree, key: Any = None, **context: Any
+    ) -> tuple[PyTree, Any]:
+        keys = (None, None) if key is None else draws.split(key)
+        outputs = self.actor.apply(params, memory, inputs, keys[0])[1]
+        return memory, (outputs, self.value.apply(params, memory, inputs, keys[1], **context)[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Value(Network):
+    """`rank` is that of an input's first leaf. `global_row` has the leaves that all agents see."""
+
+    network: Network
+    rank: int
+    global_row: tuple[jax.ShapeDtypeStruct, ...]
+    agents: tuple[int, ...]
+
+    def init(self, key: jax.Array) -> PyTree:
+        return self.network.init(key)
+
+    def apply(
+        self, params: PyTree, memory: PyTree, inputs: PyTree, key: Any = None, **context: Any
+    ) -> tuple[PyTree, Any]:
+        if self.global_row:
+            shape = jax.tree.leaves(inputs)[0].shape
+            leading = shape[: len(shape) - self.rank]
+            once = (*leading[: len(leading) - len(self.agents)], *[1] * len(self.agents))
+            leaves = zip(jax.tree.leaves(context["global_inputs"]), self.global_row, strict=True)
+            shown = [
+                jnp.broadcast_to(x.reshape(once + y.shape), leading + y.shape) for x, y in leaves
+            ]
+            inputs = inputs, shown
+        return memory, self.network.apply(params, memory, inputs, key)[1][..., 0]
 
 
 class _Headed(nn.Module):
@@ -29,101 +110,71 @@ class _Headed(nn.Module):
     value: nn.Module | None
 
     def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
-        features = self.encoder(inputs, **calling.mode(self.encoder, train))
+        features = self.encoder(inputs, **modules.mode(self.encoder, train))
         heads = [head for head in (self.actor, self.value) if head is not None]
-        return jnp.concatenate([head(features, **calling.mode(head, train)) for head in heads], 1)
+        return jnp.concatenate([head(features, **modules.mode(head, train)) for head in heads], 1)
 
 
-def init(config: Any, spec: Spec, actor_key: jax.Array, value_key: jax.Array) -> dict[str, PyTree]:
-    """The first weights: of `actor`, `value` and any `memory`, or of the one `shared` network."""
-    if _is_shared(config):
-        return {"shared": _shared(config, spec, None).init(actor_key)}
-    params = {}
-    if config.memory is not None:
-        actor_key, memory_key = draws.split(actor_key)
-        params["memory"] = memory_of(config, spec, {}).init(memory_key)
-    return params | {
-        "actor": actor(config, spec, {}).init(actor_key),
-        "value": _value(config, spec, {}).init(value_key),
+def _value(state: Any) -> Network:
+    network = _network(state, "shared" if _is_shared(state.config) else "value", "value")
+    of_all = tuple(jax.tree.leaves(_global_row(state))) if state.config.global_critic else ()
+    return _Value(network, jax.tree.leaves(_row(state))[0].ndim, of_all, state.spec.agent_shape)
+
+
+def _network(state: Any, name: str, *heads: str) -> Network:
+    """The feed-forward network whose weights have this name, with these heads."""
+    config, row, size = state.config, _row(state), state.spec.action._size
+    is_global = "value" in heads and config.global_critic
+    row = (row, _global_row(state)) if is_global else row
+    mlp = functools.partial(
+        OrthogonalMLP,
+        config.hidden,
+        activation=_ACTIVATIONS[config.activation],
+        dtype=networks.compute_dtype(config),
+    )
+    # Small last weights make the first policy nearly uniform, or nearly centred.
+    own = {
+        "actor": config.actor or mlp(size, last_gain=0.01, squash=config.squash_means),
+        "value": config.value or mlp(1, last_gain=1.0),
     }
+    module = own[heads[0]]
+    if config.memory is None and _has_encoder(config):
+        given = None if is_global else config.encoder  # That is for one agent's observations.
+        first = given or networks.default_encoder(config, orthogonal=True)
+        module = _Headed(first, *(own[head] if head in heads else None for head in own))
+    elif module not in (config.actor, config.value) and has_image(row):
+        # After a memory, only a global critic sees images, and the config's encoder is the cell's.
+        plain = Encoder(CNN(dtype=networks.compute_dtype(config)))
+        module = Chain((plain if config.memory else networks.default_encoder(config), module))
+    outputs = size * ("actor" in heads) + ("value" in heads)
+    network = networks.feed_forward(heads[0], module, row, outputs)
+    return Named(name, networks.for_agents(state, network, with_id=config.memory is None))
 
 
-def memory_of(config: Any, spec: Spec, params: dict[str, PyTree]) -> memory.Memory:
-    """What comes before both networks, if the config has a memory."""
-    is_encoded = _has_encoder(config) or has_image(spec.observation)
-    encoder = (config.encoder or _default_encoder(config)) if is_encoded else None
-    return memory.of(config, spec, params.get("memory"), encoder)
+def _after_any_memory(state: Any, head: Network) -> Network:
+    if (config := state.config).memory is None:
+        return head
+    first = config.encoder or networks.encoder(state, orthogonal=True)
+    if first is None and config.share_encoder:
+        first = networks.default_encoder(config, orthogonal=True)
+    return networks.with_memory(state, first, head)
 
 
-def actor(config: Any, spec: Spec, params: dict[str, PyTree]) -> Any:
-    """From normalised observations, or a memory's output, to the actions' distribution."""
-    weights, spaces = params.get("shared", params.get("actor")), _spaces(config, spec)
-    if _has_encoder(config) and config.memory is None:
-        function = _headed(config, spec, weights, spaces, actor=True, value=False)
-    else:
-        size = action_size(spec.action)
-        function = networks.network(config, "actor", weights, spaces, size, _default_actor(config))
-    return teams.for_agents(config, spec, function, with_id=config.memory is None)
+def _row(state: Any) -> PyTree:
+    config = state.config
+    return state.preprocessor._row() if config.memory is None else networks.memory_row(config)
 
 
-def value(
-    config: Any,
-    spec: Spec,
-    params: dict[str, PyTree],
-    inputs: PyTree,
-    global_inputs: PyTree,
-    dropout_key: Any = None,
-) -> jax.Array:
-    """The values of what the actor is given. A global critic also takes `global_inputs`."""
-    if config.global_critic:
-        leaf, space = jax.tree.leaves(inputs)[0], jax.tree.leaves(_spaces(config, spec))[0]
-        leading = leaf.shape[: leaf.ndim - len(space.shape)]
-        inputs = inputs, teams.shown_to_each(_global_spaces(spec), global_inputs, leading, spec)
-    return jnp.asarray(_value(config, spec, params)(inputs, dropout_key)[..., 0])
+def _global_row(state: Any) -> PyTree:
+    """Without a global state, all agents' inputs stand in for one, with images like a stack."""
+    if state.global_preprocessor is not None:
+        return state.global_preprocessor._row()
 
+    def side_by_side(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        agents = state.spec.num_agents
+        return x.update(shape=(agents, *x.shape) if x.ndim > 1 else (agents * x.size,))
 
-def both(
-    config: Any,
-    spec: Spec,
-    params: dict[str, PyTree],
-    inputs: PyTree,
-    global_inputs: PyTree,
-    dropout_key: Any,
-) -> tuple[jax.Array, jax.Array]:
-    """The actor's outputs and the values, from one pass through any encoder that they share."""
-    if _is_shared(config):
-        joined = _shared(config, spec, params["shared"])(inputs, dropout_key)
-        return joined[..., :-1], joined[..., -1]
-    keys = (None, None) if dropout_key is None else draws.split(dropout_key)
-    outputs = actor(config, spec, params)(inputs, keys[0])
-    return outputs, value(config, spec, params, inputs, global_inputs, keys[1])
-
-
-def _value(config: Any, spec: Spec, params: dict[str, PyTree]) -> Any:
-    weights, spaces = params.get("shared", params.get("value")), _spaces(config, spec)
-    if config.global_critic:
-        spaces = spaces, _global_spaces(spec)
-    if _has_encoder(config) and config.memory is None:
-        function = _headed(config, spec, weights, spaces, actor=False, value=True)
-    else:
-        function = networks.network(config, "value", weights, spaces, 1, _default_value(config))
-    return teams.for_agents(config, spec, function, with_id=config.memory is None)
-
-
-def _shared(config: Any, spec: Spec, weights: PyTree) -> Any:
-    function = _headed(config, spec, weights, input_spaces(spec), actor=True, value=True)
-    return teams.for_agents(config, spec, function)
-
-
-def _spaces(config: Any, spec: Spec) -> PyTree:
-    return input_spaces(spec) if config.memory is None else memory.outputs(config)
-
-
-def _global_spaces(spec: Spec) -> PyTree:
-    """Without a global state, all agents' observations stand in for one."""
-    if spec.global_state is not None:
-        return input_spaces(teams.global_spec(spec))
-    return teams.side_by_side(input_spaces(spec), *spec.agent_shape)
+    return jax.tree.map(side_by_side, state.preprocessor._row())
 
 
 def _is_shared(config: Any) -> bool:
@@ -132,35 +183,3 @@ def _is_shared(config: Any) -> bool:
 
 def _has_encoder(config: Any) -> bool:
     return bool(config.share_encoder or config.convolutions or config.encoder is not None)
-
-
-def _default_value(config: Any) -> Callable[..., nn.Module]:
-    return functools.partial(
-        OrthogonalMLP, activation=_ACTIVATIONS[config.activation], last_gain=1.0
-    )
-
-
-def _default_actor(config: Any) -> Callable[..., nn.Module]:
-    """Small last weights make the first policy nearly uniform, or nearly centred."""
-    return functools.partial(_default_value(config), last_gain=0.01, squash=config.squash_means)
-
-
-def _default_encoder(config: Any) -> Encoder:
-    dtype = networks.compute_dtype(config)
-    return Encoder(CNN(config.convolutions or CNN.layers, config.encoder_width, dtype, True))
-
-
-def _headed(
-    config: Any, spec: Spec, weights: PyTree, spaces: PyTree, *, actor: bool, value: bool
-) -> Function:
-    size, dtype = action_size(spec.action), networks.compute_dtype(config)
-    is_global = value and config.global_critic  # A user's encoder is for one agent's observations.
-    module = _Headed(
-        (None if is_global else config.encoder) or _default_encoder(config),
-        (config.actor or _default_actor(config)(config.hidden, size, dtype=dtype))
-        if actor
-        else None,
-        (config.value or _default_value(config)(config.hidden, 1, dtype=dtype)) if value else None,
-    )
-    name = "actor" if actor else "value"
-    return networks.function(config, name, module, weights, spaces, size * actor + value)

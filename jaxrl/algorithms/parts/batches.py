@@ -1,4 +1,7 @@
-"""Reading a batch: checked against a spec while tracing, so that no wrong shape can broadcast."""
+"""A batch in its canonical form, and the means and targets over its rows.
+
+It is checked against the spec while tracing, so that no wrong shape can broadcast.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,28 +9,145 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.trees import padded
-from jaxrl.algorithms.parts import teams
-from jaxrl.data import Window
+from jaxrl.data import Decision, Window
+from jaxrl.data.sampling import decisions
 from jaxrl.spaces import check_structure
 from jaxrl.types import Spec, Transition
 
 
-def check_transitions(spec: Spec, batch: Any, *, needs: Collection[str]) -> Transition:
-    """Returns the batch as JAX arrays, or raises an error that names a missing or misshapen field.
+class Batch(Decision, kw_only=True):
+    """What an update hands its losses, whether it came from replay, a rollout or a dataset.
 
-    Args:
-        spec: What each row must follow.
-        batch: Transitions along one leading axis.
-        needs: The optional fields that must be present.
+    Observations, actions and rewards are raw. Any n-step sum has been taken, so `reward` and
+    `next_observation` may span several steps, and `discount` is always there: bootstrap with it.
+
+    Attributes:
+        summed: The sum of the discounts of the steps in `reward`.
+        is_logged: Whether it came from a dataset's sampler.
     """
-    return check_rows("batch", spec, batch, ("next_observation", "terminated", *needs))
+
+    summed: Any = None
+    is_logged: bool = struct.field(pytree_node=False, default=False)
+
+
+def canonical(state: Any, batch: Any, *needs: str) -> Batch:
+    """Checks any batch of transitions, and returns it as a Batch. It `needs` some more fields."""
+    config, needs = state.config, ("next_observation", "terminated", "action", "reward", *needs)
+    rows: Any = check_rows("batch", state.spec, batch, needs)
+    if isinstance(rows, Batch):
+        return rows
+    discount, summed = config.discount, jnp.ones(len(rows.terminated), jnp.float32)
+    if (span := getattr(rows, "span", None)) is not None:
+        ones = span.replace(steps=span.steps.replace(reward=jnp.ones_like(span.steps.reward)))
+        summed = decisions.n_step_transition(rows.replace(span=ones), discount).reward
+    elif (
+        config.n_step > 1 and rows.discount is not None
+    ):  # Replay has summed k steps, and gives γᵏ.
+        geometric = (1 - rows.discount) / jnp.where(discount == 1, 1, 1 - discount)
+        summed = jnp.where(discount == 1, config.n_step, geometric)
+    rows = decisions.n_step_transition(rows, discount, config.time_gaps)
+    if rows.discount is None:
+        rows = rows.replace(discount=jnp.full_like(summed, discount))
+    known = {name: x for name, x in vars(rows).items() if name in Batch.__dataclass_fields__}
+    return Batch(**known, summed=summed, is_logged=isinstance(rows, Decision))
+
+
+def td_target(state: Any, batch: Batch, next_value: jax.Array) -> jax.Array:
+    """Returns r + γ · (1 − terminated) · `next_value`, for each of a row's values."""
+    steps = per_value(batch.summed, batch.reward)
+    reward = state.preprocessor.rewards(state.config, batch.reward, steps)
+    return per_value(reward, next_value) + future(batch, state.config.discount, next_value)
+
+
+def future(batch: Transition, discount: Any, next_value: jax.Array) -> jax.Array:
+    """Returns γ · (1 − terminated) · `next_value`. A row's own discount replaces γ."""
+    discount = per_value(discount if batch.discount is None else batch.discount, next_value)
+    is_over = per_value(batch.terminated, next_value)
+    if batch.next_active is not None:
+        is_over = jnp.logical_or(is_over, ~_bootstraps(batch))
+    return jnp.where(is_over, 0, discount * next_value)
+
+
+def mean_loss(batch: Transition, losses: jax.Array) -> jax.Array:
+    """The mean of the weighted losses. An agent that did not act has no weight."""
+    return mean(batch, losses if batch.weight is None else per_value(batch.weight, losses) * losses)
+
+
+def mean(batch: Transition, values: jax.Array) -> jax.Array:
+    """The mean over the rows, and over the agents that acted."""
+    if batch.active is None:
+        return values.mean()
+    return counted(batch, values).sum() / jnp.maximum(batch.active.sum(), 1)
+
+
+def variance(batch: Transition, values: jax.Array, ddof: int = 0) -> jax.Array:
+    """Likewise, the variance."""
+    if batch.active is None:
+        return values.var(ddof=ddof)
+    squares = counted(batch, values - mean(batch, values)) ** 2
+    return squares.sum() / jnp.maximum(batch.active.sum() - ddof, 1)
+
+
+def counted(batch: Transition, values: jax.Array) -> jax.Array:
+    """The values, with 0 for the agents that did not act."""
+    return values if batch.active is None else jnp.where(batch.active, values, 0)
+
+
+def per_row(batch: Transition, values: jax.Array) -> jax.Array:
+    """Each row's mean, over any agents that acted."""
+    if batch.active is None:
+        return values.reshape(len(values), -1).mean(axis=1)
+    return counted(batch, values).sum(axis=1) / jnp.maximum(batch.active.sum(axis=1), 1)
+
+
+def per_value(x: Any, like: jax.Array) -> jax.Array:
+    """Gives a row's number the further axes of `like`, such as that of the agents."""
+    return jnp.asarray(padded(jnp.atleast_1d(x), like))
+
+
+class Mixer:
+    """A batch as the `mixer` setting reads it. VDN (Sunehag et al., 2017) sums the agents' values.
+
+    Attributes:
+        batch: Under VDN, rows with the team's reward, as if of one agent.
+    """
+
+    def __init__(self, state: Any, batch: Batch) -> None:
+        self.batch, self._sums = batch, state.config.mixer is not None
+        self._acted = self._goes_on = None
+        if self._sums and batch.active is not None:
+            self._acted, self._goes_on = batch.active, _bootstraps(batch)
+            # Later rewards lack an agent that was truncated, so a sum of them must stop there.
+            is_cut = jnp.any(self._goes_on & ~batch.next_active, axis=-1)
+            if batch.truncated is not None:
+                is_cut = jnp.logical_or(batch.truncated, is_cut)
+            reward = state.spec._team_reward(batch.reward)
+            self.batch = batch.replace(
+                reward=reward, truncated=is_cut, active=None, next_active=None
+            )
+
+    def value(self, values: jax.Array) -> jax.Array:
+        """What is fitted, given each agent's value of its action."""
+        return jnp.sum(values, axis=-1, where=self._acted) if self._sums else values
+
+    def next_value(self, values: jax.Array) -> jax.Array:
+        """What is bootstrapped from, given each agent's value of its next observation."""
+        return jnp.sum(values, axis=-1, where=self._goes_on) if self._sums else values
+
+
+def _bootstraps(batch: Transition) -> jax.Array:
+    """The agents whose next observation has a value, unless the whole episode has terminated."""
+    if batch.agent_truncated is None:
+        return jnp.asarray(batch.next_active)
+    return jnp.logical_or(batch.next_active, jnp.logical_and(batch.active, batch.agent_truncated))
 
 
 def check_rows(name: str, spec: Spec, batch: Any, needs: Collection[str]) -> Transition:
-    """`check_transitions` for an argument of any name, where only observations are always due."""
+    """Returns transitions as JAX arrays, or names a field that is missing or misshapen."""
     if not isinstance(batch, Transition):
         raise TypeError(f"{name} must be a jaxrl.Transition, got {type(batch).__name__}")
     for field in ("observation", *needs):
@@ -56,7 +176,7 @@ def check_rows(name: str, spec: Spec, batch: Any, needs: Collection[str]) -> Tra
 
 
 def check_windows(spec: Spec, batch: Any, *, needs: Collection[str] = ()) -> Window:
-    """What `check_transitions` does, for Windows with leading axes (batch, context)."""
+    """What `check_rows` does, for Windows with leading axes (batch, context)."""
     if not isinstance(batch, Window):
         raise TypeError(f"batch must be a jaxrl.data.Window, got {type(batch).__name__}")
     for name in ("observation", "action", "valid", *needs):
@@ -72,24 +192,6 @@ def check_windows(spec: Spec, batch: Any, *, needs: Collection[str] = ()) -> Win
     _check_shapes("batch", spec, batch, steps, shapes)
     arrays: Window = _as_arrays("batch", spec, batch)
     return arrays.replace(valid=arrays.valid.astype(bool))
-
-
-def mean_loss(batch: Transition, losses: jax.Array) -> jax.Array:
-    """The mean over rows and the agents that acted, with each row multiplied by its weight."""
-    weighted = losses if batch.weight is None else spread(batch.weight, losses) * losses
-    return teams.mean(weighted, batch.active)
-
-
-def per_row(values: jax.Array, active: Any = None) -> jax.Array:
-    """The mean over any agents that acted."""
-    if active is not None:
-        return jax.vmap(teams.mean)(values, active)
-    return values.reshape(len(values), -1).mean(axis=1)
-
-
-def spread(x: Any, like: jax.Array) -> jax.Array:
-    """Gives a row's value an agent axis, if `like` has one."""
-    return jnp.asarray(padded(jnp.atleast_1d(x), like))
 
 
 def _check_shapes(

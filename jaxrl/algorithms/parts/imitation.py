@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from jaxrl._helpers import draws
 from jaxrl.algorithms.parts.batches import check_rows, check_shape
+from jaxrl.algorithms.parts.networks import Model
 from jaxrl.data import Episodes, PairedSampler
-from jaxrl.data.mixing import aligned, as_read
-from jaxrl.networks.function import Function
+from jaxrl.data.mixtures import aligned, as_read
 from jaxrl.types import Metrics, PyTree, Spec, Transition
 
 Batch = Mapping[str, Transition]
@@ -68,10 +68,10 @@ def by_mark(offline: Transition, values: jax.Array) -> tuple[jax.Array, jax.Arra
     return values.mean(where=marks), values.mean(where=~marks)
 
 
-def side_by_side(twins: list[Function], inputs: PyTree, dropout_key: Any) -> jax.Array:
+def side_by_side(twins: list[Model], *inputs: PyTree, dropout_key: Any) -> jax.Array:
     """Each network's one value per row, along a new first axis."""
     keys = [None if dropout_key is None else draws.fold_in(dropout_key, i) for i in range(2)]
-    return jnp.stack([twin(inputs, key)[..., 0] for twin, key in zip(twins, keys, strict=True)])
+    return jnp.stack([one(*inputs, key=key)[..., 0] for one, key in zip(twins, keys, strict=True)])
 
 
 def relative_scores(

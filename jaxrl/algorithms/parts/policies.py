@@ -1,5 +1,6 @@
 """The policies that algorithms return."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -8,7 +9,10 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl._helpers import draws
+from jaxrl.algorithms.parts.networks import Model
 from jaxrl.networks import noisy
+from jaxrl.networks.interface import Recurrent
+from jaxrl.spaces import combinations
 from jaxrl.spaces.distributions import Categorical, Certain, SquashedNormal, allowed, best, pick
 from jaxrl.types import Box, Discrete, Distribution, Policy, PyTree, Spec, TimeStep
 
@@ -51,7 +55,7 @@ def exploring(
     """The kind of ε-greedy policy that a config's `epsilon_hold` and `epsilon_coin` ask for."""
     if config.epsilon_hold > 1:
         return HoldingEpsilonGreedy(values, epsilon, spec, config.epsilon_hold)
-    one_coin = getattr(config, "epsilon_coin", None) == "team" and spec.num_agents is not None
+    one_coin = config.epsilon_coin == "team" and spec.num_agents is not None
     return (TeamEpsilonGreedy if one_coin else EpsilonGreedy)(values, epsilon, spec)
 
 
@@ -143,7 +147,7 @@ class NoisyGreedy(Policy):
     """Takes the best legal action under a fresh draw of noisy weights. Its odds are unknown.
 
     Attributes:
-        values: Action values, whose `network` has the mean weights.
+        values: Action values, whose `model` has the mean weights.
         scales: The spreads of those.
         spec: The spaces that it acts in.
     """
@@ -155,9 +159,9 @@ class NoisyGreedy(Policy):
     def act(
         self, memory: PyTree, key: jax.Array, timestep: TimeStep
     ) -> tuple[PyTree, jax.Array, jax.Array]:
-        network, noise = self.values.network, draws.normal(key, (noisy.noise_size(self.scales),))
-        network = network.replace(params=noisy.perturbed(network.params, self.scales, noise))
-        index = best(self.values.replace(network=network)(timestep.observation), timestep.mask)
+        model, noise = self.values.model, draws.normal(key, (noisy.noise_size(self.scales),))
+        model = model.replace(params=noisy.perturbed(model.params, self.scales, noise))
+        index = best(self.values.replace(model=model)(timestep.observation), timestep.mask)
         action = index.astype(jnp.int32) + cast(Discrete, self.spec.action).start
         return memory, action, jnp.full(index.shape, jnp.nan, jnp.float32)
 
@@ -263,6 +267,90 @@ class SquashedPolicy(Policy):
 
     def _normal(self, timestep: TimeStep) -> SquashedNormal:
         return SquashedNormal.from_outputs(self.actor(timestep.observation), self.space)
+
+
+def with_any_memory(model: Model, spec: Spec, head: Callable[[Any], Policy]) -> Policy:
+    """The policy that `head` makes of a function from observations to the model's outputs."""
+    if not isinstance(model.network, Recurrent):
+        return head(model)
+    return Remembering(model, head(jax.tree_util.Partial(jnp.asarray)), spec)
+
+
+class Remembering(Policy):
+    """Shows `head` a recurrent model's outputs in place of the observation.
+
+    Its memory is the pair of the model's, and any that `head` has.
+    """
+
+    model: Model
+    head: Policy
+    spec: Spec = struct.field(pytree_node=False)
+
+    def initial_memory(self) -> PyTree:
+        return self.model.network.initial_memory(), self.head.initial_memory()
+
+    def _recorded(self, memory: PyTree) -> PyTree:
+        return memory[0]
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
+        return self.head.distribution(memory[1], self._step(memory[0], timestep)[1])
+
+    def act(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array]:
+        held, shown = self._step(memory[0], timestep)
+        of_head, action, log_prob = self.head.act(memory[1], key, shown)
+        return (held, of_head), action, log_prob
+
+    def _step(self, held: PyTree, timestep: TimeStep) -> tuple[PyTree, TimeStep]:
+        model, observation = self.model, timestep.observation
+        inputs, space = model.preprocessor(observation), jax.tree.leaves(self.spec.observation)[0]
+        shape = jnp.shape(jax.tree.leaves(observation)[0])
+        if (leading := shape[: len(shape) - len(space.shape)]) != self.spec.agent_shape:
+            raise ValueError(
+                f"a policy with memory acts for one env, but observation has leading axes {leading}"
+            )
+        held, outputs = model.network.apply(model.params, held, inputs)
+        return held, timestep.replace(observation=outputs)
+
+
+def as_one_choice(spec: Spec, among: Callable[[Spec], Policy]) -> Policy:
+    """The policy that `among` makes for a spec with an action for each combination of parts."""
+    if isinstance(spec.action, Discrete):
+        return among(spec)
+    choices = dataclasses.replace(spec, action=Discrete(combinations.count(spec.action)))
+    return _OfCombinations(among(choices), spec)
+
+
+class _OfCombinations(Policy):
+    flat: Policy
+    spec: Spec = struct.field(pytree_node=False)
+
+    def initial_memory(self) -> PyTree:
+        return self.flat.initial_memory()
+
+    def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
+        return _Combined(self.flat.distribution(memory, self._shown(timestep)), self.spec.action)
+
+    def act(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array]:
+        memory, index, log_prob = self.flat.act(memory, key, self._shown(timestep))
+        return memory, jnp.asarray(combinations.actions(self.spec.action))[index], log_prob
+
+    def _shown(self, timestep: TimeStep) -> TimeStep:
+        return timestep.replace(mask=combinations.mask(self.spec.action, timestep.mask))
+
+
+class _Combined(struct.PyTreeNode):
+    flat: Distribution
+    space: Any = struct.field(pytree_node=False)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return jnp.asarray(combinations.actions(self.space))[self.flat.sample(key)]
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        return self.flat.log_prob(combinations.index(self.space, action))
 
 
 def _holding(memory: PyTree, timestep: TimeStep) -> jax.Array:

@@ -11,32 +11,31 @@ import optax
 from flax import linen as nn
 
 from jaxrl._helpers import sharding
-from jaxrl.algorithms.parts import networks, optimizing
-from jaxrl.algorithms.parts.observations import batched, blank_inputs
+from jaxrl.algorithms.parts import networks, optimizers
+from jaxrl.algorithms.parts.preprocessor import blank
 from jaxrl.data import Window
 from jaxrl.data.steps import where
-from jaxrl.networks import Encoder, calling, statistics
-from jaxrl.networks.cnn import CNN, has_image
+from jaxrl.networks import modules
 from jaxrl.networks.mlp import joined
 from jaxrl.spaces import Space
-from jaxrl.types import Box, PyTree, Spec
+from jaxrl.types import Box, PyTree
 
 
-def init_encoder(key: jax.Array, spec: Spec, config: Any) -> PyTree:
+def init_encoder(key: jax.Array, state: Any) -> PyTree:
     """The parameters that `features` needs: `{"encoder": …}`, or none."""
-    if (encoder := encoder_of(spec, config)) is None:
+    if (encoder := encoder_of(state)) is None:
         return {}
-    return {"encoder": calling.init(encoder, key, blank_inputs(spec))}
+    return {"encoder": modules.init(encoder, key, state.preprocessor(blank(state.spec, 1)))}
 
 
 def features(
     state: Any, params: PyTree, observation: PyTree, dropout_key: jax.Array | None = None
 ) -> jax.Array:
     """A vector for each raw observation: the encoder's output, or all its normalised entries."""
-    if (encoder := encoder_of(state.spec, state.config)) is None:
+    if (encoder := encoder_of(state)) is None:
         return entries(state, observation)
-    inputs, leading = batched(state.spec, observation, state.normalizer)
-    outputs = calling.apply(encoder, params["encoder"], inputs, dropout_key=dropout_key)
+    inputs, leading = state.preprocessor._batched(observation)
+    outputs = modules.apply(encoder, params["encoder"], inputs, dropout_key=dropout_key)
     if np.ndim(outputs) != 2 or len(outputs) != math.prod(leading):
         raise ValueError(
             f"encoder must give one vector per row, but gives {jax.tree.map(jnp.shape, outputs)} "
@@ -47,7 +46,7 @@ def features(
 
 def entries(state: Any, observation: PyTree) -> jax.Array:
     """Each raw observation, normalised and flattened."""
-    inputs, leading = batched(state.spec, observation, state.normalizer)
+    inputs, leading = state.preprocessor._batched(observation)
     return joined(inputs).reshape(*leading, -1)
 
 
@@ -63,10 +62,10 @@ def cleaned(space: Space, batch: Window) -> Window:
     return jax.tree.map(lambda x: where(batch.valid, x, 0), batch)
 
 
-def encoder_of(spec: Spec, config: Any) -> nn.Module | None:
-    """The config's encoder; or the default one, if there is an image."""
-    default = Encoder(CNN(dtype=networks.compute_dtype(config)))
-    return config.encoder or (default if has_image(spec.observation) else None)
+def encoder_of(state: Any) -> nn.Module | None:
+    """The config's encoder; or the default one, if any is needed."""
+    own: nn.Module | None = state.config.encoder
+    return own or networks.encoder(state)
 
 
 def action_losses(
@@ -80,13 +79,13 @@ def action_losses(
     return optax.softmax_cross_entropy(predicted, target), missed.astype(jnp.float32)
 
 
-def step(state: Any, grads: PyTree) -> tuple[Any, dict[str, jax.Array]]:
+def step(state: Any, params: PyTree, grads: PyTree) -> tuple[Any, dict[str, jax.Array]]:
     """Takes a step with decoupled weight decay, at the rate after its warm-up and decay."""
     config, updates = state.config, optax.safe_increment(state.updates)
     rate = config.learning_rate * jnp.minimum(updates / jnp.maximum(config.warmup_updates, 1), 1)
-    rate = optimizing.decayed(state, rate)
-    state = optimizing.step(state, grads, rate, shrink=rate * config.weight_decay)
-    metrics = {"grad_norm": optax.tree.norm(statistics.without(grads)), "learning_rate": rate}
+    rate = optimizers.learning_rate(state, rate)
+    state = optimizers.step(state, None, rate, params, grads, shrink=rate * config.weight_decay)
+    metrics = {"grad_norm": optax.tree.norm(grads), "learning_rate": rate}
     return state.replace(updates=updates), metrics
 
 

@@ -1,4 +1,4 @@
-"""Tuned settings for each algorithm and some envs. docs/benchmarks.md has their scores."""
+"""Tuned settings for each algorithm and some envs. The benchmarks have their scores."""
 
 from typing import Any
 
@@ -42,6 +42,7 @@ DQN: _Table = {
         {"warmup": 1000, "num_envs": 8},
         {
             **_decay(3e-3, 10_000, to=0.05),
+            "agent_weights": "shared",
             "mixer": "vdn",
             "discount": 0.85,
             "epsilon_end": 0.1,
@@ -256,18 +257,20 @@ SAC: _Table = {
     "InvertedPendulum-v5": (50_000, {"warmup": 1000}, _SMALL | {"learning_rate": 1e-3}),
 }
 
+_ON_RAW_INPUTS = {"normalize_observations": False}
+
 TD3: _Table = {
-    **_ON_MUJOCO,
+    **dict.fromkeys(_ON_MUJOCO, (1_000_000, {"warmup": 5000}, _RUNNING | _ON_RAW_INPUTS)),
     # It cannot fall, so a shorter horizon costs nothing.
     "HalfCheetah-v5": (
         1_000_000,
         {"warmup": 5000},
-        _RUNNING | {"target_rate": 0.02, "discount": 0.98},
+        _RUNNING | _ON_RAW_INPUTS | {"target_rate": 0.02, "discount": 0.98},
     ),
     "Pendulum-v1": (
         20_000,
         {"warmup": 500},
-        _SMALL | {"learning_rate": 2e-3, "discount": 0.98, "target_rate": 0.02},
+        _SMALL | _ON_RAW_INPUTS | {"learning_rate": 2e-3, "discount": 0.98, "target_rate": 0.02},
     ),
 }
 
@@ -361,6 +364,7 @@ PPO: _Table = {
     _SPREAD: _on_policy(
         150_000,
         8,
+        agent_weights="shared",
         rollout_steps=128,
         learning_rate=3e-3,
         discount=0.9,
@@ -412,7 +416,7 @@ PPO: _Table = {
     ),
 }
 
-_CLASSIC = {"rollout_steps": 32, "reward_scale": 10.0, "epsilon_steps": 40_000}
+_CLASSIC = {"rollout_steps": 32, "reward_divisor": 10.0, "epsilon_steps": 40_000}
 
 PQN: _Table = {
     # As for DQN, so many random actions keep falls in the data.
@@ -427,6 +431,7 @@ PQN: _Table = {
     _SPREAD: _on_policy(
         200_000,
         8,
+        agent_weights="shared",
         mixer="vdn",
         rollout_steps=64,
         epochs=8,

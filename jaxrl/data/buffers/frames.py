@@ -9,7 +9,7 @@ from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size
-from jaxrl.data.buffers import timing
+from jaxrl.data.buffers import readiness
 from jaxrl.data.buffers.prioritized import PrioritizedBuffer
 from jaxrl.data.buffers.uniform import ReplayBuffer
 from jaxrl.settings import Settings, static
@@ -120,7 +120,7 @@ class FrameBuffer(Settings):
 
     def when_ready(self, state: FrameState, count: int) -> tuple[jax.Array, int] | None:
         """What the inner buffer says."""
-        return timing.when_ready(self.buffer, state.rows, count)
+        return readiness.when_ready(self.buffer, state.rows, count)
 
     def draw(self, state: FrameState, key: jax.Array) -> jax.Array:
         """Chooses slots as the inner buffer does, among those whose frames are still there."""

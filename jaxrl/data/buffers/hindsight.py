@@ -9,7 +9,7 @@ from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_choice, check_number
-from jaxrl.data.buffers import timing
+from jaxrl.data.buffers import readiness
 from jaxrl.data.buffers.n_step import NStepBuffer
 from jaxrl.data.buffers.uniform import ReplayBuffer, ReplayState
 from jaxrl.envs import goals
@@ -109,7 +109,7 @@ class HindsightBuffer(Settings):
 
     def when_ready(self, state: HindsightState, count: int) -> tuple[jax.Array, int] | None:
         """What the inner buffer says."""
-        return timing.when_ready(self.buffer, state.rows, count)
+        return readiness.when_ready(self.buffer, state.rows, count)
 
     def draw(self, state: HindsightState, key: jax.Array) -> Draw:
         """Chooses the rows of a batch, and their goals."""

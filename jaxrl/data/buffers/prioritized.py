@@ -6,7 +6,7 @@ from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_number
-from jaxrl.data.buffers import sum_tree, timing
+from jaxrl.data.buffers import readiness, sum_tree
 from jaxrl.data.buffers.uniform import ReplayBuffer, ReplayState
 from jaxrl.settings import Settings
 from jaxrl.types import Transition
@@ -77,7 +77,7 @@ class PrioritizedBuffer(Settings):
 
     def when_ready(self, state: PrioritizedState, count: int) -> tuple[jax.Array, int] | None:
         """What the inner buffer says."""
-        return timing.when_ready(self.buffer, state.rows, count)
+        return readiness.when_ready(self.buffer, state.rows, count)
 
     def draw(self, state: PrioritizedState, key: jax.Array) -> jax.Array:
         """Chooses a slot from each of `batch_size` equal shares of the total priority."""

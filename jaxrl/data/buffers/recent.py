@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._helpers.checks import check_choice, check_size
-from jaxrl.data.buffers.packing import Layout
+from jaxrl.data.buffers.layouts import Layout
 from jaxrl.data.buffers.uniform import ReplayState
 from jaxrl.settings import Settings, static
 from jaxrl.types import PyTree

@@ -8,7 +8,7 @@ from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size
-from jaxrl.data.buffers.packing import Layout
+from jaxrl.data.buffers.layouts import Layout
 from jaxrl.settings import Settings, static
 from jaxrl.types import PyTree
 

@@ -1,1 +1,1 @@
-"""Offline data on disk: a module for each layout. docs/files.md describes them."""
+"""Offline data on disk: a module for each layout. The manual describes them."""

@@ -86,19 +86,19 @@ def from_flat(keys: Mapping[str, str], values: Any, time_limit: int | None) -> E
     ended = np.logical_or.reduce([np.zeros(size, bool), *marks])
     is_unfinished, ended[-1] = not ended[-1], True
     notes = ["the last episode is unfinished, and is kept"] if is_unfinished and marks else []
-    doubts: list[str] = []
+    warnings: list[str] = []
     if not ({"truncated", "start"} & keys.keys() or {"terminated", "done"} <= keys.keys()):
-        _find_time_limits(read, ended, time_limit, notes, doubts)
+        _find_time_limits(read, ended, time_limit, notes, warnings)
 
     data = from_fields(keys, read, np.diff(np.flatnonzero(ended), prepend=-1))
     if is_unfinished:
         data = data._replace(undecided=np.append(data.undecided[:-1], False))
     if (single := np.count_nonzero(data.lengths == 1)) > max(len(data) / 2, 10):
-        doubts.append(
+        warnings.append(
             f"{single:,} of its {len(data):,} episodes have one step. The rows may be shuffled, "
             "the next observations rounded, or an ending flagged several times in a row"
         )
-    return data._replace(_notes=tuple(notes), _doubts=tuple(doubts))
+    return data._replace(_notes=tuple(notes), _warnings=tuple(warnings))
 
 
 def _find_time_limits(
@@ -106,7 +106,7 @@ def _find_time_limits(
     ended: NDArray[np.bool_],
     time_limit: int | None,
     notes: list[str],
-    doubts: list[str],
+    warnings: list[str],
 ) -> None:
     """Adds to `ended` the ends that a file does not mark, and says what it did."""
     if count := np.count_nonzero((found := jumps(read)) & ~ended):
@@ -119,14 +119,14 @@ def _find_time_limits(
     if time_limit is not None:
         _cut(ended, time_limit)
     elif not has_next:
-        doubts.append(
+        warnings.append(
             "it does not mark time limits, so an episode that met one may run on into the next, "
             "and have a wrong return. Load it with the env's time limit as `endings`"
         )
     if cuts := ended.sum() - before:
         fact = f"the time limit of {time_limit:,} ended {counted(cuts, 'episode')} with no flag"
         if has_next:
-            doubts.append(f"{fact}, although the next observations go on there. Check `endings`")
+            warnings.append(f"{fact}, although the next observations go on there. Check `endings`")
         else:
             notes.append(fact)
 

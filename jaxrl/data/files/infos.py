@@ -18,14 +18,14 @@ class Reports:
 
     Attributes:
         unread: The other entries, and any that some episode lacks.
-        doubts: Why an entry that every episode has was left out.
+        warnings: Why an entry that every episode has was left out.
     """
 
     def __init__(self, space: Space) -> None:
         self._space, self._episodes = space, 0
         self._found: dict[str, list[Any]] = collections.defaultdict(list)
         self.unread: set[str] = set()
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
 
     def add(self, infos: Mapping[str, Any], steps: int) -> None:
         """Takes an episode's. They have a row for each step, and as a rule the reset's before."""
@@ -56,7 +56,7 @@ class Reports:
         else:
             return {}
         if (row := columns.first(self._space._taken(action) & ~mask)) is not None:
-            self.doubts.append(
+            self.warnings.append(
                 f"infos[{keys[0]!r}] forbids the action that was taken at row {row}, so the masks "
                 "are left out"
             )
@@ -69,7 +69,7 @@ class Reports:
             values = np.concatenate(found[key]).astype(np.float64)
             wrong = np.isinf(values) | ((values <= 0) & (key in _PROBABILITIES))
             if (row := columns.first(wrong)) is not None:
-                self.doubts.append(
+                self.warnings.append(
                     f"infos[{key!r}] is {values[row]} at row {row}, which the propensity of an "
                     "action that was taken cannot be, so it is left out"
                 )

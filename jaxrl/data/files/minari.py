@@ -14,7 +14,7 @@ from jaxrl.data.episodes import Episodes, build
 from jaxrl.data.files import fields, hdf5, infos, memory
 from jaxrl.data.files.writers.minari import datasets_folder
 from jaxrl.data.summaries import counted
-from jaxrl.envs.host import translating
+from jaxrl.envs.host import translation
 from jaxrl.types import PyTree, Spec, Transition
 
 ID = re.compile(r"(\w[\w-]*/)*[\w-]+-v\d+")
@@ -70,7 +70,7 @@ def read(dataset: Dataset) -> Episodes:
     texts: list[str] = []
     observation_space = _without_text(storage.observation_space, "observations", texts)
     try:
-        spec = translating.spec_of(observation_space, storage.action_space, "its ")
+        spec = translation.spec_of(observation_space, storage.action_space, "its ")
     except TypeError as error:
         raise ValueError(str(error).partition(";")[0]) from None
     spaces = {"observations": spec.observation, "actions": spec.action}
@@ -104,7 +104,7 @@ def read(dataset: Dataset) -> Episodes:
     origin = metadata.get("env_spec")
     data = data._replace(
         _notes=tuple(f"{name} is text, and is left out" for name in texts),
-        _doubts=tuple(reports.doubts),
+        _warnings=tuple(reports.warnings),
         _origin=origin if isinstance(origin, str) and not texts else None,
     )
     return fields.noting(data, reports.unread)
@@ -114,11 +114,11 @@ def _without_text(space: Any, name: str, texts: list[str]) -> Any:
     """A gymnasium space without the parts that are text, whose names are added to `texts`."""
     from gymnasium import spaces
 
-    if not (parts := translating.parts_of(space)) or translating.is_text(space):
+    if not (parts := translation.parts_of(space)) or translation.is_text(space):
         return space
     kept = {}
     for key, part in parts.items():
-        if translating.is_text(part):
+        if translation.is_text(part):
             texts.append(f"{name}[{key!r}]")
         else:
             kept[key] = _without_text(part, f"{name}[{key!r}]", texts)
@@ -127,10 +127,10 @@ def _without_text(space: Any, name: str, texts: list[str]) -> Any:
 
 def _kept(observations: Any, space: Any) -> Any:
     """The observations, without the parts that `_without_text` leaves out."""
-    if not (parts := translating.parts_of(space)):
+    if not (parts := translation.parts_of(space)):
         return observations
     kept = {
-        key: _kept(observations[key], x) for key, x in parts.items() if not translating.is_text(x)
+        key: _kept(observations[key], x) for key, x in parts.items() if not translation.is_text(x)
     }
     return kept if isinstance(observations, dict) else tuple(kept.values())
 

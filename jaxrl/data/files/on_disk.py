@@ -15,11 +15,11 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.checks import check_choice, check_number
-from jaxrl.data import columns, recoding, summaries
+from jaxrl.data import columns, recoder, summaries
 from jaxrl.data.episodes import Endings, Episodes, OutOfBounds, check_endings
-from jaxrl.data.files import locating, places, slices
-from jaxrl.data.files.loading import DataWarning
-from jaxrl.envs.host import opening
+from jaxrl.data.files import locations, places, slices
+from jaxrl.data.files.loader import DataWarning
+from jaxrl.envs.host import env_sources
 from jaxrl.types import Features, Spec
 
 # The sample; a shard and the one before; and the next, first in pieces and then joined.
@@ -75,13 +75,13 @@ class OnDisk:
         if env is None and out_of_bounds is not None:
             raise ValueError("out_of_bounds needs env")
         self._endings, self._out_of_bounds = endings, out_of_bounds
-        given, sources = None if env is None else opening.spec_of(env), []
+        given, sources = None if env is None else env_sources.spec_of(env), []
         for file in _files(path):
             with _blaming(file):
                 time_limit = None if isinstance(endings, str) else endings
                 sources.append(slices.source_of(file, time_limit))
-            for doubt in sources[-1].doubts:
-                warnings.warn(f"{file}: {doubt}", DataWarning, stacklevel=2)
+            for warning in sources[-1].warnings:
+                warnings.warn(f"{file}: {warning}", DataWarning, stacklevel=2)
         self.lengths = np.concatenate([source.lengths for source in sources])
         self.steps = int(self.lengths.sum())
         self._bytes = sum(int(x.lengths.sum()) * x.step_bytes for x in sources)
@@ -107,7 +107,7 @@ class OnDisk:
 
     def _with_spec(self, spec: Spec) -> "OnDisk":
         """The same files with an env's spaces, which all of their episodes are checked against."""
-        if recoding.adopted(self.spec, spec._for_data()) == self.spec and not self._is_inferred:
+        if recoder.adopted(self.spec, spec._for_data()) == self.spec and not self._is_inferred:
             return self
         moved = copy.copy(self)
         moved._scan(spec)
@@ -156,7 +156,7 @@ class OnDisk:
 
 
 def _files(path: Any) -> list[pathlib.Path]:
-    found = locating.locate(path)[0]
+    found = locations.locate(path)[0]
     if isinstance(found, list):
         return found
     if not isinstance(found, pathlib.Path) or found.is_dir():
@@ -209,7 +209,7 @@ def _shared_spec(so_far: Spec, first: Episodes, data: Episodes) -> Spec:
         return so_far
     if not (first._inferred and data._inferred):
         raise ValueError(f"it has {data.spec}, but the first file has {first.spec}; give env")
-    return recoding.widened(so_far, data.spec)
+    return recoder.widened(so_far, data.spec)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.data import columns
 from jaxrl.data.episodes import Episodes
-from jaxrl.data.files import fields, memory, unpickling
+from jaxrl.data.files import fields, memory, unpickler
 
 _FLAGS = {"done", "terminated", "truncated"}
 
@@ -18,8 +18,8 @@ def read(path: pathlib.Path, time_limit: int | None) -> Episodes:
     """Reads a list of episodes, or one dict of flat arrays."""
     memory.check_fits({"the pickle": path.stat().st_size})
     with path.open("rb") as file:
-        contents = unpickling.items(unpickling.load(file))
-    memory.check_fits({"the pickle": unpickling.bytes_in(contents, {})})
+        contents = unpickler.items(unpickler.load(file))
+    memory.check_fits({"the pickle": unpickler.bytes_in(contents, {})})
     if isinstance(contents, dict):
         keys, others = fields.recognise(contents)
         values = {key: _column(contents[key]) for key in keys.values()}
@@ -79,7 +79,7 @@ def _episode(stored: Any) -> tuple[dict[str, Any], dict[str, str], list[str]]:
 
 def _column(value: Any) -> Any:
     """Makes a list of dicts, one for each step, into a dict of lists."""
-    value = unpickling.items(value)
+    value = unpickler.items(value)
     if isinstance(value, Mapping):
         return {key: _column(part) for key, part in value.items()}
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):

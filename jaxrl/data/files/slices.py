@@ -23,12 +23,12 @@ class Source(abc.ABC):
     Attributes:
         lengths: Each episode's steps.
         step_bytes: About what a step takes in memory.
-        doubts: What its layout leaves for the user to decide.
+        warnings: What its layout leaves for the user to decide.
     """
 
     lengths: NDArray[np.int64]
     step_bytes: int
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def __init__(self, path: pathlib.Path) -> None:
         self.path = path.absolute()
@@ -111,7 +111,7 @@ class _Flat(Source):
             outline = fields.from_flat(small, values, time_limit)
             self._index(outline.lengths, [large.get(x) for x in ("observation", "action")])
         self._endings = {x: getattr(outline, x)[outline._ends] for x in ("terminated", "truncated")}
-        self._undecided, self.doubts = outline.undecided, outline._doubts
+        self._undecided, self.warnings = outline.undecided, outline._warnings
 
     def _read(self, episodes: slice, rows: slice) -> Episodes:
         keys = {x: self._keys[x] for x in (*_LARGE, "reward") if x in self._keys}

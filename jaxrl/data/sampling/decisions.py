@@ -119,7 +119,7 @@ def _to_go(data: Episodes, discount: float) -> dict[str, Any]:
     return {"return_to_go": np.float32(returns), "steps_to_go": np.float32(steps)}
 
 
-def folded(batch: Any, discount: Any, time_gaps: bool = False) -> Any:
+def n_step_transition(batch: Any, discount: Any, time_gaps: bool = False) -> Any:
     """The batch as single rows: with each span's rewards summed, and its discount worked out."""
     if (span := getattr(batch, "span", None)) is None:
         return batch.replace(discount=discounts(batch, discount, True)) if time_gaps else batch

@@ -36,7 +36,7 @@ class Offloading(Settings, kw_only=True):
 
     The team earns the mean over vehicles of the data sent, less penalties for the queuing delays
     at the vehicle and at the servers. A vehicle observes its backlog and its delay queue, then its
-    backlog at each server, then its delay queue at each. docs/offloading.md has the equations.
+    backlog at each server, then its delay queue at each. The manual has the equations.
 
     Attributes:
         vehicles: The number of agents.

@@ -100,7 +100,7 @@ def clipped_to(env: Any) -> Any:
     return clipped_to(layer.envs[0]) if _is_sync(layer) else None
 
 
-def doubts(env: Any, *, is_trained_in: bool) -> list[str]:
+def warnings(env: Any, *, is_trained_in: bool) -> list[str]:
     """Warnings of the wrappers that keep running statistics."""
     names, found = wrappers_of(env), []
     if "NormalizeReward" in names:

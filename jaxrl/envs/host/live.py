@@ -16,7 +16,7 @@ from jaxrl._helpers.trees import take
 from jaxrl.envs.host.conventions import has_workers
 from jaxrl.envs.host.faults import call_env, raised_by_env
 from jaxrl.envs.host.infos import InfoReader
-from jaxrl.envs.host.reading import Reader
+from jaxrl.envs.host.reader import Reader
 from jaxrl.envs.host.teams import TeamReader, is_team
 from jaxrl.types import PyTree, Spec, TimeStep
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.trees import stack, take
-from jaxrl.envs.host import arrays, translating
+from jaxrl.envs.agent_padding import AgentPadding
+from jaxrl.envs.host import arrays, translation
 from jaxrl.envs.host.faults import call_env
-from jaxrl.envs.host.reading import MASK, check_finite, check_reward, observed_mask
-from jaxrl.envs.roster import Roster
+from jaxrl.envs.host.reader import MASK, check_finite, check_reward, observed_mask
 from jaxrl.types import Box, PyTree, Spec, TimeStep
 
 _TURN_BASED = (
@@ -53,11 +53,11 @@ class TeamReader:
         observed = [env.observation_space(agent) for agent in agents]
         self._given_actions = [env.action_space(agent) for agent in agents]
         owners = [f"{agent}'s " for agent in agents]
-        specs = tuple(map(translating.spec_of, observed, self._given_actions, owners))
-        self._roster = Roster(agents, specs)
-        self._spec = self._roster.spec
+        specs = tuple(map(translation.spec_of, observed, self._given_actions, owners))
+        self._padding = AgentPadding(agents, specs)
+        self._spec = self._padding.spec
         self._blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._spec.observation)
-        self.left_out = translating.text_parts(observed[0], "observation")
+        self.left_out = translation.text_parts(observed[0], "observation")
         self._knows_masks = self._knows_state = self.insists_on_finite = False
         self.reads_state, self.alert = True, Alerts()
 
@@ -99,34 +99,34 @@ class TeamReader:
 
     def shown(self, observations: Mapping[Any, Any], masks: Mapping[Any, Any]) -> TimeStep:
         """What one team sees, given some agents' observations and any masks that came apart."""
-        roster, seen, legal = self._roster, [], []
-        for i, (agent, spec) in enumerate(zip(roster.agents, roster.specs, strict=True)):
+        padding, seen, legal = self._padding, [], []
+        for i, (agent, spec) in enumerate(zip(padding.agents, padding.specs, strict=True)):
             mask, own = masks.get(agent), observations.get(agent)
             if own is not None:
                 own = take(arrays.read(f"{agent}'s observation", spec.observation, [own], ()), 0)
                 mask = observed_mask(spec, own) if mask is None else mask
-            seen.append(self._blank if own is None else roster.observation(i, own))
+            seen.append(self._blank if own is None else padding.observation(i, own))
             if mask is not None and spec.action._mask_size:
                 flat, shape = [spec.action._flat_mask(mask)], (spec.action._mask_size,)
                 mask = arrays.array(f"{agent}'s action mask", flat, shape, bool)[0]
                 if self._knows_masks and not self._spec.masked:
                     raise ValueError(_MASKS_DIFFER)
-            legal.append(roster.mask(i, mask) if spec.action._mask_size else None)
+            legal.append(padding.mask(i, mask) if spec.action._mask_size else None)
         return TimeStep(stack(seen), mask=np.array(legal) if self._spec.masked else None)
 
     @property
     def needs_masks_apart(self) -> bool:
         """Whether masks are expected that follow from neither the observations nor the padding."""
-        return self._spec.masked and not (self._roster.spec.masked or self._observes_masks)
+        return self._spec.masked and not (self._padding.spec.masked or self._observes_masks)
 
     def actions(self, envs: Sequence[Any], actions: NDArray[Any]) -> list[dict[Any, Any]]:
         """For each env, the actions of the agents that are in it."""
 
         def as_given(i: int, chosen: NDArray[Any]) -> Any:
-            own = self._roster.specs[i].action._unpacked(self._roster.action(i, chosen[i]))
-            return translating.as_given(self._given_actions[i], own)
+            own = self._padding.specs[i].action._unpacked(self._padding.action(i, chosen[i]))
+            return translation.as_given(self._given_actions[i], own)
 
-        agents = list(enumerate(self._roster.agents))
+        agents = list(enumerate(self._padding.agents))
         return [
             {agent: as_given(i, chosen) for i, agent in agents if agent in env.agents}
             for env, chosen in zip(envs, actions, strict=True)
@@ -137,7 +137,7 @@ class TeamReader:
         if shown.mask is not None:
             is_open = (self._spec.action._allowed(shown.mask) == shown.mask).all(axis=-1)
             for _, i in np.argwhere(shown.active & ~is_open):
-                agent = self._roster.agents[i]
+                agent = self._padding.agents[i]
                 raise ValueError(f"{agent}'s action mask allows no action, but it is in env.agents")
 
     def info(self, result: Any) -> dict[Any, float]:
@@ -160,7 +160,7 @@ class TeamReader:
         names = "observations", "rewards", "terminations", "truncations", "infos"
         _check_dicts("step", result, *names)
         observations, rewards, terminations, truncations, infos = result
-        agents = self._roster.agents
+        agents = self._padding.agents
         for agent in env.agents:
             if agent not in agents:
                 raise ValueError(f"env.agents has {agent!r}, which env.possible_agents lacks")
@@ -191,11 +191,11 @@ class TeamReader:
 
     @property
     def _observes_masks(self) -> bool:
-        spaces = (spec.observation for spec in self._roster.specs)
+        spaces = (spec.observation for spec in self._padding.specs)
         return any(isinstance(own, dict) and MASK in own for own in spaces)
 
     def _settle_masks(self, are_given: bool) -> None:
-        masked = self._roster.spec.masked or (are_given and self._spec.action._mask_size > 0)
+        masked = self._padding.spec.masked or (are_given and self._spec.action._mask_size > 0)
         self._spec, self._knows_masks = dataclasses.replace(self._spec, masked=masked), True
 
     def _settle_state(self, spaces: PyTree) -> None:
@@ -211,7 +211,7 @@ def _state_spaces(env: Any) -> PyTree:
     if state is None:
         return None
     if (space := getattr(env, "state_space", None)) is not None:
-        return translating.observation_space("env.state_space", space)
+        return translation.observation_space("env.state_space", space)
     return Box(-np.inf, np.inf, np.shape(state))
 
 

@@ -13,7 +13,7 @@ from jaxrl._helpers.limits import LIMITS
 from jaxrl.data import Episodes
 from jaxrl.envs.infos import checked_keys
 from jaxrl.experiment.engine import inheritance
-from jaxrl.experiment.engine.scoring import Evaluator, check_target_returns
+from jaxrl.experiment.engine.scorer import Evaluator, check_target_returns
 from jaxrl.experiment.run import Run
 from jaxrl.loggers import Logger
 from jaxrl.loops.learner import check_functions, check_info_keys
@@ -32,6 +32,7 @@ class Arguments:
     env: Any
     data: Data | None
     config: Any
+    tuned: bool
     steps: int | None
     episodes: int | None
     epochs: int | None
@@ -87,13 +88,14 @@ def checked(call: Arguments) -> Arguments:
     _check_hooks(call.evaluators or {}, call.callbacks, call.loggers)
     _check_out(call.out, call.checkpoint_every)
     check_choice("split_batch", call.split_batch, (None, True, False))
+    check_choice("tuned", call.tuned, (True, False))
     check_choice("quick_start", call.quick_start, (True, False))
     if not isinstance(call.keep_best, str | None):
         raise TypeError(f"keep_best must be a key of the history, got {call.keep_best!r}")
     if call.patience is not None and call.keep_best is None:
         raise ValueError("patience needs keep_best, the key of the history that must improve")
     if call.state is not None:
-        inheritance.check(call.state)
+        inheritance.check(call.state, call.algorithm)
     target_returns = check_target_returns(call.algorithm.policy, call.target_returns)
 
     for name in ("stream", "epochs", "held_out") if call.data is None else ():
@@ -114,6 +116,8 @@ def checked(call: Arguments) -> Arguments:
             raise ValueError("prior_share needs prior, the episodes to draw that share from")
     check_info_keys(checked_keys(call.info_keys))
     sweep = {} if call.sweep is None else call.sweep
+    if not isinstance(sweep, Mapping):
+        raise TypeError(f"sweep must map the config's fields to lists of values, got {sweep!r}")
     lists = {"info_keys": checked_keys(call.info_keys), "keep_at": _checked_steps(call.keep_at)}
     return call.replace(**counts, **lists, sweep=sweep, target_returns=target_returns)
 

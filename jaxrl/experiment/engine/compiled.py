@@ -11,7 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxrl._helpers import draws
-from jaxrl._helpers.compiling import program
+from jaxrl._helpers.builds import program
 from jaxrl._helpers.trees import take
 from jaxrl.experiment.engine import inheritance
 from jaxrl.experiment.engine.devices import each
@@ -63,7 +63,7 @@ def start(
     """Each member's first carry."""
 
     def one(start: Start) -> Carry:
-        carry = loop.init(Keys.of(start.seed).loop, first_state(init, loop.env.spec, start))
+        carry = loop._begin(Keys.of(start.seed).loop, first_state(init, loop.env.spec, start))
         carry = carry if data.prefill is None else prefill.fill(loop, carry, data.prefill)
         return carry if data.prior is None else prior.added(loop, carry, data.prior)
 

@@ -18,8 +18,8 @@ from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.held_out import HeldOut
 from jaxrl.experiment.engine.hosts import Hosts
 from jaxrl.experiment.engine.runners import Runner, Runners
-from jaxrl.experiment.engine.saving import Saver
-from jaxrl.experiment.engine.scoring import Evaluator, Scorer, add_evaluators
+from jaxrl.experiment.engine.saver import Saver
+from jaxrl.experiment.engine.scorer import Evaluator, Scorer, add_evaluators
 from jaxrl.experiment.engine.signals import Signals
 from jaxrl.experiment.history import entries, sweeps
 from jaxrl.experiment.history.history import Row
@@ -94,7 +94,7 @@ class Driver:
         self._state: Any = None
         self._state_steps, self._is_saved, self._interrupted = 0, False, False
         self._alert = Alerts()
-        self._doubts: list[str] = []
+        self._warnings: list[str] = []
         self._is_set_up = False
         self._call_turns = _FIRST_TURNS
         self.unsaved: Progress | None = None
@@ -127,8 +127,8 @@ class Driver:
             self._alert("idle", _NO_UPDATES)
         if self._is_out_of_patience and self._logged < self._plan.total and self._hosts.is_writer:
             say(f"Stopped early, with no new best in {self._plan.patience} evaluations.")
-        for doubt in self._doubts:
-            self._alert(doubt, f"in the last estimates on held_out, {doubt}", SupportWarning)
+        for warning in self._warnings:
+            self._alert(warning, f"in the last estimates on held_out, {warning}", SupportWarning)
 
     def result(self) -> Result:
         """The run so far. Later iterations leave it alone."""
@@ -161,7 +161,7 @@ class Driver:
 
     @property
     def _position(self) -> int:
-        """How far the hindmost member is."""
+        """The lowest step, or number of episodes, among the members."""
         return min(map(self._at, self._runners))
 
     @property
@@ -342,12 +342,12 @@ class Driver:
                 for value in scores.returns[~np.isfinite(scores.returns)][:1]:
                     with self._bar.aside():
                         self._alert("reward", _NOT_FINITE.format(value))
-        self._doubts.clear()
+        self._warnings.clear()
         for i in np.flatnonzero(is_sound).tolist():
             if self._plan.held_out:
-                scored, doubts = self._plan.held_out(take(state, i))
+                scored, warnings = self._plan.held_out(take(state, i))
                 new[i] |= entries.held_out(scored)
-                self._doubts += doubts
+                self._warnings += warnings
             if self._plan.evaluators:
                 add_evaluators(new[i], self._plan.evaluators, take(state, i), turns[i])
         keys = dict.fromkeys(key for row in new for key in row)
@@ -402,10 +402,11 @@ class Driver:
                 for finding in diagnose(self._config_of(label), means):
                     self._alert(finding, f"{name}, at step {step}: {finding}")
         if figures["is_frozen"].any():
-            length = self._config_of(self._labels[figures["is_frozen"].argmax()]).decay_updates
+            config = self._config_of(self._labels[figures["is_frozen"].argmax()])
+            name = "decay_updates" if config.decay_updates else "actor_decay_updates"
             self._alert(
                 "decay",
-                f"the learning rate reached 0 after config.decay_updates = {length} updates, "
+                f"the learning rate reached 0 after config.{name} = {vars(config)[name]} updates, "
                 "so further steps learn nothing",
             )
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.algorithms.parts.states import State
 from jaxrl.loops import learner, offline
 from jaxrl.loops.tally import Tally
 
@@ -44,9 +45,11 @@ class Readings(NamedTuple):
             fault, episodes = carry.fault, carry.episode_tally
             counts = {"updates": carry.updates, "episodes": carry.finished}
         decay = None
-        if (length := getattr(config, "decay_updates", None)) is not None:
-            made = getattr(state, "updates", counts["updates"])
-            decay = made, length, getattr(config, "decay_to", None)
+        if isinstance(state, State):
+            length = (
+                config.actor_decay_updates if config.decay_updates is None else config.decay_updates
+            )
+            decay = None if length is None else (state.updates, length, config.decay_to)
         return cls(weights, fault, counts, carry.update_tally, episodes, decay)
 
     def figures(self) -> dict[str, Any]:
@@ -59,7 +62,7 @@ class Readings(NamedTuple):
         is_frozen = np.zeros(count, bool)
         if self.decay:
             made, length, last_share = self.decay
-            is_frozen = (made > length) & (last_share is None or last_share == 0)
+            is_frozen = (made > length) & (last_share == 0)
         return {
             "finite": finite,
             "fault": fault,

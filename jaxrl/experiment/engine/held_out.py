@@ -12,7 +12,7 @@ from jaxrl._helpers.checks import check_number
 from jaxrl._helpers.trees import in_pieces
 from jaxrl.data import Episodes, OnDisk
 from jaxrl.data.episodes import check_episodes
-from jaxrl.data.sketches import Sketch
+from jaxrl.data.fingerprints import Fingerprint
 from jaxrl.ope import Estimate, Log, catalogue, targets
 from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.ope.problem import Options, Problem, logged_propensities
@@ -45,7 +45,7 @@ class HeldOut:
         config: Any,
         data: Episodes,
         given: Any,
-        learned_from: Sketch | None,
+        learned_from: Fingerprint | None,
         keep_best: str | None,
     ) -> None:
         try:
@@ -53,26 +53,26 @@ class HeldOut:
         except ValueError as error:
             raise ValueError(f"held_out: {error}") from None
         self._algorithm, self._data = algorithm, data
-        self._doubts: list[str] = []
+        self._warnings: list[str] = []
         if isinstance(given, Episodes):
-            self._doubts = targets.lost_features(given, data) + targets.leaks(learned_from, data)
+            self._warnings = targets.lost_features(given, data) + targets.leaks(learned_from, data)
         self._forecast = getattr(algorithm, "forecast", None)
         self._wanted = _estimate_in(keep_best or "")
         if self._wanted and not self._forecast:  # What it refuses is refused before any training.
             self._problem(None, config).chosen([self._wanted[1]])
 
     def __call__(self, state: Any) -> tuple[dict[str, float], list[str]]:
-        """Returns entries for a row of history, and the doubts about them."""
-        row, doubts = self._losses(state) | self._action_error(state), list(self._doubts)
+        """Returns entries for a row of history, and the warnings about them."""
+        row, warnings = self._losses(state) | self._action_error(state), list(self._warnings)
         for (outcome, name), found in self._estimates(state).items():
             key = name if outcome == "reward" else f"{outcome}/{name}"
             figures = [math.nan] * len(_ENDINGS)
             if found is not None:
                 figures = [found.value, found.low, found.high, found.ratio, found.effective_size]
-                doubts += found.warnings
+                warnings += found.warnings
             count = len(_ENDINGS) - (not ESTIMATORS[name].is_weighted)
             row |= {key + ending: x for ending, x in zip(_ENDINGS[:count], figures, strict=False)}
-        return row, doubts
+        return row, warnings
 
     def _losses(self, state: Any) -> dict[str, float]:
         count = min(math.ceil(self._data.steps / getattr(self._sampler, "batch_size", 1)), _BATCHES)

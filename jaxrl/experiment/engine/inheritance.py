@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -9,15 +10,22 @@ import numpy as np
 
 from jaxrl._helpers.checks import is_key
 from jaxrl._helpers.trees import take
+from jaxrl.algorithms.parts.states import State
 from jaxrl.experiment.history.sweeps import Members, plain
 from jaxrl.experiment.storage.checkpoints import by_name
 from jaxrl.types import Spec
 
 
-def check(state: Any) -> None:
+def check(state: Any, algorithm: Any) -> None:
     """Checks an argument named `state`."""
     if not hasattr(state, "config") or jax.tree_util.all_leaves([state]):
         raise TypeError(f"state must be an algorithm's, such as run.state, got {state!r}")
+    is_clone = hasattr(algorithm, "from_clone")
+    if not is_clone and not is_kind_of(state.config, algorithm.Config):
+        raise TypeError(
+            f"state is another algorithm's, from {type(state).__module__}; only an algorithm with "
+            "from_clone, such as ppo or sac, can start from another's, and only from bc's"
+        )
 
 
 def is_kind_of(config: Any, kind: Any) -> bool:
@@ -48,16 +56,18 @@ def check_spaces(state: Any, spec: Any) -> None:
         )
 
 
-def config_of(state: Any, sweep: Any) -> Any:
-    """The config that a state's members share, but for what is swept."""
-    for field in dataclasses.fields(state.config):
-        leaves = jax.tree.leaves(getattr(state.config, field.name))
-        if field.name not in sweep and any(len(np.unique(x)) > 1 for x in leaves if np.ndim(x)):
+def settings_of(state: Any, replaced: Collection[str]) -> dict[str, Any]:
+    """The settings that a state's members share, less some that are to be replaced."""
+    names = [field.name for field in dataclasses.fields(state.config) if field.name not in replaced]
+    for name in names:
+        leaves = jax.tree.leaves(getattr(state.config, name))
+        if any(len(np.unique(x)) > 1 for x in leaves if isinstance(x, np.ndarray | jax.Array)):
             raise ValueError(
-                f"state has several values of config.{field.name}; give a config, or take some "
+                f"state has several values of config.{name}; give that setting, or take some "
                 "members with run.select"
             )
-    return jax.tree.map(lambda leaf: plain(np.ravel(leaf)[0]), state.config)
+    first = jax.tree.map(lambda leaf: plain(np.ravel(leaf)[0]), state.config)
+    return {name: getattr(first, name) for name in names}
 
 
 def learned(state: Any, template: Any, members: Members) -> dict[str, Any]:
@@ -66,6 +76,11 @@ def learned(state: Any, template: Any, members: Members) -> dict[str, Any]:
     `template` has the shapes of the members' fresh states.
     """
     check_spaces(state, getattr(template, "spec", None))
+    if isinstance(template, State) and _reading(state) != _reading(template):
+        raise ValueError(
+            "state learned from observations that were read in another way; leave "
+            "config.divide_bytes and config.scale_observations as they were"
+        )
     given, wanted = _inherited(state), _inherited(template)
     for name in sorted(given.keys() ^ wanted.keys()):
         raise ValueError(f"state and config disagree on whether there is a state.{name}")
@@ -82,6 +97,10 @@ def learned(state: Any, template: Any, members: Members) -> dict[str, Any]:
         return leaf[np.arange(len(members)) % len(leaf)]
 
     return {name: spread(name) for name in wanted}
+
+
+def _reading(state: State) -> tuple[Any, bool]:
+    return state.preprocessor.spec.observation, state.preprocessor.scale
 
 
 def _check_count(count: int, seeds: int, members: int) -> None:

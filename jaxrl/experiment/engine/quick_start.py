@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxrl.loops import learner, offline, updating
+from jaxrl.loops import learner, offline, update_steps
 
 # The time that a run may lose to cheap code: about what compiling cheaply saves elsewhere in it.
 _ALLOWANCE = 1.2
@@ -112,5 +112,5 @@ def _collect(loop: learner.Learner, state: Any) -> Any:
 @jax.jit
 def _learn(loop: learner.Learner, carry: learner.Carry) -> tuple[learner.Carry, jax.Array]:
     """A round's updates, and a vector as long as the round."""
-    period = updating.rhythm(loop, carry).period
-    return updating.learn_if_due(loop, carry.key, carry), jnp.zeros(period)
+    period = update_steps.update_schedule(loop, carry).period
+    return update_steps.learn_if_due(loop, carry.key, carry), jnp.zeros(period)

@@ -18,8 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._helpers.builds import Builds, Program
 from jaxrl._helpers.checks import is_key
-from jaxrl._helpers.compiling import Builds, Program
 from jaxrl._helpers.trees import byte_count, take
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.experiment.engine import compiled, quick_start

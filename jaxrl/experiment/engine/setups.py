@@ -5,35 +5,35 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jaxrl._helpers.limits import LIMITS, check_host_envs
-from jaxrl.algorithms import Tuned, tuned
-from jaxrl.algorithms.tuning import for_envs, with_room
+from jaxrl.algorithms.parts import configs
 from jaxrl.data import Episodes, HindsightBuffer, OnDisk
-from jaxrl.data.mixing import aligned, as_read
-from jaxrl.data.sketches import Sketch
+from jaxrl.data.fingerprints import Fingerprint
+from jaxrl.data.mixtures import aligned, as_read
 from jaxrl.envs import infos
-from jaxrl.envs.host import conventions, goals, opening
+from jaxrl.envs.host import conventions, env_sources, goals
 from jaxrl.envs.host.live import HostEnvs, TeamEnvs
 from jaxrl.envs.registry import identify, resolve
-from jaxrl.experiment.engine import inheritance, preprocessing
+from jaxrl.experiment.engine import inheritance, resolution
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.engine.compiled import GivenData, Keys, Start, first_state
 from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.devices import Devices
 from jaxrl.experiment.engine.held_out import HeldOut, split
+from jaxrl.experiment.engine.resolution import Stored
 from jaxrl.experiment.engine.runners import OfflineRunners, OnlineRunners, Runners
-from jaxrl.experiment.engine.scoring import open_eval_env
+from jaxrl.experiment.engine.scorer import open_eval_env
 from jaxrl.experiment.history.sweeps import Members, check_same_batches, checked_sweep
 from jaxrl.experiment.storage import descriptions
-from jaxrl.loops import edits, learner, prefill, prior
+from jaxrl.loops import learner, prefill, prior, staleness
 from jaxrl.loops.host.online import Hosted, HostOnline, first_env_seed
 from jaxrl.loops.learner import Learner
-from jaxrl.loops.offline import Offline, check_data
+from jaxrl.loops.offline import Offline, check_data, notice_edits
 from jaxrl.loops.online import Online
 from jaxrl.settings import as_arrays
 from jaxrl.types import Spec
@@ -41,19 +41,17 @@ from jaxrl.types import Spec
 # The most copies of a gymnasium env that are made from its id, to evaluate an offline run.
 _EVAL_ENVS = 16
 
-# The stored settings of the run that is resumed; empty for a new one.
-Stored = Mapping[str, Any]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Setup:
     """What `train` needs to know of either kind of run.
 
     Attributes:
-        config: The config, with the default filled in; in a sweep, the first member's.
+        config: The whole config; in a sweep, the first member's.
+        notes: What to say of the settings that were chosen.
         members: The seeds and the sweep.
         env: The run's env, if it has one.
-        arena: The env to evaluate in, if there is to be evaluation and there is one.
+        eval_env: The env to evaluate in, if there is to be evaluation and there is one.
         runners: A function from the devices to the members' Runners.
         described: The stored form of the env, the data and the loop.
         info_keys: The entries of `info` that the user chose.
@@ -61,15 +59,16 @@ class Setup:
         idle_turns: The turns before the first update, as far as the settings tell.
         tuned_steps: The budget of the tuned settings, if those are used.
         held_out: What scores a state on the episodes that are not learned from.
-        learned_from: A sketch of the episodes that are.
+        learned_from: A fingerprint of the episodes that are.
         batch_size: The examples in an update from data, if the sampler tells.
         epoch: The updates that it takes to go through the data once, likewise.
     """
 
     config: Any
+    notes: list[str]
     members: Members
     env: Any
-    arena: Any
+    eval_env: Any
     runners: Callable[[Devices], Runners]
     described: dict[str, Any]
     info_keys: tuple[str, ...] = ()
@@ -77,118 +76,94 @@ class Setup:
     idle_turns: int = 0
     tuned_steps: int | None = None
     held_out: HeldOut | None = None
-    learned_from: Sketch | None = None
+    learned_from: Fingerprint | None = None
     batch_size: int | None = None
     epoch: int | None = None
 
 
 def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Setup:
     """A run that learns in an env, given `train`'s arguments."""
-    algorithm, env, eval_env = call.algorithm, call.env, call.eval_env
-    schedule = {name: value for name in SCHEDULE if (value := getattr(call, name)) is not None}
+    call = resolution.with_preprocessing(call, stored)
+    algorithm, env = call.algorithm, call.env
     hosts: list[HostEnvs] = []
     loop: Learner
-    id: str | None
-    is_cloned = inheritance.is_clone_for(algorithm, call.state)
-    is_tunable, copies = call.config is None and (call.state is None or is_cloned), call.num_envs
-    if is_tunable and isinstance(env, str) and (preset := _preset(call, env, stored)):
-        copies = copies or preset.loop.get("num_envs")
-        if preset.env and stored.get("env", {}).get("name") != env.rpartition(":")[2]:
-            env, eval_env = preset.env, preset.env if eval_env == env else eval_env
-    info_keys = tuple(call.info_keys or stored.get("info", {}).get("chosen", ()))
-    if opening.is_hosted(env):
-        like = descriptions.spec_in(stored)
-        hosts.append(closing.enter_context(opening.open_envs(env, copies, like)))
-        is_made = isinstance(hosts[0], TeamEnvs) and not opening.is_instance(env)
-        if is_made and is_tunable and not copies:  # Only now is its name known.
-            preset = _preset(call, hosts[0].origin[0], stored)
-            if preset and (copies := preset.loop.get("num_envs")):
-                hosts[0] = closing.enter_context(opening.open_envs(env, copies, like))
-        if isinstance(hosts[0], TeamEnvs):
-            hosts[0].read_state(False)  # Until the config is known.
-        if not hosts[0].knows_masks:
-            _first_observation(hosts[0], call.seed)  # Training starts on this same reset.
-        _warn_of_wrappers(hosts[0], is_trained_in=True)
-        loop, id = HostOnline(algorithm, Hosted(hosts[0].spec, info_keys)), hosts[0].origin[0]
+    info = stored.get("info", {})
+    info_keys = tuple(call.info_keys or info.get("chosen", ()))
+    if env_sources.is_hosted(env):
+        hosts.append(_open_host(call, stored, closing))
+        loop = HostOnline(algorithm, Hosted(hosts[0].spec, info_keys))
+        id, num_envs = hosts[0].origin[0], hosts[0].num_envs
         logged = tuple(dict.fromkeys([*info_keys, infos.SUCCESS]))
-        for name in hosts[0].left_out:
-            say(f"{name} is text, and is left out.")
-        schedule["num_envs"] = hosts[0].num_envs
+        resolved = resolution.resolve(call, stored, loop.env.spec, id, num_envs)
     else:
         loop = Online(algorithm, env)
-        env, id = loop.env, identify(loop.env)
-        logged = infos.reported_keys(env, info_keys)
-    if stored and "info" not in stored:  # Its checkpoint has no place for `is_success`.
-        logged = info_keys
+        env, logged = loop.env, infos.reported_keys(loop.env, info_keys)
+        resolved = resolution.resolve(call, stored, env.spec, identify(env))
+    if list(info_keys) == info.get("chosen"):  # Its checkpoint has a place for just these.
+        logged = tuple(info["logged"])
 
-    preset = _preset(call, id, stored) if is_tunable and id else None
-    if preset and preset.env:  # The env has not had the preprocessing that these are for.
-        preset = None
-    if preset:
-        schedule = {**preset.loop, **({"warmup": 0} if is_cloned else {}), **schedule}
-        if not stored:
-            fitted = for_envs(preset, schedule.get("num_envs", 1))
-            if isinstance(call.prefill, Episodes):
-                fitted = with_room(fitted, call.prefill.steps + schedule.get("num_envs", 1))
-            preset = dataclasses.replace(preset, config=fitted)
-    elif call.config is not None and id:
-        preprocessing.warn_of_raw_game(call.config, id)
-    config = preset.config if preset else call.config
-    if is_cloned:
+    config = resolved.config
+    if inheritance.is_clone_for(algorithm, call.state):
         call = call.replace(state=_from_clone(call, loop.env.spec, config))
-        config = None
+        settings = inheritance.settings_of(call.state, call.sweep or ())
+        config = dataclasses.replace(config, **settings)
     config, members = _members(call, config)
-    preprocessing.check_for_env(config, is_trained=call.state is not None or "state" in stored)
-    if is_tunable and not preset and not is_cloned:
-        config = preprocessing.with_grid_encoder(config, stored, loop.env.spec)
-        config = preprocessing.with_agent_ids(config, loop.env.spec)
-    if hosts and isinstance(hosts[0], TeamEnvs) and preprocessing.reads_global_state(config):
+    is_built_in = isinstance(config, configs.Config)
+    if is_built_in:
+        configs.check_online(config, is_trained=call.state is not None or "state" in stored)
+    reads_state = not is_built_in or config.overrides or config.global_critic
+    if hosts and isinstance(hosts[0], TeamEnvs) and reads_state:
         hosts[0].read_state(True)
         loop = loop.replace(env=loop.env.replace(spec=hosts[0].spec))
-    sample = functools.partial(_first_observation, hosts[0] if hosts else env, call.seed)
-    config = preprocessing.settled(config, call, stored, loop.env.spec, sample)
     if hosts and isinstance(buffer := algorithm.buffer(config, loop.env.spec), HindsightBuffer):
         source = conventions.one_in_this_process(hosts[0].members[0], closing)
-        loop = loop.replace(env=_with_goal_rules(loop.env, buffer, source, sample()))
-    loop = loop.replace(env=as_arrays(loop.env), info_keys=logged, **schedule)
+        loop = loop.replace(
+            env=_with_goal_rules(loop.env, buffer, source, _first_observation(hosts[0], call.seed))
+        )
+    loop = loop.replace(env=as_arrays(loop.env), info_keys=logged, **resolved.loop)
     if hosts and len(members) > 1:
         check_host_envs(len(members) * len(hosts[0].members), "seeds × sweep × num_envs")
         hosts += (
-            closing.enter_context(opening.open_envs(env, copies, loop.env.spec))
+            closing.enter_context(env_sources.open_envs(env, loop.num_envs, loop.env.spec))
             for _ in members.numbers[1:]
         )
         why = f"the sweep has {len(members)} members" if members.sweep else f"seeds is {call.seeds}"
-        opening.check_apart([member for envs in hosts for member in envs.members], why)
+        env_sources.check_apart([member for envs in hosts for member in envs.members], why)
 
-    for envs in hosts if preprocessing.needs_finite_observations(config) else ():
+    # A NaN would surely spoil the weights, but a user's own network may expect some.
+    for envs in hosts if is_built_in and not configs.has_network(vars(config)) else ():
         envs.insist_on_finite()
 
-    if call.eval_episodes and eval_env is None:
-        eval_env = opening.another(env)
-    arena = None
-    if call.eval_episodes and eval_env is not None:
-        arena = open_eval_env(eval_env, loop.env.spec, hosts, closing)
+    source, eval_env = call.eval_env, None
+    if call.eval_episodes and source is None:
+        source = env_sources.another(env)
+    if call.eval_episodes and source is not None:
+        eval_env = open_eval_env(source, loop.env.spec, hosts, closing)
         if call.eval_env is not None:
-            _warn_of_wrappers(arena, is_trained_in=False)
+            _warn_of_wrappers(eval_env, is_trained_in=False)
+    start = staleness.initialized(algorithm.init, loop.env.spec, config)
+    staleness.notice_online(loop, config, start)
     starts = _starts(call, loop.env.spec, config, members)
     data = _given_data(call, loop, config)
     apart = call.episodes is not None and len(members) > 1
     return Setup(
         config=config,
+        notes=resolved.notes,
         members=members,
         env=env,
-        arena=arena,
+        eval_env=eval_env,
         runners=functools.partial(OnlineRunners, algorithm.init, loop, starts, data, hosts, apart),
         described={
             "env": descriptions.describe_env(hosts[0] if hosts else env),
             "loop": {name: getattr(loop, name) for name in SCHEDULE},
             **({} if hosts else descriptions.describe_spaces(loop.env.spec)),
-            **({"info": {"chosen": list(info_keys), "logged": list(logged)}} if logged else {}),
+            "info": {"chosen": list(info_keys), "logged": list(logged)},
+            "given": resolved.given,
         },
         info_keys=info_keys,
         num_envs=loop.num_envs,
         idle_turns=learner.turns(loop, max(loop.warmup, getattr(config, "batch_size", 0))),
-        tuned_steps=preset.steps if preset else None,
+        tuned_steps=resolved.steps,
     )
 
 
@@ -197,77 +172,86 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
     algorithm, env = call.algorithm, call.env
     data: Any = call.data
     check_data(data)
-    config, members = _members(call, call.config)
     if isinstance(data, Mapping):
         data = as_read(data, getattr(algorithm, "DATASETS", {}))
-    arena: Any = None
-    if env is not None and opening.is_hosted(env):
+    eval_env: Any = None
+    if env is not None and env_sources.is_hosted(env):
         copies = min(max(call.eval_episodes, 1), _EVAL_ENVS) if isinstance(env, str) else None
-        arena = closing.enter_context(opening.open_envs(env, copies, descriptions.spec_in(stored)))
-        _warn_of_wrappers(arena, is_trained_in=False)
+        eval_env = closing.enter_context(
+            env_sources.open_envs(env, copies, descriptions.spec_in(stored))
+        )
+        _warn_of_wrappers(eval_env, is_trained_in=False)
     elif env is not None:
-        arena = env = resolve(env)
-    if arena is not None:
-        data = _with_spec("data", data, arena.spec)
+        eval_env = env = resolve(env)
+    if eval_env is not None:
+        data = _with_spec("data", data, eval_env.spec)
     elif isinstance(learned_in := getattr(call.state, "spec", None), Spec):
         data = _with_spec("data", data, learned_in, "state")
     if isinstance(data, Mapping):
         data = aligned("data", data)
-    first = next(iter(data.values())) if isinstance(data, Mapping) else data
-    spec, in_memory = first.spec, first.sample if isinstance(first, OnDisk) else lambda: first
-    config = preprocessing.settled(config, call, stored, spec, lambda: in_memory().observation)
+    spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
+    resolved = resolution.resolve(call, stored, spec)
+    config, members = _members(call, resolved.config)
     held_out = scored = None
     if call.held_out is not None:
         data, scored = split(data, call.held_out)
-    sketch = Sketch.of(data) if isinstance(data, Episodes) else None
+    fingerprint = Fingerprint.of(data) if isinstance(data, Episodes) else None
     if scored is not None:
         scored = _with_masks(scored)
-        held_out = HeldOut(algorithm, config, scored, call.held_out, sketch, call.keep_best)
+        held_out = HeldOut(algorithm, config, scored, call.held_out, fingerprint, call.keep_best)
 
     loop = Offline(algorithm, _with_masks(data), config, stream=call.stream)
+    notice_edits(loop, config, staleness.initialized(algorithm.init, spec, config))
     check_same_batches(algorithm, config, members.sweep, loop._prepare.data)
     starts = _starts(call, spec, config, members)
-    where = {} if arena is None else {"env": descriptions.describe_env(arena)}
+    where = {} if eval_env is None else {"env": descriptions.describe_env(eval_env)}
     # A fingerprint reads all the data, and only a saved run is ever compared with one.
     source = {} if call.out is None else descriptions.describe_data(data, spec)
     size, batch_size = (getattr(loop._feed.sampler, name, None) for name in ("size", "batch_size"))
     epoch = -(-size // batch_size) if size and batch_size else None
     return Setup(
         config=config,
+        notes=resolved.notes,
         members=members,
         env=env,
-        arena=arena if call.eval_episodes else None,
+        eval_env=eval_env if call.eval_episodes else None,
         runners=functools.partial(OfflineRunners, algorithm.init, loop, spec, starts),
-        described={**where, "data": source, "loop": {}},
+        described={**where, "data": source, "loop": {}, "given": resolved.given},
         info_keys=tuple(call.info_keys),
         held_out=held_out,
-        learned_from=sketch,
+        learned_from=fingerprint,
         batch_size=batch_size,
         epoch=loop._shards.epoch if loop._shards else epoch,
     )
 
 
-def _preset(call: Arguments, id: str, stored: Stored) -> Tuned | None:
-    """The tuned settings; but a run that is resumed keeps its own, which may predate those."""
-    preset = tuned(call.algorithm, id)
-    if preset is None or "loop" not in stored:
-        return preset
-    try:
-        config = descriptions.rebuild_config(call.algorithm.Config, stored["config"])
-    except ValueError:  # It had a config of the user's, and comparing them will say so.
-        return preset
-    return dataclasses.replace(preset, config=config, loop=stored["loop"])
+def _open_host(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> HostEnvs:
+    """The first member's envs. An id, or a function that makes a team, gets the tuned number."""
+    env, like = call.env, descriptions.spec_in(stored)
+    is_id, is_made = isinstance(env, str), not env_sources.is_instance(env)
+    copies = resolution.num_envs(call, stored, env if is_id else None) if is_made else call.num_envs
+    envs = closing.enter_context(env_sources.open_envs(env, copies, like))
+    if isinstance(envs, TeamEnvs):
+        if is_made and not copies and (copies := resolution.num_envs(call, {}, envs.origin[0])):
+            envs = closing.enter_context(env_sources.open_envs(env, copies, like))
+        cast(TeamEnvs, envs).read_state(False)  # Until the config is known.
+    if not envs.knows_masks:
+        _first_observation(envs, call.seed)  # Training starts on this same reset.
+    _warn_of_wrappers(envs, is_trained_in=True)
+    for name in envs.left_out:
+        say(f"{name} is text, and is left out.")
+    return envs
 
 
 def _from_clone(call: Arguments, spec: Spec, config: Any) -> Any:
     """Each member's first state, with an actor that acts as the cloned `state` does."""
     inheritance.check_spaces(call.state, spec)
-    config, members = _members(call.replace(state=None), config)
+    config, members = _members(call, config)
     keys = jax.vmap(lambda seed: Keys.of(seed).state)(np.array(members.numbers, np.int32))
-    configs, clones = members.configs(config), inheritance.for_each(call.state, members)
-    states = jax.vmap(call.algorithm.from_clone)(keys, clones, configs)
+    each, clones = members.configs(config), inheritance.for_each(call.state, members)
+    states = jax.vmap(call.algorithm.from_clone)(keys, clones, each)
     for name in members.sweep:
-        if not np.array_equal(used := getattr(states.config, name), getattr(configs, name)):
+        if not np.array_equal(used := getattr(states.config, name), getattr(each, name)):
             raise ValueError(f"from a clone, sweep's {name} must be at most {np.max(used):g}")
     return states
 
@@ -279,11 +263,9 @@ def _given_data(call: Arguments, loop: Learner, config: Any) -> GivenData:
     return GivenData(filling, prior.Given.of(loop, config, call.prior, call.share_of_prior))
 
 
-def _first_observation(env: Any, seed: int) -> Any:
-    """In host envs, this reset is also the one that a fresh run starts on."""
-    if isinstance(env, HostEnvs):
-        return env.begin(first_env_seed(Keys.of(seed).loop, env.num_envs)).observation
-    return env.reset(jax.random.key(seed))[1].observation
+def _first_observation(envs: HostEnvs, seed: int) -> Any:
+    """This reset is also the one that a fresh run starts on."""
+    return envs.begin(first_env_seed(Keys.of(seed).loop, envs.num_envs)).observation
 
 
 def _with_goal_rules(hosted: Hosted, buffer: HindsightBuffer, env: Any, shown: Any) -> Hosted:
@@ -298,8 +280,8 @@ def _with_goal_rules(hosted: Hosted, buffer: HindsightBuffer, env: Any, shown: A
 
 def _warn_of_wrappers(envs: Any, *, is_trained_in: bool) -> None:
     if isinstance(envs, HostEnvs):
-        for doubt in conventions.doubts(envs.members[0], is_trained_in=is_trained_in):
-            envs.alert(doubt, doubt)
+        for warning in conventions.warnings(envs.members[0], is_trained_in=is_trained_in):
+            envs.alert(warning, warning)
 
 
 def _with_masks(data: Any) -> Any:
@@ -319,23 +301,12 @@ def _with_spec(name: str, data: Any, spec: Spec, owner: str = "env") -> Any:
 
 def _members(call: Arguments, config: Any) -> tuple[Any, Members]:
     """The first member's config, and all members."""
-    kind = call.algorithm.Config
-    if call.state is not None and not inheritance.is_kind_of(call.state.config, kind):
-        raise TypeError(
-            f"state is another algorithm's, from {type(call.state).__module__}; only an algorithm "
-            "with from_clone, such as ppo or sac, can start from another's, and only from bc's"
-        )
-    if config is None:
-        config = kind() if call.state is None else inheritance.config_of(call.state, call.sweep)
-    elif isinstance(kind, type) and not isinstance(config, kind):
-        raise TypeError(f"config must be an instance of the algorithm's Config, got {config!r}")
-    edits.notice_in_config(config)
     seeds = list(range(call.seed, call.seed + call.seeds))
     sweep = checked_sweep(call.sweep, config)
     if (count := call.seeds * math.prod(map(len, sweep.values()))) > LIMITS["seeds"]:
         raise ValueError(f"seeds × sweep is {count:,} members; the limit is {LIMITS['seeds']:,}")
     members = Members(seeds, sweep)
-    return dataclasses.replace(config, **members.points[0]), members
+    return members.config_of(config, members.points[0]), members
 
 
 def _starts(call: Arguments, spec: Spec, config: Any, members: Members) -> Start:

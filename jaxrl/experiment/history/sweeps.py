@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl._helpers.checks import check_scalars, nearest
 from jaxrl._helpers.trees import stack
-from jaxrl.settings import as_arrays, is_static
+from jaxrl.settings import as_arrays, complete, is_static
 
 Sweep = Mapping[str, Sequence[float]]
 
@@ -43,7 +43,7 @@ class Members:
 
     def config_of(self, config: Any, label: Mapping[str, Any]) -> Any:
         """One member's config."""
-        return dataclasses.replace(config, **{name: label[name] for name in self.sweep})
+        return complete(dataclasses.replace(config, **{name: label[name] for name in self.sweep}))
 
     def configs(self, config: Any) -> Any:
         """Each member's config, along a leading axis."""
@@ -71,8 +71,6 @@ class Members:
 
 def checked_sweep(sweep: Any, config: Any) -> dict[str, list[float]]:
     """Checks an argument named `sweep`, and returns it as plain numbers."""
-    if not isinstance(sweep, Mapping):
-        raise TypeError(f"sweep must map the config's fields to lists of values, got {sweep!r}")
     fields, checked = {field.name: field for field in dataclasses.fields(config)}, {}
     for name, values in sweep.items():
         if name not in fields:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.envs import calling
+from jaxrl.envs import env_calls
 from jaxrl.settings import as_arrays
 from jaxrl.spaces import distributions
 from jaxrl.types import Policy, PyTree, Spec, TimeStep
@@ -46,7 +46,7 @@ def step(policy: Policy, spec: Spec, key: jax.Array, given: Arrays) -> Arrays:
         after = policy._memory_after(memory, key, timestep, action)
     except NotImplementedError:
         (after, action, _), parameters = policy.act(memory, key, timestep), {}
-    outputs = named("action", spec.action._unpacked(calling.action(spec, action))) | parameters
+    outputs = named("action", spec.action._unpacked(env_calls.action(spec, action))) | parameters
     return outputs | ({"next_memory": _packed(after)} if "memory" in given else {})
 
 

@@ -15,11 +15,13 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.checks import is_key
-from jaxrl.data.buffers.packing import Layout
+from jaxrl.data.buffers.layouts import Layout
 from jaxrl.data.buffers.uniform import ReplayState
 from jaxrl.data.files.places import drafting
 from jaxrl.types import PyTree
 
+# That of the whole folder's format. Each checkpoint notes its own.
+VERSION = 2
 _NOTES = "notes.json"
 
 
@@ -29,7 +31,7 @@ def save(
     """Writes pytrees that can be read back one by one. `path` appears whole, or not at all."""
     with drafting(path) as draft:
         draft.mkdir()
-        text = json.dumps(notes or {})
+        text = json.dumps({**(notes or {}), "version": VERSION})
         (draft / _NOTES).write_text(f"[{text}, {zlib.crc32(text.encode())}]")
         for part, tree in parts.items():
             with zipfile.ZipFile(draft / f"{part}.npz", "w") as archive:
@@ -49,35 +51,39 @@ def notes(path: pathlib.Path) -> dict[str, Any]:
         raise ValueError(f"the checkpoint {path} is damaged: {error}") from None
 
 
-def restore(
-    path: pathlib.Path,
-    part: str,
-    template: PyTree,
-    config: Any = None,
-    is_skipped: Callable[[str], bool] = lambda name: False,
-) -> PyTree:
-    """Reads one pytree onto the host. It must have the names, shapes and dtypes of `template`.
-
-    A setting that is newer than the checkpoint is taken from `config`. Widths may differ as
-    `jax_enable_x64` makes them. An array whose name `is_skipped` is not read, and becomes zeros.
-    """
+def read(path: pathlib.Path, part: str) -> dict[str, Any]:
+    """One pytree's arrays, by name."""
     try:
         with (path / f"{part}.npz").open("rb") as file:
-            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+            return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
     except PermissionError:
         raise
     except Exception as error:  # A changed byte can give an error of almost any class.
         raise ValueError(f"the checkpoint {path} is damaged: in its {part}, {error}") from None
 
-    newer = by_name({"config": config, "fault": 0})
-    arrays = {name: array for name, array in arrays.items() if not is_skipped(name)}
+
+def restore(
+    path: pathlib.Path,
+    part: str,
+    arrays: Mapping[str, Any],
+    template: PyTree,
+    config: Any = None,
+    is_skipped: Callable[[str], bool] = lambda name: False,
+) -> PyTree:
+    """The pytree of what `read` gave, which must have the names, shapes and dtypes of `template`.
+
+    A setting that a user's class has gained is taken from `config`. Widths may differ as
+    `jax_enable_x64` makes them. An array whose name `is_skipped` becomes zeros.
+    """
+    newer = by_name({"config": config})
+    left = {name: array for name, array in arrays.items() if not is_skipped(name)}
 
     def restored(name: str, like: Any) -> Any:
         if is_skipped(name) or (name not in arrays and name in newer):
             return np.full(like.shape, newer.get(name, 0), like.dtype)
         if name not in arrays:
             raise ValueError(f"the checkpoint {path} has no {part}.{name}")
-        array: Any = np.asarray(arrays.pop(name))
+        array: Any = np.asarray(left.pop(name))
         wanted = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
         if array.dtype.kind == "V" and array.dtype.itemsize == wanted.dtype.itemsize:
             array = array.view(wanted.dtype)
@@ -95,8 +101,8 @@ def restore(
 
     stored = _repacked(template, _shape_of_words)
     leaves = [restored(name, like) for name, like in by_name(stored).items()]
-    if arrays:
-        raise ValueError(f"the checkpoint {path} has {part}.{min(arrays)}, which is not expected")
+    if left:
+        raise ValueError(f"the checkpoint {path} has {part}.{min(left)}, which is not expected")
     return _repacked(jax.tree.unflatten(jax.tree.structure(stored), leaves), Layout.from_words)
 
 

@@ -22,9 +22,7 @@ import numpy as np
 from flax import linen as nn
 
 from jaxrl import algorithms, envs
-from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.checks import is_key
-from jaxrl.algorithms.parts.overriding import assigned
 from jaxrl.data import Episodes, OnDisk, stored_spaces
 from jaxrl.envs.gymnax_adapter import Gymnax
 from jaxrl.envs.host import atari
@@ -33,7 +31,7 @@ from jaxrl.envs.jaxmarl_adapter import JaxMarl
 from jaxrl.envs.playground_adapter import Playground
 from jaxrl.envs.registry import identify
 from jaxrl.envs.reset_pool import ResetPool
-from jaxrl.settings import is_static
+from jaxrl.settings import complete, is_static
 from jaxrl.types import Spec
 
 _MAX_DEPTH = 6  # Closures and attributes can lead in circles.
@@ -61,7 +59,8 @@ def describe_algorithm(algorithm: Any) -> dict[str, Any]:
 
 def describe_assigned(algorithm: Any) -> dict[str, Any]:
     """What a user has put into a built-in algorithm's module."""
-    return {name: _describe(value, exact=True) for name, value in assigned(algorithm).items()}
+    assigned = algorithms.assigned(algorithm)
+    return {name: _describe(value, exact=True) for name, value in assigned.items()}
 
 
 def describe_env(env: Any) -> dict[str, Any]:
@@ -145,24 +144,26 @@ def describe_fields(settings: Any) -> dict[str, Any]:
     }
 
 
+def plain_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a dataclass's stored fields that are numbers or names, as they were."""
+    return {name: _tuples(value) for name, value in stored.items() if not isinstance(value, dict)}
+
+
 def rebuild_config(cls: Any, stored: Mapping[str, Any]) -> Any:
-    """The inverse of `describe_fields`. A field that was not stored takes its default."""
+    """The inverse of `describe_fields`. A function or a network must be the field's default."""
     defaults = {field.name: field.default for field in dataclasses.fields(cls)}
-    values = {}
     for name, value in stored.items():
         if name not in defaults:
             raise ValueError(
                 f"the run has config.{name}, which {cls.__qualname__} lacks; if its config was of "
                 "a subclass, pass that again, as jaxrl.load(path, config=...)"
             )
-        if not isinstance(value, dict):
-            values[name] = _tuples(value)
-        elif value != _describe(defaults[name], exact=True):
+        if isinstance(value, dict) and value != _describe(defaults[name], exact=True):
             raise ValueError(
                 f"config.{name} was {value.get('described')}, which cannot be rebuilt from a file; "
                 "pass the same config again, as jaxrl.load(path, config=...)"
             )
-    return cls(**values)
+    return complete(cls(**plain_settings(stored)))
 
 
 def registered_env(settings: Mapping[str, Any]) -> Any:
@@ -187,8 +188,9 @@ def check_same(what: str, stored: Mapping[str, Any], given: Mapping[str, Any], c
         raise ValueError(f"{what} that drew on prior data; to go on with it, give prior again")
     if "data" in stored:  # Its env is for evaluation alone.
         given = {name: value for name, value in given.items() if name != "env"}
-    given = {name: value for name, value in given.items() if name != "spaces" or name in stored}
-    now, before = given.pop("assigned", {}), stored.get("assigned", {})
+    # An entry that is None was not recorded. Which settings were given is no setting itself.
+    skipped = {"given", *{"spaces"} - stored.keys(), *(k for k, x in stored.items() if x is None)}
+    given = {name: value for name, value in given.items() if name not in skipped}
     was: dict[str, Any] = {name: stored.get(name) for name in given}
     if config is not None:
         was["config"] = _with_new_defaults(was["config"], type(config))
@@ -197,18 +199,10 @@ def check_same(what: str, stored: Mapping[str, Any], given: Mapping[str, Any], c
         lines = [f"sweep had the order {list(was['sweep'])}, and now has {list(given['sweep'])}"]
     if lines:
         raise ValueError("\n  ".join([f"{what} with other settings:", *lines]))
-    # Not a refusal, since a folder that lacks this entry may be from before there was one.
-    if "seeds" in given and (names := [n for n in now | before if now.get(n) != before.get(n)]):
-        name = f"{given['algorithm']['name']}.{names[0]}"
-        Alerts()(
-            "assigned",
-            f"{name} has changed since this run began, and the run goes on from what it had "
-            "learned; to compare the two, train afresh with another out",
-        )
 
 
 def _with_new_defaults(stored: Mapping[str, Any], cls: Any) -> dict[str, Any]:
-    """Adds the fields that a config class has gained since a run was saved."""
+    """Adds any fields that a user's own config class has gained since the run was saved."""
     gained = {
         field.name: _describe(field.default, exact=is_static(field))
         for field in dataclasses.fields(cls)

@@ -1,4 +1,4 @@
-"""The files of a saved run. docs/resuming.md describes the format."""
+"""The files of a saved run. The manual's page on resuming describes the format."""
 
 import contextlib
 import itertools
@@ -16,12 +16,12 @@ import numpy as np
 
 from jaxrl._version import __version__
 from jaxrl.data.files.places import drafting
-from jaxrl.data.sketches import Sketch
+from jaxrl.data.fingerprints import Fingerprint
 from jaxrl.experiment.history.history import Row
-from jaxrl.experiment.storage import checkpoints
+from jaxrl.experiment.storage import checkpoints, migrations
 from jaxrl.types import PyTree
 
-FORMAT, VERSION = "jaxrl.run", 1
+FORMAT, VERSION = "jaxrl.run", checkpoints.VERSION
 
 # What `settings` must hold.
 _SETTINGS = {
@@ -43,20 +43,25 @@ OPTIONS = (
 
 
 class Folder:
-    """A run's settings, history and checkpoints."""
+    """A run's settings, history and checkpoints, as the present version has them.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Give the run's `algorithm` if it is a user's own, which may have a built-in one's config.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], algorithm: Any = None) -> None:
+        self._kind, self._version = getattr(algorithm, "Config", None), VERSION
+        self._family: str | None = None
         self.path = pathlib.Path(path).expanduser().absolute()
         self._manifest = self.path / "run.json"
         self._options = self.path / "options.json"
-        self._sketch = self.path / "learned_from.npz"
+        self._fingerprint = self.path / "learned_from.npz"
         self._history = self.path / "history.jsonl"
         self._checkpoints = self.path / "checkpoints"
         self.diverged = self._checkpoints / "diverged"
         self._lock, self._locks = self.path / ".lock", contextlib.ExitStack()
         self._settings: Mapping[str, Any] = {}
         self._kept_options: Mapping[str, Any] = {}
-        self._learned_from: Sketch | None = None
+        self._learned_from: Fingerprint | None = None
 
     def holds_run(self) -> bool:
         """Whether a run has been started here."""
@@ -102,7 +107,7 @@ class Folder:
                 raise FileExistsError(f"out has {taken} but no run.json; choose another folder")
         self._write_manifest(settings)
 
-    def mend(self) -> None:
+    def recreate_if_deleted(self) -> None:
         """Puts back the lock and the settings, if they have been deleted since training began.
 
         Raises:
@@ -152,35 +157,49 @@ class Folder:
         for name, values in {**settings["sweep"], "seeds": settings["seeds"]}.items():
             if not (isinstance(values, list) and {*map(type, values or [None])} <= {int, float}):
                 raise ValueError(f"{self._manifest} is damaged: its {name} are {values!r}")
-        return settings
+        self._version, self._family = manifest["version"], migrations.family(settings, self._kind)
+        return (
+            dict(settings)
+            if self._version == VERSION
+            else migrations.settings(settings, self._family)
+        )
 
-    def keep_options(self, options: Mapping[str, Any], learned_from: Sketch | None = None) -> None:
+    def keep_options(
+        self, options: Mapping[str, Any], learned_from: Fingerprint | None = None
+    ) -> None:
         """Notes how the run is being trained. A full disk is told of by the next save."""
         self._settings, self._kept_options = self.read_settings(), options
         self._learned_from = learned_from
         self._write_options()
+        if self._version != VERSION:  # Its next checkpoint is in the present format.
+            self.rewrite_history(self.read_history())
+            self._write_manifest(self._settings)
+            self._version = VERSION
 
     def _write_options(self) -> None:
         options = {**self._kept_options, "has_checkpoint": bool(self._saved())}
         with contextlib.suppress(OSError):
             _replace(self._options, json.dumps(options, indent=2) + "\n")
-            if self._learned_from is not None and not self._sketch.exists():
-                with drafting(self._sketch) as draft, draft.open("wb") as file:
+            if self._learned_from is not None and not self._fingerprint.exists():
+                with drafting(self._fingerprint) as draft, draft.open("wb") as file:
                     np.savez(file, **self._learned_from._asdict())
 
-    def read_sketch(self) -> Sketch | None:
+    def read_fingerprint(self) -> Fingerprint | None:
         """That of the data which the run learned from, if the folder has one."""
-        if not self._sketch.exists():
+        if not self._fingerprint.exists():
             return None
         try:
-            with self._sketch.open("rb") as file:
-                return Sketch(**np.lib.npyio.NpzFile(file, allow_pickle=False))
+            with self._fingerprint.open("rb") as file:
+                return Fingerprint(**np.lib.npyio.NpzFile(file, allow_pickle=False))
         except Exception as error:  # A changed byte can give an error of almost any class.
-            raise ValueError(f"{self._sketch} is damaged: {error}; delete it") from None
+            raise ValueError(f"{self._fingerprint} is damaged: {error}; delete it") from None
 
     def read_options(self) -> dict[str, Any]:
         """What `keep_options` was last given, unchecked."""
-        return {name: value for name, value in self._read_options().items() if name in OPTIONS}
+        options = {name: value for name, value in self._read_options().items() if name in OPTIONS}
+        if self._version != VERSION:
+            options["keep_best"] = migrations.rule(options.get("keep_best"), self._family)
+        return options
 
     def _read_options(self) -> dict[str, Any]:
         try:
@@ -217,7 +236,7 @@ class Folder:
                 if not isinstance(value, int if key in ("step", "seed") else int | float | None):
                     raise ValueError(f"{where} has {value!r} as its {key}")
             rows.append({key: math.nan if value is None else value for key, value in row.items()})
-        return rows
+        return rows if self._version == VERSION else migrations.history(rows, self._family)
 
     def append_history(self, rows: Iterable[Row]) -> None:
         """Adds all the rows, or if that fails, none."""
@@ -252,6 +271,18 @@ class Folder:
     def latest_checkpoint(self) -> tuple[int, pathlib.Path] | None:
         """The steps, summed over seeds, and the place of the last whole checkpoint."""
         return max(self._saved(), default=None)
+
+    def read_notes(self, checkpoint: pathlib.Path) -> dict[str, Any]:
+        """What was saved beside a checkpoint's arrays."""
+        notes = checkpoints.notes(checkpoint)
+        return notes if notes.get("version") == VERSION else migrations.notes(notes, self._family)
+
+    def restore(self, checkpoint: pathlib.Path, part: str, template: PyTree, **options: Any) -> Any:
+        """Reads one of a checkpoint's pytrees onto the host, as `checkpoints.restore` does."""
+        arrays = checkpoints.read(checkpoint, part)
+        if checkpoints.notes(checkpoint).get("version") != VERSION:
+            arrays = migrations.arrays(arrays, part, checkpoints.by_name(template), self._family)
+        return checkpoints.restore(checkpoint, part, arrays, template, **options)
 
     def save_checkpoint(
         self, step: int, parts: Mapping[str, PyTree], notes: Mapping[str, Any]
@@ -290,7 +321,7 @@ class Folder:
         """Those of a process that was killed."""
         for draft in self._checkpoints.rglob(".*.tmp"):
             shutil.rmtree(draft, ignore_errors=True)
-        for file in (self._manifest, self._options, self._history, self._sketch):
+        for file in (self._manifest, self._options, self._history, self._fingerprint):
             for draft in self.path.glob(f".{file.name}.*.tmp"):
                 draft.unlink()
 

@@ -11,7 +11,6 @@ import jax
 from jaxrl._helpers.alerts import Alerts
 from jaxrl.experiment.history.best import Best
 from jaxrl.experiment.history.history import Row
-from jaxrl.experiment.storage import checkpoints
 from jaxrl.experiment.storage.folder import Folder
 
 # By the number of rows that the history had then, a function that gives the state.
@@ -64,7 +63,7 @@ def _read(
     history = history[: count * sum(total <= steps for total in totals)]
 
     state = restore(path, "state")
-    best, notes = None, checkpoints.notes(path)
+    best, notes = None, folder.read_notes(path)
     if len(history) < notes.get("rows", 0):
         lost = (
             f"{folder.path} has {len(history)} of the {notes['rows']} rows of history that it had"
@@ -79,7 +78,7 @@ def _read(
             best = dataclasses.replace(best, state=kept)
         if steps in totals:  # Those rows may have come after the checkpoint.
             best = best.after(history, jax.device_put(state))
-    rest = None if loop is None else checkpoints.restore(path, "loop", loop)
+    rest = None if loop is None else folder.restore(path, "loop", loop)
     held = (rows for rows in notes.get("kept", ()) if rows <= len(history))
     states = {rows: functools.partial(restore, folder.kept(rows), "state") for rows in held}
     return Progress(steps, state, rest, history, best, states)
@@ -87,7 +86,7 @@ def _read(
 
 def best_before_diverging(folder: Folder, restore: Restore) -> Best | None:
     """The best states of a run that diverged after its last checkpoint, if it kept any."""
-    notes = checkpoints.notes(folder.diverged) if folder.diverged.exists() else {}
+    notes = folder.read_notes(folder.diverged) if folder.diverged.exists() else {}
     if not notes.get("best") or notes["rows"] > len(folder.read_history()):
         return None
     if not (best := Best(*notes["best"])).rows:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl._helpers import compiling, control, draws
+from jaxrl._helpers import builds, control, draws
 from jaxrl._helpers.alerts import ignoring
 from jaxrl._helpers.trees import map_members, padded
-from jaxrl.loops import learner, updating
-from jaxrl.loops.host import acting
-from jaxrl.loops.host.bundles import Bundle, Message
+from jaxrl.loops import learner, update_steps
+from jaxrl.loops.host import batched_actor
+from jaxrl.loops.host.packed_trees import Message, PackedTree
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.types import PyTree, TimeStep, Transition
 
@@ -32,12 +32,12 @@ class Ongoing(struct.PyTreeNode):
     @classmethod
     def fresh(cls, loop: Learner, state: Any) -> "Ongoing":
         count = loop.num_envs
-        memory = acting.first_memory(loop.algorithm.policy(state, explore=True), count)
+        memory = batched_actor.first_memory(loop.algorithm.policy(state, explore=True), count)
         total = jnp.zeros((count, *loop.env.spec.reward_shape), jnp.float32)
         return cls(memory, total, jnp.zeros(count, jnp.int32))
 
 
-class Question(NamedTuple):
+class ActRequest(NamedTuple):
     """What one member's policy is to act on.
 
     Attributes:
@@ -66,9 +66,9 @@ class Form:
     """
 
     loop: Learner
-    carry: Bundle
+    carry: PackedTree
     rows: Message
-    question: Message
+    request: Message
     both: Message
 
 
@@ -76,7 +76,7 @@ form_of = functools.lru_cache(Form)
 
 
 def blank_turn(loop: Learner, state: Any) -> tuple[Transition, TimeStep, jax.Array]:
-    """Arrays like a turn's rows, and like a Question's `shown` and `first`."""
+    """Arrays like a turn's rows, and like a ActRequest's `shown` and `first`."""
     spec, count = loop.env.spec, loop.num_envs
     flags = jnp.zeros(count, bool)
 
@@ -97,7 +97,7 @@ def blank_turn(loop: Learner, state: Any) -> tuple[Transition, TimeStep, jax.Arr
     )
     policy, memory = loop.algorithm.policy(state, explore=True), Ongoing.fresh(loop, state).memory
     keys = draws.split(jax.random.key(0), count)
-    _, choice = acting.act(spec, policy, memory, keys, shown, flags)
+    _, choice = batched_actor.act(spec, policy, memory, keys, shown, flags)
     extras = dict.fromkeys(loop.env.info_keys, jnp.zeros(count, jnp.float32)) or None
     return choice.linking(shown, shown, extras), shown, flags
 
@@ -113,27 +113,27 @@ def pack(form: Form, carry: Carry) -> Arrays:
         return list(_pack(form, carry))
 
 
-@compiling.program(static_argnums=0)
-def act(form: Form, arrays: Arrays, memory: PyTree, questions: Arrays) -> tuple[PyTree, Answers]:
+@builds.program(static_argnums=0)
+def act(form: Form, arrays: Arrays, memory: PyTree, requests: Arrays) -> tuple[PyTree, Answers]:
     """Chooses actions, and changes nothing of the carry. Returns the memory and the answers."""
 
     def one(carry: Carry, memory: PyTree, data: Arrays) -> tuple[PyTree, Answers]:
-        question = form.question.unpack(data)
+        request = form.request.unpack(data)
 
         def varied(keys: jax.Array) -> jax.Array:
-            return jax.vmap(draws.fold_in, (0, None))(keys, question.waits)
+            return jax.vmap(draws.fold_in, (0, None))(keys, request.waits)
 
-        keys = control.when(question.waits > 0, varied, _keys(carry, question)[:-2])
-        carry = carry.replace(clock=carry.clock + question.held)
-        after, answer = _answer(form.loop, carry, memory, keys, question)
-        keep = functools.partial(jnp.where, question.is_wanted)
+        keys = control.when(request.waits > 0, varied, _keys(carry, request)[:-2])
+        carry = carry.replace(clock=carry.clock + request.held)
+        after, answer = _answer(form.loop, carry, memory, keys, request)
+        keep = functools.partial(jnp.where, request.is_wanted)
         return jax.tree.map(keep, after, memory), answer
 
-    answers: tuple[PyTree, Answers] = map_members(one, form.carry.unpack(arrays), memory, questions)
+    answers: tuple[PyTree, Answers] = map_members(one, form.carry.unpack(arrays), memory, requests)
     return answers
 
 
-@compiling.program(static_argnums=0, donate_argnums=1)
+@builds.program(static_argnums=0, donate_argnums=1)
 def store(form: Form, arrays: Arrays, turns: Arrays, count: Any) -> Arrays:
     """Takes in the first `count` of some turns, none of which has an update."""
 
@@ -146,47 +146,47 @@ def store(form: Form, arrays: Arrays, turns: Arrays, count: Any) -> Arrays:
     return form.carry.pack(map_members(one, form.carry.unpack(arrays), turns))
 
 
-@compiling.program(static_argnums=(0, 4), donate_argnums=1)
+@builds.program(static_argnums=(0, 4), donate_argnums=1)
 def turn(
     form: Form, arrays: Arrays, memory: PyTree, both: Arrays, updates: bool
 ) -> tuple[Arrays, PyTree, Answers]:
     """Takes in one turn, makes its updates if it has `updates`, and chooses the next actions."""
 
     def one(carry: Carry, memory: PyTree, data: Arrays) -> Any:
-        rows, question = form.both.unpack(data)
-        keys = _keys(carry, question)
-        learn = functools.partial(updating.learn, form.loop, keys[-2]) if updates else None
+        rows, request = form.both.unpack(data)
+        keys = _keys(carry, request)
+        learn = functools.partial(update_steps.learn, form.loop, keys[-2]) if updates else None
         carry = _absorb(form.loop, carry, rows, learn)
-        return carry, *_answer(form.loop, carry, memory, keys[:-2], question)
+        return carry, *_answer(form.loop, carry, memory, keys[:-2], request)
 
     carry, memory, answers = map_members(one, form.carry.unpack(arrays), memory, both)
     return form.carry.pack(carry), memory, answers
 
 
-@compiling.program(static_argnums=0, donate_argnums=1)
+@builds.program(static_argnums=0, donate_argnums=1)
 def clear(form: Form, arrays: Arrays, wanted: Any) -> Arrays:
     """Empties the tallies, if `wanted`."""
     cleared = map_members(lambda carry: learner.clear(carry, wanted), form.carry.unpack(arrays))
     return form.carry.pack(cleared)
 
 
-@compiling.program(static_argnums=0, donate_argnums=1)
+@builds.program(static_argnums=0, donate_argnums=1)
 def restart(form: Form, arrays: Arrays) -> tuple[Arrays, PyTree, jax.Array]:
-    """Gives up the episodes in progress. It also returns the memory, and the rhythm's `wait`."""
+    """Gives up the episodes in progress. It also returns the memory, and the schedule's `wait`."""
 
     def one(carry: Carry) -> Any:
         buffer = learner.buffer_of(form.loop, carry.state)
         fresh = Ongoing.fresh(form.loop, carry.state)
         stored = buffer.interrupt(carry.buffer) if hasattr(buffer, "interrupt") else carry.buffer
         carry = carry.replace(episodes=fresh, buffer=stored)
-        return carry, fresh.memory, updating.rhythm(form.loop, carry).wait
+        return carry, fresh.memory, update_steps.update_schedule(form.loop, carry).wait
 
     carry, memory, wait = map_members(one, form.carry.unpack(arrays))
     return form.carry.pack(carry), memory, wait
 
 
 def _absorb(loop: Learner, carry: Carry, rows: Transition, learn: learner.Learn | None) -> Carry:
-    """Takes in rows whose `extras` are an `acting.Report`."""
+    """Takes in rows whose `extras` are an `batched_actor.Report`."""
     ongoing, ended = carry.episodes, rows.terminated | rows.truncated
     reported, info = rows.extras
     total = jnp.where(jnp.isnan(reported), ongoing.total_reward + rows.reward, reported)
@@ -198,15 +198,15 @@ def _absorb(loop: Learner, carry: Carry, rows: Transition, learn: learner.Learn 
     return carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
 
 
-def _keys(carry: Any, question: Question) -> jax.Array:
-    return jax.random.wrap_key_data(question.words, dtype=carry.key.dtype)
+def _keys(carry: Any, request: ActRequest) -> jax.Array:
+    return jax.random.wrap_key_data(request.words, dtype=carry.key.dtype)
 
 
 def _answer(
-    loop: Learner, carry: Carry, memory: PyTree, keys: jax.Array, question: Question
+    loop: Learner, carry: Carry, memory: PyTree, keys: jax.Array, request: ActRequest
 ) -> tuple[PyTree, Answers]:
     """The new memory, and the answers."""
-    policy, shown, first = learner.behaviour(loop, carry), question.shown, question.first
-    memory, choice = acting.act(loop.env.spec, policy, memory, keys, shown, first)
+    policy, shown, first = learner.behaviour(loop, carry), request.shown, request.first
+    memory, choice = batched_actor.act(loop.env.spec, policy, memory, keys, shown, first)
     parts = [x.reshape(len(x), -1).view(jnp.uint32) for x in (choice.log_prob, choice.action)]
     return memory, (jnp.concatenate(parts, axis=1), choice.recorded)

@@ -14,18 +14,18 @@ from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size, key_or_default
 from jaxrl._helpers.trees import take
 from jaxrl.data import Step, Trajectory
-from jaxrl.envs import calling
-from jaxrl.envs.host import opening
+from jaxrl.envs import env_calls
+from jaxrl.envs.host import env_sources
 from jaxrl.envs.host.live import close_all, reader_for
 from jaxrl.envs.host.window import Window
 from jaxrl.envs.registry import resolve
-from jaxrl.loops.host.acting import Pilot, env_seed
+from jaxrl.loops.host.batched_actor import BatchedActor, env_seed
 from jaxrl.settings import as_arrays
 from jaxrl.types import Policy, PyTree, Spec, TimeStep
 
 # An episode is a generator that yields what the env's methods return, and is sent the same thing
 # back, once awaited if need be. So one body serves both runners.
-_Course = Generator[Any, Any, Trajectory]
+_Episode = Generator[Any, Any, Trajectory]
 
 
 def run_episode(
@@ -54,17 +54,17 @@ def run_episode(
         post_episode: Called once with the trajectory.
         render: True to watch in a window, or a function to call with each frame.
     """
-    course = _course(
+    episode = _episode(
         env, policy, mdp_id, key, max_steps, fill_info, post_step, post_episode, render
     )
-    with contextlib.closing(course):
-        result = next(course)
+    with contextlib.closing(episode):
+        result = next(episode)
         while not isinstance(result, Trajectory):
             if inspect.isawaitable(result):
                 if inspect.iscoroutine(result):
                     result.close()  # Or Python would warn that it was never awaited.
                 raise TypeError("env has a coroutine for a method; use jaxrl.async_run_episode")
-            result = _resume(course, result)
+            result = _resume(episode, result)
     return result
 
 
@@ -85,17 +85,17 @@ async def async_run_episode(
     The policy and the hooks stay synchronous.
     """
     async with contextlib.AsyncExitStack() as stack:
-        if callable(env) and opening.is_hosted(env) and not opening.is_instance(env):
-            env = opening.build(env)  # Made here, because its `close` may need awaiting too.
+        if callable(env) and env_sources.is_hosted(env) and not env_sources.is_instance(env):
+            env = env_sources.build(env)  # Made here, because its `close` may need awaiting too.
             if hasattr(env, "close"):
                 stack.push_async_callback(lambda: _awaited(env.close()))
-        course = _course(
+        episode = _episode(
             env, policy, mdp_id, key, max_steps, fill_info, post_step, post_episode, render
         )
-        stack.callback(course.close)
-        result = next(course)
+        stack.callback(episode.close)
+        result = next(episode)
         while not isinstance(result, Trajectory):
-            result = _resume(course, await _awaited(result))
+            result = _resume(episode, await _awaited(result))
     return result
 
 
@@ -103,14 +103,14 @@ async def _awaited(result: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-def _resume(course: _Course, answer: Any) -> Any:
+def _resume(episode: _Episode, answer: Any) -> Any:
     try:
-        return course.send(answer)
+        return episode.send(answer)
     except StopIteration as end:
         return end.value
 
 
-def _course(
+def _episode(
     source: Any,
     policy: Any,
     mdp_id: int | str,
@@ -120,7 +120,7 @@ def _course(
     post_step: Callable[[Step], Any] | None,
     post_episode: Callable[[Trajectory], Any] | None,
     render: bool | Callable[[Any], Any],
-) -> _Course:
+) -> _Episode:
     if max_steps is not None:
         check_size("max_steps", max_steps)
     for name, hook in (("post_step", post_step), ("post_episode", post_episode)):
@@ -132,22 +132,24 @@ def _course(
 
     with contextlib.ExitStack() as stack:
         env: _Gymnasium | _Functional
-        if opening.is_hosted(source):
+        if env_sources.is_hosted(source):
             env = _Gymnasium(
-                stack.enter_context(opened(opening.for_policy(source, policy), draws=bool(render)))
+                stack.enter_context(
+                    opened(env_sources.for_policy(source, policy), draws=bool(render))
+                )
             )
         else:
             env = _Functional(source)
         show = stack.enter_context(Window(env.fps)).show if render is True else render
 
         shown = env.read_reset((yield env.reset(env_key)))
-        pilot, trajectory = Pilot(env.spec, policy, policy_key), Trajectory()
+        actor, trajectory = BatchedActor(env.spec, policy, policy_key), Trajectory()
         if show:
             show(env.render())
         while not (shown.terminated or shown.truncated):
             t, before = len(trajectory), shown
             batched = jax.tree.map(lambda x: x[None], before)
-            action, log_prob, _ = take(pilot(batched, np.array([t == 0]), 0, t), 0)
+            action, log_prob, _ = take(actor(batched, np.array([t == 0]), 0, t), 0)
             shown, info = env.read_step((yield env.step(action)))
             shown = shown.replace(truncated=shown.truncated | (t + 1 == max_steps))
             step = Step(
@@ -177,10 +179,10 @@ def _course(
 @contextlib.contextmanager
 def opened(source: Any, *, draws: bool) -> Generator[Any, None, None]:
     """Gives one live gymnasium env, and closes it afterwards if it was made here."""
-    env = opening.build(source, **{"render_mode": "rgb_array"} if draws else {})
+    env = env_sources.build(source, **{"render_mode": "rgb_array"} if draws else {})
     finished = False
     try:
-        if opening.is_vector(env):
+        if env_sources.is_vector(env):
             raise TypeError("env must be one env, and not a vector env")
         if draws and getattr(env, "render_mode", "") is None:
             raise ValueError("env has no render_mode; make it with render_mode='rgb_array'")
@@ -247,19 +249,19 @@ class _Functional:
         return shown.replace(extras=None), info
 
     def render(self) -> Any:
-        return calling.render(self._env, self._state)
+        return env_calls.render(self._env, self._state)
 
 
 @jax.jit
 def _reset(env: Any, key: jax.Array) -> tuple[jax.Array, PyTree, TimeStep]:
     key, reset_key = draws.split(key)
-    return key, *calling.reset(env, reset_key)
+    return key, *env_calls.reset(env, reset_key)
 
 
 @jax.jit
 def _step(env: Any, key: jax.Array, state: PyTree, action: Any) -> tuple[jax.Array, PyTree, Any]:
     key, step_key = draws.split(key)
-    return key, *calling.step(env, step_key, state, action)
+    return key, *env_calls.step(env, step_key, state, action)
 
 
 def _words(mdp_id: Any) -> tuple[np.uint32, np.uint32]:

@@ -7,16 +7,16 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl._helpers import compiling, draws
+from jaxrl._helpers import builds, draws
 from jaxrl._helpers.trees import byte_count, take
 from jaxrl.envs.goals import Rule
 from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.infos import SUCCESS
-from jaxrl.loops import learner, updating
-from jaxrl.loops.host import acting, calls
-from jaxrl.loops.host.bundles import Alone, Bundle, Message
-from jaxrl.loops.host.calls import Question
+from jaxrl.loops import learner, update_steps
+from jaxrl.loops.host import batched_actor, calls
+from jaxrl.loops.host.calls import ActRequest
+from jaxrl.loops.host.packed_trees import Alone, Message, PackedTree
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.settings import Settings, static
 from jaxrl.types import PyTree, Spec, Transition
@@ -44,9 +44,8 @@ class Hosted(Settings):
 class HostOnline(Learner):
     """The settings of an online loop whose `env` is `Hosted`."""
 
-    def init(self, key: jax.Array, state: Any) -> Carry:
+    def _begin(self, key: jax.Array, state: Any) -> Carry:
         """Allocates the buffer, around a state from the algorithm's `init`."""
-        learner.check_state(state)
         return learner.start(self, key, state, calls.Ongoing.fresh(self, state))
 
     def _blank_turn(self, state: Any) -> Transition:
@@ -80,34 +79,34 @@ class HostRun:
         self.turn, self.finished = (int(np.asarray(x)[0]) for x in (carry.clock, carry.finished))
         self._envs, self._spec = envs, loop.env.spec
         self._keys = _Keys(carry.key, loop.num_envs + 2)
-        self._collectors: list[acting.Collector] = []
+        self._collectors: list[batched_actor.Collector] = []
         self._held = self._waits = 0
         self._position = self.turn  # Where the latest `advance` began, which chooses the builds.
         self._acting, self._storing, self._collecting, self._learning = (
-            compiling.Builds(program, switch)
+            builds.Builds(program, switch)
             for program in (calls.act, calls.store, calls.turn, calls.turn)
         )
 
         periods = []
 
         def shapes(carry: Carry) -> Any:
-            periods.append(updating.rhythm(loop, take(carry, 0)).period)
+            periods.append(update_steps.update_schedule(loop, take(carry, 0)).period)
             return calls.blank_turn(loop, take(carry.state, 0))
 
         rows, shown, first = jax.eval_shape(shapes, carry)
         number = jax.ShapeDtypeStruct((loop.num_envs,), np.float32)
         names = dict.fromkeys([*loop.env.info_keys, SUCCESS], number)
-        rows = rows.replace(extras=acting.Report(rows.reward, names))
+        rows = rows.replace(extras=batched_actor.Report(rows.reward, names))
         for own in envs:
             own.info = InfoReader(loop.env.info_keys, are_scalars=True)
         words, zero = self._keys.at(self.turn)[0], np.int32(0)
-        question = Question(shown, first, words, zero, zero, np.True_)
-        messages = Message(rows), Message(question), Message((rows, question))
-        bundle = Bundle(carry, len(envs)) if envs[1:] else Alone(carry)
-        self._form = calls.form_of(loop, bundle, *messages)
+        request = ActRequest(shown, first, words, zero, zero, np.True_)
+        messages = Message(rows), Message(request), Message((rows, request))
+        packed = PackedTree(carry, len(envs)) if envs[1:] else Alone(carry)
+        self._form = calls.form_of(loop, packed, *messages)
         # Packing a new carry outside a call that consumes it would copy the buffer.
         is_large = isinstance(carry.clock, jax.Array) and byte_count(carry) > _MOST_COPIED_BYTES
-        self._arrays = place(calls.pack(self._form, carry) if is_large else bundle.pack(carry))
+        self._arrays = place(calls.pack(self._form, carry) if is_large else packed.pack(carry))
 
         self._period = periods[0]
         room = min(self._period - 1, _MOST_HELD, _MOST_HELD_BYTES // byte_count(rows))
@@ -138,8 +137,8 @@ class HostRun:
             self._next_updates = (self.turn + np.asarray(wait)).tolist()
         self._position = self.turn
         self.compile(self.turn)
-        for builds in (self._acting, self._storing, self._collecting, self._learning):
-            builds.at(self.turn)  # So that no step is slow.
+        for program in (self._acting, self._storing, self._collecting, self._learning):
+            program.at(self.turn)  # So that no step is slow.
         if not self._collectors:
             self._begin()
         end = self.turn + length
@@ -158,7 +157,9 @@ class HostRun:
 
     def _begin(self) -> None:
         pairs = zip(self._envs, self._keys.env_seeds(self.turn), strict=True)
-        self._collectors = [acting.Collector(envs, seed, reports=True) for envs, seed in pairs]
+        self._collectors = [
+            batched_actor.Collector(envs, seed, reports=True) for envs, seed in pairs
+        ]
         self._waits = 1
         self._choices = self._act([True] * len(self._envs))
 
@@ -203,18 +204,20 @@ class HostRun:
             self._arrays = self._storing(self._position, *arguments)
             self._held = 0
 
-    def _act(self, wanted: list[bool]) -> list[acting.Choice]:
+    def _act(self, wanted: list[bool]) -> list[batched_actor.Choice]:
         for i, is_wanted in enumerate(wanted):
             self._questions.write(i, self._question(i, is_wanted))
         arguments = self._form, self._arrays, self._memory, self._questions.arrays
         self._memory, answers = self._acting(self._position, *arguments)
         return self._read(answers)
 
-    def _question(self, member: int, is_wanted: bool) -> Question:
+    def _question(self, member: int, is_wanted: bool) -> ActRequest:
         collector, words = self._collectors[member], self._keys.at(self.turn)[member]
-        return Question(collector.shown, collector.first, words, self._held, self._waits, is_wanted)
+        return ActRequest(
+            collector.shown, collector.first, words, self._held, self._waits, is_wanted
+        )
 
-    def _read(self, answers: calls.Answers) -> list[acting.Choice]:
+    def _read(self, answers: calls.Answers) -> list[batched_actor.Choice]:
         """Each member's choice."""
         words, space, agents = np.asarray(answers[0]), self._spec.action, self._spec.num_agents or 1
         leading = words.shape[:2] + self._spec.agent_shape
@@ -223,9 +226,12 @@ class HostRun:
         # If the learner has diverged, an env that failed on NaN would stop the other seeds too.
         action = space._finite(action)
         if answers[1] is None:
-            return list(map(acting.Choice, action, log_prob))
+            return list(map(batched_actor.Choice, action, log_prob))
         recorded = jax.tree.map(np.asarray, answers[1])
-        return [acting.Choice(action[i], log_prob[i], take(recorded, i)) for i in range(len(words))]
+        return [
+            batched_actor.Choice(action[i], log_prob[i], take(recorded, i))
+            for i in range(len(words))
+        ]
 
 
 class _Keys:
@@ -244,7 +250,7 @@ class _Keys:
         return self._words[:, place]
 
     def env_seeds(self, turn: int) -> list[int]:
-        return [acting.env_seed(jax.random.key(own[-1, 0])) for own in self.at(turn)]
+        return [batched_actor.env_seed(jax.random.key(own[-1, 0])) for own in self.at(turn)]
 
 
 def first_env_seed(key: jax.Array, num_envs: int) -> int:
@@ -252,7 +258,7 @@ def first_env_seed(key: jax.Array, num_envs: int) -> int:
     return _Keys(key[None], num_envs + 2).env_seeds(0)[0]
 
 
-@compiling.program(static_argnums=2)
+@builds.program(static_argnums=2)
 def _keys_of_block(keys: jax.Array, block: int, count: int) -> jax.Array:
     def one(key: jax.Array) -> jax.Array:
         return draws.keys(key, block, (_BLOCK, count))

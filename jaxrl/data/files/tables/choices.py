@@ -91,12 +91,12 @@ def read(
         if known is not None and len(known) == len(roles["action"]):
             return _discrete(table, roles, hot[0], known, known, closing, count)
         if others:
-            table.doubts.append(
+            table.warnings.append(
                 "the actions are one-hot, and are read as continuous; if they are discrete, list "
                 f"them, as in actions=range({len(roles['action'])})"
             )
     elif is_key and not others and not _has_fractions(table, name):
-        table.doubts.append(
+        table.warnings.append(
             f"{name} has whole numbers, and is read as a continuous action; if it is discrete, "
             f'give columns={{"action": "{name}"}}, and if not, columns={{"action": ["{name}"]}}'
         )
@@ -197,7 +197,7 @@ def _discrete(
             table.refuse(roles[role][0], wrong, f"with an entry {unknown}")
             masks[role][own.rows, entries] = True
             if count and ((np.diff(entries) < 0) & (np.diff(own.rows) == 0)).any():
-                table.doubts.append(
+                table.warnings.append(
                     f"the lists of probabilities are read in the order {listed(known)}, and not "
                     f"in that of {role}; if they follow those, log each as a map from actions"
                 )

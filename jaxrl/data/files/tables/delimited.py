@@ -16,14 +16,13 @@ import pyarrow.csv
 from jaxrl.data.files.tables import table
 from jaxrl.data.files.tables.table import IsKnown, Table
 
-# The header is sought in this many lines.
-PREAMBLE = 100
+_DELIMITERS = ",;\t|"
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
 
 
-def read(content: bytes, is_known: IsKnown, delimiters: str = ",;\t|") -> Table:
+def read(content: bytes, is_known: IsKnown) -> Table:
     """Reads UTF-8 text, from the line that has the most known names on."""
-    delimiter, names, lines, offset = _header(content, is_known, delimiters)
+    delimiter, names, lines, offset = _header(content, is_known)
     content = _without_padding(content, offset, delimiter)
     body = pa.py_buffer(content)[offset:]
     if not re.compile(rb"\S").search(content, offset):
@@ -91,19 +90,17 @@ def _without_padding(content: bytes, offset: int, delimiter: str) -> bytes:
     return content[:offset] + re.sub(padded, rb"\1", content[offset:])
 
 
-def _header(content: bytes, is_known: IsKnown, delimiters: str) -> tuple[str, list[str], int, int]:
+def _header(content: bytes, is_known: IsKnown) -> tuple[str, list[str], int, int]:
     """The delimiter, the names, and the lines and the bytes up to the header's end."""
     best, found = (-1, 0), (",", [""], 0, 0)
-    for i, line in enumerate(itertools.islice(_LINE.finditer(content), PREAMBLE)):
-        for delimiter in delimiters:
+    for i, line in enumerate(itertools.islice(_LINE.finditer(content), table.PREAMBLE)):
+        for delimiter in _DELIMITERS:
             try:
                 reader = csv.reader([line[0].decode()], delimiter=delimiter, skipinitialspace=True)
                 cells = next(reader, [])
             except csv.Error:
                 continue
-            known = sum(map(is_known, set(cells)))
-            # Among lines with no known name, the first with several cells counts.
-            if (score := (known, len(cells) if known else len(cells) > 1)) > best:
+            if (score := table.header_score(cells, is_known)) > best:
                 best, found = score, (delimiter, cells or [""], i + 1, line.end())
     return found
 

@@ -33,7 +33,7 @@ def choose(table: Table, roles: Roles, mapping: ColumnMapping) -> list[str]:
         suited = [n for n in spare if n in roles["categorical"] or _suits(table, n)]
         rest = [name for name in suited if name not in roles["features"]]
         if rest and len(roles["features"]) > 1:
-            table.doubts.append(
+            table.warnings.append(
                 f"the features are {listed(roles['features'])}, and not {listed(rest)}; to settle "
                 f'it, list them, as in columns={{"features": ["{owner(roles["features"][0])}.*"]}}'
             )

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaxrl.data.files import memory
-from jaxrl.data.files.tables import table, unpacking
+from jaxrl.data.files.tables import compression, table
 from jaxrl.data.files.tables.table import Table
 
 _BATCH_ROWS = 2**16
@@ -39,7 +39,7 @@ def from_parquet(source: Any) -> Table:
                 size, done = size + batch.nbytes, done + len(batch)
                 memory.check_fits({"its cells": size * rows // max(done, 1)})
             return from_frame(pa.Table.from_batches(batches, file.schema_arrow))
-    except (*unpacking.DAMAGE, pa.ArrowException, UnicodeError) as error:
+    except (*compression.DAMAGE, pa.ArrowException, UnicodeError) as error:
         raise ValueError(f"it is a truncated or damaged Parquet file: {error}") from None
 
 

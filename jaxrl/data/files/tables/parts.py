@@ -80,13 +80,13 @@ def _joined(names: list[str], parts: list[Table]) -> Table:
         part_starts=starts[:-1],
     )
     whole.notes = list(dict.fromkeys(note for part in parts for note in part.notes))
-    whole.doubts = list(dict.fromkeys(doubt for part in parts for doubt in part.doubts))
+    whole.warnings = list(dict.fromkeys(warning for part in parts for warning in part.warnings))
     # The keys of a map may well differ from part to part.
     present = [set(map(table.owner, part.columns)) for part in parts]
     everything = set().union(*present)
     for name, found in zip(names, present, strict=True):
         if missing := everything - found:
-            whole.doubts.append(
+            whole.warnings.append(
                 f"{name} lacks {', '.join(sorted(missing))}, which other parts have, so those "
                 "cells are blank"
             )

@@ -60,7 +60,7 @@ def read(table: Table, names: list[str], chosen: Choices, closing: Any) -> Any:
         table.notes.append(f"{name} is blank in every row, so it has no propensities")
         return None
     if (blank := np.isnan(values) & ~closing).any():
-        table.doubts.append(
+        table.warnings.append(
             f"{table.cell(name, blank.argmax())} ({blank.sum():,} of {table.rows:,} rows); they "
             "can be learned from, but off-policy estimates need every row's propensity"
         )

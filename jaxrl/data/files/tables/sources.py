@@ -7,18 +7,20 @@ import chardet
 import pyarrow as pa
 
 from jaxrl.data.files.tables import (
+    compression,
     delimited,
     frames,
     json_documents,
     json_lines,
-    unpacking,
     workbooks,
 )
 from jaxrl.data.files.tables.table import IsKnown, Table
 
 # A table has too few words to tell one code page from another, so only the commonest is tried.
-_ENCODINGS = ["cp1252", "utf-8", "utf-8-sig"]
+_ENCODINGS = ["ascii", "cp1252", "utf-8", "utf-8-sig"]
 _ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+# What another alphabet's words turn into under that one.
+_GARBLED = re.compile(r"\b[À-ÿ]{3,}\b")
 
 
 def from_file(path: pathlib.Path, is_known: IsKnown) -> Table:
@@ -28,7 +30,7 @@ def from_file(path: pathlib.Path, is_known: IsKnown) -> Table:
             return frames.from_parquet(path)
     if workbooks.is_workbook(path):
         return workbooks.read(path, is_known)
-    content = unpacking.read(path)
+    content = compression.read(path)
     if content.startswith(b"PAR1"):
         return frames.from_parquet(pa.BufferReader(content))
     content, encoding = _as_utf8(content)
@@ -56,5 +58,10 @@ def _as_utf8(content: bytes) -> tuple[bytes, str]:
             f"its layout is unknown: it starts with {content[:8]!r}, and is not text in UTF-8, "
             "UTF-16 or Windows-1252; nor is it HDF5, .npz or a pickle, unless compressed, when it "
             "must be unpacked first"
+        )
+    if encoding == "cp1252" and (word := _GARBLED.search(text)):
+        raise ValueError(
+            f"its text is not UTF-8, and as Windows-1252 it has {word[0]!r}, so it seems to be in "
+            "another code page; save it as UTF-8, which Excel calls CSV UTF-8"
         )
     return text.encode(), encoding

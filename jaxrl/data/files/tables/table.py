@@ -13,6 +13,8 @@ from jaxrl.data import columns
 from jaxrl.data.summaries import size
 from jaxrl.spaces import plain_name
 
+# The header is sought in this many lines.
+PREAMBLE = 100
 MAX_CELLS, MAX_BYTES = 200_000_000, 2_000_000_000
 
 Columns = dict[str, Any]
@@ -36,7 +38,7 @@ class Table:
         vectors: The columns of lists whose entries have become columns, such as `action.0`.
         part_starts: The first row of each file that the table was joined from.
         notes: What the reader decided, for the data's summary.
-        doubts: What the reader could not decide, for a warning.
+        warnings: What the reader could not decide, for a warning.
     """
 
     columns: Columns
@@ -48,7 +50,7 @@ class Table:
     vectors: set[str] = dataclasses.field(default_factory=set)
     part_starts: Sequence[int] = (0,)
     notes: list[str] = dataclasses.field(default_factory=list)
-    doubts: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
     def at(self, row: Any) -> str:
         """A row, for a message."""
@@ -64,6 +66,12 @@ class Table:
         if (row := columns.first(wrong := np.asarray(wrong))) is not None:
             others = f" ({wrong.sum():,} rows in all)" if wrong.sum() > 1 else ""
             raise ValueError(f"{self.cell(name, row)}, {why}{others}")
+
+
+def header_score(cells: Sequence[str], is_known: IsKnown) -> tuple[int, int]:
+    """The header is the first line with the most known names, or else with several cells."""
+    known = sum(map(is_known, set(cells)))
+    return known, len(cells) if known else len(cells) > 1
 
 
 def check_cells(rows: float, width: int) -> None:

@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 from jaxrl.data.episodes import Episodes, build
 from jaxrl.data.files import fields
 from jaxrl.data.files.tables import (
+    ambiguities,
     cells,
     choices,
-    closing,
-    doubts,
+    closing_rows,
     features,
     frames,
-    nesting,
-    ordering,
+    nested_values,
     parts,
     propensities,
     roles,
+    row_order,
     sources,
 )
 from jaxrl.data.files.tables.roles import ColumnMapping, Roles
@@ -39,12 +39,12 @@ def read(
     """Reads a file, a list of files or a DataFrame. See `jaxrl.data.load`."""
     actions = None if actions is None else list(actions)
     table = _table(source, mapping)
-    nesting.unnest(table, mapping, keeps_header=has_env)
+    nested_values.unnest(table, mapping, keeps_header=has_env)
     found, spare = _roles(table, mapping)
     flags = {role: cells.flags(table, found[role][0]) for role in _FLAGS if found[role]}
-    closes = closing.find(table, found, actions)
-    order = ordering.read(table, found, mapping, flags, closes)
-    closing.fill(table, found, order, closes)
+    closes = closing_rows.find(table, found, actions)
+    order = row_order.read(table, found, mapping, flags, closes)
+    closing_rows.fill(table, found, order, closes)
     count = propensities.listed_count(table, found["propensity"])
     chosen = choices.read(table, found, mapping, actions, closes, count)
     space, observation, following = features.read(table, found)
@@ -77,14 +77,14 @@ def read(
     if order.lengths.max() == 1 and flags.keys() <= {"done"}:  # A bandit log.
         flags = {"terminated": flags.get("done", np.ones(table.rows, bool))}
     rows = _with_masks(rows, order.ends)
-    rows, lengths, flags = closing.fold(rows, order.lengths, flags, closes[order.rows])
+    rows, lengths, flags = closing_rows.fold(rows, order.lengths, flags, closes[order.rows])
     spec = Spec(space, chosen.space, masked=rows.mask is not None)
     data = _episodes(rows, lengths, spec, flags)
 
-    table.doubts += doubts.about_labels(spec, found["categorical"])
-    table.doubts += doubts.about_reward(table, found, mapping)
-    table.doubts += doubts.about_spare_columns(table, spare, found, order)
-    data = data._replace(_inferred=True, _notes=tuple(table.notes), _doubts=tuple(table.doubts))
+    table.warnings += ambiguities.about_labels(spec, found["categorical"])
+    table.warnings += ambiguities.about_reward(table, found, mapping)
+    table.warnings += ambiguities.about_spare_columns(table, spare, found, order)
+    data = data._replace(_inferred=True, _notes=tuple(table.notes), _warnings=tuple(table.warnings))
     read = {name for names in found.values() for name in names}
     return fields.noting(data, set(map(owner, table.columns.keys() - read)))
 
@@ -108,7 +108,9 @@ def _roles(table: Table, mapping: ColumnMapping) -> tuple[Roles, list[str]]:
     propensities.find(table, found, mapping)
     spare = features.choose(table, found, mapping)
     needed = [name for role in ("action", "propensity", "features") for name in found[role]]
-    nesting.check_whole(table, needed + [name for name in spare if roles.is_known(mapping, name)])
+    nested_values.check_whole(
+        table, needed + [name for name in spare if roles.is_known(mapping, name)]
+    )
     return found, spare
 
 

@@ -1,16 +1,17 @@
-"""Workbooks of Excel and LibreOffice. A sheet is read as the CSV that they would save of it."""
+"""Workbooks of Excel and LibreOffice. Cells become text, as those of a CSV file are."""
 
-import csv
 import datetime
-import io
 import pathlib
 import zipfile
 from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
+import numpy as np
+import pyarrow as pa
+
 from jaxrl._helpers.extras import need
-from jaxrl.data.files.tables import delimited, table
+from jaxrl.data.files.tables import table
 from jaxrl.data.files.tables.table import IsKnown, Table
 
 _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
@@ -46,24 +47,22 @@ def read(path: pathlib.Path, is_known: IsKnown) -> Table:
     except python_calamine.CalamineError as error:
         raise ValueError(f"it cannot be read as a workbook: {error}") from None
     known = {
-        name: max(_known_names(sheet, is_known)) for name, sheet in sheets.items() if sheet.height
+        name: max(_header_scores(sheet, is_known)) for name, sheet in sheets.items() if sheet.height
     }
     if not known:
         raise table.NoRowsError("it is empty")
-    chosen = max(known, key=known.__getitem__)
+    chosen = max(known, key=lambda name: known[name][0])
     table.check_cells(sheets[chosen].total_height, sheets[chosen].total_width)
-    text = io.StringIO()
     rows = sheets[chosen].to_python(skip_empty_area=False)
-    header = _known_names(sheets[chosen], is_known).index(known[chosen])
+    header = _header_scores(sheets[chosen], is_known).index(known[chosen])
     for area in _merged_in_ods(path, chosen) if is_ods else sheets[chosen].merged_cell_ranges:
         if area[0][0] > header:
             _fill(rows, area)
-    csv.writer(text).writerows(map(_text, row) for row in rows)
-    found = delimited.read(text.getvalue().encode(), is_known, delimiters=",")
+    found = _table(rows, header)
     if others := [name for name in known if name != chosen]:
         remark = f"the sheet {chosen!r} is read, and not {', '.join(map(repr, others))}"
-        if any(known[name] == known[chosen] for name in others):
-            found.doubts.append(f"{remark}; to read another, give load its DataFrame")
+        if any(known[name][0] == known[chosen][0] for name in others):
+            found.warnings.append(f"{remark}; to read another, give load its DataFrame")
         else:
             found.notes.append(remark)
     return found
@@ -102,10 +101,21 @@ def _merged_in_ods(path: pathlib.Path, sheet: str) -> Iterator[_Area]:
             top += count(row, "rows-repeated")
 
 
-def _known_names(sheet: Any, is_known: IsKnown) -> list[int]:
-    """How many each of the first rows has."""
-    rows = sheet.to_python(skip_empty_area=False, nrows=delimited.PREAMBLE)
-    return [sum(map(is_known, set(map(str, row)))) for row in rows]
+def _table(rows: list[list[Any]], header: int) -> Table:
+    names, body = list(map(_text, rows[header])), rows[header + 1 :]
+    arrays = [table.trimmed(pa.array(map(_text, cells))) for cells in zip(*body, strict=True)]
+    filled = np.flatnonzero(np.any([array.is_valid() for array in arrays], axis=0))
+    if not len(filled):
+        raise table.NoRowsError("it has a header, but no rows")
+    columns = table.flatten(zip(names, (array.take(filled) for array in arrays), strict=True))
+    return Table(
+        columns, len(filled), lambda i: f"line {header + 2 + filled[i]}", dotted=table.dotted(names)
+    )
+
+
+def _header_scores(sheet: Any, is_known: IsKnown) -> list[tuple[int, int]]:
+    rows = sheet.to_python(skip_empty_area=False, nrows=table.PREAMBLE)
+    return [table.header_score([x for x in map(str, row) if x], is_known) for row in rows]
 
 
 def _text(cell: Any) -> str:

@@ -13,7 +13,7 @@ from jaxrl.data import columns
 from jaxrl.data.files import places
 from jaxrl.data.record import Record
 from jaxrl.data.steps import UNKNOWN, Steps
-from jaxrl.envs.host.translating import gymnasium_space
+from jaxrl.envs.host.translation import gymnasium_space
 from jaxrl.types import Spec
 
 

@@ -1,0 +1,60 @@
+"""Reading behaviour cloning's state, for an actor that is to start as its policy."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.algorithms.parts.preprocessor import blank_inputs
+from jaxrl.networks.mlp import joined
+from jaxrl.types import PyTree
+
+# The largest standard deviation that a cloned actor starts with, where the actions' bounds are ±1.
+MAX_STD = 0.2
+
+
+def fitted_config(cloned: Any, config: Any, critic_warmup: int, **changes: Any) -> Any:
+    """Checks both, and returns the config with the clone's layers and these `changes`."""
+    if type(cloned).__module__ != "jaxrl.algorithms.bc":
+        raise TypeError(f"state is another algorithm's, from {type(cloned).__module__}")
+    theirs = cloned.config
+    if theirs.context > 1 or theirs.memory is not None or "encoder" in cloned.params:
+        raise ValueError(
+            "only bc's plain network can start an actor: one with a context of 1, no memory, and "
+            "no encoder, convolutions or images"
+        )
+    for name in ("actor", "encoder", "share_encoder", "convolutions", "memory"):
+        if vars(config).get(name):
+            raise ValueError(
+                f"config.{name} must be left unset, as the actor is to be bc's network"
+            )
+    if config.critic_warmup is None:
+        changes["critic_warmup"] = critic_warmup
+    reading = {"normalize_observations": False, "scale_observations": theirs.scale_observations}
+    if any(space.dtype == jnp.uint8 for space in jax.tree.leaves(cloned.spec.observation)):
+        reading["divide_bytes"] = theirs.divide_bytes is True  # As the clone reads "auto".
+    return config.replace(hidden=theirs.hidden, **reading, **changes)
+
+
+def layers(cloned: Any) -> dict[str, PyTree]:
+    """Its weights, by the names that an `MLP` gives its layers."""
+    count = len(cloned.config.hidden) + 1
+    return {str(2 * i): cloned.params[f"model.{3 * i}"] for i in range(count)}
+
+
+def layers_on_raw_inputs(cloned: Any) -> dict[str, PyTree]:
+    """`layers`, with the standardising of observations worked into the first."""
+    weights, normalizer = layers(cloned), cloned.preprocessor.normalizer
+    like = blank_inputs(cloned.spec)
+    mean, std = (
+        joined(jax.tree.map(lambda own, x: jnp.broadcast_to(own, x.shape), statistic, like))
+        for statistic in (normalizer.mean, normalizer.std)
+    )
+    kernel = weights["0"]["kernel"] / std.T
+    return weights | {"0": {"kernel": kernel, "bias": weights["0"]["bias"] - (mean @ kernel)[0]}}
+
+
+def actor_share(state: Any) -> Any:
+    """0 while only the critics learn, and then 1."""
+    warmup = state.config.critic_warmup
+    return 1 if warmup is None else (state.updates >= warmup).astype(jnp.float32)

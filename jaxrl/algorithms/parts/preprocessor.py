@@ -1,0 +1,291 @@
+"""From raw observations to a network's inputs, and from rewards to the learner's unit."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxrl._helpers.trees import padded
+from jaxrl.algorithms.parts import feature_rules
+from jaxrl.data import Episodes, columns
+from jaxrl.data.episodes import check_episodes
+from jaxrl.data.sampling import decisions
+from jaxrl.networks.cnn import has_image
+from jaxrl.networks.feature_types import FeatureTypes
+from jaxrl.spaces import Space, check_spec, check_structure
+from jaxrl.types import Box, Features, PyTree, Spec, Transition
+
+# A grid with a shorter side than this is no picture. MiniGrid declares its codes as 0 to 255.
+_LEAST_PICTURE = 28
+# D4RL's rule makes the best and the worst episode's returns differ by this much.
+_D4RL_RANGE = 1000
+
+
+class Normalizer(struct.PyTreeNode):
+    """The statistics by which observations are standardised.
+
+    Each entry of a Box has its `mean` subtracted, and is divided by its `std`. Images and uint8 are
+    left to the network, and Discrete observations become one-hot: they have a scalar 0 and 1 here.
+    So have a table's features, which `fit` gives a type each. Standardised entries are kept within
+    ± any `limit`.
+    """
+
+    mean: PyTree
+    std: PyTree
+    types: FeatureTypes | None = None
+    limit: jax.Array | None = None
+
+    @classmethod
+    def neutral(cls, spec: Spec) -> Self:
+        """One that changes nothing."""
+
+        def filled(value: float, space: Any) -> jax.Array:
+            return jnp.full(space.shape if _is_standardized(space) else (), value, jnp.float32)
+
+        mean, std = (jax.tree.map(functools.partial(filled, x), spec.observation) for x in (0, 1))
+        return cls(mean, std, feature_rules.neutral(spec))
+
+    @classmethod
+    def fit(cls, spec: Spec, data: Episodes) -> Self:
+        """The data's mean, and its standard deviation plus 1e-6; or 1, where that is constant."""
+        return cls._fit(spec, spec, data)
+
+    @classmethod
+    def _fit(cls, spec: Spec, as_read: Spec, data: Episodes) -> Self:
+        """`as_read` is what `bytes_as_numbers` makes of the spec."""
+        check_episodes("data", data)
+        column = columns.conform("data.observation", data.observation, spec.observation, ())
+        means, stds = [], []
+        for space, array in zip(*map(jax.tree.leaves, (as_read.observation, column)), strict=True):
+            mean, std = columns.mean_and_std(array) if _is_standardized(space) else (0.0, 0.0)
+            means.append(jnp.array(mean, jnp.float32))
+            stds.append(jnp.array(np.where(std > 0, std + 1e-6, 1), jnp.float32))
+        mean, std = (jax.tree.unflatten(jax.tree.structure(column), x) for x in (means, stds))
+        return cls(mean, std, feature_rules.fit(spec, data))
+
+    def toward(self, spec: Spec, batch: Transition, share: Any) -> Self:
+        """The statistics of a mix of all rows so far with a batch, which makes up this share.
+
+        An entry that has not varied keeps a `std` of 0.01, so that its first change is no shock.
+        """
+
+        def mixed(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> tuple[Any, Any]:
+            if not _is_standardized(space):
+                return mean, std
+            x = x.reshape(-1, *space.shape).astype(jnp.float32)
+            counted = None if batch.active is None else padded(batch.active.ravel(), x)
+            gap = x.mean(axis=0, where=counted) - mean
+            variance = (1 - share) * (std**2 + share * gap**2) + share * x.var(0, where=counted)
+            std = jnp.sqrt(jnp.maximum(variance, 1e-8))  # A root has no gradient at 0.
+            return mean + share * gap, jnp.maximum(std, 0.01)
+
+        pairs = jax.tree.map(mixed, spec.observation, batch.observation, self.mean, self.std)
+        mean, std = jax.tree.transpose(jax.tree.structure(self.mean), None, pairs)
+        return self.replace(mean=mean, std=std)
+
+
+class Preprocessor(struct.PyTreeNode):
+    """All that turns raw values into what the networks learn from. Each built-in state has one.
+
+    Attributes:
+        normalizer: The observations' statistics. Where none are kept, `mean` and `std` are None.
+        batches: How many batches those are the average of. Once they have been fitted to a
+            dataset it is −1, and they no longer change.
+        reward_unit: What rewards are divided by.
+        return_square: Where that unit runs, the mean square of the returns that it is the root of.
+        spec: The spaces, with uint8 that is not divided by 255 declared as float32.
+        scale: Whether bounded entries are mapped onto [−1, 1].
+    """
+
+    normalizer: Normalizer
+    batches: jax.Array | None
+    reward_unit: jax.Array
+    return_square: jax.Array | None
+    spec: Spec = struct.field(pytree_node=False)
+    scale: bool = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, spec: Spec, config: Any) -> Self:
+        """The one that a built-in config asks for, before it has seen anything."""
+        # An algorithm that standardises by default goes on applying any statistics that it is
+        # handed, as by a clone, even if it is told to measure none.
+        standardizes = config.normalize_observations or type(config).normalize_observations
+        spec = bytes_as_numbers(spec, config.divide_bytes, standardizes)
+        normalizer = Normalizer.neutral(spec)
+        return cls(
+            normalizer=normalizer if standardizes else normalizer.replace(mean=None, std=None),
+            batches=jnp.float32(0) if standardizes else None,
+            reward_unit=jnp.float32(1),
+            return_square=jnp.float32(0) if config.normalize_rewards else None,
+            spec=spec,
+            scale=config.scale_observations,
+        )
+
+    def __call__(self, observation: PyTree) -> PyTree:
+        """Returns raw observations as a network takes them, with any leading axes kept."""
+        encoded, leading = self._batched(observation)
+        return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), encoded)
+
+    def rewards(self, config: Any, reward: Any, steps: Any = 1) -> jax.Array:
+        """Returns a reward as it is learned from; or a sum of them, given that of its discounts."""
+        reward = reward / (self.reward_unit * config.reward_divisor)
+        if config.reward_scale is not None:
+            reward = config.reward_scale * reward + config.reward_shift * steps
+        limit = config.clip_rewards
+        return jnp.asarray(reward if limit is None else jnp.clip(reward, -limit, limit))
+
+    def fit(self, config: Any, spec: Spec, data: Episodes) -> Self:
+        """Types a table's features, and takes the statistics that the config asks for."""
+        check_episodes("data", data)
+        if config.normalize_observations:
+            fitted = Normalizer._fit(spec, self.spec, data)
+            self = self.replace(normalizer=fitted, batches=jnp.float32(-1))
+        else:
+            types = feature_rules.fit(spec, data)
+            self = self.replace(normalizer=self.normalizer.replace(types=types))
+        if (rule := config.reward_normalization) is None:
+            return self
+        return self.replace(reward_unit=jnp.float32(_reward_unit(rule, data)))
+
+    def observe(self, config: Any, batch: Transition) -> Self:
+        """Adds a batch to the observations' running statistics, if the config keeps those."""
+        if self.batches is None or not config.normalize_observations:
+            return self
+        moved = self.normalizer.toward(self.spec, batch, 1 / jnp.maximum(self.batches + 1, 1))
+        after = self.replace(normalizer=moved, batches=self.batches + 1)
+        return jax.tree.map(functools.partial(jnp.where, self.batches < 0), self, after)
+
+    def _batched(self, observation: PyTree) -> tuple[PyTree, tuple[int, ...]]:
+        return _encoded(self.spec, observation, self.normalizer, self.scale)
+
+    def _with_returns(self, square: jax.Array, share: jax.Array) -> Self:
+        """Adds a batch's mean square of returns to the running one, as this share of it."""
+        assert self.return_square is not None
+        square = (1 - share) * self.return_square + share * square
+        unit = jnp.sqrt(jnp.where(square > 0, square, 1))
+        return self.replace(return_square=square, reward_unit=unit)
+
+    def _clipping(self, config: Any) -> Self:
+        """The same, with the config's `clip_observations`."""
+        return self.replace(normalizer=self.normalizer.replace(limit=config.clip_observations))
+
+    def _row(self) -> PyTree:
+        """The shapes and dtypes of one observation's inputs."""
+        return _row(self.spec, self.scale, self.batches is not None)
+
+
+def inputs(spec: Spec, observation: PyTree, normalizer: Normalizer | None = None) -> PyTree:
+    """Returns raw observations as a network takes them, with exactly one batch axis.
+
+    Discrete observations become one-hot, and dicts and images keep their form. One observation
+    becomes a batch of one, and several leading axes are merged.
+
+    Args:
+        spec: The spaces that they are in.
+        observation: An observation, or a batch of them.
+        normalizer: The statistics to standardise them by, if any.
+    """
+    check_spec(spec)
+    return _encoded(spec, observation, normalizer or Normalizer.neutral(spec), scale=False)[0]
+
+
+def blank_inputs(spec: Spec) -> PyTree:
+    """Returns a batch of one such input, to initialise a network with."""
+    check_spec(spec)
+    return inputs(spec, blank(spec))
+
+
+def bytes_as_numbers(spec: Spec, divide_bytes: Any = False, standardizes: bool = True) -> Spec:
+    """The spec with float32 in place of any uint8 that networks are not to divide by 255."""
+
+    def as_read(space: Any) -> Any:
+        is_kept = space.dtype != np.uint8 or _is_divided(space, divide_bytes, standardizes)
+        return space if is_kept else Box(space.low, space.high, space.shape)
+
+    return dataclasses.replace(spec, observation=jax.tree.map(as_read, spec.observation))
+
+
+def blank(spec: Spec, *leading: int) -> PyTree:
+    """Observations of raw zeros."""
+    return jax.tree.map(lambda s: jnp.zeros((*leading, *s.shape), s.dtype), spec.observation)
+
+
+def _encoded(
+    spec: Spec, observation: PyTree, normalizer: Normalizer, scale: bool
+) -> tuple[PyTree, tuple[int, ...]]:
+    """The inputs with one batch axis, and the leading axes that were merged into that."""
+    spaces = spec.observation
+    check_structure("observation", observation, spaces)
+    space, leaf = jax.tree.leaves(spaces)[0], jax.tree.leaves(observation)[0]
+    leading = jnp.shape(leaf)[: max(jnp.ndim(leaf) - len(space.shape), 0)]
+
+    def encode(path: Any, space: Any, x: Any) -> jax.Array:
+        x = jnp.asarray(x, jax.dtypes.canonicalize_dtype(space.dtype))
+        if x.shape != (*leading, *space.shape):
+            name = f"observation{jax.tree_util.keystr(path)}"
+            raise ValueError(f"{name} has shape {x.shape}, but its space has shape {space.shape}")
+        x = x.reshape(math.prod(leading), *space.shape)
+        if space._is_one_hot:
+            return space._as_vector(x)
+        if isinstance(space, Features):
+            return (normalizer.types or FeatureTypes.neutral(space))(space, x)
+        return _to_unit_range(space, x) if scale else x
+
+    def standardize(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
+        if not _is_standardized(space):
+            return x
+        x, limit = (x.astype(jnp.float32) - mean[None]) / std[None], normalizer.limit
+        return x if limit is None else jnp.clip(x, -limit, limit)
+
+    encoded = jax.tree.map_with_path(encode, spaces, observation)
+    if normalizer.mean is None:
+        return encoded, leading
+    return jax.tree.map(standardize, spaces, encoded, normalizer.mean, normalizer.std), leading
+
+
+@functools.cache
+def _row(spec: Spec, scale: bool, standardizes: bool) -> PyTree:
+    def one_row() -> PyTree:
+        normalizer = Normalizer.neutral(spec) if standardizes else Normalizer(None, None)
+        return jax.tree.map(lambda x: x[0], _encoded(spec, blank(spec), normalizer, scale)[0])
+
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), jax.eval_shape(one_row))
+
+
+def _to_unit_range(space: Box, x: jax.Array) -> jax.Array:
+    bounded = space.bounded & (space.low < space.high)
+    low, high = np.where(bounded, space.low, -1)[None], np.where(bounded, space.high, 1)[None]
+    return (x.astype(jnp.float32) - (high / 2 + low / 2)) / (high / 2 - low / 2)
+
+
+def _is_standardized(space: Space) -> bool:
+    if space._is_one_hot or isinstance(space, Features):
+        return False
+    return space.dtype != np.uint8 and not has_image(space)
+
+
+def _is_divided(space: Box, divide_bytes: Any, standardizes: bool) -> bool:
+    """Whether a uint8 space stays uint8, which networks divide by 255."""
+    is_full = bool(space.high.min() >= 255)
+    if is_full and has_image(space):
+        return True
+    if divide_bytes != "auto":
+        return bool(divide_bytes)
+    is_small_grid = len(space.shape) > 1 and sorted(space.shape)[-2] < _LEAST_PICTURE
+    return is_full and not is_small_grid and not standardizes
+
+
+def _reward_unit(rule: str, data: Episodes) -> Any:
+    decisions.check_data(data)
+    if rule == "d4rl":
+        unit, alike = np.ptp(data.returns) / _D4RL_RANGE, "episodes have the same return"
+    else:
+        unit, alike = np.std(data.reward, dtype=np.float64), "steps have the same reward"
+    if unit <= 1e-7 * np.abs(data.reward).max():
+        raise ValueError(f"reward_normalization={rule!r} would divide by 0, as all {alike}")
+    return unit

@@ -1,0 +1,186 @@
+"""From names on the command line to runs, envs, wrappers, algorithms and numbers."""
+
+import ast
+import functools
+import importlib
+import inspect
+import pathlib
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jaxrl
+from jaxrl import envs
+from jaxrl._helpers.checks import nearest
+from jaxrl.algorithms import BUILT_IN
+from jaxrl.envs import registry
+from jaxrl.envs.host import env_sources
+from jaxrl.envs.host.faults import call_env
+from jaxrl.experiment.history.sweeps import name_of
+from jaxrl.experiment.storage.folder import Folder
+
+_WRAPPERS = "wrappers.txt"
+
+
+def algorithm(name: str) -> Any:
+    """A built-in algorithm, a module or file that is one, or `module:object`."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    try:
+        found = _attribute("algorithm", name) if _has_attribute(name) else _module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise ValueError(
+            f"the algorithm {name!r} is an invalid choice: give your own file or module, or one "
+            f"of {', '.join(sorted(BUILT_IN))}{nearest(name, list(BUILT_IN))}"
+        ) from None
+    for needed in ("Config", "init", "update", "policy"):
+        if not hasattr(found, needed):
+            raise TypeError(f"{name} is not an algorithm, since it has no {needed}")
+    return found
+
+
+def run(folder: str | pathlib.Path, best: bool, algorithm: Any = None) -> jaxrl.Run:
+    """A saved run, or with `best` the states that it kept as its best."""
+    found = jaxrl.load(folder, algorithm=algorithm)
+    if best and not Folder(folder).read_options().get("keep_best"):
+        raise ValueError(f"--best needs a run that was trained with --keep-best; {folder} was not")
+    return found.best if best else found
+
+
+def member(run: jaxrl.Run, select: Sequence[str]) -> jaxrl.Run:
+    """The part of a run whose first member is the one that --select names."""
+    choices = numbers("--select", select, "seed=2")
+    if any(len(values) > 1 for values in choices.values()):
+        raise ValueError("--select takes one value for each name, as in seed=2")
+    chosen = run.select(**{name: values[0] for name, values in choices.items()})
+    if chosen.latest and chosen.latest[0].get("diverged"):
+        raise ValueError(f"{name_of(chosen.members[0])} diverged; choose another with --select")
+    return chosen
+
+
+def numbers(
+    flag: str, pairs: Sequence[str], example: str, *, as_is: bool = False
+) -> dict[str, list[float]]:
+    """Lists of numbers by name. A name is a setting's, in any spelling, unless it is `as_is`."""
+    found = {}
+    for pair in pairs:
+        name, _, values = pair.rpartition("=")
+        try:
+            own = [int(x) if x.lstrip("-").isdecimal() else float(x) for x in values.split(",")]
+        except ValueError:
+            own = []
+        if not (name and own):
+            raise ValueError(f"{flag} takes pairs such as {example}, got {pair!r}")
+        found[name if as_is else name.removeprefix("config.").replace("-", "_")] = own
+    return found
+
+
+def env(name: str | None, wrappers: Sequence[str] = (), *, draws: bool = False) -> Any:
+    """What `train` takes as `env`, for an id or for `module:function`, inside some wrappers.
+
+    If it `draws`, gymnasium's env inside the wrappers gives pictures.
+    """
+    if name is None:
+        if wrappers:
+            raise ValueError("--wrappers needs --env")
+        return None
+    source = _own_env(name) if _has_attribute(name) else name
+    if not wrappers:
+        return source
+    is_hosted = env_sources.is_hosted(source)
+    if source == name and name in registry.BUILT_IN and not name.startswith("jaxrl/"):
+        source, is_hosted = functools.partial(envs.make, name, "gymnasium"), True
+    if draws and is_hosted and not _has_attribute(name):
+        source = functools.partial(envs.make, name, "gymnasium", render_mode="rgb_array")
+    layers = [_wrapper(text, is_hosted) for text in wrappers]
+
+    def wrapped(inner: Any) -> Any:
+        return functools.reduce(lambda env, layer: layer(env), layers, inner)
+
+    if is_hosted:
+        return lambda: wrapped(env_sources.build(source))
+    return wrapped(registry.resolve(source))
+
+
+def record_wrappers(out: pathlib.Path, wrappers: Sequence[str]) -> None:
+    """Notes a run's wrappers in its folder. They are only ever shown, and never imported."""
+    if wrappers and out.is_dir():
+        (out / _WRAPPERS).write_text(shlex.join(wrappers), encoding="utf-8")
+
+
+def recorded_wrappers(run: pathlib.Path) -> str | None:
+    """What `record_wrappers` noted, as it would be typed."""
+    return (run / _WRAPPERS).read_text(encoding="utf-8") if (run / _WRAPPERS).exists() else None
+
+
+def _own_env(name: str) -> Any:
+    import gymnasium
+
+    place, _, attribute = name.rpartition(":")
+    module = _module(place)
+    # Gymnasium's own form is `module:id`, for a module that registers the id.
+    for spec in gymnasium.registry.values():
+        is_its_own = str(spec.entry_point).partition(":")[0] == module.__name__
+        is_named = attribute in (spec.id, spec.id.rpartition("-v")[0])
+        if is_named and (is_its_own or not hasattr(module, attribute)):
+            return attribute if place.endswith(".py") else name
+    found = _attribute("--env", name)
+    if env_sources.is_instance(found) or not callable(found):
+        return found
+    made = [call_env(found)]
+    if registry.has_spec(made[0]):
+        return made[0]
+    return lambda: made.pop() if made else found()
+
+
+def _wrapper(text: str, is_hosted: bool) -> Callable[[Any], Any]:
+    """From a name, or `module:name`, and perhaps plain arguments as in `TimeLimit(200)`."""
+    name, bracket, rest = text.partition("(")
+    home = "gymnasium.wrappers" if is_hosted else "jaxrl.envs"
+    wrapper = _attribute("--wrappers", name if _has_attribute(name) else f"{home}:{name}")
+    try:
+        call: Any = ast.parse(f"wrapper({rest if bracket else ')'}", mode="eval").body
+        values = [ast.literal_eval(value) for value in call.args]
+        named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+    except (SyntaxError, ValueError, AttributeError):
+        raise ValueError(
+            f"--wrappers takes names with plain values, as in 'TimeLimit(200)', got {text!r}"
+        ) from None
+    try:
+        inspect.signature(wrapper).bind(None, *values, **named)
+    except TypeError as error:
+        raise ValueError(f"--wrappers has {text!r}: {error}") from None
+    return lambda env: wrapper(env, *values, **named)
+
+
+def _has_attribute(name: str) -> bool:
+    """A colon may also follow a drive's letter."""
+    return ":" in name and not name.endswith(".py")
+
+
+def _attribute(flag: str, name: str) -> Any:
+    place, _, attribute = name.rpartition(":")
+    module = _module(place)
+    if not hasattr(module, attribute):
+        raise ValueError(
+            f"{flag} names {attribute!r}, which {place} lacks{nearest(attribute, dir(module))}"
+        )
+    return getattr(module, attribute)
+
+
+def _module(name: str) -> Any:
+    """Imports a file, whose neighbours it may import; or a module, as `python -m` would find it."""
+    if not name.endswith(".py"):
+        sys.path.append(str(pathlib.Path.cwd()))
+        return importlib.import_module(name)
+    file = pathlib.Path(name).expanduser().resolve()
+    if not file.is_file():
+        raise FileNotFoundError(f"there is no file {name}")
+    sys.path.insert(0, str(file.parent))
+    module = importlib.import_module(file.stem)
+    if pathlib.Path(module.__file__ or "").resolve() != file:
+        raise ValueError(f"{name} has the name of the module {module.__name__}; rename the file")
+    return module

@@ -1,0 +1,258 @@
+"""`jaxrl evaluate`, `collect`, `record` and `export`, which use a saved run's policies."""
+
+import dataclasses
+import functools
+import pathlib
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import tyro
+
+import jaxrl
+from jaxrl._helpers.checks import check_size
+from jaxrl.cli import data_flags, lookup, results
+from jaxrl.data.summaries import counted
+from jaxrl.experiment.engine.scorer import check_target_returns
+from jaxrl.experiment.history.statistics import interquartile_mean
+from jaxrl.experiment.history.sweeps import name_of
+from jaxrl.experiment.run import history_of
+from jaxrl.experiment.storage.descriptions import registered_env
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Saved:
+    """The flags that name a saved run.
+
+    Attributes:
+        run: The run's folder.
+        algorithm: Its file or module, if the algorithm was your own.
+        best: Take the states that --keep-best kept, and not the last ones.
+        target_return: The return to ask of a policy that takes one.
+        json: Print the results as JSON.
+    """
+
+    run: tyro.conf.Positional[pathlib.Path]
+    algorithm: str | None = None
+    best: bool = False
+    target_return: float | None = None
+    json: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _OnePolicy(_Saved):
+    """The flags that choose one of a run's policies.
+
+    Attributes:
+        select: The seed, and in a sweep the values, as in: seed=2 discount=0.99. By default the
+            first of each.
+        explore: Take the policy that explores, and not the greedy one.
+    """
+
+    select: tuple[str, ...] = ()
+    explore: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _InEnv:
+    """The flags that say where a policy plays.
+
+    Attributes:
+        env: An env, as `jaxrl train` takes it; by default the run's own.
+        wrappers: Wrappers for that env, as `jaxrl train` takes them.
+        max_steps: Where an episode is cut.
+        seed: The source of the episodes.
+    """
+
+    env: str | None = None
+    wrappers: tuple[str, ...] = ()
+    max_steps: int = 100_000
+    seed: int = 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Evaluate(_InEnv, _Saved):
+    """Plays each policy of a saved run on the same episodes, without exploration.
+
+    Attributes:
+        episodes: How many episodes each policy plays.
+    """
+
+    episodes: int = 100
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Collect(_InEnv, _OnePolicy):
+    """Saves the episodes of a policy as a dataset.
+
+    Attributes:
+        run: The run's folder; or the word random, with --env.
+        out: The .npz file to write, or for Minari a new folder.
+        episodes: How many episodes; by default 100.
+        steps: In place of that, as many whole episodes as reach this many steps.
+        format: The file's layout.
+    """
+
+    run: tyro.conf.Positional[pathlib.Path]
+    out: pathlib.Path
+    episodes: int | None = None
+    steps: int | None = None
+    format: Literal["jaxrl", "minari"] = "jaxrl"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Record(_InEnv, _OnePolicy):
+    """Writes a GIF or a video of a policy.
+
+    Attributes:
+        run: The run's folder; or the word random, with --env.
+        out: A file that ends in .gif, .mp4 or .webm.
+        episodes: How many episodes.
+        max_steps: Where an episode is cut.
+        fps: Frames a second; by default the env's own rate.
+    """
+
+    run: tyro.conf.Positional[pathlib.Path]
+    out: pathlib.Path = pathlib.Path("episode.gif")
+    episodes: int = 1
+    max_steps: int = 1000
+    fps: float | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Export(_OnePolicy):
+    """Writes a policy as a file that runs without jaxrl.
+
+    Attributes:
+        out: A file that ends in .onnx; any other suffix gives JAX's own format.
+    """
+
+    out: pathlib.Path = pathlib.Path("policy.onnx")
+
+
+def evaluate(argv: list[str]) -> None:
+    """Runs the command."""
+    flags = tyro.cli(_Evaluate, args=argv, prog="jaxrl evaluate")
+    run, key = _opened(flags), _key(flags)
+    env, options = _env(flags, flags.run, run), _options(flags, run)
+    lines, members = [], []
+    for label, row in zip(run.members, run.latest or [{}] * len(run.members), strict=True):
+        name = name_of(label).capitalize()
+        members.append(label | {"diverged": bool(row.get("diverged"))})
+        if row.get("diverged"):
+            lines.append(f"{name}: failed, as it had diverged")
+            continue
+        policy = run.select(**label).policy(**options)
+        played = jaxrl.evaluate(
+            env, policy, key=key, episodes=flags.episodes, max_steps=flags.max_steps
+        )
+        members[-1] |= (scores := _scores(played.returns, played.lengths))
+        lines.append(f"{name}: {_in_words(scores)}")
+    means = [member["return_mean"] for member in members if not member["diverged"]]
+    overall = {}
+    if len(means) > 1 and not run.sweep:
+        overall["interquartile_mean"] = middle = interquartile_mean(means)
+        lines.append(f"Interquartile mean of those {len(means)}: {middle:.1f}")
+    results.show("\n".join(lines), {"members": members} | overall, as_json=flags.json)
+
+
+def collect(argv: list[str]) -> None:
+    """Runs the command."""
+    flags = tyro.cli(_Collect, args=argv, prog="jaxrl collect")
+    if flags.format == "jaxrl" and flags.out.is_dir():
+        raise IsADirectoryError(f"--out must be a file, but {flags.out} is a folder")
+    if flags.format == "jaxrl" and flags.out.suffix.lower() not in (".npz", ""):
+        raise ValueError(f"--out must end in .npz, since that is what is written; got {flags.out}")
+    episodes = 100 if flags.episodes is None and flags.steps is None else flags.episodes
+    limits: Any = {"episodes": episodes, "steps": flags.steps, "max_steps": flags.max_steps}
+    with data_flags.plain_warnings():
+        data = jaxrl.collect(*_env_and_policy(flags), key=_key(flags), **limits)
+    data.save(flags.out, format=flags.format)
+    document = {"data": flags.out, "steps": data.steps} | _scores(data.returns, data.lengths)
+    results.show(f"{data}\nData: {flags.out}", document, as_json=flags.json)
+
+
+def record(argv: list[str]) -> None:
+    """Runs the command."""
+    flags = tyro.cli(_Record, args=argv, prog="jaxrl record")
+    limits: Any = {"episodes": flags.episodes, "max_steps": flags.max_steps, "fps": flags.fps}
+    played = jaxrl.record(*_env_and_policy(flags), flags.out, key=_key(flags), **limits)
+    data = jaxrl.data.Episodes.from_trajectories(played)
+    scores = _scores(data.returns, data.lengths)
+    text = f"{_in_words(scores).capitalize()}\nRecording: {flags.out}"
+    results.show(text, {"recording": flags.out} | scores, as_json=flags.json)
+
+
+def export(argv: list[str]) -> None:
+    """Runs the command."""
+    flags = tyro.cli(_Export, args=argv, prog="jaxrl export")
+    run = _opened(flags)
+    policy = _policy(flags, run)
+    jaxrl.export(policy, flags.out, env=None if hasattr(policy, "spec") else run.env)
+    results.show(f"Policy: {flags.out}", {"policy": flags.out}, as_json=flags.json)
+
+
+def _opened(flags: _Saved) -> jaxrl.Run:
+    run = lookup.run(flags.run, flags.best, flags.algorithm and lookup.algorithm(flags.algorithm))
+    run.policy()  # It raises the reason, if the run could not be rebuilt.
+    return run
+
+
+def _options(flags: _Saved, run: jaxrl.Run) -> dict[str, Any]:
+    options = {} if flags.target_return is None else {"target_return": flags.target_return}
+    check_target_returns(run.algorithm.policy, list(options.values()))
+    return options
+
+
+def _policy(flags: _OnePolicy, run: jaxrl.Run) -> jaxrl.Policy:
+    return lookup.member(run, flags.select).policy(explore=flags.explore, **_options(flags, run))
+
+
+def _env_and_policy(flags: _Collect | _Record) -> tuple[Any, Any]:
+    draws = isinstance(flags, _Record)
+    if str(flags.run) != "random" or flags.run.exists():
+        return _env(flags, flags.run, run := _opened(flags), draws), _policy(flags, run)
+    for name in ("algorithm", "best", "select", "target_return"):
+        if getattr(flags, name):
+            raise ValueError(f"--{name.replace('_', '-')} needs a run's folder, and not random")
+    if (env := lookup.env(flags.env, flags.wrappers, draws=draws)) is None:
+        raise ValueError("a random policy needs --env")
+    return env, jaxrl.random_policy(env)
+
+
+def _env(flags: _InEnv, folder: pathlib.Path, run: jaxrl.Run, draws: bool = False) -> Any:
+    """The env that the flags name, or else the run's own, if that is still as it was."""
+    if flags.env is None and (wrappers := lookup.recorded_wrappers(folder)):
+        raise ValueError(
+            f"{folder} learned with --wrappers {wrappers}; name its --env, with those or without"
+        )
+    if named := lookup.env(flags.env, flags.wrappers, draws=draws):
+        return named
+    if (env := run.env or registered_env(history_of(run).settings)) is None:
+        raise ValueError(f"--env is needed, since {folder} names no env that is registered")
+    try:
+        jaxrl.load(folder, env=env)
+    except ValueError as error:
+        raise ValueError(f"{error}\nTo play in it anyway, name it with --env") from None
+    return functools.partial(env, render_mode="rgb_array") if draws and not run.env else env
+
+
+def _key(flags: _InEnv) -> jax.Array:
+    check_size("--seed", flags.seed, low=0)
+    return jax.random.key(flags.seed)
+
+
+def _scores(returns: Any, lengths: Any) -> dict[str, Any]:
+    return {
+        "episodes": len(returns),
+        "return_mean": float(np.mean(returns)),
+        "return_std": float(np.std(returns)),
+        "length_mean": float(np.mean(lengths)),
+    }
+
+
+def _in_words(scores: dict[str, Any]) -> str:
+    return (
+        f"return {scores['return_mean']:.1f} ± {scores['return_std']:.1f}, "
+        f"length {scores['length_mean']:.1f}, over {counted(scores['episodes'], 'episode')}"
+    )

@@ -1,0 +1,123 @@
+"""`jaxrl.data.load`: telling a file's layout from its contents."""
+
+import pathlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from jaxrl._helpers.checks import check_choice
+from jaxrl._helpers.extras import need
+from jaxrl.data import summaries
+from jaxrl.data.episodes import Endings, Episodes, OutOfBounds, check_endings
+from jaxrl.data.files import (
+    archives,
+    demonstrations,
+    hdf5,
+    locations,
+    minari,
+    native,
+    pickles,
+    places,
+)
+from jaxrl.data.files.tables import roles
+from jaxrl.envs.host import env_sources
+
+# From protocol 2 on; and a list or a dict in protocols 0 and 1.
+_PICKLE = (b"\x80", b"(lp", b"(dp", b"]q", b"}q")
+
+
+class DataWarning(UserWarning):
+    """A file loaded, but leaves something for you to decide."""
+
+
+def load(
+    path: places.Place | Sequence[places.Place] | Any,
+    *,
+    columns: roles.ColumnMapping | None = None,
+    actions: Sequence[Any] | None = None,
+    env: Any = None,
+    endings: Endings | None = None,
+    out_of_bounds: OutOfBounds | None = None,
+) -> Episodes:
+    """Reads a table, D4RL's HDF5, Minari, pickled episodes, `.npz` demonstrations, or its own.
+
+    The layout is told from the contents. No row is dropped, and no code comes from the file.
+
+    Args:
+        path: A file or a DataFrame. For a table in parts, their folder, a pattern such as
+            "logs/*.csv", or a list of them. For Minari, a dataset, its folder or its id.
+        columns: For a table whose names are not recognised, a mapping from roles, such as "action"
+            and "features", to columns' names. See the manual's page on tables.
+        actions: For a table, all the discrete actions, in their order.
+        env: An env in any form that `train` takes, or a Spec. Its spaces replace the data's.
+        endings: How episodes ended where the file cannot tell: the env's time limit, "terminated"
+            or "truncated". A time limit also splits a flat file that does not mark time limits.
+        out_of_bounds: "clip" or "keep" the actions that lie beyond the bounds of `env`.
+
+    Raises:
+        ValueError: If the file is damaged, ragged, not finite, too large or of no known layout.
+    """
+    roles.check(columns, actions)
+    if endings is not None:
+        check_endings(endings)
+    check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
+    source, file = locations.locate(path)
+    spec = None if env is None else env_sources.spec_of(env)
+    try:
+        time_limit = None if isinstance(endings, str) else endings
+        data = _read(source, time_limit)
+        if data is None:
+            data = _read_table(source, columns or {}, actions, has_env=spec is not None)
+        elif columns or actions is not None:
+            raise ValueError("it is not a table, so it takes neither columns nor actions")
+        if endings is not None:
+            data = data.with_endings(endings)
+        if spec is None and out_of_bounds is not None and data._inferred:
+            raise ValueError("it gives no bounds for its actions, so out_of_bounds needs env")
+        if spec is not None or out_of_bounds is not None:
+            origin = env_sources.origin_of(env) or data._origin
+            data = data.with_spec(spec or data.spec, out_of_bounds=out_of_bounds)
+            data = data._replace(_origin=origin)
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{file}: it contains itself, or is nested too deeply") from None
+    for warning in summaries.warnings(data._record):
+        warnings.warn(f"{file}: {warning}", DataWarning, stacklevel=2)
+    return data
+
+
+def _read(path: Any, time_limit: int | None) -> Episodes | None:
+    """Reads what `locations.locate` found, unless it can only be a table."""
+    if isinstance(path, minari.Dataset):
+        return minari.read(path)
+    if not isinstance(path, pathlib.Path) or path.is_dir():
+        return None
+    with path.open("rb") as file:
+        start = file.read(len(hdf5.MAGIC))
+    if start == hdf5.MAGIC:
+        return hdf5.read(path, time_limit)
+    if start.startswith(archives.MAGIC):
+        return _read_archive(path, time_limit)
+    if start.startswith(_PICKLE):
+        return pickles.read(path, time_limit)
+    return None
+
+
+def _read_table(
+    source: Any, columns: roles.ColumnMapping, actions: Any, *, has_env: bool
+) -> Episodes:
+    need("pyarrow", "tables", "tables")
+    from jaxrl.data.files.tables import timeline
+
+    if isinstance(source, pathlib.Path) and source.is_dir():
+        source = locations.parts_in(source)
+    return timeline.read(source, columns, actions, has_env=has_env)
+
+
+def _read_archive(path: pathlib.Path, time_limit: int | None) -> Episodes | None:
+    with archives.open_file(path) as file:
+        archive = archives.Archive(file)
+        if native.HEADER in archive.names:
+            return native.read(archive)
+        return demonstrations.read(archive, time_limit) if archive.names else None

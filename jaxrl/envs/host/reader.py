@@ -1,0 +1,267 @@
+"""What a gymnasium env declares and returns, read as jaxrl's spaces and TimeSteps."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl._helpers.alerts import Alerts
+from jaxrl.envs.host import arrays, conventions, translation
+from jaxrl.types import Box, Discrete, PyTree, Spec, TimeStep
+
+MASK = "action_mask"
+
+_OLD_API = (
+    "env has the old gym API. Port it to gymnasium, where reset(seed=...) returns (observation, "
+    "info) and step returns (observation, reward, terminated, truncated, info), or wrap it in "
+    "shimmy.GymV21CompatibilityV0 (GymV26CompatibilityV0 for gym 0.26)"
+)
+_MASKS_IGNORED = (
+    "env offers action masks, but the run began without them, so it may choose illegal actions; "
+    "to use them, start another run, with state=run.state if you like"
+)
+_UNREPORTED = (
+    'an episode ended without info["episode"], so the returns that are reported are sums of the '
+    "rewards that env gives. For the inner env's, put the wrappers that end episodes, such as "
+    "TimeLimit, inside RecordEpisodeStatistics"
+)
+_NO_MASK = "the observation's action_mask is {}, and not {} flags, so it is not taken for a mask"
+_MEND = "mend the env, and any saved run goes on from the step before"
+_NOT_FINITE = "the env's observation has the value {}, from which no network can learn or act"
+
+
+class Reader:
+    """Converts between an env's values and jaxrl's.
+
+    It reads what several like envs returned, and stacks that along a new leading axis. All of it
+    is copied, as an env may reuse its arrays.
+
+    Args:
+        env: Anything with gymnasium's interface.
+        rows: For a vector env, its number of envs: its values have that axis already.
+
+    Attributes:
+        spec: The env's spaces.
+        knows_masks: Whether `spec.masked` is settled. Masks in `info` show only at the first reset.
+        left_out: The parts of the observation that are text.
+        insists_on_finite: Whether a NaN to act on is an error, and not a warning.
+        alert: Warns once of each topic.
+    """
+
+    def __init__(self, env: Any, rows: int | None = None) -> None:
+        prefix = "" if rows is None else "single_"
+        observation, action = (
+            getattr(env, f"{prefix}{x}_space") for x in ("observation", "action")
+        )
+        parameters = inspect.signature(env.reset).parameters.values()
+        takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
+        if not takes_seed or type(action).__module__.partition(".")[0] == "gym":
+            raise TypeError(_OLD_API)
+        self.spec = translation.spec_of(observation, action, "env.")
+        self.left_out = translation.text_parts(observation, "observation")
+        self._given_actions, self._own_actions = action, self.spec.action
+        self._leading = () if rows is None else (rows,)
+        self.alert = Alerts()
+
+        space, parts = self.spec.action, self.spec.observation
+        self._masks_observed = self._masks_asked = False
+        if space._mask_size:
+            part = parts.get(MASK) if isinstance(parts, dict) else None
+            self._masks_observed = _is_mask_for(space, part)
+            if part is not None and not self._masks_observed and not isinstance(space, Discrete):
+                self.alert("observed", _NO_MASK.format(part, space._mask_size))
+            self._masks_asked = not self._masks_observed and conventions.has_mask_method(env)
+            masked = self._masks_observed or self._masks_asked
+            self.spec = dataclasses.replace(self.spec, masked=masked)
+        elif isinstance(space, Box) and not space.bounded.all():
+            inner = conventions.clipped_to(env) or action
+            self.spec = dataclasses.replace(
+                self.spec, action=translation.action_space("env", inner)
+            )
+        self.knows_masks = self.spec.masked or not space._mask_size
+        self._was_reset = self._has_missed_report = self.insists_on_finite = False
+        self._expects_reports = conventions.records_returns(env)
+
+    def follow(self, spec: Spec) -> None:
+        """Reads the env as a run that has this spec does, which takes no reset to find out."""
+        if spec.action == self._own_actions:
+            self.spec = dataclasses.replace(self.spec, action=spec.action)
+        if not self.spec.action._mask_size:
+            return
+        if self.spec.masked and not spec.masked:
+            self.alert("masks", _MASKS_IGNORED)
+        self.spec, self.knows_masks = dataclasses.replace(self.spec, masked=spec.masked), True
+
+    def reset(self, envs: Sequence[Any], results: Sequence[Any]) -> TimeStep:
+        """Reads what each env's `reset` returned."""
+        for result in results:
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise TypeError(_OLD_API)
+            if not isinstance(result[1], Mapping):
+                raise TypeError(f"the env's info must be a dict, got {type(result[1]).__name__}")
+        if not self._was_reset and self.spec.action._mask_size:
+            self._settle_masks(MASK in results[0][1])
+        self._was_reset = True
+        zero = np.zeros(self._leading)
+        return self.step(envs, [(shown, zero, zero, zero, info) for shown, info in results])
+
+    def step(self, envs: Sequence[Any], results: Sequence[Any]) -> TimeStep:
+        """Reads what each env's `step` returned."""
+        try:
+            observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        except (TypeError, ValueError):
+            raise TypeError(_OLD_API) from None
+        ends = arrays.array("the env's terminated", terminated, self._leading, bool)
+        observation = self.observations(observations, self._leading, ends)
+        reward = arrays.array("the env's reward", rewards, self._leading, np.float32)
+        check_reward(reward)
+        cuts = arrays.array("the env's truncated", truncated, self._leading, bool)
+        if self._masks_asked and self.spec.masked:
+            infos = tuple(map(_with_mask, infos, envs, ends))
+        return TimeStep(observation, reward, ends, cuts, self.masks(infos, observation))
+
+    def observations(
+        self, values: Sequence[Any], leading: tuple[int, ...] = (), is_last: Any = True
+    ) -> PyTree:
+        """Reads observations, by default the last ones of single envs."""
+        found = arrays.read("the env's observation", self.spec.observation, values, leading)
+        check_finite(self, found, is_last)
+        return found
+
+    def returns(self, infos: Sequence[Any], ended: NDArray[np.bool_]) -> NDArray[np.float32]:
+        """The returns that the envs report where they `ended`, and NaN for none.
+
+        Once an episode ends with no report, the reports are of other episodes, such as whole games
+        where each life is one here, and none is taken.
+        """
+        rows = math.prod(self._leading)
+        reports = np.array([conventions.reported_return(x, rows) for x in infos], np.float32)
+        reports = np.where(ended, reports.ravel(), np.float32(np.nan))
+        self._expects_reports |= not np.isnan(reports).all()
+        self._has_missed_report |= bool(np.isnan(reports[ended]).any())
+        if not self._has_missed_report:
+            return reports
+        if self._expects_reports:
+            self.alert("reports", _UNREPORTED)
+        return np.full_like(reports, np.nan)
+
+    def returns_so_far(self, envs: Sequence[Any]) -> NDArray[np.float32]:
+        """What single envs would report if their episodes ended now, or NaN."""
+        found = [np.nan if self._has_missed_report else conventions.return_so_far(x) for x in envs]
+        return np.array(found, np.float32)
+
+    def masks(
+        self, infos: Sequence[Mapping[str, Any]], observation: PyTree
+    ) -> NDArray[np.bool_] | None:
+        """Reads the masks that go with observations. Where none is given, no action is legal."""
+        space = self.spec.action
+        if not space._mask_size:
+            return None
+        is_given = any(MASK in info for info in infos)
+        if not self.spec.masked:
+            if is_given:
+                raise ValueError(f"env gives info[{MASK!r}] now, so its first reset must do so too")
+            return None
+        if self._masks_observed and not is_given:
+            return observed_mask(self.spec, observation)
+        shape = (*self._leading, space._mask_size)
+        masks = [self._flat_mask(info[MASK]) if MASK in info else np.zeros(shape) for info in infos]
+        return arrays.array("the env's action mask", masks, shape, bool)
+
+    def check_playable(self, shown: TimeStep) -> None:
+        """Refuses a mask that allows no action, or no choice of a part, in mid-episode."""
+        if shown.mask is None:
+            return
+        is_open = (self.spec.action._allowed(shown.mask) == shown.mask).all(axis=-1)
+        if not np.all(is_open | shown.terminated | shown.truncated):
+            raise ValueError(
+                "the env's action mask is missing or allows no action, but its episode goes on"
+            )
+
+    def _flat_mask(self, given: Any) -> Any:
+        """One env's mask as a vector; or a vector env's as a row for each, in whatever form."""
+        space = self.spec.action
+        if not self._leading:
+            return space._flat_mask(given)
+        if isinstance(given, np.ndarray) and given.dtype != np.object_ and given.ndim == 2:
+            return given
+        if isinstance(given, Mapping):
+            given = [_of_one_env(given, i) for i in range(*self._leading)]
+        return [np.zeros(space._mask_size) if x is None else space._flat_mask(x) for x in given]
+
+    def _settle_masks(self, is_in_info: bool) -> None:
+        masked = is_in_info or (self.spec.masked and (self._masks_asked or self._masks_observed))
+        if self.knows_masks and masked != self.spec.masked:
+            raise ValueError(
+                f"this env gives {'' if masked else 'no '}action masks, unlike the one that the "
+                f"run began in: masked was {self.spec.masked}, and is now {masked}; env and "
+                "eval_env must both give masks, or neither"
+            )
+        self.spec, self.knows_masks = dataclasses.replace(self.spec, masked=masked), True
+
+    def info(self, result: Any) -> Any:
+        """The `info` in what one env's `step` returned."""
+        return result[4]
+
+    def actions(self, envs: Sequence[Any], actions: NDArray[Any]) -> Any:
+        """Actions, along a leading axis, as the envs expect them."""
+        space = self.spec.action
+        if self._leading:
+            return translation.as_given(self._given_actions, space._unpacked(actions))
+        return [translation.as_given(self._given_actions, space._unpacked(x)) for x in actions]
+
+
+def check_reward(reward: NDArray[np.float32]) -> None:
+    """Refuses rewards that are not all finite."""
+    if not math.isfinite(sum(reward.ravel().tolist())):
+        raise ValueError(
+            f"the env's reward is {reward[~np.isfinite(reward)][0]}, but must be a finite "
+            f"float32; {_MEND}"
+        )
+
+
+def check_finite(reader: Any, observations: PyTree, is_last: Any) -> None:
+    """Warns of an observation that is not finite; or refuses one to act on, if a reader insists."""
+    for leaf in jax.tree.leaves(observations):
+        if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+            message = _NOT_FINITE.format(leaf[~np.isfinite(leaf)][0])
+            if reader.insists_on_finite and not np.isfinite(leaf[~np.bool_(is_last)]).all():
+                raise ValueError(f"{message}; {_MEND}")
+            reader.alert("observation", message)
+
+
+def observed_mask(spec: Spec, observation: PyTree) -> Any:
+    """The masks in some observations, as vectors; or None, if no part of them holds masks."""
+    spaces = spec.observation.get(MASK) if isinstance(spec.observation, dict) else None
+    if not _is_mask_for(spec.action, spaces):
+        return None
+    pairs = zip(jax.tree.leaves(spaces), jax.tree.leaves(observation[MASK]), strict=True)
+    rows = [x.reshape(*x.shape[: x.ndim - len(space.shape)], -1) for space, x in pairs]
+    return np.concatenate(rows, axis=-1) != 0
+
+
+def _is_mask_for(action: Any, spaces: PyTree) -> bool:
+    parts = jax.tree.leaves(spaces)
+    are_boxes = bool(parts) and all(isinstance(part, Box) for part in parts)
+    return are_boxes and sum(part._size for part in parts) == action._mask_size
+
+
+def _of_one_env(info: Mapping[str, Any], i: int) -> dict[str, Any]:
+    """From a dict in a vector env's info, where `_key` marks the envs that gave `key`."""
+    return {
+        key: _of_one_env(value, i) if isinstance(value, Mapping) else value[i]
+        for key, value in info.items()
+        if f"_{key}" in info and info[f"_{key}"][i]
+    }
+
+
+def _with_mask(info: Any, env: Any, terminated: Any) -> Any:
+    """An info with the mask from the env's method, unless it has one or nothing is left to do."""
+    if MASK in info or (terminated.ndim == 0 and terminated):
+        return info
+    return {MASK: conventions.ask_for_mask(env)}

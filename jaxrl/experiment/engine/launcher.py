@@ -1,0 +1,309 @@
+"""From `train`'s arguments to a finished Run: the plan, the folder, and where to start."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._helpers.builds import make_room
+from jaxrl._helpers.checks import INT32_MAX, check_keywords
+from jaxrl._helpers.garbage import collecting_rarely
+from jaxrl._helpers.trees import take
+from jaxrl.experiment.engine import inheritance, setups
+from jaxrl.experiment.engine.arguments import BUDGETS, Arguments, checked
+from jaxrl.experiment.engine.console import say
+from jaxrl.experiment.engine.devices import Devices
+from jaxrl.experiment.engine.driver import Driver, Plan
+from jaxrl.experiment.engine.figures import Readings
+from jaxrl.experiment.engine.hosts import Hosts
+from jaxrl.experiment.engine.runners import Runners
+from jaxrl.experiment.engine.saver import Saver
+from jaxrl.experiment.engine.scorer import Scorer
+from jaxrl.experiment.engine.signals import Signals
+from jaxrl.experiment.history import entries
+from jaxrl.experiment.history.best import Best
+from jaxrl.experiment.history.history import History
+from jaxrl.experiment.run import Deliver, Result, Run
+from jaxrl.experiment.storage import descriptions, progress
+from jaxrl.experiment.storage.folder import OPTIONS, Folder
+from jaxrl.experiment.storage.progress import Progress
+from jaxrl.loggers import Writer
+from jaxrl.loops.evaluation import Evaluation
+from jaxrl.loops.learner import check_turns
+
+_DEFAULT_ITERATIONS = 20
+# These matter only until the first checkpoint.
+_ORIGINS = ("state", "prefill")
+
+
+@dataclasses.dataclass(frozen=True)
+class Earlier:
+    """What a run is resumed from.
+
+    Attributes:
+        call: The arguments that it was trained with, as far as they are known.
+        settings: Its stored settings.
+        steps: Its steps per member.
+        progress: All of its progress, if no checkpoint holds that.
+    """
+
+    call: Arguments
+    settings: Mapping[str, Any]
+    steps: int
+    progress: Progress | None
+
+
+def resume(earlier: Earlier, changes: Mapping[str, Any], deliver: Deliver) -> Run:
+    """See `Run.resume`."""
+    call = earlier.call
+    check_keywords("resume", changes, vars(call).keys() - {"algorithm"})
+    if "data" in changes and call.data is not None:
+        raise TypeError("resume goes on with the run's own data; for other data, use train(state=)")
+    if "data" in earlier.settings and "data" not in changes and call.data is None:
+        raise TypeError("data is needed again, as run.resume(data=..., steps=...)")
+    if "prior" in earlier.settings and call.prior is None:
+        if "prior" not in changes:
+            raise TypeError("prior is needed again, as run.resume(prior=..., steps=...)")
+        call = call.replace(prior_share=earlier.settings["prior"]["share"])
+    if "env" not in changes and call.env is None:
+        call = call.replace(env=descriptions.registered_env(earlier.settings))
+    if any(name in changes for name in BUDGETS):
+        call = call.replace(**dict.fromkeys(BUDGETS))
+    return launch(call.replace(**changes), earlier, deliver)
+
+
+def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
+    """Trains, perhaps on from `earlier`. What it comes to is delivered, even after an error."""
+    call = checked(call)
+    make_room()
+    began, writer = time.perf_counter(), Writer(*call.loggers)
+    with contextlib.ExitStack() as closing:
+        folder = None if call.out is None else Folder(call.out, call.algorithm)
+        stored = folder.read_settings() if folder and folder.holds_run() else {}
+        set_up = setups.online if call.data is None else setups.offline
+        setup = set_up(call, earlier.settings if earlier else stored, closing)
+        if setup.tuned_steps and folder and stored:  # Its tuned budget may have been larger.
+            begun = folder.read_options().get("steps") or 0
+            setup = dataclasses.replace(setup, tuned_steps=max(setup.tuned_steps, begun))
+        batch_size = setup.batch_size or getattr(setup.config, "batch_size", None)
+        devices = Devices.of(call.devices, call.split_batch, batch_size)
+        devices = dataclasses.replace(
+            devices, is_saved=folder is not None, quick_start=call.quick_start
+        )
+        hosts, plan = Hosts(devices.span_hosts), _plan(call, setup, devices)
+        settings = _settings(call, setup, plan)
+        if earlier:
+            settings = _continued(earlier, settings, setup.config)
+        with hosts.together(), collecting_rarely():
+            runners = setup.runners(devices)
+            if call.keep_best:
+                _check_best(Best(call.keep_best), runners, plan)
+            if folder and hosts.is_writer:
+                _claim(folder, settings, setup.config, closing)
+        with hosts.together():
+            start = _starting_point(folder, earlier, runners, setup.config)
+            _check_start(call, folder, start, hosts)
+        if folder and hosts.is_writer:
+            folder.keep_options(_options(call, plan), setup.learned_from)
+        if not hosts.agree(-1 if start is None else start.steps):
+            raise ValueError("out must be on a file system that all hosts share")
+
+        first = Result(
+            history=History.of(settings, start.history if start else ()),
+            out=folder.path if folder else None,
+            algorithm=call.algorithm,
+            config=setup.config,
+            env=setup.env,
+            best=(start and start.best) or (Best(call.keep_best) if call.keep_best else None),
+            kept=start.kept if start else {},
+            learned_from=setup.learned_from,
+            writer=closing.enter_context(writer if hosts.is_writer else Writer()),
+        )
+        if hosts.is_writer:
+            writer._begin(settings, first.out)
+            _announce(call, setup, plan, start)
+        saver = Saver(folder, plan.checkpoint_every, hosts)
+        with Signals() as signals:
+            driver = Driver(first, runners, plan, saver, hosts, signals, began)
+            driver.open(start)
+            del start  # It holds a copy of the buffers.
+            try:
+                driver.drive()
+            finally:
+                run = deliver(_resumable(driver, call, setup))
+    if run.interrupted:
+        signals.pass_on(run)
+    return run
+
+
+def _plan(call: Arguments, setup: setups.Setup, devices: Devices) -> Plan:
+    unit = 1
+    if call.epochs is not None:
+        if setup.epoch is None:
+            raise ValueError("epochs needs a sampler with a `size` and a `batch_size`; give steps")
+        unit = setup.epoch
+    total = call.episodes or call.steps or (call.epochs or 0) * unit or setup.tuned_steps
+    if not total:
+        if call.data is not None:
+            raise TypeError("steps is needed, or epochs")
+        name = setup.described["env"]["name"]
+        raise TypeError(f"no tuned settings apply to {name}, so give steps= or episodes=")
+    if call.episodes is None:
+        check_turns(-(-total // setup.num_envs))
+    every = 1 if call.epochs else min(-(-total // _DEFAULT_ITERATIONS), INT32_MAX)
+
+    scorer = None
+    if setup.eval_env is not None:
+        layout = dataclasses.replace(devices, most_parts=1).together(len(setup.members))
+        limits = call.eval_episodes, call.eval_max_steps
+        scorer = Scorer(
+            call.algorithm.policy,
+            setup.eval_env,
+            *limits,
+            call.target_returns,
+            setup.info_keys,
+            layout,
+            devices.start_cheaply,
+        )
+    elif call.target_returns:
+        raise ValueError("target_returns needs an env to evaluate in, and eval_episodes above 0")
+    return Plan(
+        unit="step" if call.episodes is None else "episodes",
+        total=total,
+        num_envs=setup.num_envs,
+        idle_turns=setup.idle_turns,
+        eval_every=unit * (call.eval_every or every),
+        scorer=scorer,
+        evaluators=call.evaluators or {},
+        callbacks=call.callbacks,
+        checkpoint_every=call.checkpoint_every and unit * call.checkpoint_every,
+        keep_at=[unit * step for step in call.keep_at],
+        patience=call.patience,
+        progress=call.progress,
+        held_out=setup.held_out,
+        batch_size=setup.batch_size,
+        epoch=None if call.epochs is None else setup.epoch,
+    )
+
+
+def _settings(call: Arguments, setup: setups.Setup, plan: Plan) -> dict[str, Any]:
+    """The stored form of all that decides what is learned."""
+    settings = descriptions.describe(call.algorithm, setup.config, None) | setup.described
+    settings |= {"seeds": setup.members.seeds, "sweep": setup.members.sweep, "budget": plan.unit}
+    settings["assigned"] = descriptions.describe_assigned(call.algorithm)
+    if call.state is not None:
+        settings["state"] = inheritance.fingerprint(call.state)
+    if call.prefill is not None:
+        described = descriptions.describe_data(call.prefill, call.prefill.spec)
+        settings["prefill"] = described["fingerprint"]
+    if call.prior is not None:
+        described = descriptions.describe_data(call.prior, call.prior.spec)
+        settings["prior"] = {"fingerprint": described["fingerprint"], "share": call.share_of_prior}
+    return settings
+
+
+def _continued(earlier: Earlier, settings: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Checks the settings of a run that is resumed, and returns them with its origins."""
+    was = earlier.settings
+    # Data has a fingerprint only where a run is saved.
+    is_comparable = was.get("data", True) and settings.get("data", True)
+    compared = settings if is_comparable else settings | {"data": was.get("data")}
+    descriptions.check_same("this is a run", was, compared, config)
+    return settings | {name: was[name] for name in (*_ORIGINS, "given") if name in was}
+
+
+def _check_best(best: Best, runners: Runners, plan: Plan) -> None:
+    """Checks `keep_best`, unless its key may be one that only the first evaluation will show."""
+    if best.key.startswith("evaluation/") and (plan.evaluators or plan.held_out):
+        return
+    shapes = Readings.of(runners.template)._replace(weights=[])
+    figures = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes).figures()
+    keys = list(entries.training(take(figures, 0)))
+    if plan.scorer:
+        blank = np.zeros((len(plan.scorer.target_returns) or 1, 1))
+        named = (dict.fromkeys(x, blank) for x in (plan.scorer.reported_keys, plan.scorer.agents))
+        keys += entries.evaluation(
+            Evaluation(blank, blank, blank, *named), plan.scorer.target_returns
+        )
+    best.check(keys)
+
+
+def _claim(
+    folder: Folder, settings: dict[str, Any], config: Any, closing: contextlib.ExitStack
+) -> None:
+    closing.enter_context(folder.locked())
+    if folder.holds_run():
+        what = f"choose another out, since {folder.path} holds a run"
+        descriptions.check_same(what, folder.read_settings(), settings, config)
+    else:
+        folder.create(settings)
+
+
+def _starting_point(
+    folder: Folder | None, earlier: Earlier | None, runners: Runners, config: Any
+) -> Progress | None:
+    """The furthest that this run is known to have come: in its folder, or before it was moved."""
+    latest, held = folder and folder.latest_checkpoint(), earlier and earlier.progress
+    if held and (not latest or held.steps >= latest[0]):
+        return held
+    if not latest and earlier and earlier.call.out:
+        folder = Folder(earlier.call.out, earlier.call.algorithm)
+    shapes, saved = runners.template, None
+    if folder:
+        restore = functools.partial(folder.restore, template=shapes.state, config=config)
+        saved = progress.read(folder, len(shapes.clock), restore, shapes.replace(state=None))
+    if earlier and earlier.steps and not saved:
+        raise FileNotFoundError(f"this run's checkpoint is no longer in {earlier.call.out}")
+    return saved
+
+
+def _check_start(
+    call: Arguments, folder: Folder | None, start: Progress | None, hosts: Hosts
+) -> None:
+    if start and start.best and start.best.rule != call.keep_best:
+        raise ValueError(f"keep_best was {start.best.rule!r}, and is now {call.keep_best!r}")
+    stored = folder.read_settings() if folder and not start and hosts.is_writer else {}
+    for name in _ORIGINS:
+        if name in stored and getattr(call, name) is None:
+            raise ValueError(f"{name} is needed again, since {call.out} has no checkpoint yet")
+    if folder and stored and (aside := folder.make_way()):
+        say(f"There is no checkpoint, so this run starts again. Its history is kept in {aside}.")
+
+
+def _resumable(driver: Driver, call: Arguments, setup: setups.Setup) -> Result:
+    """What a driver has come to, and the way to go on from there."""
+    result = driver.result()
+    kept = call.replace(**dict.fromkeys(_ORIGINS), out=result.out, sweep=setup.members.sweep)
+    kept = kept.replace(config=setup.config)
+    earlier = Earlier(kept, result.history.settings, result.steps, driver.unsaved)
+    return dataclasses.replace(result, resume=functools.partial(resume, earlier))
+
+
+def _options(call: Arguments, plan: Plan) -> dict[str, Any]:
+    """The plain arguments that do not change what is learned, for `resume` after `load`."""
+    options = {name: getattr(call, name) for name in OPTIONS}
+    if not (call.episodes or call.epochs):
+        options["steps"] = plan.total
+    share = float(call.held_out) if isinstance(call.held_out, int | float | np.floating) else None
+    return options | {"held_out": share}
+
+
+def _announce(call: Arguments, setup: setups.Setup, plan: Plan, start: Progress | None) -> None:
+    for note in setup.notes:
+        say(note)
+    if call.eval_episodes and setup.eval_env is None and call.data is None:
+        say("Not evaluating: env cannot safely be copied. Pass eval_env.")
+    last = start.history[-len(setup.members) :] if start else ()
+    if last and all(row.get("diverged") for row in last):
+        say(
+            "This run has diverged, or its env has failed, so nothing is left to train. To start "
+            "again, change out; to keep weights that are still finite, pass state=run.state too."
+        )
+    steps = start.steps // len(setup.members) if start else 0
+    if plan.unit == "step" and steps >= plan.total + plan.num_envs:
+        say(f"This run is past that budget: it has {steps:,} steps.")

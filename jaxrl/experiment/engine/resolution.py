@@ -1,0 +1,291 @@
+"""The one place where a run's settings are chosen, for `train`, the command and resuming.
+
+Each layer replaces those before it:
+
+1. the algorithm's defaults;
+2. what the env's spaces imply;
+3. any tuned table, with its schedules fitted to the real budget and number of envs;
+4. the settings of the run that is resumed;
+5. what the caller gave.
+
+A trained state's config stands in for the second and third.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.algorithms import Tuned, tuned
+from jaxrl.algorithms.parts import configs
+from jaxrl.algorithms.tuning import tables
+from jaxrl.data import Episodes
+from jaxrl.envs.host import atari
+from jaxrl.experiment.engine import inheritance
+from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
+from jaxrl.experiment.storage import descriptions
+from jaxrl.networks.cnn import has_image
+from jaxrl.settings import EVERY_FIELD, complete, named_fields, value_text
+from jaxrl.types import Spec
+
+# The stored settings of the run that is resumed; empty for a new one.
+Stored = Mapping[str, Any]
+Layer = dict[str, Any]
+
+_PLAIN_LOOP = {"num_envs": 1, "warmup": 0, "update_every": 1, "num_updates": 1}
+# The shortest side of a grid that gets a convolution.
+_LEAST_GRID = 5
+# These change what a network is given, so they are chosen only for the default networks.
+_FOR_DEFAULT_NETWORKS = (
+    *("convolutions", "encoder_width", "share_encoder", "agent_weights", "scale_observations"),
+    *("normalize_observations", "memory", "memory_size", "sequence_steps"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Resolved:
+    """A run's settings.
+
+    Attributes:
+        config: The whole config.
+        loop: The loop's settings; none for a run on data.
+        steps: The tuned budget, if there is one.
+        given: The names of the settings that the caller gave.
+        notes: A sentence or two on the others, for a new run.
+    """
+
+    config: Any
+    loop: Layer
+    steps: int | None
+    given: list[str]
+    notes: list[str]
+
+
+def resolve(
+    call: Arguments, stored: Stored, spec: Spec, id: str | None = None, num_envs: int | None = None
+) -> Resolved:
+    """Chooses the settings for an env with this id and number of copies, or for data."""
+    table = _table(call, id)
+    kind, given = _given(call.algorithm, call.config, table, is_over_state=_is_continued(call))
+    if _is_continued(call) and not dataclasses.is_dataclass(call.config):
+        kind = type(call.state.config)
+    loop = {name: x for name in SCHEDULE if (x := getattr(call, name)) is not None}
+    names = sorted({*given, *loop})
+    loop |= {"num_envs": num_envs} if num_envs else {}
+
+    implied: Layer = {}
+    of_table: Layer = {}
+    table_loop: Layer = {}
+    unsuited: list[str] = []
+    if _is_continued(call):
+        implied = inheritance.settings_of(call.state, {*(call.sweep or ()), *given})
+    elif issubclass(kind, configs.Config):
+        implied = _implied(kind, spec, id)
+        if table:
+            of_table, table_loop = _fitted(table, call, given, loop)
+        if configs.has_network(given):
+            wanted = _changes(kind, _without(implied | of_table, given))
+            unsuited = [name for name in wanted if name in _FOR_DEFAULT_NETWORKS]
+    chosen = _without(implied | of_table, unsuited) | _kept(kind, stored)
+    config, left_out = _built(kind, chosen, given)
+    left_out += unsuited
+
+    kept_loop = _without(stored.get("loop", {}), stored.get("given", ()))
+    whole_loop = _PLAIN_LOOP | table_loop | kept_loop | loop if call.data is None else {}
+    notes = []
+    if chosen := {} if _is_continued(call) else _without(implied, [*of_table, *given, *left_out]):
+        notes.append(f"Chosen for these spaces: {_listed(chosen)}.")
+    if table:
+        chosen = _without(table_loop | of_table, [*names, *loop, *left_out])
+        notes.append(f"Using the tuned settings for {id}{': ' * bool(chosen)}{_listed(chosen)}.")
+    if left_out:
+        notes.append(f"Left out, as they do not go with your settings: {', '.join(left_out)}.")
+    if stored:
+        notes = _outgrown(stored, of_table)
+    return Resolved(config, whole_loop, table.steps if table else None, names, notes)
+
+
+def config_as_stored(algorithm: Any, config: Any, stored: Stored) -> Any:
+    """A config that is passed again for a saved run, with all that had been chosen for that."""
+    table = tuned(algorithm, stored.get("env", {}).get("name", ""))
+    kind, given = _given(algorithm, config, table, is_over_state=False)
+    return _built(kind, _kept(kind, stored), given)[0]
+
+
+def with_preprocessing(call: Arguments, stored: Stored) -> Arguments:
+    """The call with an Atari game's preprocessed id, unless the run has learned on raw frames."""
+    if not isinstance(call.env, str) or not (game := atari.preprocessed_id(call.env)):
+        return call
+    spec = descriptions.spec_in(stored) or getattr(call.state, "spec", None)
+    if spec is not None and spec.observation.shape != atari.SHAPE:
+        return call
+    return call.replace(env=game, eval_env=game if call.eval_env == call.env else call.eval_env)
+
+
+def num_envs(call: Arguments, stored: Stored, id: str | None) -> int | None:
+    """How many copies to make of a gymnasium env, if anything says."""
+    table = _table(call, id)
+    kept = _without(stored.get("loop", {}), stored.get("given", ()))
+    return call.num_envs or kept.get("num_envs") or (table.loop.get("num_envs") if table else None)
+
+
+def _is_continued(call: Arguments) -> bool:
+    """Whether it starts from a state of its own algorithm, and not from none or from a clone."""
+    return call.state is not None and not inheritance.is_clone_for(call.algorithm, call.state)
+
+
+def _table(call: Arguments, id: str | None) -> Tuned | None:
+    is_tunable = call.tuned and call.data is None and not _is_continued(call)
+    table = tuned(call.algorithm, id) if id and is_tunable else None
+    return None if table and table.env else table  # That one is for preprocessed frames.
+
+
+def _given(
+    algorithm: Any, config: Any, table: Tuned | None, *, is_over_state: bool
+) -> tuple[Any, Layer]:
+    """The config's class, and the settings that were named or differ from what they would be."""
+    kind = algorithm.Config
+    if config is None or isinstance(config, Mapping):
+        if isinstance(kind, type):
+            return kind, dict(config or {})
+        config = kind(**config or {})  # A function that makes one.
+    if isinstance(kind, type) and not isinstance(config, kind):
+        raise TypeError(f"config must be an instance of the algorithm's Config, got {config!r}")
+    values, named = _values(config), named_fields(config)
+    if named is None or not isinstance(config, configs.Config):
+        return type(config), values
+    if EVERY_FIELD in named and is_over_state:
+        return type(config), values
+
+    def changed_from(origin: Any) -> set[str]:
+        before = _values(origin)
+        return {name for name, x in values.items() if not _is_same(x, before.get(name, ...))}
+
+    # One that had every field passed was made from whichever of these it is nearer to.
+    origins = [table.config, kind()] if table and EVERY_FIELD in named else [kind()]
+    changed = min(map(changed_from, origins), key=len)
+    return type(config), {name: x for name, x in values.items() if name in named | changed}
+
+
+def _implied(kind: Any, spec: Spec, id: str | None) -> Layer:
+    spaces, layer = jax.tree.leaves(spec.observation), Layer()
+    is_grid = (len(space.shape) == 3 and sorted(space.shape)[1] >= _LEAST_GRID for space in spaces)
+    if any(is_grid) and not has_image(spaces):
+        layer |= tables.SMALL_ENCODER
+    if spec.agent_rewards and spec.num_agents != 1 and kind.agent_weights is not None:
+        layer["agent_weights"] = "with_id"
+    is_stack = (id or "").startswith(atari.PREPROCESSED) and spaces[0].shape == atari.SHAPE
+    if is_stack and issubclass(kind, configs.OffPolicy):
+        layer["frame_stack"] = atari.SHAPE[0]
+    return layer
+
+
+def _fitted(table: Tuned, call: Arguments, given: Layer, loop: Layer) -> tuple[Layer, Layer]:
+    """A table's settings of the config and of the loop, for this budget and number of envs."""
+    before, default = _values(table.config), _values(type(table.config)())
+    layer = {
+        name: x
+        for name, x in before.items()
+        if name in table._names or not _is_same(x, default[name])
+    }
+    own_loop, steps = dict(table.loop), call.steps or table.steps
+    was = _PLAIN_LOOP | own_loop
+    envs = loop.get("num_envs", was["num_envs"])
+    share, settings = envs / was["num_envs"], before | given
+
+    if "warmup" in own_loop:  # A cloned actor takes the first steps.
+        most = 0 if call.state is not None else call.episodes or steps // 10
+        own_loop["warmup"] = min(own_loop["warmup"], most)
+    if isinstance(table.config, configs.OnPolicy):
+        # Minibatches keep their size, as far as that leaves the default number of them.
+        if (count := before["minibatches"]) > default["minibatches"]:
+            layer["minibatches"] = max(round(count * min(share, 1)), default["minibatches"])
+    else:
+        if (
+            share != 1
+            and settings["replay"] != "none"
+            and not loop.keys() & {"update_every", "num_updates"}
+        ):
+            rate = share * was["num_updates"] / was["update_every"]  # As many updates per env step.
+            own_loop |= {
+                "update_every": max(round(1 / rate), 1),
+                "num_updates": max(round(rate), 1),
+            }
+        filled = call.prefill.steps + envs if isinstance(call.prefill, Episodes) else 0
+        if (rows := max(settings["n_step"] * envs, filled)) > before["buffer_size"]:
+            layer["buffer_size"] = rows
+        if "buffer_size" in given and "n_step" in layer:
+            layer["n_step"] = min(layer["n_step"], max(given["buffer_size"] // envs, 1))
+
+    if "epsilon_steps" in layer:
+        layer["epsilon_steps"] = _scaled(layer["epsilon_steps"], steps / table.steps)
+    if "decay_updates" in layer:
+        updates = _updates(settings, _PLAIN_LOOP | own_loop | loop, steps)
+        layer["decay_updates"] = _scaled(
+            layer["decay_updates"], updates / _updates(before, was, table.steps)
+        )
+    return layer, own_loop
+
+
+def _updates(settings: Layer, loop: Layer, steps: int) -> float:
+    """How many a run makes in so many env steps."""
+    period = settings.get("rollout_steps", loop["update_every"]) * loop["num_envs"]
+    return float((steps - loop["warmup"]) / period * loop["num_updates"])
+
+
+def _scaled(length: int, ratio: float) -> int:
+    return int(np.clip(round(length * ratio), 1, np.iinfo(np.int32).max))
+
+
+def _outgrown(stored: Stored, fitted: Layer) -> list[str]:
+    """A note, if a resumed run's budget is far past the one that its schedules were fitted to."""
+    length = None if "decay_updates" in stored["given"] else stored["config"].get("decay_updates")
+    if not length or fitted.get("decay_updates", 0) < 2 * length:
+        return []
+    return [
+        f"This run keeps the schedules of its first budget, so its learning rate is at its lowest "
+        f"from update {length:,} on. For schedules that fit the new budget, train with another out."
+    ]
+
+
+def _changes(kind: Any, layer: Layer) -> Layer:
+    """Those of some settings that are not at their defaults."""
+    return {name: x for name, x in layer.items() if not _is_same(x, getattr(kind, name))}
+
+
+def _kept(kind: Any, stored: Stored) -> Layer:
+    """What was chosen for a stored run. What its caller gave must be given again."""
+    fields = {field.name for field in dataclasses.fields(kind)} - set(stored.get("given", ()))
+    plain = descriptions.plain_settings(stored.get("config", {}))
+    return {name: value for name, value in plain.items() if name in fields}
+
+
+def _built(kind: Any, chosen: Layer, given: Layer) -> tuple[Any, list[str]]:
+    """The config, and the chosen settings that had to give way to the given ones."""
+    with contextlib.suppress(ValueError):
+        return complete(kind(**chosen | given)), []
+    config, waiting = kind(**given), list(_without(chosen, given))
+    for name in waiting * 2:  # One may need another, as `sequence_steps` needs `memory`.
+        with contextlib.suppress(ValueError):
+            config = dataclasses.replace(config, **{name: chosen[name]})
+            waiting = [other for other in waiting if other != name]
+    return complete(config), waiting
+
+
+def _values(config: Any) -> Layer:
+    return {f.name: getattr(config, f.name) for f in dataclasses.fields(config) if f.init}
+
+
+def _is_same(value: Any, other: Any) -> bool:
+    return not isinstance(value, np.ndarray | jax.Array) and bool(value == other)
+
+
+def _without(layer: Mapping[str, Any], names: Any) -> Layer:
+    return {name: value for name, value in layer.items() if name not in names}
+
+
+def _listed(layer: Layer) -> str:
+    return ", ".join(f"{name}={value_text(value)}" for name, value in layer.items())
