@@ -287,7 +287,7 @@ class TestNetworks:
         ("network", "message"),
         [
             (AlwaysDropping(), "AlwaysDropping draws random numbers when acting"),
-            (nn.Dense(4), r"one value per row and action, of shape \(1, 3\), but gives \(1, 4\)"),
+            (nn.Dense(4), r"3 values per row, of shape \(1, 3\), but gives \(1, 4\)"),
         ],
     )
     def test_a_network_that_cannot_work_is_refused(self, network, message):

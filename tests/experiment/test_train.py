@@ -295,7 +295,7 @@ class TestResuming:
         ({"steps": None}, "give steps= or episodes="),
         ({"steps": 0}, "steps must be at least 1"),
         ({"steps": 1e5}, "steps must be an integer"),
-        ({"steps": 2**31}, "steps would take the loop to turn 2147483648"),
+        ({"steps": 2**31}, "steps would take the loop to vector step 2147483648"),
         ({"seeds": [1, 2]}, "seeds must be an integer"),
         ({"seed": -1}, "seed must be at least 0"),
         ({"seed": 2**31 - 1, "seeds": 2}, "seed must be at most"),
