@@ -89,7 +89,8 @@ class TensorBoard:
     """Writes event files, in a folder for each member. It needs the `tensorboard` extra.
 
     Args:
-        path: The folder. What it already shows from the first logged step on is replaced.
+        path: The folder. If another run's events are there, these go into `run2` below it, or
+            `run3`. A run that is resumed replaces its own, from the first logged step on.
         charts: Scalars to draw together, as `{category: {title: [name, …]}}`.
     """
 
@@ -106,10 +107,11 @@ class TensorBoard:
             for category, own in (charts or {}).items()
         }
         self._files: dict[str, Any] = {}
+        self._run = secrets.token_hex(8)
 
     def log(self, values: Mapping[str, Any], step: int, member: str) -> None:
         if member not in self._files:
-            self._files[member] = self._open(self._path / member, step)
+            self._files[member] = self._open(self._folder(member), step)
         summary = self._library.summary
         for name, value in values.items():
             make = summary.scalar if np.ndim(value) == 0 else _histogram(summary)
@@ -120,10 +122,22 @@ class TensorBoard:
         while self._files:
             self._files.popitem()[1].close()
 
+    def _begin(self, settings: Mapping[str, Any], out: pathlib.Path | None) -> None:
+        self._run = settings["id"]
+
+    def _folder(self, member: str) -> pathlib.Path:
+        """The first that has this run's events, or none. A file's name ends in its run's id."""
+        for number in itertools.count(1):
+            folder = self._path / (f"run{number}" if number > 1 else "") / member
+            names = [file.name for file in folder.glob("*tfevents*")]
+            if not names or any(name.endswith(self._run) for name in names):
+                break
+        return folder
+
     def _open(self, folder: pathlib.Path, step: int) -> Any:
         # The library's SummaryWriter writes from a thread, and hangs once that has failed.
         folder.mkdir(parents=True, exist_ok=True)
-        suffix = f".{len(os.listdir(folder)):05}.{secrets.token_hex(4)}"
+        suffix = f".{len(os.listdir(folder)):05}.{secrets.token_hex(4)}.{self._run}"
         file = self._library.event_file_writer.EventsWriter(str(folder / "events"), suffix)
         self._add(file, step, session_log={"status": "START"})
         if self._layout:
@@ -156,6 +170,9 @@ class WandB:
         self._run: Any = None
         self._settings: dict[str, Any] = {}
         self._note: pathlib.Path | None = None
+        # W&B's id for each run of `train` that this has served.
+        self._ids: dict[Any, str] = {}
+        self._serving: Any = None
         self._keys: dict[tuple[str, str], str] = {("step", ""): "step"}
 
     def log(self, values: Mapping[str, Any], step: int, member: str) -> None:
@@ -176,6 +193,7 @@ class WandB:
         names = {name: settings[name]["name"] for name in ("algorithm", "env") if name in settings}
         members = {name: settings[name] for name in ("seeds", "sweep") if settings[name]}
         self._settings = {**settings["config"], **settings["loop"], **names, **members}
+        self._serving = settings["id"] or out
         self._note = None if out is None else out / "wandb_id.txt"
 
     def _key(self, name: str, member: str) -> str:
@@ -189,13 +207,14 @@ class WandB:
         return self._keys[name, member]
 
     def _open(self) -> None:
-        self._is_ours = bool(self._options) or self._library.run is None
+        id = self._ids.get(self._serving)
+        self._is_ours = bool(self._options or id) or self._library.run is None
         if self._is_ours:
-            earlier = {}
             if self._note and self._note.exists():
-                earlier = {"id": self._note.read_text("utf-8").strip(), "resume": "allow"}
+                id = self._note.read_text("utf-8").strip()
+            earlier = {"id": id, "resume": "allow"} if id else {}
             self._run = self._library.init(**{"reinit": "create_new"} | earlier | self._options)
-            self._options |= {"id": self._run.id, "resume": "allow"}
+            self._ids[self._serving] = self._run.id
             if self._note:
                 self._note.write_text(self._run.id, "utf-8")
         else:

@@ -237,6 +237,9 @@ class Buffer(Protocol):
     and need not ask `ready` at every step. `first` is the number of further adds of `count` rows,
     at least 1, after which `ready` is next true. From then on it is true after every `period`
     adds, which is a Python int.
+
+    For teams, `credit(state, reward, age) -> (state, is_held)` adds what an agent earns after it
+    has left to its row of `age` adds ago. All three have axes (env, agent); an age of 0 is no row.
     """
 
     def init(self, rows: PyTree) -> PyTree:

@@ -83,4 +83,4 @@ def assert_same(data, other):
         return d.lengths, d.undecided, d.has_next, d.transitions
 
     assert_identical(contents(data), contents(other))
-    assert data.spec == other.spec
+    assert data.spec._bare() == other.spec._bare()

@@ -109,7 +109,8 @@ def full_disk(out):
     run = train(config=config, out=out, steps=100, checkpoint_every=100)
     for limit, steps in ((4000, 200), (2000, 600)):
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, unlimited[1]))
-        with warnings.catch_warnings(record=True, action="always") as warned:
+        failing = pytest.raises(OSError, match="last checkpoint")
+        with warnings.catch_warnings(record=True, action="always") as warned, failing:
             run.resume(steps=steps)
         assert ["cannot write to" in str(warning.message) for warning in warned] == [True]
         assert (run.steps, jaxrl.load(out).steps) == (steps, 100)

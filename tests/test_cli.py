@@ -11,7 +11,7 @@ import pytest
 
 import jaxrl
 from jaxrl.algorithms import dilo, dqn, tuning
-from jaxrl.cli import machine, main
+from jaxrl.cli import compile_cache, machine, main
 from tests.datasets import counter, random_episodes
 from tests.helpers import TINY_DILO, assert_identical
 from tools.samples import SAMPLES
@@ -71,7 +71,8 @@ def test_it_sweeps_evaluates_plots_and_starts_from_a_run(tmp_path, monkeypatch, 
     main(f"{tiny} --state b --prefill some.npz --config.discount 0.5 --out c".split())
     assert jaxrl.load("c").state.updates.tolist() == [57 + 60]
     assert jaxrl.load("c").config == jaxrl.load("b").config.replace(discount=0.5)
-    for runs in (["b"], ["a", "mine=b", "mine=c"]):
+    main(f"{tiny} {sizes} --seed 2 --out d".split())
+    for runs in (["b"], ["a", "mine=b", "mine=d"]):
         main(["plot", *runs, "--out", f"{len(runs)}.pdf"])
         assert (tmp_path / f"{len(runs)}.pdf").stat().st_size > 0
     assert re.search(r"\nmine .* 2 +0 +60\n", capsys.readouterr().out)
@@ -170,7 +171,8 @@ def test_compiled_programs_are_kept_in_the_users_cache_unless_told_otherwise(tmp
         config = types.SimpleNamespace(
             values={"jax_compilation_cache_dir": known}, update=made.__setitem__
         )
-        monkeypatch.setattr(machine, "jax", types.SimpleNamespace(config=config))
+        for module in (machine, compile_cache):
+            monkeypatch.setattr(module, "jax", types.SimpleNamespace(config=config))
         machine.set_up(vars(machine.Machine(**flags)).copy(), members=1)
         return made.get("jax_compilation_cache_dir"), made.get("jax_enable_compilation_cache", True)
 

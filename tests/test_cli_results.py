@@ -19,7 +19,9 @@ pytestmark = pytest.mark.slow
 def folder(tmp_path_factory):
     """Two seeds, whose best states are their first."""
     train(
-        seeds=2, keep_best="training/epsilon", out=(out := tmp_path_factory.mktemp("cli") / "run")
+        seeds=2,
+        keep_best="max:training/epsilon",
+        out=(out := tmp_path_factory.mktemp("cli") / "run"),
     )
     return out
 

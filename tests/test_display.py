@@ -28,7 +28,7 @@ class Page(html.parser.HTMLParser):
 
 def run_of(seeds):
     names = {"algorithm": {"name": "dqn"}, "env": {"name": NASTY}}
-    settings = names | {"seeds": list(range(seeds)), "sweep": {}, "budget": "step"}
+    settings = names | {"seeds": list(range(seeds)), "sweep": {}, "config": {}, "budget": "step"}
     rows = [
         {"step": 1000, "seed": i, "evaluation/return_mean": i + 0.5, "diverged": int(i == 1)}
         for i in range(seeds)

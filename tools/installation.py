@@ -27,8 +27,12 @@ def build_wheel(folder: pathlib.Path) -> pathlib.Path:
     (wheel,) = folder.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    modules = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("jaxrl/**/*.py")}
-    assert packed == modules | {"jaxrl/py.typed"}, packed ^ modules
+    modules = {
+        path.relative_to(ROOT).as_posix()
+        for path in ROOT.glob("jaxrl/**/*")
+        if path.suffix in (".py", ".json", ".typed")
+    }
+    assert packed == modules, packed ^ modules
     return wheel
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -24,6 +25,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command. Bad input ends it with one message and status 2."""
     argv = sys.argv[1:] if argv is None else list(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows' code pages lack γ, among others.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="jaxrl", description=jaxrl.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"jaxrl {jaxrl.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

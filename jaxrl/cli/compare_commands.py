@@ -49,12 +49,12 @@ class _Plot(_Runs):
     """Draws a run's learning curve; or compares several runs, or a sweep, and prints a table.
 
     Attributes:
-        out: The image file.
+        out: The image file; by default plot.png, if that is free.
         metric: A key of the history, or for one run several with commas between them; by default
             the return, or the loss.
     """
 
-    out: pathlib.Path = pathlib.Path("plot.png")
+    out: pathlib.Path | None = None
     metric: str | None = None
 
 
@@ -69,15 +69,15 @@ def compare(argv: list[str]) -> None:
 def plot(argv: list[str]) -> None:
     """Runs the command."""
     flags = tyro.cli(_Plot, args=argv, prog="jaxrl plot")
-    figures.check_format("--out", flags.out)
+    figures.check_format("--out", out := results.file(flags.out, "plot.png"))
     runs = _loaded(flags)
     is_key = isinstance(runs, jaxrl.Run) and any(flags.metric in row for row in runs.history)
     metrics = flags.metric.split(",") if flags.metric and not is_key else [flags.metric]
     if isinstance(runs, jaxrl.Run) and (not runs.sweep or len(metrics) > 1):
-        runs.plot(metrics if len(metrics) > 1 else flags.metric, path=flags.out)  # type: ignore[arg-type]
-        results.show(f"Plot: {flags.out}", {"plot": flags.out}, as_json=flags.json)
+        runs.plot(metrics if len(metrics) > 1 else flags.metric, path=out)  # type: ignore[arg-type]
+        results.show(f"Plot: {out}", {"plot": out}, as_json=flags.json)
     else:
-        _compare(flags, runs, flags.out)
+        _compare(flags, runs, out)
 
 
 def _loaded(flags: _Runs, keeps_label: bool = False) -> jaxrl.Run | dict[str, list[jaxrl.Run]]:

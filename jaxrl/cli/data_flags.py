@@ -10,7 +10,7 @@ from typing import Any, Literal
 import tyro
 
 import jaxrl
-from jaxrl.cli import results
+from jaxrl.cli import compile_cache, results
 from jaxrl.data import stored_spaces, summaries
 from jaxrl.experiment.engine.console import say
 
@@ -96,8 +96,13 @@ def plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         for kind in (UserWarning, RuntimeWarning):
             warnings.simplefilter("default", kind)
-        warnings.showwarning = lambda message, *_, **__: say(f"jaxrl: warning: {message}")
+        warnings.showwarning = _show_warning
         yield
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    if not compile_cache.mend(str(message)):
+        say(f"jaxrl: warning: {message}")
 
 
 def _roles(pairs: Sequence[str]) -> dict[str, Any]:

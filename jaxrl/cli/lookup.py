@@ -105,14 +105,42 @@ def env(name: str | None, wrappers: Sequence[str] = (), *, draws: bool = False) 
     return wrapped(registry.resolve(source))
 
 
-def record_wrappers(out: pathlib.Path, wrappers: Sequence[str]) -> None:
-    """Notes a run's wrappers in its folder. They are only ever shown, and never imported."""
-    if wrappers and out.is_dir():
-        (out / _WRAPPERS).write_text(shlex.join(wrappers), encoding="utf-8")
+class WrapperNote:
+    """A logger that notes a run's wrappers in its folder, once `train` has accepted the call.
+
+    They are only ever shown, and never imported.
+    """
+
+    def __init__(self, wrappers: Sequence[str]) -> None:
+        self._text = shlex.join(wrappers)
+
+    def _begin(self, settings: Any, out: pathlib.Path) -> None:
+        if self._text:
+            (out / _WRAPPERS).write_text(self._text, encoding="utf-8")
+        else:
+            (out / _WRAPPERS).unlink(missing_ok=True)
+
+    def log(self, values: Any, step: int, member: str) -> None:
+        """Has nothing to do."""
+
+    def close(self) -> None:
+        """Has nothing to do."""
+
+
+def check_wrappers(out: pathlib.Path, wrappers: Sequence[str]) -> None:
+    """Refuses other wrappers than those that a run in this folder was given."""
+    if Folder(out).holds_run() and (was := recorded_wrappers(out)) not in (
+        None,
+        shlex.join(wrappers),
+    ):
+        raise ValueError(
+            f"choose another out, since {out} holds a run with --wrappers {was}; or to go on with "
+            "others, give --allow-edits"
+        )
 
 
 def recorded_wrappers(run: pathlib.Path) -> str | None:
-    """What `record_wrappers` noted, as it would be typed."""
+    """What a `WrapperNote` noted, as it would be typed."""
     return (run / _WRAPPERS).read_text(encoding="utf-8") if (run / _WRAPPERS).exists() else None
 
 

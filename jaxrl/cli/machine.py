@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxrl import loggers
+from jaxrl.cli import compile_cache
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ def set_up(options: dict[str, Any], members: int) -> None:
     """Turns those flags into `train`'s arguments. It must come before JAX computes anything."""
     cache = options.pop("compile_cache")
     if options.pop("keep_compiled"):
-        _keep_compiled(cache)
+        compile_cache.use(cache)
     elif cache is not None:
         raise ValueError("give --compile-cache or --no-keep-compiled, and not both")
     else:
@@ -61,19 +62,6 @@ def set_up(options: dict[str, Any], members: int) -> None:
     folder, project = options.pop("tensorboard"), options.pop("wandb")
     options["loggers"] = [] if folder is None else [loggers.TensorBoard(folder)]
     options["loggers"] += [] if project is None else [loggers.WandB(project=project)]
-
-
-def _keep_compiled(folder: pathlib.Path | None) -> None:
-    if folder is None and jax.config.values["jax_compilation_cache_dir"]:
-        return
-    if folder is None:
-        try:
-            home = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
-            (folder := pathlib.Path(home, "jaxrl")).mkdir(parents=True, exist_ok=True)
-        except (OSError, RuntimeError):  # A container may have no home, or one that is read-only.
-            return
-    jax.config.update("jax_compilation_cache_dir", str(folder.expanduser()))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _are_cpu_devices_chosen() -> bool:

@@ -12,6 +12,7 @@ import tyro
 import jaxrl
 from jaxrl._helpers.checks import check_size
 from jaxrl.cli import data_flags, lookup, results
+from jaxrl.data.files.writers import native
 from jaxrl.data.summaries import counted
 from jaxrl.experiment.engine.scorer import check_target_returns
 from jaxrl.experiment.history.statistics import interquartile_mean
@@ -106,14 +107,14 @@ class _Record(_InEnv, _OnePolicy):
 
     Attributes:
         run: The run's folder; or the word random, with --env.
-        out: A file that ends in .gif, .mp4 or .webm.
+        out: A file that ends in .gif, .mp4 or .webm; by default episode.gif, if that is free.
         episodes: How many episodes.
         max_steps: Where an episode is cut.
         fps: Frames a second; by default the env's own rate.
     """
 
     run: tyro.conf.Positional[pathlib.Path]
-    out: pathlib.Path = pathlib.Path("episode.gif")
+    out: pathlib.Path | None = None
     episodes: int = 1
     max_steps: int = 1000
     fps: float | None = None
@@ -124,10 +125,11 @@ class _Export(_OnePolicy):
     """Writes a policy as a file that runs without jaxrl.
 
     Attributes:
-        out: A file that ends in .onnx; any other suffix gives JAX's own format.
+        out: A file that ends in .onnx; any other suffix gives JAX's own format. By default
+            policy.onnx, if that is free.
     """
 
-    out: pathlib.Path = pathlib.Path("policy.onnx")
+    out: pathlib.Path | None = None
 
 
 def evaluate(argv: list[str]) -> None:
@@ -159,10 +161,8 @@ def evaluate(argv: list[str]) -> None:
 def collect(argv: list[str]) -> None:
     """Runs the command."""
     flags = tyro.cli(_Collect, args=argv, prog="jaxrl collect")
-    if flags.format == "jaxrl" and flags.out.is_dir():
-        raise IsADirectoryError(f"--out must be a file, but {flags.out} is a folder")
-    if flags.format == "jaxrl" and flags.out.suffix.lower() not in (".npz", ""):
-        raise ValueError(f"--out must end in .npz, since that is what is written; got {flags.out}")
+    if flags.format == "jaxrl":
+        native.check_place("--out", flags.out)
     episodes = 100 if flags.episodes is None and flags.steps is None else flags.episodes
     limits: Any = {"episodes": episodes, "steps": flags.steps, "max_steps": flags.max_steps}
     with data_flags.plain_warnings():
@@ -176,25 +176,26 @@ def record(argv: list[str]) -> None:
     """Runs the command."""
     flags = tyro.cli(_Record, args=argv, prog="jaxrl record")
     limits: Any = {"episodes": flags.episodes, "max_steps": flags.max_steps, "fps": flags.fps}
-    played = jaxrl.record(*_env_and_policy(flags), flags.out, key=_key(flags), **limits)
+    out = results.file(flags.out, "episode.gif")
+    played = jaxrl.record(*_env_and_policy(flags), out, key=_key(flags), **limits)
     data = jaxrl.data.Episodes.from_trajectories(played)
     scores = _scores(data.returns, data.lengths)
-    text = f"{_in_words(scores).capitalize()}\nRecording: {flags.out}"
-    results.show(text, {"recording": flags.out} | scores, as_json=flags.json)
+    text = f"{_in_words(scores).capitalize()}\nRecording: {out}"
+    results.show(text, {"recording": out} | scores, as_json=flags.json)
 
 
 def export(argv: list[str]) -> None:
     """Runs the command."""
     flags = tyro.cli(_Export, args=argv, prog="jaxrl export")
-    run = _opened(flags)
+    out, run = results.file(flags.out, "policy.onnx"), _opened(flags)
     policy = _policy(flags, run)
-    jaxrl.export(policy, flags.out, env=None if hasattr(policy, "spec") else run.env)
-    results.show(f"Policy: {flags.out}", {"policy": flags.out}, as_json=flags.json)
+    jaxrl.export(policy, out, env=None if hasattr(policy, "spec") else run.env)
+    results.show(f"Policy: {out}", {"policy": out}, as_json=flags.json)
 
 
 def _opened(flags: _Saved) -> jaxrl.Run:
     run = lookup.run(flags.run, flags.best, flags.algorithm and lookup.algorithm(flags.algorithm))
-    run.policy()  # It raises the reason, if the run could not be rebuilt.
+    run._check_policy()
     return run
 
 

@@ -1,7 +1,9 @@
-"""Printing a command's results, for a person or for a program."""
+"""A command's results: printed for a person or for a program, and in files."""
 
 import json
 import math
+import pathlib
+import sys
 from typing import Any
 
 import jax
@@ -11,8 +13,20 @@ import numpy as np
 def show(text: str, document: Any, *, as_json: bool) -> None:
     """Prints the text, or the document as JSON, with null for a number that is not finite."""
     if as_json:
-        text = json.dumps(jax.tree.map(_plain, document), indent=2, ensure_ascii=False, default=str)
+        escapes = (sys.stdout.encoding or "utf-8").lower() != "utf-8"
+        plain = jax.tree.map(_plain, document)
+        text = json.dumps(plain, indent=2, ensure_ascii=escapes, default=str)
     print(text)
+
+
+def file(out: pathlib.Path | None, default: str) -> pathlib.Path:
+    """The file that --out names; or else the default one, unless that would replace something."""
+    if out is None and pathlib.Path(default).exists():
+        raise FileExistsError(
+            f"{default} exists, and may be another run's; give --out another name, or to replace "
+            f"it, --out {default}"
+        )
+    return out or pathlib.Path(default)
 
 
 def _plain(value: Any) -> Any:

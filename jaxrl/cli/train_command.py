@@ -18,7 +18,7 @@ from jaxrl.algorithms import BUILT_IN, tuned
 from jaxrl.cli import data_flags, lookup, machine, results
 from jaxrl.envs.host import atari
 from jaxrl.experiment.history import summaries
-from jaxrl.experiment.run import history_of, is_saved
+from jaxrl.experiment.run import history_of
 from jaxrl.experiment.storage.descriptions import describe_algorithm
 from jaxrl.experiment.storage.folder import Folder
 
@@ -42,13 +42,15 @@ class _Train(machine.Machine):
             A run of bc starts the actor of ppo or sac, which keep their own defaults.
         best: Start from the state that the run of --state kept as its best, and not its last.
         out: The folder for the settings, history and checkpoint.
+        allow_edits: Go on with the run in --out although its code or its wrappers have changed.
         plot: An image file for the learning curve.
         eval_every: Steps between evaluations; by default a twentieth of --steps.
         eval_episodes: The episodes of each evaluation; 0 for none.
         eval_max_steps: Where an episode of evaluation is cut.
         info_keys: Numbers in the env's info whose values at the ends of episodes are logged.
         checkpoint_every: Steps between checkpoints; by default one each minute.
-        keep_best: A key of the history, by which each seed's best state is kept.
+        keep_best: A key of the history, by which each seed's best state is kept. One of your own
+            needs max: or min: before it.
         keep_at: Steps, or epochs or episodes, at which the state is kept too.
         patience: Stop once --keep-best has not improved in this many evaluations.
         progress: Whether to show a progress bar.
@@ -65,6 +67,7 @@ class _Train(machine.Machine):
     state: pathlib.Path | None = None
     best: bool = False
     out: pathlib.Path | None = None
+    allow_edits: bool = False
     plot: pathlib.Path | None = None
     eval_every: int | None = None
     eval_episodes: int = 10
@@ -239,16 +242,19 @@ def _train(name: str, argv: list[str]) -> None:
     ):
         raise ValueError("--columns, --actions, --endings and --out-of-bounds need --data")
 
+    if options["out"] is not None:
+        if not options["allow_edits"]:
+            lookup.check_wrappers(options["out"], wrappers)
+        options["loggers"].append(lookup.WrapperNote(wrappers))
     try:
         with data_flags.plain_warnings():
             run = jaxrl.train(algorithm, **options)
-    finally:
-        if options["out"] is not None and Folder(options["out"]).latest_checkpoint():
-            lookup.record_wrappers(options["out"], wrappers)
+    except OSError as error:
+        if hasattr(error, "run") and not as_json and jax.process_index() == 0:
+            _report(error.run, plot, as_json)
+        raise
     if jax.process_index() == 0:
         _report(run, plot, as_json)
-    if run.out is not None and not is_saved(run):
-        raise OSError(f"the last checkpoint could not be written to {run.out}")
 
 
 def _typed(argv: list[str], command: Any, config: Any) -> set[str]:
@@ -304,5 +310,5 @@ def _report(run: jaxrl.Run, plot: pathlib.Path | None, as_json: bool) -> None:
         run.plot(path=plot)
     if not as_json and plot is not None:
         print(f"Learning curve: {plot}")
-    elif as_json and (run.out is None or is_saved(run)):  # Otherwise the command fails.
+    elif as_json:
         results.show("", document, as_json=True)

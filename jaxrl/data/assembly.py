@@ -11,6 +11,7 @@ from jaxrl._helpers.checks import INT32_MAX
 from jaxrl.data import columns
 from jaxrl.data.steps import Steps
 from jaxrl.spaces import Space
+from jaxrl.spaces.base import as_flags
 from jaxrl.types import Box, Features, Spec, Transition
 
 
@@ -41,7 +42,7 @@ def assemble(
     for name in ("action", "mask", "next_mask"):
         if (value := getattr(given, name)) is not None:
             array = columns.read(name, columns.numbers(name, value), size, copy=copy)
-            rows = rows.replace(**{name: array if name == "action" else array.astype(bool)})
+            rows = rows.replace(**{name: array if name == "action" else as_flags(name, array)})
     for name in ("reward", "discount", "weight"):
         if (value := getattr(given, name)) is not None:
             rows = rows.replace(**{name: columns.scalars(name, value, size).astype(np.float32)})

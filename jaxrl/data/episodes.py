@@ -355,7 +355,7 @@ class Episodes:
         """Writes the data so that it appears whole, or not at all. `jaxrl.data.load` reads it.
 
         Args:
-            path: A file, which is replaced if it exists; or for Minari, a new folder.
+            path: An `.npz` file, which replaces only one of its own; or for Minari, a new folder.
             format: jaxrl's own, which is an `.npz` archive, or Minari's.
         """
         check_choice("format", format, ("jaxrl", "minari"))
@@ -450,11 +450,11 @@ def build_labelled(
     """Like `build`, for users' actions, which may be labels."""
     rows, action = labels.encode(rows, spec)
     if action is not None and spec is not None:
-        spec = dataclasses.replace(spec, action=action)
+        spec = labels.with_found(spec, action)
     data = build(rows, lengths, final_observation, spec=spec, copy=copy)
     if action is None:
         return data
-    return data._replace(spec=dataclasses.replace(data.spec, action=action))
+    return data._replace(spec=labels.with_found(data.spec, action))
 
 
 def check_episodes(name: str, data: Any) -> None:
@@ -488,7 +488,11 @@ def _under_all_names(parts: list[Episodes]) -> tuple[list[Episodes], Spec | None
     if not parts:
         return parts, None
     spec = functools.reduce(recoder.widened, [part.spec for part in parts])
-    spec = dataclasses.replace(spec, action=labels.united(found))
+    space = labels.united(found)
+    is_unordered = labels.need_order(space) and any(
+        part.spec._is_unordered or part.spec.action != space for part in parts
+    )
+    spec = dataclasses.replace(spec, action=space, _is_unordered=is_unordered)
     if not any(getattr(x.action, "names", None) for x in [spec, *(part.spec for part in parts)]):
         return parts, None
     return [part._replace(spec=labels.spelled_out(part.spec))._moved(spec) for part in parts], spec

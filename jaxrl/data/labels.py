@@ -42,37 +42,70 @@ def encode(rows: Transition, spec: Spec | None) -> tuple[Transition, Discrete | 
     """If the actions are labels, the rows with each one's position instead, and their space."""
     if isinstance(rows.action, Mapping | tuple) and spec and not isinstance(spec.action, Discrete):
         return rows, None
-    try:
-        action = np.asarray(rows.action)
-    except ValueError:  # It is ragged, and reading it says where.
+    if (action := as_column(rows.action)) is None:
         return rows, None
-    if not action.ndim or not action.size or action.size != len(action):
-        return rows, None
-    if action.dtype.kind in "OU":  # Beside text, NumPy would spell a NaN out.
-        action = _plain(np.asarray(rows.action, object).ravel())
-    action = action.ravel()
     is_text, is_masked = action.dtype.kind in "UST", rows.mask is not None
-    if not is_text and (action.dtype.kind not in "iu" or is_masked):
+    if (is_masked and not is_text) or (space := space_for(np.unique(action), spec)) is None:
         return rows, None
-    values, codes = np.unique(action, return_inverse=True)
-    if not is_text and _are_positions(values, spec):
-        return rows, None
-
-    found = [label_of(x.decode() if isinstance(x, bytes) else x) for x in values.tolist()]
-    if "" in found:
-        raise ValueError(f"action is blank at row {(codes == found.index('')).argmax()}")
-    names = spec.action.names if spec and isinstance(spec.action, Discrete) else None
-    if is_masked and not names:
+    if is_masked and not (spec and space.names == getattr(spec.action, "names", None)):
         raise ValueError(
             "action has labels, so mask needs their order: give as env a Spec whose action is "
             'like Discrete(2, names=("left", "right"))'
         )
-    places = {label: i for i, label in enumerate(names or sorted(set(found), key=natural))}
-    positions = np.array([places.get(label, -1) for label in found], np.int32)[codes]
-    if (row := columns.first(positions < 0)) is not None:
+    return rows.replace(action=positions(action, space)), space
+
+
+def as_column(given: Any) -> Any:
+    """Actions as a vector, if they are one integer or one text for each row; or else None."""
+    try:
+        action = np.asarray(given)
+    except ValueError:  # It is ragged, and reading it says where.
+        return None
+    if not action.ndim or not action.size or action.size != len(action):
+        return None
+    if action.dtype.kind in "OU":  # Beside text, NumPy would spell a NaN out.
+        action = _plain(np.asarray(given, object).ravel())
+    return action.ravel() if action.dtype.kind in "USTiu" else None
+
+
+def space_for(values: Any, spec: Spec | None) -> Discrete | None:
+    """The space for these distinct actions, if they are labels."""
+    if values.dtype.kind in "iu" and _are_positions(values, spec):
+        return None
+    names = spec.action.names if spec and isinstance(spec.action, Discrete) else None
+    names = names or tuple(sorted(set(_texts(values)) - {""}, key=natural)) or ("blank",)
+    return Discrete(len(names), 0, names)
+
+
+def positions(action: Any, space: Discrete) -> Any:
+    """Where each of a vector of labels is in a space."""
+    values, codes = np.unique(action, return_inverse=True)
+    if "" in (found := _texts(values)):
+        raise ValueError(f"action is blank at row {(codes == found.index('')).argmax()}")
+    places = {label: i for i, label in enumerate(labels_of(space))}
+    index = np.array([places.get(label, -1) for label in found], np.int32)[codes]
+    if (row := columns.first(index < 0)) is not None:
         label = found[codes[row]]
         raise ValueError(f"action is {label} at row {row}, which is none of {listed(list(places))}")
-    return rows.replace(action=positions), Discrete(len(places), 0, tuple(places))
+    return index
+
+
+def need_order(space: Any) -> bool:
+    """Whether actions are words, whose order in an env only their author can know."""
+    names = [name.casefold() for name in getattr(space, "names", None) or ()]
+    are_numbers = all(re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?", name) for name in names)
+    return len(names) > 1 and not are_numbers and names != ["false", "true"]
+
+
+def with_found(spec: Spec, space: Discrete) -> Spec:
+    """A spec with the labels that were found in some data, in the alphabet's order."""
+    is_known = getattr(spec.action, "names", None) == space.names
+    is_unordered = spec._is_unordered if is_known else need_order(space)
+    return dataclasses.replace(spec, action=space, _is_unordered=is_unordered)
+
+
+def _texts(values: Any) -> list[str]:
+    return [label_of(x.decode() if isinstance(x, bytes) else x) for x in values.tolist()]
 
 
 def _plain(action: Any) -> Any:

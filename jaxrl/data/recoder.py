@@ -26,6 +26,12 @@ def adopted(own: Spec, wanted: Spec) -> Spec:
     has_labels = isinstance(own.observation, Features) or _names(own.action)
     if has_labels and isinstance(own.action, Discrete) and isinstance(action, Discrete):
         action = _named(action, own.action)
+        if own._is_unordered and action != wanted.action:
+            raise ValueError(
+                f"its actions are {listed(labels_of(own.action))}, and nothing says which of the "
+                "env's each is. List them in the env's order: for a table as actions=[...] "
+                "(--actions), and otherwise as the names of a Discrete in a Spec"
+            )
     return dataclasses.replace(wanted, observation=observation, action=action)
 
 
@@ -65,9 +71,9 @@ def widened(spec: Spec, other: Spec) -> Spec:
     observation, structure = spec.observation, jax.tree.structure(spec.observation)
     if structure == jax.tree.structure(other.observation):  # type: ignore[operator]
         observation = jax.tree.map(_widened, observation, other.observation)
-    return Spec(
-        observation, _widened(spec.action, other.action), masked=spec.masked or other.masked
-    )
+    action, masked = _widened(spec.action, other.action), spec.masked or other.masked
+    is_unordered = spec._is_unordered or (other._is_unordered and action != spec.action)
+    return Spec(observation, action, masked=masked, _is_unordered=is_unordered)
 
 
 def _named(space: Discrete, own: Discrete) -> Discrete:

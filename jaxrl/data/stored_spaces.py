@@ -5,6 +5,9 @@ from typing import Any
 from jaxrl.spaces.hybrid import described
 from jaxrl.types import Box, Discrete, Features, Hybrid, MultiDiscrete, PyTree, Spec
 
+# The entries that tell how values are spelled. Spaces are the same with them or without.
+NOTES = ("mask_starts", "agent_actions", "unordered")
+
 
 def describe(spec: Spec) -> dict[str, Any]:
     """The stored form of a spec."""
@@ -15,6 +18,9 @@ def describe(spec: Spec) -> dict[str, Any]:
         "agent_rewards": spec.agent_rewards,
         "agent_names": spec.agent_names and list(spec.agent_names),
         "global_state": spec.global_state and described(spec.global_state),
+        "mask_starts": spec._mask_starts and list(spec._mask_starts),
+        "agent_actions": spec._agent_actions and described(spec._agent_actions),
+        "unordered": spec._is_unordered,
     }
     return stored | {name: value for name, value in others.items() if value}
 
@@ -31,6 +37,9 @@ def rebuild(stored: Any) -> Spec:
             agent_rewards=stored.get("agent_rewards", False),
             agent_names=stored.get("agent_names"),
             global_state=_rebuild(stored["global_state"]) if "global_state" in stored else None,
+            _mask_starts=tuple(stored.get("mask_starts", ())) or None,
+            _agent_actions=_rebuild(stored["agent_actions"]) if "agent_actions" in stored else None,
+            _is_unordered=stored.get("unordered", False),
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"the stored spaces are damaged: {error!r}") from None

@@ -10,6 +10,10 @@ from jaxrl.data import assembly, columns
 from jaxrl.data.record import Record
 from jaxrl.data.steps import UNKNOWN
 
+WHOLE_FLOATS = (
+    "its actions are whole numbers stored as floats. To say whether they are discrete, give the "
+    "env, or a Spec to with_spec"
+)
 CLIP_OR_KEEP = (
     "Choose out_of_bounds='clip' or 'keep' where the data is made or loaded, or in its with_spec; "
     "on the command line, --out-of-bounds"
@@ -61,6 +65,13 @@ def _facts(data: Record, returns: Any) -> dict[str, str]:
     return {name: str(fact) for name, fact in facts.items() if fact}
 
 
+def may_be_discrete(data: Record) -> bool:
+    """Whether actions that are read as continuous could as well be choices."""
+    action = data.steps.rows.action
+    is_float = action is not None and action.ndim == 1 and action.dtype.kind == "f"
+    return is_float and data.inferred and not (action % 1).any()
+
+
 def warnings(data: Record) -> list[str]:
     """What the user should decide, or look into."""
     found, action = list(data.warnings), data.steps.rows.action
@@ -68,11 +79,8 @@ def warnings(data: Record) -> list[str]:
         fact := assembly.beyond_bounds(action, data.spec.action)
     ):
         found.append(f"{fact}. {CLIP_OR_KEEP}")
-    is_float = action is not None and action.ndim == 1 and action.dtype.kind == "f"
-    if is_float and data.inferred and not (action % 1).any():
-        found.append(
-            "its actions are whole numbers stored as floats. If they are discrete, give the env"
-        )
+    if may_be_discrete(data):
+        found.append(WHOLE_FLOATS)
     if data.undecided.any():
         longest = data.lengths[data.undecided].max()
         found.append(

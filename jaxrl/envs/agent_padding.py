@@ -41,6 +41,8 @@ class AgentPadding:
             masked=any(own._mask_size != action._mask_size for own in actions),
             agent_rewards=True,
             agent_names=tuple(map(str, self.agents)),
+            _mask_starts=self.specs[0]._mask_starts,
+            _agent_actions=None if _are_alike(actions) else tuple(actions),
         )
 
     def observation(self, i: int, own: PyTree) -> PyTree:

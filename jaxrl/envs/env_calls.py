@@ -53,6 +53,11 @@ def _conform(spec: Spec, result: Any, source: str) -> tuple[PyTree, TimeStep]:
     mask = shown.mask
     if spec.masked:
         mask = mask if spec.agent_shape else spec.action._flat_mask(mask)
+        if jnp.issubdtype(dtype := jnp.asarray(mask).dtype, jnp.floating):
+            raise TypeError(
+                f"{source}'s mask is {dtype}, but must be true for a legal action and false for "
+                "any other; give mask == 1, or for a mask that is added to logits, mask == 0"
+            )
         mask = _array(f"{source}'s mask", mask, (*spec.agent_shape, spec.action._mask_size), bool)
     reward = shown.reward
     if source == "env.reset" and not jnp.ndim(reward):

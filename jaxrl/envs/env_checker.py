@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size, is_key
 from jaxrl.envs import env_calls
-from jaxrl.envs.registry import resolve
+from jaxrl.envs.registry import current
 from jaxrl.settings import as_arrays
 from jaxrl.types import Box, Env, PyTree, Spec, TimeStep
 
@@ -32,7 +32,7 @@ def check_env(env: Env, *, steps: int = 200, seed: int = 0) -> None:
         seed: The source of the keys and the actions.
     """
     check_size("steps", steps)
-    env, rng = as_arrays(resolve(env)), np.random.default_rng(seed)
+    env, rng = as_arrays(current(env)), np.random.default_rng(seed)
     keys = draws.split(jax.random.key(seed), (steps + 1, 2, _COPIES))
 
     states, shown = _twice("env.reset", _reset, env, keys[0, 0])

@@ -1,6 +1,7 @@
 """JaxMARL's envs as functional envs. Nothing here imports JaxMARL."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ _STATE = "world_state"
 class JaxMarl(Settings):
     """A JaxMARL env without its autoreset. Its state is the env's, the steps, and who is active.
 
-    JaxMARL has one flag for every ending. From the env's `max_steps` on, it counts as truncation.
+    JaxMARL has one flag for every ending. From the env's time limit on, it counts as truncation.
     """
 
     env: Any = static()
@@ -42,7 +43,7 @@ class JaxMarl(Settings):
             return jnp.stack([jnp.reshape(values[agent], ()) for agent in padding.agents])
 
         ended, active = jnp.bool_(dones["__all__"]).reshape(()), ~each(dones).astype(bool)
-        truncated = ended & (steps + 1 >= getattr(self.env, "max_steps", np.inf))
+        truncated = ended & (steps + 1 >= _time_limit(self.env))
         return (after, steps + 1, active), self._show(observations, after).replace(
             reward=each(rewards),
             terminated=ended & ~truncated,
@@ -69,11 +70,18 @@ def from_jaxmarl(env: Any, **settings: Any) -> JaxMarl:
         **settings: With an id, the arguments of `jaxmarl.make`.
     """
     if isinstance(env, str):
-        env = need("jaxmarl", "JaxMARL's envs", "jaxmarl").make(env, **settings)
+        make = functools.partial(need("jaxmarl", "JaxMARL's envs", "jaxmarl").make, env, **settings)
+        if getattr(env := make(), "auto_reset", False) and "auto_reset" not in settings:
+            env = make(auto_reset=False)
     elif settings:
         raise TypeError(f"{min(settings)} is for an id, and env is already made")
     if not is_jaxmarl(env) or type(env).__module__.startswith("jaxmarl.wrappers"):
         raise TypeError(f"env must be a JaxMARL env with no wrapper, or its id; got {env!r}")
+    if getattr(env, "auto_reset", False):
+        raise ValueError(
+            "env resets inside its step, which loses each episode's last observation; make it with "
+            "auto_reset=False"
+        )
     given, state = jax.eval_shape(env.reset, jax.random.key(0))
 
     def spec_of(agent: str) -> Spec:
@@ -90,6 +98,13 @@ def from_jaxmarl(env: Any, **settings: Any) -> JaxMarl:
         global_state=jax.tree.map(_holding, given.get(_STATE)),
     )
     return JaxMarl(env, padding, spec)
+
+
+def _time_limit(env: Any) -> float:
+    """MaBrax has a name of its own for it, and counts each repeat of an action."""
+    if hasattr(env, "episode_length"):
+        return float(env.episode_length / getattr(env, "action_repeat", 1))
+    return getattr(env, "max_steps", np.inf)
 
 
 def _holding(array: Any) -> Box:

@@ -27,7 +27,9 @@ class Pgx(Settings):
 
     @property
     def time_limit(self) -> int:
-        """Pgx has none, and a good policy may play for ever. This is gymnax's for MinAtar."""
+        """Pgx has none, and a good policy may play for ever. These are gymnax's for MinAtar."""
+        if self.name == "minatar-freeway":  # The whole game, which ends by its own clock.
+            return 2500
         return 1000 if _is_minatar(self.name) else 100_000
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:

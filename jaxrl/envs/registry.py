@@ -5,9 +5,12 @@ import types
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._helpers import traces
 from jaxrl._helpers.checks import check_choice
+from jaxrl.envs import env_calls, goals
 from jaxrl.envs.classic.acrobot import Acrobot
 from jaxrl.envs.classic.bit_flipping import BitFlipping
 from jaxrl.envs.classic.cartpole import CartPole, CartPoleNoVelocity
@@ -154,3 +157,25 @@ def resolve(env: Env | str) -> Env:
                 "jaxrl.Settings, and declare fields that are not numbers with jaxrl.static"
             )
     return env
+
+
+def current(env: Env | str) -> Env:
+    """`resolve`, for an env that is about to be stepped."""
+    notice_edits(resolved := resolve(env))
+    return resolved
+
+
+def notice_edits(env: Any) -> None:
+    """Drops the compiled programs if a functional env's code, or what that reads, has changed."""
+    if hasattr(env, "step") and has_spec(env):
+        traces.notice(jax.tree_util.Partial(_first_step, env))
+
+
+def _first_step(env: Env) -> Any:
+    key, spec = jax.random.key(0), env.spec
+    state, shown = env_calls.reset(env, key)
+    action = jnp.zeros((*spec.agent_shape, *spec.action.shape), spec.action.dtype)
+    seen, rules = shown.observation, filter(None, goals.rules_of(env))
+    has_goals = isinstance(seen, dict) and seen.keys() >= {goals.ACHIEVED, goals.DESIRED}
+    judged = [rule(seen[goals.ACHIEVED], seen[goals.DESIRED]) for rule in rules if has_goals]
+    return state, shown, env_calls.step(env, key, state, action), judged

@@ -14,10 +14,11 @@ from jaxrl._helpers import figures, pages
 from jaxrl._helpers.checks import check_number
 from jaxrl._helpers.extras import need
 from jaxrl.experiment.history import plots, statistics
-from jaxrl.experiment.history.best import is_cost
+from jaxrl.experiment.history.best import check_direction, is_cost, key_of
 from jaxrl.experiment.history.history import History
 from jaxrl.experiment.history.sweeps import settings_text
 from jaxrl.experiment.run import Run, history_of
+from jaxrl.experiment.storage import descriptions, identity
 from jaxrl.ope.estimate import check_resampling
 from jaxrl.ope.findings import aligned, number_text
 
@@ -166,7 +167,8 @@ def compare(
         runs: By label, a run, or a list of them: in several envs, or of more seeds. A sweep gets a
             label for each combination of values, and may be passed alone.
         metric: A key of the history. By default the evaluation's return; failing that the
-            training episodes', the held-out loss or the loss.
+            training episodes', the held-out loss or the loss. If a seed has failed, a key of your
+            own needs "max:" or "min:" before it, to say which way is better.
         normalize: For each env's name, the scores that count as 0 and as 1. Several envs need it.
         resamples: How often each env's seeds are resampled.
         confidence: The share of the resamples that an interval holds.
@@ -176,15 +178,17 @@ def compare(
     labelled = _labelled(runs)
     every = [run for own in labelled.values() for run in own]
     shared = sorted(set.intersection(*(set(plots.keys_of(run)) for run in every)))
-    metric = plots.main_metric(shared) if metric is None else metric
-    plots.check_metric(metric, shared)
+    rule = plots.main_metric(shared) if metric is None else metric
+    plots.check_metric(metric := key_of(rule) if isinstance(rule, str) else rule, shared)
     envs = _envs(labelled, normalize)
 
     curves = {k: [c for run in own for c in _curves(k, run, metric)] for k, own in labelled.items()}
     worst = {}
     for env in envs:
         seen = np.concatenate([c.scores for own in curves.values() for c in own if c.env == env])
-        pick = np.fmax if is_cost(metric) else np.fmin
+        if np.isnan(seen).any():
+            check_direction("a failed seed counts as the worst, but metric", rule)
+        pick = np.fmax if is_cost(rule) else np.fmin
         worst[env] = pick.reduce(seen)
 
     def summary(own: list[_Curve], places: Any) -> NDArray[np.float64]:
@@ -234,19 +238,39 @@ def _labelled(runs: Any) -> dict[str, list[History]]:
             name = ", ".join(filter(None, [str(label), settings_text(point)]))
             labelled.setdefault(name, []).append(part)
     for label, parts in labelled.items():
-        seen = set()
-        for part in parts:
-            settings = {**part.settings} | {"seeds": None, "sweep": None}
-            for member in part.members.labels:
-                if (key := repr((settings, member))) in seen:
-                    raise ValueError(
-                        f"runs[{label!r}] has seed {member['seed']} twice with the same settings, "
-                        "which would narrow its interval; give each run other seeds"
-                    )
-                seen.add(key)
+        _check_pool(label, parts)
     if len({run.unit for own in labelled.values() for run in own}) > 1:
         raise ValueError("runs has budgets of steps and of episodes, which do not compare")
     return labelled
+
+
+def _check_pool(label: str, parts: Sequence[History]) -> None:
+    """Refuses runs in one env that are not further seeds of one experiment."""
+    firsts: dict[str, History] = {}
+    seen = set()
+    for part in parts:
+        first = firsts.setdefault(part.place, part)
+        lines = list(descriptions.differences(_experiment(first), _experiment(part)))
+        for name in ("algorithm", "env"):
+            was, now = (own.settings.get("code", {}).get(name, {}) for own in (first, part))
+            lines += identity.differences(identity.shared_by_seeds(was), now)
+        if lines:
+            what = f"runs[{label!r}] has runs in {part.place} that differ in more than their seeds"
+            raise ValueError("\n  ".join([f"{what}; give each a label of its own:", *lines]))
+        for seed in part.members.seeds:
+            if (part.place, seed) in seen:
+                raise ValueError(
+                    f"runs[{label!r}] has seed {seed} twice with the same settings, which would "
+                    "narrow its interval; give each run other seeds"
+                )
+            seen.add((part.place, seed))
+
+
+def _experiment(run: History) -> dict[str, Any]:
+    """The settings that all seeds of an experiment share."""
+    swept = {name: float(str(np.float32(x[0]))) for name, x in run.members.sweep.items()}
+    shared = {name: run.settings.get(name) for name in ("algorithm", "env", "loop")}
+    return shared | {"config": run.settings["config"] | swept}
 
 
 def _envs(labelled: Mapping[str, Sequence[History]], normalize: Any) -> list[str]:

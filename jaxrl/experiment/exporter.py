@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_choice
@@ -13,7 +14,7 @@ from jaxrl.data.files.places import Place, as_path, drafting
 from jaxrl.envs.host.env_sources import spec_of
 from jaxrl.experiment.onnx import converter
 from jaxrl.loops.host import batched_actor
-from jaxrl.loops.policies import as_policy
+from jaxrl.loops.policies import as_policy, notice_edits
 from jaxrl.settings import as_arrays
 from jaxrl.types import Policy, PyTree, Spec, TimeStep
 
@@ -47,6 +48,8 @@ def export(
     spec = getattr(policy, "spec", None) if env is None else spec_of(env)
     if not isinstance(spec, Spec):
         raise TypeError("env is needed, since this policy has no `spec` to tell its inputs")
+    _check_finite(policy)
+    notice_edits(policy, spec)
     if isinstance(platforms, str) or not platforms:
         raise TypeError(f"platforms must be a list of names, got {platforms!r}")
     for platform in platforms:
@@ -65,6 +68,15 @@ def export(
     return exported
 
 
+def _check_finite(policy: Policy) -> None:
+    for path, leaf in jax.tree.leaves_with_path(policy):
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and np.isnan(leaf).any():
+            raise ValueError(
+                f"policy{jax.tree_util.keystr(path)} has NaN, as after a run has diverged; export "
+                "another seed's policy, or run.best's"
+            )
+
+
 def _for_jax(policy: Policy, spec: Spec, platforms: Sequence[str]) -> jax.export.Exported:
     first = as_arrays(policy.initial_memory())
     has_memory = bool(jax.tree.leaves(first))
@@ -74,14 +86,16 @@ def _for_jax(policy: Policy, spec: Spec, platforms: Sequence[str]) -> jax.export
     ) -> tuple[PyTree, ...]:
         never = jnp.zeros(jax.tree.leaves(observation)[0].shape[0], bool)
         reward = jnp.zeros((*never.shape, *spec.reward_shape)) if reward is None else reward
-        shown = TimeStep(observation, reward, never, never, mask)
+        shown = TimeStep(
+            observation, reward, never, never, None if mask is None else spec._reordered(mask)
+        )
         keys = draws.split(jax.random.key(seed), never.shape)
         if not has_memory:
             _, (action, log_prob, _) = batched_actor.act(spec, policy, first, keys, shown, never)
-            return spec.action._unpacked(action), log_prob
+            return spec._for_env(action), log_prob
         held, is_first = jax.vmap(lambda row: _unpacked(row, first))(memory), memory[:, 0] == 0
         held, (action, log_prob, _) = batched_actor.act(spec, policy, held, keys, shown, is_first)
-        return spec.action._unpacked(action), log_prob, jax.vmap(_packed)(held)
+        return spec._for_env(action), log_prob, jax.vmap(_packed)(held)
 
     (batch,) = jax.export.symbolic_shape("batch")
 

@@ -18,7 +18,7 @@ from jaxrl.experiment.engine import launcher, resolution
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.history.history import History
 from jaxrl.experiment.run import Result, Run
-from jaxrl.experiment.storage import descriptions, progress
+from jaxrl.experiment.storage import descriptions, identity, progress
 from jaxrl.experiment.storage.folder import Folder
 from jaxrl.experiment.training import train
 from jaxrl.settings import as_arrays
@@ -34,8 +34,8 @@ def load(
     """Opens a run that `train` saved. Nothing is unpickled, and no code comes from the files.
 
     Built-in algorithms and envs, and settings that are numbers or names, are rebuilt. The history
-    and plots need nothing more. `run.policy()` needs your own algorithm again, and a config that
-    held the network that acts. `run.state` and `run.resume` need any config that held a function or
+    and plots need nothing more. `run.policy()` needs your own algorithm again, and a config with
+    any network that acts. `run.state` and `run.resume` need any config that held a function or
     a network. Each raises an error that names what it lacks.
 
     Args:
@@ -58,10 +58,15 @@ def load(
     if env is not None and env_sources.is_hosted(env):
         with env_sources.open_envs(env, like=descriptions.spec_in(stored)) as opened:
             given = descriptions.describe(algorithm, config, opened)
+            wrappers = identity.of_wrappers(opened.members[0])
+        for line in identity.differences(stored.get("code", {}).get("env", {}), wrappers):
+            raise ValueError(f"{folder.path} holds a run in another env: {line}")
     else:
         env = None if env is None else resolve(env)
         given = descriptions.describe(algorithm, config, env)
-    descriptions.check_same(f"{folder.path} holds a run", stored, given, config)
+    lacking = _lacking(config, stored) if is_built_in else {}
+    compared = stored | {"config": stored["config"] | lacking}
+    descriptions.check_same(f"{folder.path} holds a run", compared, given, config)
 
     steps, _ = folder.latest_checkpoint() or (0, None)
     found = {"algorithm": algorithm, "config": config, "env": env}
@@ -71,7 +76,7 @@ def load(
         _rebuild(found, folder, history)
     except (ValueError, TypeError) as problem:
         found["problem"] = problem
-    result = Result(history=history, out=folder.path, is_saved=True, **found)
+    result = Result(history=history, out=folder.path, **found)
     earlier = launcher.Earlier(_arguments(result, folder), stored, result.steps, None)
     return Run(dataclasses.replace(result, resume=functools.partial(launcher.resume, earlier)))
 
@@ -110,9 +115,23 @@ def _rebuild(found: dict[str, Any], folder: Folder, history: History) -> None:
     found["kept"] = saved.kept
 
 
+def _lacking(config: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's fields that no policy reads, where it has the default and the run had not."""
+    if config is None:
+        return {}
+    own, fields = descriptions.describe_fields(config), stored["config"]
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    names = (name for name in _ONLY_FOR_TRAINING if isinstance(fields.get(name), dict))
+    is_left = {name: getattr(config, name, ...) == defaults.get(name) for name in names}
+    return {name: own[name] for name in is_left if is_left[name] and own[name] != fields[name]}
+
+
 def _config(found: dict[str, Any], stored: Mapping[str, Any]) -> tuple[Any, set[str]]:
     """A config that acts as the run's did, and the fields that are left at their defaults."""
     kind, fields = found["algorithm"].Config, stored["config"]
+    if stored["algorithm"]["built_in"] and (lacking := _lacking(found["config"], stored)):
+        found["problem"] = descriptions.not_rebuilt(min(lacking), fields[min(lacking)])
+        return found.pop("config"), set(lacking)
     try:
         found["config"] = found["config"] or descriptions.rebuild_config(kind, fields)
         return found["config"], set()

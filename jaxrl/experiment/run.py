@@ -16,7 +16,7 @@ from jaxrl._helpers import pages
 from jaxrl._helpers.extras import need
 from jaxrl._helpers.trees import take
 from jaxrl.data.fingerprints import Fingerprint
-from jaxrl.experiment.history import plots, summaries, sweeps
+from jaxrl.experiment.history import plots, soundness, summaries, sweeps
 from jaxrl.experiment.history.best import Best
 from jaxrl.experiment.history.history import History, Row
 from jaxrl.experiment.storage.progress import Kept
@@ -24,6 +24,7 @@ from jaxrl.loggers import Writer
 from jaxrl.types import Policy
 
 _MOST_SHOWN = 8
+_FIXED = ("steps", "out", "algorithm", "config", "env", "interrupted")
 
 # Takes what training has come to, and gives the Run that shows it.
 Deliver = Callable[["Result"], "Run"]
@@ -38,7 +39,6 @@ class Result:
         kept: What `keep_at` has kept.
         learned_from: A fingerprint of the data that it learned from, if any.
         problem: Why `load` could not rebuild the state. Any `state` is then fit only to act.
-        is_saved: Whether `out` holds all of it.
         writer: The run's loggers.
         resume: Trains on, given `train`'s changed arguments. None for a part of a run.
     """
@@ -55,7 +55,6 @@ class Result:
     kept: Kept = dataclasses.field(default_factory=dict)
     learned_from: Fingerprint | None = None
     problem: Exception | None = None
-    is_saved: bool = False
     writer: Writer = dataclasses.field(default_factory=Writer)
     resume: Callable[[Mapping[str, Any], Deliver], "Run"] | None = None
 
@@ -75,6 +74,13 @@ class Run:
         env: The env, as it was passed if it steps on the host.
         interrupted: Whether Ctrl-C or SIGTERM stopped the last training.
     """
+
+    steps: int
+    out: pathlib.Path | None
+    algorithm: Any
+    config: Any
+    env: Any
+    interrupted: bool
 
     def __init__(self, result: Result) -> None:
         self._show(result)
@@ -159,12 +165,21 @@ class Run:
         Args:
             seed: One of `seeds`: a value, not a position.
             **options: Passed to the algorithm's `policy`, such as `explore=True`.
+
+        Raises:
+            ValueError: If that member has diverged.
         """
         self._check_policy()
         for name in options.keys() & self.sweep.keys():
             if name not in inspect.signature(self.algorithm.policy).parameters:
                 raise TypeError(f"{name} is swept; choose with run.select({name}=...).policy()")
         place = self._result.history.members.narrowed({} if seed is None else {"seed": seed})[1][0]
+        if not self._are_sound()[place]:
+            raise ValueError(
+                f"{sweeps.name_of(self.members[place])} has diverged, so its policy is broken. "
+                "run.policies() has those of any other members, run.best what keep_best kept, and "
+                "jaxrl.load(out) any checkpoint from before all diverged"
+            )
         return self._policy(place, options)
 
     def policies(self, **options: Any) -> dict[str, Policy]:
@@ -175,7 +190,9 @@ class Run:
         """
         self._check_policy()
         failed, names = summaries.failures(history_of(self)), map(sweeps.name_of, self.members)
-        return {x: self._policy(i, options) for i, x in enumerate(names) if x not in failed}
+        is_sound = self._are_sound()
+        kept = ((i, name) for i, name in enumerate(names) if is_sound[i] and name not in failed)
+        return {name: self._policy(i, options) for i, name in kept}
 
     def resume(self, **changes: Any) -> "Run":
         """Goes on training in place, and returns this run. It needs no `out`.
@@ -246,16 +263,23 @@ class Run:
         parts = [pages.element("code", repr(self)), pages.table([header, *rows[:_MOST_SHOWN]])]
         return pages.for_notebook(parts, _and_more(rows))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED:
+            raise AttributeError(
+                f"run.{name} tells of the run, and assigning to it would change nothing. For other "
+                "steps or out, call run.resume; for all else, jaxrl.train(state=run.state, ...)"
+            )
+        super().__setattr__(name, value)
+
     def _show(self, result: Result) -> "Run":
         self._result = result
-        self.steps: int = result.steps
         self.history: list[Row] = list(result.history.rows)
-        self.out: pathlib.Path | None = result.out
-        self.algorithm: Any = result.algorithm
-        self.config: Any = result.config
-        self.env: Any = result.env
-        self.interrupted: bool = result.interrupted
+        vars(self).update({name: getattr(result, name) for name in _FIXED})
         return self
+
+    def _are_sound(self) -> Any:
+        arrays = soundness.vital_arrays(self._result.state)
+        return soundness.are_finite(arrays, len(self._result.history.members))
 
     def _policy(self, place: int, options: Mapping[str, Any]) -> Policy:
         policy: Policy = self.algorithm.policy(take(self._result.state, place), **options)
@@ -285,8 +309,3 @@ def _some(state: Callable[[], Any], places: Sequence[int]) -> Any:
 def history_of(run: Run) -> History:
     """A run's history, with any changes that its user has made to the rows."""
     return dataclasses.replace(run._result.history, rows=run.history)
-
-
-def is_saved(run: Run) -> bool:
-    """Whether a run's folder holds all of it."""
-    return run._result.is_saved

@@ -33,6 +33,7 @@ def train(
     prior: Episodes | None = None,
     prior_share: float | None = None,
     out: str | os.PathLike[str] | None = None,
+    allow_edits: bool = False,
     num_envs: int | None = None,
     warmup: int | None = None,
     update_every: int | None = None,
@@ -84,6 +85,8 @@ def train(
         prior: Episodes from which a share of every batch is drawn, for as long as the run lasts.
         prior_share: That share; by default a half.
         out: The folder for the settings, history and checkpoint. Without it nothing is written.
+        allow_edits: Whether a run goes on although your own code, or its env's arguments or
+            wrappers, have changed. By default that is refused, as its history would mix both.
         num_envs: See `jaxrl.loops.Online`. A vector env has its own.
         warmup: See `jaxrl.loops.Online`.
         update_every: See `jaxrl.loops.Online`.
@@ -109,7 +112,8 @@ def train(
         checkpoint_every: The steps between checkpoints; by default one each minute. One is
             also written when training ends, or is stopped by an error, Ctrl-C or SIGTERM.
         keep_best: A key of the history, by which each seed's best state is kept as `run.best`.
-            Highest is best, or for a loss lowest; "min:" or "max:" before the key says which.
+            Returns, successes and estimates are best high, and losses and errors low. Any other
+            key needs "max:" or "min:" before it.
         keep_at: Steps at which the state is kept, as `run.checkpoints`; or epochs or episodes, if
             the budget is in those. Each is kept at the first evaluation at or after it.
         patience: With `keep_best`, training stops once no seed has beaten its best in this many
@@ -120,5 +124,8 @@ def train(
         quick_start: Whether a small run on a CPU begins on code that compiles quickly and runs
             slowly, which costs about a second. Turn it off where the programs are compiled already.
         progress: Whether to show a progress bar.
+
+    Raises:
+        OSError: In a script, if the last checkpoint could not be written. Its `run` is the Run.
     """
     return launch(Arguments(**locals()), None, Run)

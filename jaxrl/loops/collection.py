@@ -19,7 +19,7 @@ from jaxrl.data.episodes import Episodes, build
 from jaxrl.envs import infos
 from jaxrl.envs.host import env_sources
 from jaxrl.envs.host.infos import InfoReader
-from jaxrl.envs.registry import resolve
+from jaxrl.envs.registry import current
 from jaxrl.loops import rollouts
 from jaxrl.loops.host import batched_actor
 from jaxrl.loops.policies import for_env
@@ -73,7 +73,7 @@ def collect(
             waves = batched_actor.waves(env, policy, key, episodes, max_steps)
             played: Iterator[Any] = (stack([turn[:2] for turn in wave]) for wave in waves)
         else:
-            env, size = as_arrays(resolve(env)), num_envs or min(episodes or _ENVS, _ENVS)
+            env, size = as_arrays(current(env)), num_envs or min(episodes or _ENVS, _ENVS)
             if info_keys:
                 infos.extras_of(env, info_keys)
             played = _waves(env, for_env(policy, env.spec), key, episodes, max_steps, size)

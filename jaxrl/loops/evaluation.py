@@ -14,7 +14,7 @@ from jaxrl._helpers.limits import check_count
 from jaxrl.envs import infos
 from jaxrl.envs.host import conventions, env_sources
 from jaxrl.envs.host.infos import InfoReader
-from jaxrl.envs.registry import resolve
+from jaxrl.envs.registry import current
 from jaxrl.loops import rollouts
 from jaxrl.loops.host import batched_actor
 from jaxrl.loops.policies import for_env
@@ -83,13 +83,12 @@ def evaluate(
     key, info_keys = key_or_default(key), infos.checked_keys(info_keys)
     if env_sources.is_hosted(env):
         with env_sources.open_envs(env_sources.for_policy(env, policy), num_envs) as envs:
-            for warning in conventions.warnings(envs.members[0], is_trained_in=False):
-                envs.alert(warning, warning)
+            conventions.check_wrappers(envs.members[0], is_trained_in=False)
             envs.info = InfoReader(info_keys, are_scalars=True)
             played = Evaluation(*batched_actor.play(envs, policy, key, episodes, max_steps))
         given = {n: x for n, x in played.info.items() if n in info_keys or not np.isnan(x).all()}
         return played.replace(info=given)
-    env = resolve(env)
+    env = current(env)
     policy = for_env(policy, env.spec)
     num_envs = min(num_envs or _ENVS, episodes)
     return _evaluate(env, policy, key, max_steps, episodes, num_envs, info_keys)

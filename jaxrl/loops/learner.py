@@ -50,6 +50,8 @@ class Carry(struct.PyTreeNode):
     episode_tally: Tally
     fault: jax.Array
     prior: Any = None
+    # For each agent, the steps since its last action in this episode, or 0 if none can be credited.
+    since_action: Any = None
 
 
 # What makes the updates of a turn.
@@ -210,7 +212,7 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
             "update_every must be 1, since this algorithm updates once for each whole rollout; "
             f"got {loop.update_every}"
         )
-    stored = buffer.init(loop._rows(state))
+    stored = buffer.init(rows := loop._rows(state))
 
     def one_update(state: Any, stored: PyTree, key: jax.Array) -> tuple[Any, Metrics]:
         batch = buffer.gather(stored, buffer.draw(stored, key))
@@ -230,6 +232,9 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
         update_tally=Tally.empty(scalar_names(metrics)),
         episode_tally=Tally.empty((*_EPISODE_METRICS, *of_agents, *loop.info_keys)),
         fault=jnp.float32(0),
+        since_action=jnp.zeros(rows.reward.shape, jnp.int32)
+        if loop.env.spec.agent_rewards
+        else None,
     )
 
 
@@ -274,10 +279,10 @@ def absorb(loop: Learner, carry: Carry, rows: Transition, learn: Learn | None, i
     finished = {name: jnp.where(ended, values, jnp.nan) for name, values in figures.items()}
     # `fault` keeps any reward that is not finite, unless an action from diverged weights earned it.
     is_fair = jnp.isfinite(rows.action).reshape(len(ended), -1).all(axis=1)
+    carry = _stored(loop, carry, rows)
     carry = carry.replace(
         fault=carry.fault + jnp.where(is_fair & ~jnp.isfinite(reward), reward, 0).sum(),
         clock=carry.clock + 1,
-        buffer=buffer_of(loop, carry.state).add(carry.buffer, rows),
         finished=count(carry.finished, ended.sum(dtype=jnp.int32)),
         episode_tally=control.when(ended.any(), lambda own: own.add(finished), carry.episode_tally),
     )
@@ -285,6 +290,21 @@ def absorb(loop: Learner, carry: Carry, rows: Transition, learn: Learn | None, i
     if loop.algorithm.observe is None:
         return carry
     return carry.replace(state=loop.algorithm.observe(carry.state, rows))
+
+
+def _stored(loop: Learner, carry: Carry, rows: Transition) -> Carry:
+    """Adds rows to the buffer. What an agent earns after it has left goes to its last action."""
+    buffer, stored, age = buffer_of(loop, carry.state), carry.buffer, carry.since_action
+    if age is None or not hasattr(buffer, "credit"):
+        return carry.replace(buffer=buffer.add(stored, rows))
+    age = jnp.where(rows.active, 0, age)
+    discount = jnp.float32(getattr(carry.state.config, "discount", 1))
+    stored, is_moved = buffer.credit(stored, discount**age * rows.reward, age)
+    stored = buffer.add(stored, rows.replace(reward=jnp.where(is_moved, 0, rows.reward)))
+    # An agent whose time ran out bootstraps, which stands for all that it would have earned.
+    is_over = (rows.terminated | rows.truncated)[:, None] | rows.agent_truncated
+    age = jnp.where(is_over | ~(rows.active | (age > 0)), 0, age + 1)
+    return carry.replace(buffer=stored, since_action=age)
 
 
 def scalar_names(metrics: Any) -> list[str]:

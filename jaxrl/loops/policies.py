@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl._helpers import traces
 from jaxrl.envs.host.env_sources import spec_of
 from jaxrl.spaces import labels_of
 from jaxrl.types import Discrete, Distribution, Policy, PyTree, Spec, TimeStep
@@ -27,6 +28,7 @@ def as_policy(policy: Policy | Callable[[PyTree], Any]) -> Policy:
 def for_env(policy: Policy | Callable[[PyTree], Any], spec: Spec) -> Policy:
     """Like `as_policy`. One whose labels are some of the env's numbers gives those numbers."""
     policy, space = as_policy(policy), spec.action
+    notice_edits(policy, spec)
     if isinstance(learned_in := getattr(policy, "spec", None), Spec):
         check_agents(learned_in, spec)
     own = getattr(learned_in, "action", None)
@@ -39,7 +41,30 @@ def for_env(policy: Policy | Callable[[PyTree], Any], spec: Spec) -> Policy:
         )
     if own.n != space.n:
         raise ValueError(f"policy's actions are {own}, but the env's are {space}")
+    if learned_in and learned_in._is_unordered and not space.names:
+        raise ValueError(
+            f"policy's actions are {own}, in the alphabet's order, and the env's have no names; "
+            "load its data in the env's order, as with actions=[...], and train it again"
+        )
     return policy
+
+
+def notice_edits(policy: Policy, shown: Spec | TimeStep) -> None:
+    """Drops the compiled programs if a user's policy, or what that reads, has changed."""
+    traces.notice(jax.tree_util.Partial(first_act, policy, shown))
+
+
+def first_act(policy: Policy, shown: Spec | TimeStep) -> Any:
+    """What a policy does at an episode's start, given a TimeStep or the spec of a blank one."""
+    shown = _blank_timestep(shown) if isinstance(shown, Spec) else shown
+    return policy.act(policy.initial_memory(), jax.random.key(0), shown)
+
+
+def _blank_timestep(spec: Spec) -> TimeStep:
+    agents = spec.agent_shape
+    seen = jax.tree.map(lambda x: jnp.zeros((*agents, *x.shape), x.dtype), spec.observation)
+    mask = jnp.ones((*agents, spec.action._mask_size), bool) if spec.masked else None
+    return TimeStep(seen, jnp.zeros(spec.reward_shape), mask=mask)
 
 
 def check_agents(learned_in: Spec, spec: Spec) -> None:

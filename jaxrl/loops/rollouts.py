@@ -14,9 +14,10 @@ from jaxrl._helpers.limits import check_count
 from jaxrl.envs import env_calls, infos
 from jaxrl.envs.host import env_sources
 from jaxrl.envs.host.infos import InfoReader
-from jaxrl.envs.registry import resolve
+from jaxrl.envs.registry import current
 from jaxrl.loops.host import batched_actor
 from jaxrl.loops.policies import for_env
+from jaxrl.loops.tally import exact_sum
 from jaxrl.settings import as_arrays
 from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition, link
 
@@ -28,6 +29,7 @@ class Episode(struct.PyTreeNode):
     timestep: TimeStep
     memory: PyTree
     total_reward: jax.Array
+    rounded_off: jax.Array
     length: jax.Array
 
     @property
@@ -39,8 +41,8 @@ def start(env: Env, policy: Policy, key: jax.Array) -> Episode:
     """Begins an episode in one env."""
     env_state, timestep = env_calls.reset(env, key)
     memory = as_arrays(policy.initial_memory())
-    total = jnp.zeros(env.spec.reward_shape, jnp.float32)
-    return Episode(env_state, timestep.replace(extras=None), memory, total, jnp.int32(0))
+    total, lost = (jnp.zeros(env.spec.reward_shape, jnp.float32) for _ in range(2))
+    return Episode(env_state, timestep.replace(extras=None), memory, total, lost, jnp.int32(0))
 
 
 def step(
@@ -55,8 +57,8 @@ def step(
     transition = link(before, action, log_prob, after, memory=recorded)
     # Extras go to the transition alone, so a reset need not invent any.
     shown = after.replace(extras=None)
-    total = episode.total_reward + after.reward
-    return Episode(env_state, shown, as_arrays(memory), total, episode.length + 1), transition
+    total, lost = exact_sum(episode.total_reward, episode.rounded_off, after.reward)
+    return Episode(env_state, shown, as_arrays(memory), total, lost, episode.length + 1), transition
 
 
 def start_numbered(
@@ -114,7 +116,7 @@ def rollout(
         with env_sources.open_envs(env_sources.for_policy(env, policy), num_envs) as envs:
             envs.info = InfoReader(info_keys, are_scalars=False)
             return batched_actor.rollout(envs, policy, key, length)
-    env = resolve(env)
+    env = current(env)
     if info_keys:
         infos.extras_of(env, info_keys)
     return _rollout(env, for_env(policy, env.spec), key, length, num_envs or 1)

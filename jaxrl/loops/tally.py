@@ -9,6 +9,12 @@ import jax.numpy as jnp
 from flax import struct
 
 
+def exact_sum(total: jax.Array, lost: jax.Array, term: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One step of Kahan's sum: the new total, and what float32 has rounded off it so far."""
+    after = total + (term := term + lost)
+    return after, jnp.where(jnp.isfinite(after), term - (after - total), 0)
+
+
 class Tally(struct.PyTreeNode):
     """The count, mean, spread and latest value of some metrics. NaN means not measured.
 

@@ -125,9 +125,24 @@ class Chain(nn.Sequential):
         return jnp.asarray(inputs)
 
 
-def has_image(spaces: PyTree) -> bool:
-    """Whether the default CNN can take any of these spaces."""
-    return any(CNN()._takes(space.shape) for space in jax.tree.leaves(spaces))
+def is_large(arrays: PyTree) -> bool:
+    """Whether the default CNN can take any of these spaces or shapes."""
+    return any(CNN()._takes(x.shape) for x in jax.tree.leaves(arrays))
+
+
+def has_image(spaces: PyTree, floats_as_images: bool = False) -> bool:
+    """Whether any of these spaces is an image. A matrix of floats in any units is a table."""
+
+    def is_image(space: Any) -> bool:
+        is_table = space.dtype.kind == "f" and len(space.shape) == 2 and not is_in_scale(space)
+        return is_large(space) and (floats_as_images or not is_table)
+
+    return any(map(is_image, jax.tree.leaves(spaces)))
+
+
+def is_in_scale(space: Any) -> bool:
+    """Whether a Box lies within ±1, as a picture of floats does."""
+    return bool(space.low.min() >= -1 and space.high.max() <= 1)
 
 
 @contextlib.contextmanager

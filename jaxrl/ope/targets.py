@@ -14,7 +14,7 @@ from jaxrl._helpers.trees import in_pieces
 from jaxrl.data import Episodes, columns
 from jaxrl.data.episodes import SORTED
 from jaxrl.data.fingerprints import Fingerprint
-from jaxrl.loops.policies import RandomPolicy, as_policy
+from jaxrl.loops.policies import RandomPolicy, as_policy, notice_edits
 from jaxrl.ope.log import checked_probabilities, without_position
 from jaxrl.spaces import labels_of, listed
 from jaxrl.types import Discrete, Features, Policy, Spec, TimeStep
@@ -82,7 +82,8 @@ def choices(policy: Any, data: Episodes, key: jax.Array) -> NDArray[Any]:
     if isinstance(policy, np.ndarray | jax.Array | list | tuple):
         found = _from_array(np.asarray(policy, np.float64), data)
     else:
-        found = asked(as_policy(policy), data, key)
+        notice_edits(policy := as_policy(policy), data.spec)
+        found = asked(policy, data, key)
 
     if not isinstance(space, Discrete):
         found = found.reshape(*found.shape[:2], -1)

@@ -119,7 +119,7 @@ def joined_masks(pairs: Iterable[tuple[Space, Any]]) -> Any:
     pieces = []
     for space, given in pairs:
         mask = np.ones(space._mask_size, bool) if given is None else space._flat_mask(given)
-        mask = namespace(mask).asarray(mask, bool)
+        mask = namespace(mask).asarray(mask)
         if mask.shape != (space._mask_size,):
             raise ValueError(
                 f"the mask of the part {space} has shape {mask.shape}, expected "
@@ -128,6 +128,17 @@ def joined_masks(pairs: Iterable[tuple[Space, Any]]) -> Any:
         pieces.append(mask)
     traced = next((piece for piece in pieces if isinstance(piece, jax.Array)), None)
     return namespace(traced).concatenate(pieces)
+
+
+def as_flags(name: str, mask: Any) -> NDArray[np.bool_]:
+    """A mask on the host, as booleans. One that is meant to be added to logits is refused."""
+    mask = np.asarray(mask)
+    if mask.dtype != bool and (is_other := (mask != 0) & (mask != 1)).any():
+        raise ValueError(
+            f"{name} has the value {mask[is_other][0]}, but must have 1 for a legal action and 0 "
+            "for any other; for a mask that is added to logits, give mask == 0"
+        )
+    return mask.astype(bool, copy=False)
 
 
 def namespace(array: Any) -> Any:

@@ -1,13 +1,16 @@
 """An env's or a dataset's spaces, and checks of values against them."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl._helpers.checks import check_size
-from jaxrl.spaces.base import Space
+from jaxrl.spaces.base import Space, namespace
 from jaxrl.spaces.box import Box
 from jaxrl.spaces.discrete import Discrete, MultiDiscrete
 from jaxrl.spaces.hybrid import Hybrid
@@ -39,6 +42,12 @@ class Spec:
     agent_rewards: bool = False
     agent_names: tuple[str, ...] | None = None
     global_state: Any = None
+    # Where each discrete part starts in the env's flat masks, if not in the order of sorted keys.
+    _mask_starts: tuple[int, ...] | None = None
+    # Each agent's own actions, where `action` is padded to hold them all.
+    _agent_actions: tuple[Any, ...] | None = None
+    # Whether the actions' names are in the alphabet's order, for want of the author's.
+    _is_unordered: bool = False
 
     def __post_init__(self) -> None:
         _check_spaces("observation", self.observation)
@@ -72,7 +81,8 @@ class Spec:
 
     def __repr__(self) -> str:
         """The keyword-only fields show where they are set."""
-        fields = (f for f in dataclasses.fields(self) if not f.kw_only or getattr(self, f.name))
+        public = (f for f in dataclasses.fields(self) if not f.name.startswith("_"))
+        fields = (f for f in public if not f.kw_only or getattr(self, f.name))
         return f"Spec({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in fields)})"
 
     @property
@@ -102,7 +112,51 @@ class Spec:
 
     def _for_data(self) -> "Spec":
         """The spec of Episodes from such an env, whose reward is the team's."""
-        return Spec(self.observation, self.action, self.num_agents, self.masked)
+        return dataclasses.replace(self, agent_rewards=False, agent_names=None, global_state=None)
+
+    def _bare(self) -> "Spec":
+        """The spec without what it notes of how an env or a file spells its values."""
+        return dataclasses.replace(
+            self, _mask_starts=None, _agent_actions=None, _is_unordered=False
+        )
+
+    @property
+    def _form(self) -> Any:
+        """What must agree for one policy to act in two envs, masks apart. Bounds need not."""
+        shapes = jax.tree.map(lambda s: (s.shape, s.dtype, s._mask_size), self.observation)
+        return shapes, self.action, self.num_agents
+
+    def _flat_mask(self, given: Any) -> Any:
+        """One agent's mask as its env gives it, as one vector in the order of `action`."""
+        flat = self.action._flat_mask(given)
+        is_listed = isinstance(given, list | tuple) and all(map(np.isscalar, given))
+        return self._reordered(flat) if is_listed or hasattr(given, "shape") else flat
+
+    def _reordered(self, mask: Any) -> Any:
+        """Flat masks in the order of `action`. One of a wrong size is left for others to refuse."""
+        if self._mask_starts is None or np.shape(mask)[-1:] != (self.action._mask_size,):
+            return mask
+        assert isinstance(self.action, Hybrid)
+        sizes = [part._mask_size for part in self.action._parts if part._mask_size]
+        pieces = [mask[..., at : at + n] for at, n in zip(self._mask_starts, sizes, strict=True)]
+        return namespace(mask).concatenate(pieces, axis=-1)
+
+    def _for_env(self, action: Any) -> Any:
+        """A policy's actions as the env takes them. In a team, any padding is left at the end."""
+        if self._agent_actions is None:
+            return self.action._unpacked(action)
+
+        def each(value: Callable[[Any], Any]) -> NDArray[Any]:
+            rows = [np.broadcast_to(value(own), own.shape).ravel() for own in spaces]
+            width = math.prod(self.action.shape)
+            padded = np.array([np.pad(row, (0, width - len(row))) for row in rows])
+            return padded.reshape(*leading, -1, *self.action.shape).astype(action.dtype)
+
+        spaces, leading = self._agent_actions, (1,) * (action.ndim - 1 - len(self.action.shape))
+        if not isinstance(self.action, Box):
+            return action + each(lambda own: own.start)
+        low, high = each(lambda own: own.low), each(lambda own: own.high)
+        return (low + (action + 1) / 2 * (high - low)).clip(low, high)
 
 
 def _check_spaces(name: str, spaces: Any) -> None:

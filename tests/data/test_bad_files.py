@@ -129,7 +129,7 @@ def test_a_file_that_declares_more_than_memory_holds(path):
     refused(path, "more data than memory holds: 1 PB")
 
     path.write_bytes(pickle.dumps([{"obs": [[[0.0] * 10_000] * 10_000] * 10_000}]))
-    refused(path, "declares 8 TB")
+    refused(path, "repeats its objects so often")
 
 
 @pytest.mark.parametrize(

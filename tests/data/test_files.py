@@ -148,8 +148,7 @@ def test_unmarked_time_limits_are_found_from_next_observations_or_from_the_limit
     layouts.hdf5(
         tmp_path / "b.hdf5", layouts.without(d4rl_counter(), "timeouts", "next_observations")
     )
-    with pytest.warns(DataWarning, match="may run on into the next"):
-        assert load(tmp_path / "b.hdf5", endings="truncated").lengths.tolist() == [3, 1, 6]
+    assert load(tmp_path / "b.hdf5", endings="truncated").lengths.tolist() == [3, 1, 6]
     assert load(tmp_path / "b.hdf5", endings=4).lengths.tolist() == [3, 1, 4, 2]
     with pytest.warns(DataWarning, match="limit of 3 ended 1 episode .* observations go on"):
         load(tmp_path / "a.hdf5", endings=3)

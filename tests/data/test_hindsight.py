@@ -32,7 +32,7 @@ def history():
     return jaxrl.Transition(
         observation={"achieved_goal": number - 1000, "desired_goal": desired},
         next_observation={"achieved_goal": number, "desired_goal": desired},
-        reward=np.full((TURNS, ENVS), 0.5, np.float32),
+        reward=(desired - number)[..., 0] + 0.5,  # Beyond `reward`, each earns a half.
         terminated=reached | failed,
         truncated=truncated,
         extras=failed & ~reached,
@@ -59,8 +59,9 @@ def test_goals_are_those_that_the_row_s_own_episode_achieved(strategy):
     batch = jax.tree.map(np.ravel, drawn(steps))
     row, goal = batch.next_observation["achieved_goal"], batch.observation["desired_goal"]
     np.testing.assert_array_equal(goal, batch.next_observation["desired_goal"])
-    is_swapped = batch.reward != 0.5
-    assert is_swapped.mean() == pytest.approx(0.75, abs=0.02)
+    has_own_goal = steps.observation["desired_goal"].ravel()[row.astype(int)] >= 0
+    assert (goal >= 0)[~has_own_goal].mean() == pytest.approx(0.75, abs=0.02)
+    is_swapped = (goal >= 0) & ~(has_own_goal & (goal == row))
 
     ends = steps.terminated | steps.truncated
     ends[INTERRUPTED - 1] = True
@@ -72,9 +73,9 @@ def test_goals_are_those_that_the_row_s_own_episode_achieved(strategy):
     for i in kept:
         own = [j for j in kept if j % ENVS == i % ENVS and episode[j] == episode[i]]
         sources = {"episode": own, "future": own[own.index(i) :], "final": own[-1:]}[strategy]
-        expected |= {(i, j) for j in sources}
+        expected |= {(i, j) for j in sources if j != steps.observation["desired_goal"].flat[i]}
     assert set(zip(row[is_swapped], goal[is_swapped], strict=True)) == expected
-    np.testing.assert_array_equal(batch.reward[is_swapped], (goal - row)[is_swapped])
+    np.testing.assert_array_equal(batch.reward, goal - row + 0.5)
     np.testing.assert_array_equal(batch.terminated, (goal == row) | batch.extras)
 
 

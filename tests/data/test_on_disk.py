@@ -38,7 +38,9 @@ def episodes(seed=0):
 
 def saved(path, episodes):
     layouts.d4rl(path, episodes)
-    load(path).save(path)
+    data = load(path)
+    path.unlink()
+    data.save(path)
 
 
 def unmarked(path, episodes):

@@ -103,9 +103,7 @@ class TestFeatures:
     @pytest.mark.parametrize(
         ("contents", "message"),
         [
-            (column("age", *["unknown"] * 3, 24.5, 25.5), "age is read as labels.* unknown"),
-            (column("history", "[0.5]", "[0.5,1]"), "history is no feature"),
-            (column("total_reward", 1, 2), "no rewards; if total_reward holds them"),
+            (column("age", *["unknown"] * 3, 24.5, 25.5), "age would be labels.* unknown"),
             (column("global_step", 4, 8, 12), "global_step counts steps"),
             (column("Done (y/n)", "y", "n"), "suggests the role done"),
             (column("city", "Rome", "ROME", "Oslo"), "only in case, ROME, Rome"),
@@ -113,16 +111,40 @@ class TestFeatures:
             ("episode,action\n1.2E+18,a\n", "episode is .* has been rounded"),
             ('action\n"[0,1]"\n"[1,0]"\n', r"one-hot.* actions=range\(2\)"),
             ("action.id\n3\n4\n", "action.id has whole numbers"),
-            ("obs.x,obs.y,won,action\n1,2,3,a\n", "the features are obs.x, obs.y, and not won"),
+            (
+                "obs.x,obs.y,won,action\n1,2,3,a\n",
+                "the features are obs.x, obs.y, and may also be won",
+            ),
             (column("id", *(f"{i:05}" for i in range(1001))), "too many values to be labels"),
-            ("step,action,terminated,metrics.m\n0,a,0,\n1,,1,9\n", "'9' at row 1.* not read"),
+            ("step,action,terminated,metrics.m\n0,a,0,\n1,,1,9\n", "'9' at row 1.* has no action"),
             ('action,possible_actions,probs\n2,"[2,0,1]","[1,0,1e-9]"\n', "in the order 0, 1, 2"),
         ],
-        ids=range(14),
+        ids=range(12),
     )
-    def test_what_may_be_meant_otherwise_is_warned_of(self, read, contents, message):
-        with pytest.warns(DataWarning, match=message):
+    def test_what_may_be_meant_otherwise_is_refused(self, read, contents, message):
+        with pytest.raises(ValueError, match=message):
             read(contents)
+
+    @pytest.mark.parametrize(
+        ("contents", "options"),
+        [
+            (column("age", *["unknown"] * 3, 24.5, 25.5), {"columns": {"categorical": "age"}}),
+            (column("global_step", 4, 8, 12), {"columns": {"features": ["global_step"]}}),
+            (column("city", "Rome", "ROME", "Oslo"), {"columns": {"categorical": "city"}}),
+            ("action\na\nNA\nA\n", {"actions": ["NA", "a", "A"]}),
+            ("action.id\n3\n4\n", {"columns": {"action": "action.id"}}),
+            ('action,possible_actions,probs\n2,"[2,0,1]","[1,0,1e-9]"\n', {"actions": [2, 0, 1]}),
+        ],
+        ids=range(6),
+    )
+    def test_the_argument_that_it_names_settles_it(self, read, contents, options):
+        assert read(contents, **options).steps == contents.count("\n") - contents.endswith("\n")
+
+    def test_a_column_that_is_left_out_is_warned_of(self, read):
+        with pytest.warns(DataWarning, match="history is no feature"):
+            read(column("history", "[0.5]", "[0.5,1]"))
+        with pytest.warns(DataWarning, match="no rewards; if total_reward holds them"):
+            read(column("total_reward", 1, 2))
 
 
 class TestEpisodes:

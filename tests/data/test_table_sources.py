@@ -44,8 +44,9 @@ def test_a_workbook(read, frame, tmp_path):
     book = openpyxl.load_workbook(tmp_path / "log.xlsx")
     book.copy_worksheet(book["Log"])
     book.save(tmp_path / "log.xlsx")
-    with pytest.warns(DataWarning, match="not 'Cover', 'Log Copy'"):
+    with pytest.raises(ValueError, match="'Log', 'Log Copy' all look like logs"):
         load(tmp_path / "log.xlsx")
+    del book["Log Copy"]
     book["Log"]["H5"] = "lost"
     book.save(tmp_path / "log.xlsx")
     with pytest.raises(ValueError, match=r"reward is 'lost' at row 1 \(line 5\)"):
@@ -149,14 +150,13 @@ def test_a_fault_names_its_part(tmp_path, second, message):
         load(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("second", "message"),
-    [("episode,action\n2,a\n", "2.csv lacks x"), ("episode,x,action\n0,1,a\n", "an earlier file")],
-)
-def test_parts_that_may_not_belong_together(tmp_path, second, message):
+def test_parts_that_may_not_belong_together(tmp_path):
     (tmp_path / "1.csv").write_text("episode,x,action\n0,1,a\n1,1,a\n")
-    (tmp_path / "2.csv").write_text(second)
-    with pytest.warns(DataWarning, match=message):
+    (tmp_path / "2.csv").write_text("episode,action\n2,a\n")
+    with pytest.warns(DataWarning, match="2.csv lacks x"):
+        load(tmp_path, endings="terminated")
+    (tmp_path / "2.csv").write_text("episode,x,action\n0,1,a\n")
+    with pytest.raises(ValueError, match="an earlier file"):
         load(tmp_path, endings="terminated")
 
 
@@ -164,7 +164,7 @@ def test_parts_that_may_not_belong_together(tmp_path, second, message):
 def test_a_file_for_each_episode_is_not_merged_without_a_word(tmp_path, header):
     for name in ("1.csv", "2.csv"):
         (tmp_path / name).write_text(f"{header}\n0,a\n0,b\n")
-    with pytest.warns(DataWarning, match=r"2.csv, line 2\) is read as going on"):
+    with pytest.raises(ValueError, match=r"2.csv, line 2\) would go on"):
         load(tmp_path, endings="terminated")
 
 

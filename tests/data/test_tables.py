@@ -172,7 +172,7 @@ def test_nested_fields_may_be_named_and_maps_may_be_null(read):
     assert data.transitions.mask.tolist() == [[1, 0, 1], [0, 1, 1]]
     data = read("action,features\na,{'x': 2}\nb,null\n")
     np.testing.assert_array_equal(data.observation, [[2], [NAN]])
-    with pytest.warns(DataWarning, match="NA is read as the name of an action"):
+    with pytest.raises(ValueError, match="NA may be a blank or the name of an action"):
         read("action\na\nNA\n")
 
 

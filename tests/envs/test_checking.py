@@ -60,7 +60,7 @@ def test_a_fault_in_step_is_named(step, message):
         (Spec(Box(0, 255, (1,), np.uint8), Discrete(2)), TimeStep(ONE / 2), "must be an integer"),
         (
             Spec(Discrete(2), Discrete(2), masked=True),
-            TimeStep(0, mask=np.zeros(2)),
+            TimeStep(0, mask=np.zeros(2, bool)),
             "a mask that allows no action",
         ),
     ],

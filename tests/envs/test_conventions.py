@@ -123,7 +123,7 @@ class TestMasks:
         shown = {"grid": [[1, 1], [1, 1]], "action_mask": [0, 0, 1]}
         assert {act(shown) for _ in range(20)} == {2}
         act = jaxrl.Actor(jaxrl.random_policy(Codes))
-        with pytest.warns(RuntimeWarning, match="learned with action masks"):
+        with pytest.raises(TypeError, match="learned with action masks"):
             act(shown["grid"])
         with pytest.raises(ValueError, match=r"mask has shape \(2,\), but there are 3"):
             act(shown["grid"], mask=[1, 0])
@@ -142,12 +142,12 @@ class TestWrappers:
         (row,) = train_spy(make, steps=20, eval_every=20).history
         assert row["training/episode_return_mean"] == row["evaluation/return_mean"] == 5
 
-    def test_statistics_that_would_be_lost_are_warned_of(self):
-        with pytest.warns(RuntimeWarning, match="RecordEpisodeStatistics inside"):
+    def test_statistics_that_would_be_lost_are_refused(self):
+        with pytest.raises(ValueError, match="RecordEpisodeStatistics inside"):
             jaxrl.evaluate(wrappers.RecordEpisodeStatistics(normalized(False)), lambda _: 0)
-        with pytest.warns(RuntimeWarning, match="RecordEpisodeStatistics inside"):
+        with pytest.raises(ValueError, match="RecordEpisodeStatistics inside"):
             train_spy(lambda: normalized(False))
-        with pytest.warns(RuntimeWarning, match="NormalizeObservation, whose statistics"):
+        with pytest.raises(ValueError, match="NormalizeObservation, whose statistics"):
             train_spy(lambda: wrappers.vector.NormalizeObservation(SyncVectorEnv([Counter])))
 
     @pytest.mark.slow
@@ -217,10 +217,10 @@ class TestOddEnvs:
         with pytest.warns(RuntimeWarning, match="an episode ended without"):
             assert jaxrl.evaluate(env, lambda _: 0, episodes=6).returns.tolist() == [1] * 6
 
-    def test_a_subclass_of_a_wrapper_is_warned_of(self):
+    def test_a_subclass_of_a_wrapper_is_refused(self):
         class Scaled(wrappers.NormalizeReward): ...
 
-        with pytest.warns(RuntimeWarning, match="NormalizeReward"):
+        with pytest.raises(ValueError, match="NormalizeReward"):
             jaxrl.evaluate(Scaled(days()), lambda _: 0, episodes=1)
 
     def test_a_method_that_needs_arguments_gives_no_masks(self):
@@ -246,6 +246,7 @@ class TestOddEnvs:
                 )
 
             options = {"steps": 21, "eval_every": 21, "eval_episodes": 0, "progress": False}
+            options["allow_edits"] = True
             return jaxrl.train(dqn, env=blind, config=TINY, out=tmp_path, **options)
 
         with pytest.raises(ValueError, match=r"observation has the value nan.*mend the env"):

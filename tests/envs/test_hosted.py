@@ -10,7 +10,7 @@ from gymnasium import spaces
 from gymnasium.wrappers.vector import DictInfoToList
 
 import jaxrl
-from jaxrl.envs.host import env_sources
+from jaxrl.envs.host import copies, env_sources
 from jaxrl.loops import rollout
 from jaxrl.loops.policies import RandomPolicy
 from tests import gym_probes, probes
@@ -248,9 +248,9 @@ def test_an_env_is_copied_for_evaluation_only_where_that_is_safe():
         wrap(counters("sync", "SameStep")),
         wrap(remote),
     ):
-        assert env_sources.another(env) is None
+        assert copies.another(env) is None
     for env in (gymnasium.make("Taxi-v4"), wrap(gymnasium.make_vec("CartPole-v1")), remote):
-        twin = env_sources.another(env)()
+        twin = copies.another(env)()
         assert twin.unwrapped is not env.unwrapped
         assert spec_of(twin) == spec_of(env)
     remote.close()

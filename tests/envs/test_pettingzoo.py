@@ -133,7 +133,7 @@ def test_an_actor_tells_of_forgotten_masks_and_of_agents_in_another_order():
             return spaces.Discrete(2)
 
     policy, env = jaxrl.random_policy(Alike), Alike()
-    with pytest.warns(RuntimeWarning, match="was given none"):
+    with pytest.raises(TypeError, match="mask is needed"):
         jaxrl.Actor(policy, env=env)(env.reset()[0])
     env.possible_agents = Relay.possible_agents[::-1]
     with pytest.raises(ValueError, match="in the order"):

@@ -126,7 +126,7 @@ class TestKeepBest:
             return -abs(state.updates - state.config.scale)
 
         defaults = {"sweep": {"scale": [4, 10]}, "eval_every": 2, "evaluators": {"hill": hill}}
-        return train_spy(**defaults | {"keep_best": "evaluation/hill"} | options)
+        return train_spy(**defaults | {"keep_best": "max:evaluation/hill"} | options)
 
     def test_each_member_keeps_its_own_through_pruning_and_resuming(self, tmp_path):
         self.train(steps=6, out=tmp_path, checkpoint_every=1)
@@ -138,7 +138,9 @@ class TestKeepBest:
             assert run.select(scale=10).best.state.updates.tolist() == [10]
             assert run.state.updates.tolist() == [12, 12]
         assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["24"]
-        with pytest.raises(ValueError, match="keep_best was 'evaluation/hill', and is now None"):
+        with pytest.raises(
+            ValueError, match="keep_best was 'max:evaluation/hill', and is now None"
+        ):
             self.train(out=tmp_path, keep_best=None)
 
     @pytest.mark.parametrize(
@@ -154,7 +156,7 @@ class TestKeepBest:
 
     def test_a_typo_that_only_an_evaluation_shows_loses_nothing(self, tmp_path):
         with pytest.raises(ValueError, match="did you mean 'evaluation/hill'"):
-            self.train(keep_best="evaluation/hil", out=tmp_path)
+            self.train(keep_best="max:evaluation/hil", out=tmp_path)
         resumed, whole = self.train(out=tmp_path), self.train()
         np.testing.assert_equal(timeless(resumed.history), timeless(whole.history))
         assert_identical(resumed.best.state, whole.best.state)
@@ -163,7 +165,7 @@ class TestKeepBest:
 def made_up(scores, env="A", first=0):
     """A run whose seeds end on these scores, after half of them. NaN has diverged."""
     settings = {"algorithm": {"name": "x"}, "env": {"name": env}, "budget": "step", "sweep": {}}
-    settings["seeds"] = list(range(first, first + len(scores)))
+    settings |= {"seeds": list(range(first, first + len(scores))), "config": {}}
     run = Run(Result(history=History.of(settings, [])))
     for step, (seed, score) in itertools.product((5, 10), enumerate(scores, first)):
         row = {"step": step, "seed": seed, "diverged": int(np.isnan(score))}

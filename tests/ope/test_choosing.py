@@ -212,7 +212,10 @@ def test_the_logging_policy_does_not_beat_itself_by_rounding():
 
 def test_patience_stops_a_run_and_resuming_leaves_it_stopped():
     scores = iter([1, 3, 2, 4, 4, 0, 9])
-    options = {"keep_best": "evaluation/score", "evaluators": {"score": lambda *_: next(scores)}}
+    options = {
+        "keep_best": "max:evaluation/score",
+        "evaluators": {"score": lambda *_: next(scores)},
+    }
     run = train(steps=1000, patience=2, **options)
     assert (run.steps, run.best.steps, run.resume().steps) == (600, 400, 600)
     assert run.resume(patience=3, steps=700).best.steps == 700

@@ -11,7 +11,7 @@ from flax import linen as nn
 from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import networks
 from jaxrl.networks import CNN, Encoder, modules
-from jaxrl.networks.cnn import Chain, has_image
+from jaxrl.networks.cnn import Chain, has_image, is_large
 from jaxrl.networks.interface import Named, Network
 from jaxrl.networks.mlp import OrthogonalMLP
 from jaxrl.types import PyTree
@@ -137,12 +137,16 @@ def _network(state: Any, name: str, *heads: str) -> Network:
         "actor": config.actor or mlp(size, last_gain=0.01, squash=config.squash_means),
         "value": config.value or mlp(1, last_gain=1.0),
     }
-    module = own[heads[0]]
+    module, seen = own[heads[0]], (state.spec.observation, state.spec.global_state)
     if config.memory is None and _has_encoder(config):
         given = None if is_global else config.encoder  # That is for one agent's observations.
         first = given or networks.default_encoder(config, orthogonal=True)
         module = _Headed(first, *(own[head] if head in heads else None for head in own))
-    elif module not in (config.actor, config.value) and has_image(row):
+    elif (
+        module not in (config.actor, config.value)
+        and is_large(row)
+        and has_image(seen, config.floats_as_images)
+    ):
         # After a memory, only a global critic sees images, and the config's encoder is the cell's.
         plain = Encoder(CNN(dtype=networks.compute_dtype(config)))
         module = Chain((plain if config.memory else networks.default_encoder(config), module))

@@ -265,6 +265,12 @@ class Config(_Absent, Settings, kw_only=True):
         "counts are not, and nor is anything that is standardised.",
         static=True,
     )
+    floats_as_images: bool = setting(
+        False,
+        "Whether floats of at least 36 × 36 are an image even if their bounds pass ±1. An image "
+        "gets a CNN, and is not standardised.",
+        static=True,
+    )
 
     def validate(self) -> None:
         if self.scale_observations and self.normalize_observations:

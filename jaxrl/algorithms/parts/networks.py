@@ -106,7 +106,8 @@ def memory_row(config: Any) -> jax.ShapeDtypeStruct:
 
 def encoder(state: Any, **options: Any) -> Encoder | None:
     """The default encoder, if there is an image or the config has `convolutions`."""
-    is_needed = state.config.convolutions or has_image(state.spec.observation)
+    config = state.config
+    is_needed = config.convolutions or has_image(state.spec.observation, config.floats_as_images)
     return default_encoder(state.config, **options) if is_needed else None
 
 

@@ -15,7 +15,7 @@ from jaxrl.algorithms.parts import feature_rules
 from jaxrl.data import Episodes, columns
 from jaxrl.data.episodes import check_episodes
 from jaxrl.data.sampling import decisions
-from jaxrl.networks.cnn import has_image
+from jaxrl.networks.cnn import is_in_scale, is_large
 from jaxrl.networks.feature_types import FeatureTypes
 from jaxrl.spaces import Space, check_spec, check_structure
 from jaxrl.types import Box, Features, PyTree, Spec, Transition
@@ -43,9 +43,13 @@ class Normalizer(struct.PyTreeNode):
     @classmethod
     def neutral(cls, spec: Spec) -> Self:
         """One that changes nothing."""
+        return cls._neutral(spec, floats_as_images=False)
 
+    @classmethod
+    def _neutral(cls, spec: Spec, floats_as_images: bool) -> Self:
         def filled(value: float, space: Any) -> jax.Array:
-            return jnp.full(space.shape if _is_standardized(space) else (), value, jnp.float32)
+            shape = space.shape if _has_statistics(space, floats_as_images) else ()
+            return jnp.full(shape, value, jnp.float32)
 
         mean, std = (jax.tree.map(functools.partial(filled, x), spec.observation) for x in (0, 1))
         return cls(mean, std, feature_rules.neutral(spec))
@@ -56,13 +60,16 @@ class Normalizer(struct.PyTreeNode):
         return cls._fit(spec, spec, data)
 
     @classmethod
-    def _fit(cls, spec: Spec, as_read: Spec, data: Episodes) -> Self:
+    def _fit(
+        cls, spec: Spec, as_read: Spec, data: Episodes, floats_as_images: bool = False
+    ) -> Self:
         """`as_read` is what `bytes_as_numbers` makes of the spec."""
         check_episodes("data", data)
         column = columns.conform("data.observation", data.observation, spec.observation, ())
         means, stds = [], []
         for space, array in zip(*map(jax.tree.leaves, (as_read.observation, column)), strict=True):
-            mean, std = columns.mean_and_std(array) if _is_standardized(space) else (0.0, 0.0)
+            is_measured = _has_statistics(space, floats_as_images)
+            mean, std = columns.mean_and_std(array) if is_measured else (0.0, 0.0)
             means.append(jnp.array(mean, jnp.float32))
             stds.append(jnp.array(np.where(std > 0, std + 1e-6, 1), jnp.float32))
         mean, std = (jax.tree.unflatten(jax.tree.structure(column), x) for x in (means, stds))
@@ -75,7 +82,7 @@ class Normalizer(struct.PyTreeNode):
         """
 
         def mixed(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> tuple[Any, Any]:
-            if not _is_standardized(space):
+            if not _is_standardized(space, mean):
                 return mean, std
             x = x.reshape(-1, *space.shape).astype(jnp.float32)
             counted = None if batch.active is None else padded(batch.active.ravel(), x)
@@ -116,7 +123,7 @@ class Preprocessor(struct.PyTreeNode):
         # handed, as by a clone, even if it is told to measure none.
         standardizes = config.normalize_observations or type(config).normalize_observations
         spec = bytes_as_numbers(spec, config.divide_bytes, standardizes)
-        normalizer = Normalizer.neutral(spec)
+        normalizer = Normalizer._neutral(spec, config.floats_as_images)
         return cls(
             normalizer=normalizer if standardizes else normalizer.replace(mean=None, std=None),
             batches=jnp.float32(0) if standardizes else None,
@@ -143,7 +150,7 @@ class Preprocessor(struct.PyTreeNode):
         """Types a table's features, and takes the statistics that the config asks for."""
         check_episodes("data", data)
         if config.normalize_observations:
-            fitted = Normalizer._fit(spec, self.spec, data)
+            fitted = Normalizer._fit(spec, self.spec, data, config.floats_as_images)
             self = self.replace(normalizer=fitted, batches=jnp.float32(-1))
         else:
             types = feature_rules.fit(spec, data)
@@ -237,7 +244,7 @@ def _encoded(
         return _to_unit_range(space, x) if scale else x
 
     def standardize(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
-        if not _is_standardized(space):
+        if not _is_standardized(space, mean):
             return x
         x, limit = (x.astype(jnp.float32) - mean[None]) / std[None], normalizer.limit
         return x if limit is None else jnp.clip(x, -limit, limit)
@@ -263,16 +270,20 @@ def _to_unit_range(space: Box, x: jax.Array) -> jax.Array:
     return (x.astype(jnp.float32) - (high / 2 + low / 2)) / (high / 2 - low / 2)
 
 
-def _is_standardized(space: Space) -> bool:
-    if space._is_one_hot or isinstance(space, Features):
+def _has_statistics(space: Space, floats_as_images: bool) -> bool:
+    if space._is_one_hot or isinstance(space, Features) or space.dtype == np.uint8:
         return False
-    return space.dtype != np.uint8 and not has_image(space)
+    return not (is_large(space) and (floats_as_images or is_in_scale(space)))
+
+
+def _is_standardized(space: Space, mean: jax.Array) -> bool:
+    return _has_statistics(space, floats_as_images=not mean.ndim)
 
 
 def _is_divided(space: Box, divide_bytes: Any, standardizes: bool) -> bool:
     """Whether a uint8 space stays uint8, which networks divide by 255."""
     is_full = bool(space.high.min() >= 255)
-    if is_full and has_image(space):
+    if is_full and is_large(space):
         return True
     if divide_bytes != "auto":
         return bool(divide_bytes)

@@ -114,6 +114,13 @@ class FrameBuffer(Settings):
             added=(state.added + count) % self._capacity,
         )
 
+    def credit(
+        self, state: FrameState, reward: jax.Array, age: jax.Array
+    ) -> tuple[FrameState, jax.Array]:
+        """Passes a late reward on to the inner buffer."""
+        rows, is_held = self.buffer.credit(state.rows, reward, age)
+        return state.replace(rows=rows), is_held
+
     def ready(self, state: FrameState) -> jax.Array:
         """Whether the buffer holds at least one batch."""
         return self.buffer.ready(state.rows)

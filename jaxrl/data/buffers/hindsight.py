@@ -47,8 +47,9 @@ class HindsightBuffer(Settings):
     """Gives rows whose desired goal has been swapped for one that their episode achieved.
 
     Observations are dicts with an "achieved_goal" and a "desired_goal". A swapped row has the new
-    goal in both its observations, and the reward for that goal. An episode in progress counts as
-    far as it has come. `init` and each `add` take one step of every env, in the same order.
+    goal in both its observations, and the reward for that goal. It keeps whatever it earned beyond
+    the reward for its own goal, such as the cost of a crash. An episode in progress counts as far
+    as it has come. `init` and each `add` take one step of every env, in the same order.
 
     Attributes:
         buffer: The `ReplayBuffer` that keeps the rows.
@@ -59,6 +60,7 @@ class HindsightBuffer(Settings):
         strategy: Where the goal was achieved: at this or a "future" step, at the "final" one, or
             anywhere in the "episode".
         share: The chance that a row is swapped.
+        env_reward: What the env pays for a goal, if that is not `reward`. A loop supplies it.
     """
 
     buffer: ReplayBuffer
@@ -66,6 +68,7 @@ class HindsightBuffer(Settings):
     terminated: Callable[..., Any] | None = static(default=None)
     strategy: Literal["future", "final", "episode"] = static(default="future")
     share: float = 0.8
+    env_reward: Callable[..., Any] | None = static(default=None)
 
     def validate(self) -> None:
         if not isinstance(self.buffer, ReplayBuffer) or isinstance(self.buffer, NStepBuffer):
@@ -79,7 +82,11 @@ class HindsightBuffer(Settings):
     def for_env(self, env: Any) -> Self:
         """This buffer, with the env's functions for those that it lacks."""
         reward, terminated = goals.rules_of(env)
-        return self.replace(reward=self.reward or reward, terminated=self.terminated or terminated)
+        return self.replace(
+            reward=self.reward or reward,
+            terminated=self.terminated or terminated,
+            env_reward=self.env_reward or reward,
+        )
 
     def init(self, rows: Transition) -> HindsightState:
         """Allocates empty storage for as many envs as there are rows. They are not stored."""
@@ -162,13 +169,23 @@ class HindsightBuffer(Settings):
         changes = {
             "observation": {**batch.observation, DESIRED: goal},
             "next_observation": {**batch.next_observation, DESIRED: goal},
-            "reward": jax.vmap(self.reward)(achieved, goal),
+            "reward": jax.vmap(self.reward)(achieved, goal) + self._beyond_the_goal(batch),
         }
         if self.terminated is not None:
             ends = jax.vmap(self.terminated)
             has_other_cause = jnp.logical_and(batch.terminated, ends(achieved, before) == 0)
             changes["terminated"] = jnp.logical_or(ends(achieved, goal), has_other_cause)
         return changes
+
+    def _beyond_the_goal(self, batch: Transition) -> jax.Array:
+        """What each row earned besides. Where a step moved the goal, either may have been paid."""
+        paid = self.env_reward or self.reward
+        assert paid is not None
+        pair = batch.observation[DESIRED], batch.next_observation[DESIRED]
+        either = jax.tree.map(lambda *goals: jnp.stack(goals), *pair)
+        earned = jax.vmap(jax.vmap(paid), (None, 0))(batch.next_observation[ACHIEVED], either)
+        first, second = batch.reward[None] - earned
+        return jnp.where(jnp.abs(first) <= jnp.abs(second), first, second)
 
     def _check(self, rows: Transition) -> None:
         if not isinstance(rows, Transition) or rows.reward is None or rows.truncated is None:

@@ -27,6 +27,11 @@ class _Column:
         return math.prod(self.shape)
 
     @property
+    def floats(self) -> int:
+        """The entries that it takes in the packed matrix."""
+        return self.width * (2 if self.dtype.kind in "iu" else 1)
+
+    @property
     def packed(self) -> bool:
         return fits_a_word(self.dtype) and self.width <= _MAX_PACKED_WIDTH
 
@@ -91,6 +96,17 @@ class Layout:
         ]
         return jax.tree.unflatten(self.structure, leaves)
 
+    def with_rewards(
+        self, arrays: dict[str, jax.Array], rows: tuple[jax.Array, ...], more: jax.Array
+    ) -> dict[str, jax.Array]:
+        """Adds to some stored rewards. `more` and the indices in `rows` have an axis of agents."""
+        place = next(i for i, column in enumerate(self.columns) if column.name == "rows.reward")
+        name, first = str(place), 0
+        if self.columns[place].packed:
+            name, first = "packed", sum(c.floats for c in self.columns[:place] if c.packed)
+        entries = first + jnp.arange(more.shape[-1])[None]
+        return arrays | {name: arrays[name].at[(*rows, entries)].add(more)}
+
     @property
     def words(self) -> int:
         """The width of what `to_words` gives."""
@@ -114,7 +130,7 @@ class Layout:
         return [column for column in self.columns if column.packed]
 
     def _narrow_leaves(self, packed: Any) -> list[Any]:
-        widths = [c.width * (2 if c.dtype.kind in "iu" else 1) for c in self._narrow]
+        widths = [column.floats for column in self._narrow]
         parts = zip(self._narrow, _split(packed, widths), strict=True)
         return [_from_floats(x, column.dtype) for column, x in parts]
 

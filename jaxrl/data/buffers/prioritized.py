@@ -71,6 +71,13 @@ class PrioritizedBuffer(Settings):
         tree = sum_tree.put(state.tree, slots, jnp.full(kept, state.newcomer))
         return state.replace(rows=stored, tree=tree)
 
+    def credit(
+        self, state: PrioritizedState, reward: jax.Array, age: jax.Array
+    ) -> tuple[PrioritizedState, jax.Array]:
+        """Passes a late reward on to the inner buffer."""
+        rows, is_held = self.buffer.credit(state.rows, reward, age)
+        return state.replace(rows=rows), is_held
+
     def ready(self, state: PrioritizedState) -> jax.Array:
         """Whether the buffer holds at least one batch."""
         return self.buffer.ready(state.rows)

@@ -54,6 +54,15 @@ class RecentBuffer(Settings):
             size=jnp.minimum(state.size + 1, self.steps),
         )
 
+    def credit(
+        self, state: ReplayState, reward: jax.Array, age: jax.Array
+    ) -> tuple[ReplayState, jax.Array]:
+        """Adds each agent's `reward` to its row of `age` adds ago, and says which it still held."""
+        is_held = (age > 0) & (age <= (state.size if self.overlap else state.head))
+        rows = (state.head - age) % self.steps, jnp.arange(len(reward))[:, None]
+        storage = state.layout.with_rewards(state.storage, rows, jnp.where(is_held, reward, 0))
+        return state.replace(storage=storage), is_held
+
     def ready(self, state: ReplayState) -> jax.Array:
         """Whether the buffer holds `steps` steps, and without `overlap` has just gone round."""
         return (state.size == self.steps) & (self.overlap | (state.head == 0))

@@ -75,6 +75,16 @@ class ReplayBuffer(Settings):
             size=jnp.minimum(state.size, self.capacity - kept) + kept,
         )
 
+    def credit(
+        self, state: ReplayState, reward: jax.Array, age: jax.Array
+    ) -> tuple[ReplayState, jax.Array]:
+        """Adds each agent's `reward` to its row of `age` adds ago, and says which it still held."""
+        count = len(reward)
+        back = jnp.minimum(age, self.capacity // count + 2) * count - jnp.arange(count)[:, None]
+        is_held, slots = (age > 0) & (back <= state.size), (state.head - back) % self.capacity
+        storage = state.layout.with_rewards(state.storage, (slots,), jnp.where(is_held, reward, 0))
+        return state.replace(storage=storage), is_held
+
     def ready(self, state: ReplayState) -> jax.Array:
         """Whether the buffer holds at least one batch."""
         return state.size >= self.batch_size

@@ -3,13 +3,13 @@
 import numpy as np
 
 from jaxrl.data import columns
-from jaxrl.data.episodes import Episodes, build_labelled
+from jaxrl.data.episodes import Endings, Episodes, build_labelled
 from jaxrl.data.files import fields
 from jaxrl.data.files.archives import Archive
 from jaxrl.types import Transition
 
 
-def read(archive: Archive, time_limit: int | None) -> Episodes:
+def read(archive: Archive, endings: Endings | None) -> Episodes:
     """Reads either layout, or D4RL's fields in an archive."""
     keys, others = fields.recognise(archive.names)
     if "indices" in others:
@@ -17,7 +17,7 @@ def read(archive: Archive, time_limit: int | None) -> Episodes:
         others.remove("indices")
         return fields.noting(_from_imitation(archive, keys), others)
     archive.check_fits(keys.values())
-    return fields.noting(fields.from_flat(keys, archive, time_limit), others)
+    return fields.noting(fields.from_flat(keys, archive, endings), others)
 
 
 def _from_imitation(archive: Archive, keys: dict[str, str]) -> Episodes:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl._helpers.trees import take
 from jaxrl.data import columns
-from jaxrl.data.episodes import Episodes, build_labelled
+from jaxrl.data.episodes import Endings, Episodes, build_labelled
 from jaxrl.data.summaries import counted
 from jaxrl.types import Transition
 
@@ -25,6 +26,8 @@ NAMES = {
     # An end of either kind, unless the file marks time limits apart.
     "done": ("dones", "done", "episode_terminals", "terminals", "terminal"),
     "start": ("episode_starts", "episode_start", "is_first"),
+    # RLDS's mark of a row that has only its episode's final observation.
+    "last": ("is_last",),
 }
 
 
@@ -70,12 +73,14 @@ def checked(keys: Mapping[str, str], values: Any, rows: int | None = None) -> di
     return read
 
 
-def from_flat(keys: Mapping[str, str], values: Any, time_limit: int | None) -> Episodes:
+def from_flat(keys: Mapping[str, str], values: Any, endings: Endings | None) -> Episodes:
     """Episodes from one array per field, as D4RL and stable-baselines keep them."""
-    read = checked(keys, values)
+    if has_closing_rows(keys):
+        return from_closed(keys, values, rewards_are_late=False)
+    read, time_limit = checked(keys, values), None if isinstance(endings, str) else endings
     if not (size := columns.count(read["observation"])):
         raise ValueError(f"{keys['observation']} has no rows")
-    marks = [read[field] for field in ("terminated", "truncated", "done") if field in read]
+    marks = [read[field] for field in ("terminated", "truncated", "done", "last") if field in read]
     if "start" in read:
         marks.append(np.append(read["start"][1:], True))
     if not marks and "next_observation" not in read and time_limit is None:
@@ -87,7 +92,14 @@ def from_flat(keys: Mapping[str, str], values: Any, time_limit: int | None) -> E
     is_unfinished, ended[-1] = not ended[-1], True
     notes = ["the last episode is unfinished, and is kept"] if is_unfinished and marks else []
     warnings: list[str] = []
-    if not ({"truncated", "start"} & keys.keys() or {"terminated", "done"} <= keys.keys()):
+    has_no_marks = "truncated" in read and not read["truncated"].any()
+    if (time_limit and has_no_marks) or not _marks_time_limits(keys):
+        if endings is None and "next_observation" not in read:
+            raise ValueError(
+                "it does not mark time limits, so an episode that met one may run on into the "
+                "next. Give the env's time limit as `endings` (--endings); or if every end is "
+                'marked, "terminated"'
+            )
         _find_time_limits(read, ended, time_limit, notes, warnings)
 
     data = from_fields(keys, read, np.diff(np.flatnonzero(ended), prepend=-1))
@@ -99,6 +111,67 @@ def from_flat(keys: Mapping[str, str], values: Any, time_limit: int | None) -> E
             "the next observations rounded, or an ending flagged several times in a row"
         )
     return data._replace(_notes=tuple(notes), _warnings=tuple(warnings))
+
+
+def has_closing_rows(keys: Mapping[str, str]) -> bool:
+    """Whether each episode's last row is no step, but holds its final observation, as in RLDS."""
+    return "last" in keys and "next_observation" not in keys
+
+
+def from_closed(keys: Mapping[str, str], values: Any, *, rewards_are_late: bool) -> Episodes:
+    """Episodes from such arrays. If `rewards_are_late`, each is in the row after its action's."""
+    per_step = {field: keys[field] for field in ("action", "reward") if field in keys}
+    read = checked({field: key for field, key in keys.items() if field not in per_step}, values)
+    if not (size := columns.count(read["observation"])):
+        raise ValueError(f"{keys['observation']} has no rows")
+    never = np.zeros(size, bool)
+    is_marked, really_ended = read.get("last", read.get("done", never)), read.get("terminated")
+    closes = np.append((is_marked | np.roll(read.get("start", never), -1))[:-1], True)
+    really_ended = read.get("done", never) if really_ended is None else really_ended
+    if (row := columns.first(really_ended & ~closes & ~np.roll(closes, -1))) is not None:
+        raise ValueError(f"row {row} is flagged as an ending, but its episode goes on")
+    lengths = np.diff(np.flatnonzero(closes), prepend=-1) - 1
+    steps, finals = np.flatnonzero(~closes), np.flatnonzero(closes)[lengths > 0]
+
+    columns_of_steps = {}
+    for field, key in per_step.items():
+        if len(column := values[key]) != size:
+            raise ValueError(f"{key} has {len(column):,} rows, but there are {size:,} steps")
+        is_late = rewards_are_late and field == "reward"
+        if field == "reward" and not is_late:
+            check_unpaid(key, column, np.flatnonzero(closes))
+        columns_of_steps[key] = _rows(column, steps + is_late)
+    found = checked(per_step, columns_of_steps, len(steps))
+    found["observation"], final = (take(read["observation"], at) for at in (steps, finals))
+    found["terminated"] = np.zeros(len(steps), bool)
+    # The flag may be in the closing row, or in that of the last step.
+    ends = np.cumsum(lengths[lengths > 0]) - 1
+    found["terminated"][ends] = really_ended[finals] | really_ended[finals - 1]
+    data = from_fields(keys, found, lengths[lengths > 0], final)
+    return data._replace(_notes=("each episode's last row gives only its final observation",))
+
+
+def check_unpaid(key: str, rewards: Any, closing: NDArray[Any]) -> None:
+    """Refuses a reward in a closing row, which would be lost."""
+    given = np.nan_to_num(np.array(_rows(rewards, closing), float))
+    if (i := columns.first(given != 0)) is not None:
+        raise ValueError(
+            f"{key} is {given[i]} at row {closing[i]}, but with is_last an episode's last row is "
+            "no step. If that reward means nothing, set it to 0; if the row is a step, rename "
+            "is_last to dones; and if each row has the action and reward that led to it, as "
+            "Dreamer's have, move those up by a row"
+        )
+
+
+def _rows(column: Any, rows: NDArray[Any]) -> Any:
+    """A closing row's entry in a list may be anything, such as None."""
+    return [column[i] for i in rows] if isinstance(column, list) else np.asarray(column)[rows]
+
+
+def _marks_time_limits(keys: Mapping[str, str]) -> bool:
+    marks_all_ends = keys.get("done", "").lower() == "episode_terminals"
+    has_both = {"terminated", "done"} <= keys.keys()
+    return marks_all_ends or has_both or bool({"truncated", "start", "last"} & keys.keys())
 
 
 def _find_time_limits(
@@ -118,11 +191,6 @@ def _find_time_limits(
     has_next, before = "next_observation" in read, ended.sum()
     if time_limit is not None:
         _cut(ended, time_limit)
-    elif not has_next:
-        warnings.append(
-            "it does not mark time limits, so an episode that met one may run on into the next, "
-            "and have a wrong return. Load it with the env's time limit as `endings`"
-        )
     if cuts := ended.sum() - before:
         fact = f"the time limit of {time_limit:,} ended {counted(cuts, 'episode')} with no flag"
         if has_next:
@@ -137,6 +205,7 @@ def from_fields(
     """Episodes from checked fields, with as much about their endings as the flags can tell."""
     done = read.pop("done", None)
     read.pop("start", None)
+    read.pop("last", None)
     if done is not None and "truncated" in read:
         # D4RL's `terminals` are terminations, and Stable-Baselines3's `dones` include time limits.
         is_either = not keys["done"].lower().startswith("terminal")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers.extras import need
 from jaxrl.data import columns
-from jaxrl.data.episodes import Episodes
+from jaxrl.data.episodes import Endings, Episodes
 from jaxrl.data.files import fields, memory
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -30,7 +30,7 @@ def open_file(path: pathlib.Path) -> Any:
         raise ValueError(f"it is truncated or damaged: {error}") from None
 
 
-def read(path: pathlib.Path, time_limit: int | None) -> Episodes:
+def read(path: pathlib.Path, endings: Endings | None) -> Episodes:
     """Reads the fields that it knows. A group is read as a dict."""
     with open_file(path) as file:
         if is_by_episode(file):
@@ -39,7 +39,15 @@ def read(path: pathlib.Path, time_limit: int | None) -> Episodes:
         _check_fits(file, keys.values())
         if "discrete_action" in others and "action" in keys:
             others = [key for key in others if key not in ("discrete_action", "version")]
-        return fields.noting(fields.from_flat(keys, flat_values(file, keys), time_limit), others)
+        values = flat_values(file, keys)
+        if has_late_rewards(file):
+            return fields.noting(fields.from_closed(keys, values, rewards_are_late=True), others)
+        return fields.noting(fields.from_flat(keys, values, endings), others)
+
+
+def has_late_rewards(file: Any) -> bool:
+    """Whether d3rlpy wrote it before 1.0, when a reward was in the row after its action."""
+    return "discrete_action" in file and "version" not in file
 
 
 def is_by_episode(file: Any) -> bool:

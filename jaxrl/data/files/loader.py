@@ -41,7 +41,7 @@ def load(
 ) -> Episodes:
     """Reads a table, D4RL's HDF5, Minari, pickled episodes, `.npz` demonstrations, or its own.
 
-    The layout is told from the contents. No row is dropped, and no code comes from the file.
+    The layout is told from the contents. No step is dropped, and no code comes from the file.
 
     Args:
         path: A file or a DataFrame. For a table in parts, their folder, a pattern such as
@@ -51,7 +51,8 @@ def load(
         actions: For a table, all the discrete actions, in their order.
         env: An env in any form that `train` takes, or a Spec. Its spaces replace the data's.
         endings: How episodes ended where the file cannot tell: the env's time limit, "terminated"
-            or "truncated". A time limit also splits a flat file that does not mark time limits.
+            or "truncated". A flat file that does not mark time limits needs it: a limit splits its
+            episodes, and either word says that there was none.
         out_of_bounds: "clip" or "keep" the actions that lie beyond the bounds of `env`.
 
     Raises:
@@ -64,8 +65,7 @@ def load(
     source, file = locations.locate(path)
     spec = None if env is None else env_sources.spec_of(env)
     try:
-        time_limit = None if isinstance(endings, str) else endings
-        data = _read(source, time_limit)
+        data = _read(source, endings)
         if data is None:
             data = _read_table(source, columns or {}, actions, has_env=spec is not None)
         elif columns or actions is not None:
@@ -87,7 +87,7 @@ def load(
     return data
 
 
-def _read(path: Any, time_limit: int | None) -> Episodes | None:
+def _read(path: Any, endings: Endings | None) -> Episodes | None:
     """Reads what `locations.locate` found, unless it can only be a table."""
     if isinstance(path, minari.Dataset):
         return minari.read(path)
@@ -96,11 +96,11 @@ def _read(path: Any, time_limit: int | None) -> Episodes | None:
     with path.open("rb") as file:
         start = file.read(len(hdf5.MAGIC))
     if start == hdf5.MAGIC:
-        return hdf5.read(path, time_limit)
+        return hdf5.read(path, endings)
     if start.startswith(archives.MAGIC):
-        return _read_archive(path, time_limit)
+        return _read_archive(path, endings)
     if start.startswith(_PICKLE):
-        return pickles.read(path, time_limit)
+        return pickles.read(path, endings)
     return None
 
 
@@ -115,9 +115,9 @@ def _read_table(
     return timeline.read(source, columns, actions, has_env=has_env)
 
 
-def _read_archive(path: pathlib.Path, time_limit: int | None) -> Episodes | None:
+def _read_archive(path: pathlib.Path, endings: Endings | None) -> Episodes | None:
     with archives.open_file(path) as file:
         archive = archives.Archive(file)
         if native.HEADER in archive.names:
             return native.read(archive)
-        return demonstrations.read(archive, time_limit) if archive.names else None
+        return demonstrations.read(archive, endings) if archive.names else None

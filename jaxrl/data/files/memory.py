@@ -21,6 +21,11 @@ def available() -> int:
     for limit in _limit_files():
         if limit.is_file() and (text := limit.read_text().strip()).isdecimal():
             free.append(int(text) - psutil.Process().memory_info().rss)
+    if hasattr(process := psutil.Process(), "rlimit"):  # What `ulimit -v` and `ulimit -d` set.
+        used = process.memory_info()
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (most := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                free.append(most - taken)
     return int(min(free))
 
 

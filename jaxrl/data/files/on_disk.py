@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.checks import check_choice, check_number
-from jaxrl.data import columns, recoder, summaries
+from jaxrl.data import columns, labels, recoder, summaries
 from jaxrl.data.episodes import Endings, Episodes, OutOfBounds, check_endings
 from jaxrl.data.files import locations, places, slices
 from jaxrl.data.files.loader import DataWarning
@@ -78,10 +78,10 @@ class OnDisk:
         given, sources = None if env is None else env_sources.spec_of(env), []
         for file in _files(path):
             with _blaming(file):
-                time_limit = None if isinstance(endings, str) else endings
-                sources.append(slices.source_of(file, time_limit))
+                sources.append(slices.source_of(file, endings))
             for warning in sources[-1].warnings:
                 warnings.warn(f"{file}: {warning}", DataWarning, stacklevel=2)
+        _name_actions(sources)
         self.lengths = np.concatenate([source.lengths for source in sources])
         self.steps = int(self.lengths.sum())
         self._bytes = sum(int(x.lengths.sum()) * x.step_bytes for x in sources)
@@ -164,6 +164,15 @@ def _files(path: Any) -> list[pathlib.Path]:
             f'path must be a file, a list of files, or a pattern such as "data/*.npz"; got {path}'
         )
     return [found]
+
+
+def _name_actions(sources: list[slices.Source]) -> None:
+    """Tells each file the labels of all, which no piece can tell from its own."""
+    unnamed = [source for source in sources if source.actions is not None]
+    if unnamed:
+        space = labels.space_for(np.unique(np.concatenate([x.actions for x in unnamed])), None)
+        for source in unnamed:
+            source.named = space
 
 
 def _cut(source: slices.Source, piece_bytes: float) -> list[_Piece]:

@@ -1,5 +1,6 @@
 """Pickled lists of episode dicts, as Decision Transformer's code and course code save them."""
 
+import collections
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -8,22 +9,24 @@ import jax
 import numpy as np
 
 from jaxrl.data import columns
-from jaxrl.data.episodes import Episodes
+from jaxrl.data.episodes import Endings, Episodes
 from jaxrl.data.files import fields, memory, unpickler
 
 _FLAGS = {"done", "terminated", "truncated"}
+_NAMES = {name for names in fields.NAMES.values() for name in names}
 
 
-def read(path: pathlib.Path, time_limit: int | None) -> Episodes:
+def read(path: pathlib.Path, endings: Endings | None) -> Episodes:
     """Reads a list of episodes, or one dict of flat arrays."""
     memory.check_fits({"the pickle": path.stat().st_size})
     with path.open("rb") as file:
         contents = unpickler.items(unpickler.load(file))
-    memory.check_fits({"the pickle": unpickler.bytes_in(contents, {})})
+    unpickler.check_expansion(path.stat().st_size, needed := _bytes_read(contents))
+    memory.check_fits({"the pickle": needed})
     if isinstance(contents, dict):
         keys, others = fields.recognise(contents)
         values = {key: _column(contents[key]) for key in keys.values()}
-        return fields.noting(fields.from_flat(keys, values, time_limit), others)
+        return fields.noting(fields.from_flat(keys, values, endings), others)
     if not isinstance(contents, list | tuple) or not contents:
         raise ValueError("its layout is unknown: a pickle must hold a list of episode dicts")
 
@@ -45,11 +48,25 @@ def read(path: pathlib.Path, time_limit: int | None) -> Episodes:
     return fields.noting(fields.from_fields(keys, joined, lengths, final), unread)
 
 
+def _bytes_read(contents: Any) -> int:
+    """What the fields with known names would take. Any others are left as they are."""
+    by_name: dict[Any, list[Any]] = collections.defaultdict(list)
+    episodes = contents if isinstance(contents, list | tuple) else [contents]
+    counts = collections.Counter(map(id, episodes))
+    for episode in {id(x): x for x in episodes if isinstance(x, dict)}.values():
+        for key, value in episode.items():
+            if str(key).lower() in _NAMES:
+                by_name[key] += [value] * counts[id(episode)]
+    return sum(map(unpickler.bytes_in, by_name.values()))
+
+
 def _episode(stored: Any) -> tuple[dict[str, Any], dict[str, str], list[str]]:
     if not isinstance(stored, dict):
         raise ValueError("its layout is unknown: an episode must be a dict of arrays")
     keys, others = fields.recognise(key for key, value in stored.items() if value is not None)
     values = {key: _column(stored[key]) for key in keys.values()}
+    if fields.has_closing_rows(keys):
+        _drop_closing_row(keys, values)
     name = keys.pop("observation")
     # A flag may be one boolean for the whole episode.
     whole = {
@@ -75,6 +92,20 @@ def _episode(stored: Any) -> tuple[dict[str, Any], dict[str, str], list[str]]:
     if "reward" in read:
         read["reward"] = read["reward"].astype(np.float32, copy=False)
     return read | {"observation": observation}, keys, others
+
+
+def _drop_closing_row(keys: dict[str, str], values: dict[str, Any]) -> None:
+    """Leaves an episode one more observation than steps, and one value of each flag."""
+    for field in keys.keys() & {"start", "last"}:
+        del keys[field]
+    for field, key in keys.items():
+        if field in _FLAGS:
+            values[key] = np.any(values[key])
+        elif field != "observation":
+            column = values[key] if isinstance(values[key], list) else np.asarray(values[key])
+            if field == "reward":
+                fields.check_unpaid(key, column, np.arange(len(column))[-1:])
+            values[key] = column[:-1]
 
 
 def _column(value: Any) -> Any:

@@ -3,16 +3,17 @@
 import abc
 import pathlib
 import zipfile
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.data import columns
-from jaxrl.data.episodes import Episodes, build
+from jaxrl.data import columns, labels
+from jaxrl.data.episodes import Endings, Episodes, build
 from jaxrl.data.files import archives, fields, hdf5, native
-from jaxrl.types import PyTree, Transition
+from jaxrl.types import Discrete, PyTree, Transition
 
 _LARGE = ("observation", "next_observation", "action")
 
@@ -24,11 +25,15 @@ class Source(abc.ABC):
         lengths: Each episode's steps.
         step_bytes: About what a step takes in memory.
         warnings: What its layout leaves for the user to decide.
+        actions: Its distinct actions, if they may be labels.
+        named: The space of all files' actions, if they are labels.
     """
 
     lengths: NDArray[np.int64]
     step_bytes: int
     warnings: tuple[str, ...] = ()
+    actions: Any = None
+    named: Discrete | None = None
 
     def __init__(self, path: pathlib.Path) -> None:
         self.path = path.absolute()
@@ -46,18 +51,35 @@ class Source(abc.ABC):
         self._starts = np.cumsum(self.lengths) - self.lengths
         self.step_bytes = 16 + sum(_row_bytes(x) for x in jax.tree.leaves(large))
 
+    def _note_actions(self, pieces: Iterable[Any]) -> None:
+        """Reads no further than a piece of them that cannot be labels."""
+        found = []
+        for piece in pieces:
+            if (column := labels.as_column(piece)) is None:
+                return
+            found.append(np.unique(column))
+        self.actions = np.unique(np.concatenate(found))
+
+    def _built(self, read: dict[str, Any], lengths: NDArray[np.int64]) -> Episodes:
+        rows = Transition(**{"next_observation": None} | read)
+        if self.named is None:
+            return build(rows, lengths)
+        index = labels.positions(labels.as_column(rows.action), self.named)
+        data = build(rows.replace(action=index), lengths)
+        return data._replace(spec=labels.with_found(data.spec, self.named))
+
     @abc.abstractmethod
     def _read(self, episodes: slice, rows: slice) -> Episodes: ...
 
 
-def source_of(path: pathlib.Path, time_limit: int | None) -> Source:
+def source_of(path: pathlib.Path, endings: Endings | None) -> Source:
     """Tells a file's layout from its contents, and finds its episodes."""
     with path.open("rb") as file:
         start = file.read(len(hdf5.MAGIC))
     if start == hdf5.MAGIC:
         with hdf5.open_file(path) as opened:
             is_flat = not hdf5.is_by_episode(opened)
-        return _Flat(path, time_limit) if is_flat else _ByEpisode(path)
+        return _Flat(path, endings) if is_flat else _ByEpisode(path)
     if start.startswith(archives.MAGIC):
         with archives.open_file(path) as zipped:
             if native.HEADER in archives.Archive(zipped).names:
@@ -95,10 +117,15 @@ class _Native(Source):
 class _Flat(Source):
     """D4RL's layout. Episodes are found as `load` finds them, with row numbers for observations."""
 
-    def __init__(self, path: pathlib.Path, time_limit: int | None) -> None:
+    def __init__(self, path: pathlib.Path, endings: Endings | None) -> None:
         super().__init__(path)
         with hdf5.open_file(path) as file:
             self._keys = fields.recognise(file)[0]
+            if fields.has_closing_rows(self._keys) or hdf5.has_late_rewards(file):
+                raise ValueError(
+                    "its episodes' last rows are no steps, so it cannot stay on disk as it is. "
+                    "Load it in parts that fit in memory, and save each"
+                )
             large = {x: hdf5.datasets(file, self._keys[x]) for x in _LARGE if x in self._keys}
             small = {field: key for field, key in self._keys.items() if field not in _LARGE}
             count = _count(self._keys, large)
@@ -108,8 +135,13 @@ class _Flat(Source):
             if "next_observation" in large:
                 small["next_observation"] = self._keys["next_observation"]
                 values[small["next_observation"]] = np.where(_jumps(large), -1, numbers + 1)
-            outline = fields.from_flat(small, values, time_limit)
+            outline = fields.from_flat(small, values, endings)
             self._index(outline.lengths, [large.get(x) for x in ("observation", "action")])
+            if key := self._keys.get("action"):
+                blocks = columns.blocks(
+                    count, sum(map(_row_bytes, jax.tree.leaves(large["action"])))
+                )
+                self._note_actions(hdf5.flat_values(file, {"action": key}, x)[key] for x in blocks)
         self._endings = {x: getattr(outline, x)[outline._ends] for x in ("terminated", "truncated")}
         self._undecided, self.warnings = outline.undecided, outline._warnings
 
@@ -121,7 +153,7 @@ class _Flat(Source):
         for name, flags in self._endings.items():
             read[name] = np.zeros(lengths.sum(), bool)
             read[name][np.cumsum(lengths) - 1] = flags[episodes]
-        data = build(Transition(**{"next_observation": None} | read), lengths)
+        data = self._built(read, lengths)
         return data._replace(undecided=self._undecided[episodes].copy())
 
 
@@ -135,11 +167,12 @@ class _ByEpisode(Source):
             lengths = [_count(own, {"rewards": file[own["rewards"]]}) for own in self._keys]
             large = [self._keys[0][name] for name in ("observations", "actions")]
             self._index(np.array(lengths), jax.tree.map(file.__getitem__, large))
+            self._note_actions(hdf5.Values(file)[own["actions"]] for own in self._keys)
 
     def _read(self, episodes: slice, rows: slice) -> Episodes:
         with hdf5.open_file(self.path) as file:
             read, lengths = hdf5.read_episodes(file, self._keys, episodes)
-        return build(Transition(**read, next_observation=None), lengths)
+        return self._built(read, lengths)
 
 
 def _count(keys: dict[str, str], large: dict[str, PyTree]) -> int:

@@ -6,10 +6,12 @@ says, and arrays are built here from their bytes.
 
 import collections
 import contextlib
-import io
+import mmap
+import os
 import pickle
 import pickletools
 import re
+import sys
 from typing import IO, Any
 
 import numpy as np
@@ -18,8 +20,11 @@ from numpy.typing import NDArray
 from jaxrl._helpers.alerts import ignoring
 from jaxrl.data.files import memory
 
-# Scanning is far slower than unpickling, so a larger file is not scanned first.
-_MOST_SCANNED = 2**20
+# A pickle can use one object any number of times. Its data may be so many times its size, and so
+# many bytes more: frames that are shared between stacks, or labels between rows, take far less.
+_MOST_EXPANSION, _ALLOWANCE = 32, 2**25
+# About what Python takes for a list or a dict, and for an entry of either.
+_CONTAINER_BYTES, _ENTRY_BYTES = 64, 8
 
 
 class _Dtype:
@@ -110,21 +115,32 @@ class _RefusedError(ValueError):
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        super().__init__(file, encoding="latin-1")
+        self._size, self._made = size, 0
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
             raise _RefusedError(
                 f"it holds a {module}.{name}, and only arrays and plain containers are unpickled; "
                 "save the episodes as a list of dicts of NumPy arrays"
             )
-        found = _ALLOWED[module, name]
-        return lambda *arguments: found(*arguments)  # A pickle can set attributes on what it gets.
+
+        def counted(*arguments: Any) -> Any:  # Also, a pickle can set attributes on what it gets.
+            made = _ALLOWED[module, name](*arguments)
+            self._made += made.nbytes if isinstance(made, _Array) else sys.getsizeof(made)
+            check_expansion(self._size, self._made)
+            return made
+
+        return counted
 
 
 def load(file: IO[bytes]) -> Any:
     """Returns a pickle's contents, with a stand-in for each array."""
     try:
-        _check_memo(file)
-        contents = _Unpickler(file, encoding="latin-1").load()
+        size = os.fstat(file.fileno()).st_size
+        _check_memo(file, size)
+        contents = _Unpickler(file, size).load()
     except _RefusedError:
         raise
     except MemoryError:
@@ -149,28 +165,48 @@ def items(value: Any) -> Any:
     return value.objects if isinstance(value, _Array) and value.objects is not None else value
 
 
-def bytes_in(value: Any, known: dict[int, int]) -> int:
+def check_expansion(size: int, needed: int) -> None:
+    """Refuses a pickle of `size` bytes whose data takes far more."""
+    if needed > (most := _MOST_EXPANSION * size + _ALLOWANCE):
+        raise _RefusedError(
+            f"it has {memory.size(size)}, but repeats its objects so often that they would take "
+            f"over {memory.size(most)}; save its fields as NumPy arrays of their own"
+        )
+
+
+def bytes_in(value: Any) -> int:
     """The bytes that a value would take as arrays. What is used twice counts twice."""
+    others, texts, longest = _measured(value, {})
+    return others + 4 * texts * longest
+
+
+def _measured(value: Any, known: dict[int, tuple[int, int, int]]) -> tuple[int, int, int]:
+    """The bytes of all but text; how many texts there are; and the longest, to which all pad."""
     value = items(value)
+    if isinstance(value, str | bytes):
+        return _ENTRY_BYTES, 1, len(value)
     if not isinstance(value, dict | list | tuple):
-        return int(getattr(value, "nbytes", 8))
+        return max(int(getattr(value, "nbytes", 0)), _ENTRY_BYTES), 0, 0
     if id(value) not in known:
-        inner = value.values() if isinstance(value, dict) else value
-        known[id(value)] = sum(bytes_in(part, known) for part in inner)
+        others, texts, longest = _CONTAINER_BYTES, 0, 0
+        for part in value.values() if isinstance(value, dict) else value:
+            own = _measured(part, known)
+            others, texts, longest = others + own[0], texts + own[1], max(longest, own[2])
+        known[id(value)] = others, texts, longest
     return known[id(value)]
 
 
-def _check_memo(file: IO[bytes]) -> None:
+def _check_memo(file: IO[bytes], size: int) -> None:
     """Python sizes a table by the numbers that a pickle gives its objects, be they billions."""
-    size = file.seek(0, io.SEEK_END)
-    file.seek(0)
-    if size <= _MOST_SCANNED:
-        # Unpickling finds other damage, and names it.
-        with contextlib.suppress(ValueError), ignoring(".*invalid (octal )?escape"):
-            for code, number, _ in pickletools.genops(file.read()):
-                if code.name.endswith("PUT") and isinstance(number, int) and number > size:
-                    raise pickle.UnpicklingError(f"it numbers an object {number:,}")
-        file.seek(0)
+    # Unpickling finds other damage, and names it.
+    with (
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents,
+        contextlib.suppress(ValueError),
+        ignoring(".*invalid (octal )?escape"),
+    ):
+        for code, number, _ in pickletools.genops(contents):  # type: ignore[arg-type]
+            if code.name.endswith("PUT") and isinstance(number, int) and number > size:
+                raise pickle.UnpicklingError(f"it numbers an object {number:,}")
 
 
 def _declared(file: IO[bytes]) -> str:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers.alerts import Alerts
 from jaxrl.spaces import Box, Space, check_within
+from jaxrl.spaces.base import as_flags
 from jaxrl.types import PyTree
 
 
@@ -40,6 +41,11 @@ def read(
 def array(name: str, values: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     """Copies values of this shape into one array. A last axis of length 1 may come or go."""
     return _shaped(name, _numbers(name, values, dtype), shape)
+
+
+def masks(name: str, values: Sequence[Any], shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    """Likewise, action masks."""
+    return as_flags(name, array(name, values, shape, None))
 
 
 def _leaf(
@@ -83,12 +89,21 @@ def _numbers(name: str, values: Sequence[Any], dtype: Any) -> NDArray[Any]:
     if any(value is None for value in values):  # NumPy would make it NaN or False.
         raise ValueError(f"{name} is None")
     try:
-        found = np.array(values, dtype)
+        found = _stacked(values, dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{name} is not an array of numbers: {error}") from None
     if found.dtype.kind in "OSU":
         raise ValueError(f"{name} is not an array of numbers: {values[0]!r}")
     return found
+
+
+def _stacked(values: Sequence[Any], dtype: Any) -> NDArray[Any]:
+    try:
+        return np.array(values, dtype)
+    except ValueError:  # One env may give a number where another gives an array of one.
+        if any(np.size(value) != 1 for value in values):
+            raise
+        return np.array([np.asarray(value, dtype).item() for value in values], dtype)
 
 
 def _shaped(name: str, given: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

@@ -41,3 +41,15 @@ def make(game: str, **options: Any) -> Any:
     env = wrappers.AtariPreprocessing(env, noop_max=0, screen_size=SHAPE[1])
     env = wrappers.RecordEpisodeStatistics(wrappers.TimeLimit(env, _MOST_STEPS))
     return wrappers.FrameStackObservation(wrappers.ClipReward(env, -1, 1), SHAPE[0])
+
+
+def check_unclipped(vector: Any) -> None:
+    """Refuses ALE's own vector env if it clips rewards, since nothing then tells a game's score."""
+    base = getattr(vector, "unwrapped", vector)
+    arguments = getattr(getattr(base, "spec", None), "kwargs", {})  # The env keeps no other record.
+    if type(base).__module__.startswith("ale_py.") and arguments.get("reward_clipping", True):
+        raise ValueError(
+            "ALE's vector env clips rewards by default, and does not report the game's score. Pass "
+            'an id such as "Atari/Pong-v5" with num_envs, which learns from clipped rewards and '
+            "reports the score; or make it with gymnasium.make_vec(..., reward_clipping=False)"
+        )

@@ -2,24 +2,26 @@
 
 import contextlib
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxrl._helpers.bytecode import assigned_after_init
 from jaxrl.envs.host.faults import call_env
 
 _MASK_METHOD = "action_masks"
 _RECORDERS = {"RecordEpisodeStatistics", "Monitor"}
 _NORMALIZED_REWARDS = (
-    "env has NormalizeReward, so the returns that are reported are not its true ones; put "
+    "env has NormalizeReward, so the returns that are reported would not be its true ones; put "
     "gymnasium.wrappers.RecordEpisodeStatistics inside that wrapper, and jaxrl reports those"
 )
 _NORMALIZED_OBSERVATIONS = (
     "env has NormalizeObservation, whose statistics reach neither evaluation nor the saved policy, "
-    "so both will score worse than training. Remove it: ppo standardises observations by itself, "
-    "and other algorithms can take them through a fixed TransformObservation"
+    "so both would score worse than training. Remove it: normalize_observations=True in the "
+    "config, which is ppo's default, does the same and keeps them with the policy"
 )
 
 
@@ -28,6 +30,45 @@ def has_workers(env: Any) -> bool:
     from gymnasium.vector import AsyncVectorEnv
 
     return isinstance(getattr(env, "unwrapped", env), AsyncVectorEnv)
+
+
+def is_plain_sync(env: Any) -> bool:
+    """Whether an env is a SyncVectorEnv with no wrapper, and so adds nothing to the envs in it."""
+    from gymnasium.vector import SyncVectorEnv
+
+    return type(env) is SyncVectorEnv
+
+
+def changed_actions(vector: Any) -> tuple[Any, Any] | None:
+    """A vector env's actions and those that its first env has now, if they differ."""
+    *_, base = _layers(vector)
+    if not (has_workers(base) or _is_sync(base)):
+        return None
+    now = base.get_attr("action_space")[0]
+    return None if now == base.single_action_space else (base.single_action_space, now)
+
+
+def inner_observation(vector: Any) -> Any:
+    """What a reset of a vector's first env gives, before the vector fits that to its space."""
+    *_, base = _layers(vector)
+    if not has_workers(base):
+        return getattr(base, "_env_obs", [None])[0]  # A SyncVectorEnv keeps the last ones.
+    with contextlib.closing(base.env_fns[0]()) as twin:
+        return call_env(twin.reset, seed=0)[0]
+
+
+def layers_of(env: Any) -> list[Any]:
+    """An env of any kind and all that it wraps in this process; of a vector's envs, the first."""
+    own = getattr(env, "__dict__", {})
+    inner = own["envs"][0] if _is_sync(env) else own.get("env", own.get("aec_env"))
+    is_wrapper = inner is not None and (_is_sync(env) or getattr(env, "unwrapped", env) is not env)
+    return [env, *(layers_of(inner) if is_wrapper else ())]
+
+
+def numbers_of(layer: Any) -> dict[str, Any]:
+    """The attributes of one layer that are numbers, and that none of its methods changes."""
+    state, own = assigned_after_init(type(layer)), getattr(layer, "__dict__", {})
+    return {k: x for k, x in own.items() if isinstance(x, int | float) and k not in state}
 
 
 def has_mask_method(env: Any) -> bool:
@@ -100,13 +141,23 @@ def clipped_to(env: Any) -> Any:
     return clipped_to(layer.envs[0]) if _is_sync(layer) else None
 
 
-def warnings(env: Any, *, is_trained_in: bool) -> list[str]:
-    """Warnings of the wrappers that keep running statistics."""
-    names, found = wrappers_of(env), []
-    if "NormalizeReward" in names:
-        inside = names[names.index("NormalizeReward") :]
-        found += [] if _RECORDERS & {*inside} else [_NORMALIZED_REWARDS]
-    return found + [_NORMALIZED_OBSERVATIONS] * (is_trained_in and "NormalizeObservation" in names)
+def check_wrappers(env: Any, *, is_trained_in: bool) -> None:
+    """Refuses the wrappers whose running statistics would spoil the scores or the policy."""
+    names = wrappers_of(env)
+    if is_trained_in and "NormalizeObservation" in names:
+        raise ValueError(_NORMALIZED_OBSERVATIONS)
+    if "NormalizeReward" in names and not _RECORDERS & {*names[names.index("NormalizeReward") :]}:
+        raise ValueError(_NORMALIZED_REWARDS)
+
+
+def reward_wrappers(env: Any) -> list[str]:
+    """The names of an env's wrappers that change its rewards."""
+    from gymnasium import RewardWrapper
+    from gymnasium.vector import VectorRewardWrapper
+
+    kinds = RewardWrapper | VectorRewardWrapper
+    outer = itertools.takewhile(lambda x: not hasattr(x, "compute_reward"), layers_of(env))
+    return [_name(x) for x in outer if isinstance(x, kinds) or _name(x) == "NormalizeReward"]
 
 
 def wrappers_of(env: Any) -> list[str]:

@@ -1,15 +1,15 @@
 """From what a user passes as a gymnasium env (an id, env, factory or vector env) to live envs."""
 
-import copy
 import inspect
 from typing import Any
 
 from jaxrl._helpers.limits import check_host_envs
 from jaxrl.envs import registry
 from jaxrl.envs.host import atari
-from jaxrl.envs.host.conventions import has_workers
+from jaxrl.envs.host.conventions import is_plain_sync
 from jaxrl.envs.host.faults import call_env, raised_by_env
 from jaxrl.envs.host.live import HostEnvs, SingleEnvs, TeamEnvs, VectorEnvs, close_all
+from jaxrl.envs.host.reader import check_interface
 from jaxrl.envs.host.teams import is_team
 from jaxrl.types import Spec
 
@@ -64,8 +64,13 @@ def open_envs(source: Any, num_envs: int | None = None, like: Spec | None = None
             if num_envs not in (None, envs[0].num_envs):
                 raise ValueError(f"num_envs is {num_envs}, but env has {envs[0].num_envs} envs")
             check_apart(envs, f"env is a vector of {envs[0].num_envs} with one env twice in it")
-            opened = VectorEnvs(envs[0], owned=owned)
+            if is_plain_sync(vector := envs[0]):
+                opened = SingleEnvs(vector.envs, owned=owned, vector=vector)
+            else:
+                opened = VectorEnvs(vector, owned=owned)
         else:
+            if not is_team(envs[0]):
+                check_interface(envs[0])
             check_host_envs(num_envs or 1, "num_envs")
             envs.extend(build(source) for _ in range(1, num_envs or 1))
             check_apart(envs, f"num_envs is {num_envs}")
@@ -82,7 +87,7 @@ def open_envs(source: Any, num_envs: int | None = None, like: Spec | None = None
 def spec_of(env: Any) -> Spec:
     """The Spec of an env in any form that `train` takes.
 
-    A gymnasium env with discrete actions may be reset once, to see whether its `info` has masks.
+    A gymnasium env is reset once, since that may show masks or change its spaces.
     """
     if isinstance(env, Spec):
         return env
@@ -114,7 +119,7 @@ def origin_of(env: Any) -> str | None:
 
 def check_apart(envs: list[Any], reason: str) -> None:
     """Refuses one env in two roles."""
-    cores = [core for env in envs for core in _cores(env)]
+    cores = [core for env in envs for core in cores_of(env)]
     if len(set(map(id, cores))) < len(cores):
         raise ValueError(
             f"{reason}, which takes more than one env; pass an id, or a function that makes a new "
@@ -122,52 +127,9 @@ def check_apart(envs: list[Any], reason: str) -> None:
         )
 
 
-def _cores(env: Any) -> list[Any]:
+def cores_of(env: Any) -> list[Any]:
     """The envs that do the stepping, under any wrappers and inside a vector env of this process."""
     base = getattr(env, "unwrapped", env)
     if is_vector(base) and isinstance(getattr(base, "envs", None), list):
-        return [core for inner in base.envs for core in _cores(inner)]
+        return [core for inner in base.envs for core in cores_of(inner)]
     return [base]
-
-
-def another(source: Any) -> Any:
-    """A source of envs like these that surely step apart from them, or None if there is none.
-
-    Only gymnasium's own classes are copied, and PettingZoo envs that are rebuilt from their
-    arguments. A copy of any other might share a pipe or a simulator
-    with the original, and one that renders would share its window or its files.
-    """
-    if not is_instance(source):
-        return source
-    from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-
-    if type(source) is AsyncVectorEnv:
-        return source.env_fns[0]
-    if type(source) is SyncVectorEnv:
-        twin = build(source.env_fns[0])
-        if {*map(id, _cores(twin))} & {*map(id, _cores(source))}:
-            return None
-    elif (_is_gymnasiums(source) or _is_rebuilt(source)) and not getattr(
-        source, "render_mode", None
-    ):
-        try:
-            twin = copy.deepcopy(source)
-        except TypeError:  # It holds what cannot be copied, such as a generator or a file.
-            return None
-    else:
-        return None
-    return lambda: twin
-
-
-def _is_rebuilt(env: Any) -> bool:
-    from gymnasium.utils import EzPickle
-
-    return is_team(env) and isinstance(getattr(env, "unwrapped", None), EzPickle)
-
-
-def _is_gymnasiums(env: Any) -> bool:
-    """Whether an env, and all that it wraps, is gymnasium's and steps in this process."""
-    if type(env).__module__.partition(".")[0] != "gymnasium" or has_workers(env):
-        return False
-    inner = [env.env] if env.unwrapped is not env else getattr(env, "envs", [])
-    return all(map(_is_gymnasiums, inner))

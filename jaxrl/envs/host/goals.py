@@ -11,9 +11,80 @@ import numpy as np
 
 from jaxrl._helpers.trees import take
 from jaxrl.envs.goals import ACHIEVED, DESIRED, Rule
-from jaxrl.envs.host.conventions import method_of
+from jaxrl.envs.host import conventions, copies
+from jaxrl.envs.host.env_sources import build, cores_of
 from jaxrl.envs.host.faults import call_env
+from jaxrl.envs.host.live import close_all
 from jaxrl.types import PyTree
+
+
+def judge(source: Any, live: Any, shown: PyTree, closing: contextlib.ExitStack) -> Any:
+    """The env to ask for the rules. It is not one that trains, as a rule may move the env's goal.
+
+    Args:
+        source: The argument `env`.
+        live: What was made of that, to train in.
+        shown: Some of its observations.
+        closing: Closes what is made here.
+    """
+    maker = copies.another(source)
+    twin = live if maker is None else build(maker)
+    is_apart = not {*map(id, cores_of(twin))} & {*map(id, cores_of(live))}
+    if is_apart:
+        closing.callback(close_all, [twin], after_error=True)
+    one = conventions.one_in_this_process(twin, closing)
+    if is_apart or conventions.has_workers(twin):
+        call_env(one.reset, seed=0)
+    elif _has_goals(shown):
+        _check_untouched(one, take(shown[ACHIEVED], 0))
+    return one
+
+
+def check_rewards(*envs: Any) -> None:
+    """Refuses a wrapper that changes the rewards of these envs, and not their `compute_reward`."""
+    for name in (name for env in envs for name in conventions.reward_wrappers(env)):
+        raise ValueError(
+            f"env has the wrapper {name}, which changes its rewards but not its compute_reward, so "
+            "hindsight would mix two kinds; remove it, or give it a compute_reward to match"
+        )
+
+
+def other_reward(given: Callable[..., Any], live: Any, env: Any, shown: PyTree) -> Rule:
+    """The env's `compute_reward`, if that is what it pays, and is not the same as a given one."""
+    if conventions.reward_wrappers(live) or conventions.reward_wrappers(env):
+        return None
+    try:
+        own = rule(env, "compute_reward", np.float32, shown)
+    except ValueError:  # It cannot be called, which may be why another was given.
+        return None
+    if own is None:
+        return None
+    achieved, desired = take((shown[ACHIEVED], shown[DESIRED]), 0)
+    agree = (np.allclose(own(achieved, x), given(achieved, x)) for x in (achieved, desired))
+    return None if all(agree) else own
+
+
+def _check_untouched(env: Any, goal: PyTree) -> None:
+    """Refuses rules that change the env when they are told that a goal has been reached."""
+
+    def contents() -> list[Any]:
+        layers = conventions.layers_of(env)
+        values = [x for layer in layers for x in vars(layer).values()]
+        return [x.tobytes() if isinstance(x, np.ndarray) else repr(x) for x in values]
+
+    for name in ("compute_reward", "compute_terminated"):
+        if method := conventions.method_of(env, name):
+            before = contents()
+            _for_rows(name, method, (goal, goal))
+            if contents() != before:
+                raise ValueError(
+                    f"env's {name} changes the env, so hindsight needs a second one to call it on; "
+                    "pass an id, or a function that makes a new env each time"
+                )
+
+
+def _has_goals(shown: PyTree) -> bool:
+    return isinstance(shown, dict) and shown.keys() >= {ACHIEVED, DESIRED}
 
 
 def rule(env: Any, name: str, dtype: Any, shown: PyTree) -> Rule:
@@ -25,8 +96,7 @@ def rule(env: Any, name: str, dtype: Any, shown: PyTree) -> Rule:
         dtype: What it gives.
         shown: Some envs' observations, to try it on before anything compiles.
     """
-    has_goals = isinstance(shown, dict) and shown.keys() >= {ACHIEVED, DESIRED}
-    if not has_goals or (method := method_of(env, name)) is None:
+    if not _has_goals(shown) or (method := conventions.method_of(env, name)) is None:
         return None
     one = take((shown[ACHIEVED], shown[DESIRED]), 0)
     on_rows = _for_rows(name, method, one)

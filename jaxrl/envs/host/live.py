@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.trees import take
+from jaxrl.envs.host import atari
 from jaxrl.envs.host.conventions import has_workers
 from jaxrl.envs.host.faults import call_env, raised_by_env
 from jaxrl.envs.host.infos import InfoReader
@@ -55,20 +56,20 @@ class HostEnvs(abc.ABC):
 
     def __init__(self, members: Sequence[Any], num_envs: int, owned: bool) -> None:
         self.members, self.num_envs, self._owned = members, num_envs, owned
-        self.has_ended = False
+        self.has_ended, self._to_close = False, members
         self.info: InfoReader | None = None
         self._begun: tuple[int, TimeStep] | None = None
 
     @property
     def spec(self) -> Spec:
-        """If only a reset can tell whether the envs are masked, this makes one."""
-        if not self.knows_masks:
+        """If only a reset can tell the envs' masks and final spaces, this makes one."""
+        if not self.is_settled:
             self.reset(None)
         return self._reader.spec
 
     @property
-    def knows_masks(self) -> bool:
-        return self._reader.knows_masks
+    def is_settled(self) -> bool:
+        return self._reader.is_settled
 
     @property
     def alert(self) -> Alerts:
@@ -132,7 +133,7 @@ class HostEnvs(abc.ABC):
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self._owned or raised_by_env(error):
-            close_all(self.members, after_error=error is not None)
+            close_all(self._to_close, after_error=error is not None)
 
 
 def close_all(envs: Sequence[Any], *, after_error: bool) -> None:
@@ -155,11 +156,12 @@ def reader_for(env: Any) -> Reader | TeamReader:
 
 
 class SingleEnvs(HostEnvs):
-    """Plain envs, stepped one after another."""
+    """Plain envs, stepped one after another. They may be those of a plain SyncVectorEnv."""
 
-    def __init__(self, envs: Sequence[Any], reader: Any = None, *, owned: bool) -> None:
+    def __init__(self, envs: Sequence[Any], *, owned: bool, vector: Any = None) -> None:
         super().__init__(envs, len(envs), owned)
-        self._reader, *others = [reader] if reader else map(reader_for, envs)
+        self._to_close = envs if vector is None else [vector]
+        self._reader, *others = map(reader_for, envs)
         if other := next((r.spec for r in others if r.spec != self._reader.spec), None):
             raise ValueError(
                 f"env made envs with different spaces: {self._reader.spec} and {other}"
@@ -225,10 +227,11 @@ class VectorEnvs(HostEnvs):
     """A gymnasium vector env, in any autoreset mode."""
 
     def __init__(self, env: Any, *, owned: bool) -> None:
-        from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+        from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
         super().__init__([env], env.num_envs, owned)
         self._env, self._reader = env, Reader(env, env.num_envs)
+        atari.check_unclipped(env)
         # Gymnasium 1.3 shares `metadata` between vector envs, so the attribute is asked first.
         mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
         if mode is None:
@@ -242,8 +245,8 @@ class VectorEnvs(HostEnvs):
                 "an AsyncVectorEnv with shared_memory=False can reset twice in the next-step "
                 "autoreset mode; give it autoreset_mode='SameStep', or shared memory"
             )
-        # These two can reset some envs on request, which saves the step that only resets.
-        obliges = type(env) in (SyncVectorEnv, AsyncVectorEnv)
+        # It can reset some envs on request, which saves the step that only resets.
+        obliges = type(env) is AsyncVectorEnv
         self._conclude: Callable[[TimeStep, NDArray[np.bool_], Any], Outcome]
         if mode is AutoresetMode.SAME_STEP:
             self._conclude = self._after_same_step
@@ -251,22 +254,6 @@ class VectorEnvs(HostEnvs):
             self._conclude = self._reset_ended
         else:
             self._conclude = self._after_next_step
-
-    def apart(self) -> HostEnvs:
-        if self._singles:
-            self._singles.info = self.info
-        return self._singles or self
-
-    @functools.cached_property
-    def _singles(self) -> SingleEnvs | None:
-        from gymnasium.vector import SyncVectorEnv
-
-        if type(self._env) is not SyncVectorEnv:
-            return None
-        reader = Reader(self._env.envs[0])
-        if self.knows_masks:
-            reader.follow(self.spec)
-        return SingleEnvs(self._env.envs, reader, owned=False)
 
     def reset(self, seed: int | None, count: int | None = None) -> TimeStep:
         self._reader.check_playable(shown := self._reset(seed=seed))
@@ -317,13 +304,20 @@ class VectorEnvs(HostEnvs):
     def _reset_ended(self, after: TimeStep, ended: NDArray[np.bool_], info: Any) -> Outcome:
         if not ended.any():
             return Outcome(after, after, ended)
-        fresh = self._reset(options={"reset_mask": ended.copy()})
+        fresh = self._reset(options=_OnlyTheMask(reset_mask=ended.copy()))
         return Outcome(after, _where(ended, fresh, after), ended)
 
     def _after_next_step(self, after: TimeStep, ended: NDArray[np.bool_], info: Any) -> Outcome:
         reset, self._ended = self._ended, ended & ~self._ended
         shown = after.replace(reward=np.where(reset, np.float32(0), after.reward))
         return Outcome(after, shown, reset, ~reset)
+
+
+class _OnlyTheMask(dict[str, Any]):
+    """Options for a vector env alone. Its workers get None, as at any other reset, and not {}."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 def _spread(rows: PyTree, chosen: NDArray[np.bool_]) -> Any:

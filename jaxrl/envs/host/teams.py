@@ -14,7 +14,7 @@ from jaxrl._helpers.trees import stack, take
 from jaxrl.envs.agent_padding import AgentPadding
 from jaxrl.envs.host import arrays, translation
 from jaxrl.envs.host.faults import call_env
-from jaxrl.envs.host.reader import MASK, check_finite, check_reward, observed_mask
+from jaxrl.envs.host.reader import MASK, check_finite, check_reward, observed_mask, undeclared_mask
 from jaxrl.types import Box, PyTree, Spec, TimeStep
 
 _TURN_BASED = (
@@ -52,18 +52,16 @@ class TeamReader:
             raise ValueError("env.possible_agents is empty")
         observed = [env.observation_space(agent) for agent in agents]
         self._given_actions = [env.action_space(agent) for agent in agents]
-        owners = [f"{agent}'s " for agent in agents]
-        specs = tuple(map(translation.spec_of, observed, self._given_actions, owners))
-        self._padding = AgentPadding(agents, specs)
+        self._padding = AgentPadding(agents, _specs(env, agents))
         self._spec = self._padding.spec
         self._blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._spec.observation)
         self.left_out = translation.text_parts(observed[0], "observation")
-        self._knows_masks = self._knows_state = self.insists_on_finite = False
+        self._knows_masks = self._knows_state = self._was_reset = self.insists_on_finite = False
         self.reads_state, self.alert = True, Alerts()
 
     @property
-    def knows_masks(self) -> bool:
-        """Whether `spec` is settled: masks and `state()` show only at a reset."""
+    def is_settled(self) -> bool:
+        """Whether `spec` is final: masks and `state()` show only at a reset."""
         return self._knows_masks and (self._knows_state or not self.reads_state)
 
     @property
@@ -81,8 +79,12 @@ class TeamReader:
         """Reads what each env's `reset` returned."""
         for result in results:
             _check_dicts("reset", result, "observations", "infos")
+        if not self._was_reset:
+            self._check_spaces(envs[0])
         if not self._knows_masks:
-            self._settle_masks(self._observes_masks or bool(_masks_in(results[0][1])))
+            seen = results[0][0].values()
+            is_seen = any(isinstance(own, Mapping) and MASK in own for own in seen)
+            self._settle_masks(is_seen or self._observes_masks or bool(_masks_in(results[0][1])))
         if self.reads_state and not self._knows_state:
             self._settle_state(_state_spaces(envs[0]))
         shown = self.step(envs, [(seen, {}, {}, {}, infos) for seen, infos in results])
@@ -93,7 +95,7 @@ class TeamReader:
     def step(self, envs: Sequence[Any], results: Sequence[Any]) -> TimeStep:
         """Reads what each env's `step` returned."""
         shown: TimeStep = stack(list(map(self._one, envs, results)))
-        check_reward(shown.reward)
+        check_reward(self, shown.reward)
         check_finite(self, (shown.observation, shown.global_state), shown.terminated)
         return shown
 
@@ -102,15 +104,18 @@ class TeamReader:
         padding, seen, legal = self._padding, [], []
         for i, (agent, spec) in enumerate(zip(padding.agents, padding.specs, strict=True)):
             mask, own = masks.get(agent), observations.get(agent)
+            if mask is None and self._spec.masked:
+                mask = undeclared_mask(spec, own).get(MASK)
+            if mask is not None and spec.action._mask_size:
+                flat, shape = [spec._flat_mask(mask)], (spec.action._mask_size,)
+                mask = arrays.masks(f"{agent}'s action mask", flat, shape)[0]
             if own is not None:
                 own = take(arrays.read(f"{agent}'s observation", spec.observation, [own], ()), 0)
                 mask = observed_mask(spec, own) if mask is None else mask
             seen.append(self._blank if own is None else padding.observation(i, own))
-            if mask is not None and spec.action._mask_size:
-                flat, shape = [spec.action._flat_mask(mask)], (spec.action._mask_size,)
-                mask = arrays.array(f"{agent}'s action mask", flat, shape, bool)[0]
-                if self._knows_masks and not self._spec.masked:
-                    raise ValueError(_MASKS_DIFFER)
+            is_unmasked = self._knows_masks and not self._spec.masked
+            if mask is not None and spec.action._mask_size and is_unmasked:
+                raise ValueError(_MASKS_DIFFER)
             legal.append(padding.mask(i, mask) if spec.action._mask_size else None)
         return TimeStep(stack(seen), mask=np.array(legal) if self._spec.masked else None)
 
@@ -194,6 +199,15 @@ class TeamReader:
         spaces = (spec.observation for spec in self._padding.specs)
         return any(isinstance(own, dict) and MASK in own for own in spaces)
 
+    def _check_spaces(self, env: Any) -> None:
+        self._was_reset, agents = True, self._padding.agents
+        for agent, was, now in zip(agents, self._padding.specs, _specs(env, agents), strict=True):
+            if was._form != now._form:
+                raise ValueError(
+                    f"a reset changed {agent}'s spaces from {was} to {now}; reset the env once "
+                    "before you pass it, or in the function that makes it"
+                )
+
     def _settle_masks(self, are_given: bool) -> None:
         masked = self._padding.spec.masked or (are_given and self._spec.action._mask_size > 0)
         self._spec, self._knows_masks = dataclasses.replace(self._spec, masked=masked), True
@@ -202,10 +216,19 @@ class TeamReader:
         self._spec, self._knows_state = dataclasses.replace(self._spec, global_state=spaces), True
 
 
+def _specs(env: Any, agents: Sequence[Any]) -> tuple[Spec, ...]:
+    return tuple(
+        translation.spec_of(env.observation_space(agent), env.action_space(agent), f"{agent}'s ")
+        for agent in agents
+    )
+
+
 def _state_spaces(env: Any) -> PyTree:
-    """Those of `state()`, or None if the env has none."""
+    """Those of `state()`, or None if the env has none. Many keep their own data by that name."""
+    method = getattr(env, "state", None)
+    inner = getattr(getattr(env, "unwrapped", env), "state", method)
     try:
-        state = call_env(env.state) if hasattr(env, "state") else None
+        state = call_env(method) if callable(method) and callable(inner) else None
     except NotImplementedError:
         return None
     if state is None:

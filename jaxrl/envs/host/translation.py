@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl.types import Box, Discrete, Hybrid, MultiDiscrete, PyTree, Spec
@@ -10,7 +11,25 @@ from jaxrl.types import Box, Discrete, Hybrid, MultiDiscrete, PyTree, Spec
 def spec_of(observation: Any, action: Any, owner: str) -> Spec:
     """Converts gymnasium's spaces. An error puts `owner` before their names."""
     spaces = observation_space(f"{owner}observation_space", observation)
-    return Spec(spaces, action_space(f"{owner}action_space", action))
+    converted = action_space(f"{owner}action_space", action)
+    return Spec(spaces, converted, _mask_starts=_mask_starts(action))
+
+
+def _mask_starts(action: Any) -> tuple[int, ...] | None:
+    """Where `spaces.flatten` puts each discrete part, unless that is in the order of a Hybrid."""
+    taken = 0
+
+    def start(parts: PyTree) -> PyTree:
+        nonlocal taken
+        if isinstance(parts, dict):
+            return {key: start(part) for key, part in parts.items()}
+        if isinstance(parts, tuple):
+            return tuple(map(start, parts))
+        taken += parts._mask_size
+        return taken - parts._mask_size if parts._mask_size else None
+
+    starts = jax.tree.leaves(start(_action_parts("action", action)))
+    return None if starts == sorted(starts) else tuple(starts)
 
 
 def text_parts(space: Any, name: str) -> list[str]:

@@ -44,6 +44,7 @@ class Arguments:
     prior: Episodes | None
     prior_share: float | None
     out: str | os.PathLike[str] | None
+    allow_edits: bool
     num_envs: int | None
     warmup: int | None
     update_every: int | None
@@ -88,6 +89,7 @@ def checked(call: Arguments) -> Arguments:
     _check_hooks(call.evaluators or {}, call.callbacks, call.loggers)
     _check_out(call.out, call.checkpoint_every)
     check_choice("split_batch", call.split_batch, (None, True, False))
+    check_choice("allow_edits", call.allow_edits, (True, False))
     check_choice("tuned", call.tuned, (True, False))
     check_choice("quick_start", call.quick_start, (True, False))
     if not isinstance(call.keep_best, str | None):

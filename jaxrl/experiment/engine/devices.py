@@ -1,8 +1,10 @@
 """Which devices train which members, and moving their arrays there and back."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from jaxrl._helpers.sharding import BATCH
 from jaxrl._helpers.trees import byte_count, map_members, through_words
 from jaxrl.data.files import memory
 from jaxrl.data.summaries import size
+from jaxrl.envs.host.faults import raised_by_env
 from jaxrl.types import PyTree
 
 MEMBERS = "members"
@@ -179,13 +182,15 @@ def check_fits(template: Any, layouts: Sequence[Layout], is_saved: bool) -> None
     for layout in layouts:
         mesh = layout.mesh
         for device in [default] if mesh is None else mesh.local_devices:
-            pool = device if device.memory_stats() else None
+            pool = device if "bytes_limit" in (device.memory_stats() or {}) else None
+            if pool is None and device.platform != "cpu":  # It does not tell how much it has.
+                continue
             rows = 1 if mesh is None else mesh.shape[MEMBERS]
             held[pool] = held.get(pool, 0) + layout.padded // rows
     host = "the host, with a checkpoint's copy" if is_saved else "the host"
     for pool, members in held.items():
         stats = pool and pool.memory_stats()
-        free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else memory.available()
+        free = stats["bytes_limit"] - stats.get("bytes_in_use", 0) if stats else memory.available()
         if (needed := members * per_member(template)) > free:
             parts = {name: per_member(part) for name, part in vars(template).items()}
             largest = max(parts, key=parts.__getitem__)
@@ -196,6 +201,21 @@ def check_fits(template: Any, layouts: Sequence[Layout], is_saved: bool) -> None
                 f"free. Most goes to each seed's {what}, at {size(parts[largest])}; {remedy}, or "
                 "train fewer seeds at once"
             )
+
+
+@contextlib.contextmanager
+def naming_shortage() -> Iterator[None]:
+    """A block in which running out of memory, for all that `check_fits` saw, gets a way out."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        is_shortage = re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
+        if not (is_shortage or isinstance(error, MemoryError)) or raised_by_env(error):
+            raise
+        raise ValueError(
+            f"this run does not fit in memory ({str(error).partition(chr(10))[0]}); lower "
+            "buffer_size, num_envs or seeds"
+        ) from error
 
 
 def _mesh(grid: Any) -> Mesh | None:

@@ -15,6 +15,7 @@ from jaxrl._helpers.garbage import collecting_rarely
 from jaxrl._helpers.trees import take
 from jaxrl.experiment.engine.bar import Bar
 from jaxrl.experiment.engine.console import say
+from jaxrl.experiment.engine.devices import naming_shortage
 from jaxrl.experiment.engine.held_out import HeldOut
 from jaxrl.experiment.engine.hosts import Hosts
 from jaxrl.experiment.engine.runners import Runner, Runners
@@ -92,7 +93,7 @@ class Driver:
         self._evaluated = self._last_evaluation()
         self._seconds_before = (self._history or [{}])[-1].get("time/total", 0.0)
         self._state: Any = None
-        self._state_steps, self._is_saved, self._interrupted = 0, False, False
+        self._state_steps, self._interrupted = 0, False
         self._alert = Alerts()
         self._warnings: list[str] = []
         self._is_set_up = False
@@ -104,14 +105,15 @@ class Driver:
         """Starts afresh, or from where the run had come to."""
         if not start:
             self._runners.compile(self._plan.unit == "episodes")
-        self._runners.open(start.loop.replace(state=start.state) if start else None)
+        with naming_shortage():
+            self._runners.open(start.loop.replace(state=start.state) if start else None)
         self._saver.write_history(self._history)
         self._saver.mark(self._position)
 
     def drive(self) -> None:
         """Trains to the plan's end. Whatever stops it earlier, the progress is kept."""
         try:
-            with self._open_bar() as self._bar:
+            with self._open_bar() as self._bar, naming_shortage():
                 while (goal := self._next_row()) and self._iterate(goal):
                     pass
         except KeyboardInterrupt:
@@ -140,7 +142,6 @@ class Driver:
             best=self._best,
             kept=dict(self._kept),
             interrupted=self._interrupted,
-            is_saved=self._is_saved,
         )
 
     @property
@@ -378,6 +379,7 @@ class Driver:
         if any(before < max(step, 1) <= self._evaluated for step in self._plan.keep_at):
             state = jax.device_get(self._state)
             self._kept[len(self._history)] = lambda: state
+            self._saver.note_kept(sum(self._steps), len(self._history), state)
 
     def _warn_of_training(self, new: list[Row], figures: Mapping[str, Any]) -> None:
         diagnose = getattr(self._first.algorithm, "diagnose", None)
@@ -394,8 +396,9 @@ class Driver:
             elif row["diverged"]:
                 self._alert(
                     i,
-                    f"{name} diverged: its parameters are not finite at step {step}. Too high a "
-                    "learning rate does that, and so does a NaN among the observations",
+                    f"{name} diverged: its parameters are not finite at step {step}, or its "
+                    "running statistics are not. Too high a learning rate does that, and so does "
+                    "an observation or a reward that is NaN or huge",
                 )
             elif diagnose:
                 means = {key: float(own["mean"][i]) for key, own in figures["metrics"].items()}
@@ -434,10 +437,11 @@ class Driver:
         """Saves. What no checkpoint holds stays in memory, for `resume`."""
         self._signals.hold()
         self._publish()
+        is_saved = False
         try:
-            self._is_saved = self._save() and any(self._steps)
+            is_saved = self._save() and any(self._steps)
         finally:
-            self.unsaved = None if self._is_saved else self._progress()
+            self.unsaved = None if is_saved else self._progress()
 
 
 def _is_true(answer: Any) -> bool:

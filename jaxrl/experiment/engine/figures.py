@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.algorithms.parts.states import State
+from jaxrl.experiment.history.soundness import are_finite, vital_arrays
 from jaxrl.loops import learner, offline
 from jaxrl.loops.tally import Tally
 
@@ -32,13 +31,6 @@ class Readings(NamedTuple):
     def of(cls, carry: learner.Carry | offline.Carry) -> "Readings":
         """Picks them out, and computes nothing."""
         state, config = carry.state, carry.state.config
-        # A config may hold an infinite number on purpose.
-        in_config = {id(leaf) for leaf in jax.tree.leaves(config)}
-        weights = [
-            leaf
-            for leaf in jax.tree.leaves(getattr(state, "params", state))
-            if id(leaf) not in in_config and jnp.issubdtype(leaf.dtype, jnp.floating)
-        ]
         if isinstance(carry, offline.Carry):
             fault, counts, episodes = None, {"updates": carry.clock}, None
         else:
@@ -50,15 +42,13 @@ class Readings(NamedTuple):
                 config.actor_decay_updates if config.decay_updates is None else config.decay_updates
             )
             decay = None if length is None else (state.updates, length, config.decay_to)
-        return cls(weights, fault, counts, carry.update_tally, episodes, decay)
+        return cls(vital_arrays(state), fault, counts, carry.update_tally, episodes, decay)
 
     def figures(self) -> dict[str, Any]:
         """The counts and tallies, whether all is finite, and whether the rate is 0 for good."""
         count = len(self.counts["updates"])
         fault = np.zeros(count, np.float32) if self.fault is None else self.fault
-        finite = np.isfinite(fault)
-        for leaf in self.weights:
-            finite &= np.isfinite(leaf).all(axis=tuple(range(1, leaf.ndim)))
+        finite = np.isfinite(fault) & are_finite(self.weights, count)
         is_frozen = np.zeros(count, bool)
         if self.decay:
             made, length, last_share = self.decay

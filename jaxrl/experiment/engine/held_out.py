@@ -52,7 +52,7 @@ class HeldOut:
             self._sampler = algorithm.sampler(config, data)
         except ValueError as error:
             raise ValueError(f"held_out: {error}") from None
-        self._algorithm, self._data = algorithm, data
+        self._algorithm, self.data = algorithm, data
         self._warnings: list[str] = []
         if isinstance(given, Episodes):
             self._warnings = targets.lost_features(given, data) + targets.leaks(learned_from, data)
@@ -75,7 +75,7 @@ class HeldOut:
         return row, warnings
 
     def _losses(self, state: Any) -> dict[str, float]:
-        count = min(math.ceil(self._data.steps / getattr(self._sampler, "batch_size", 1)), _BATCHES)
+        count = min(math.ceil(self.data.steps / getattr(self._sampler, "batch_size", 1)), _BATCHES)
         update = functools.partial(_losses, self._algorithm.update, state)
         each = jax.device_get([update(_batch(self._sampler, i)) for i in range(count)])
         means = {name: float(np.mean([own[name] for own in each])) for name in each[0]}
@@ -83,7 +83,7 @@ class HeldOut:
 
     def _action_error(self, state: Any) -> dict[str, float]:
         """How far the policy's actions are from the logged ones, if it acts on one observation."""
-        data, policy = self._data, self._algorithm.policy(state)
+        data, policy = self.data, self._algorithm.policy(state)
         space: Any = data.spec.action
         is_plain = data.spec.num_agents is None and isinstance(space, Box | Discrete)
         if not is_plain or data.action is None or jax.tree.leaves(policy.initial_memory()):
@@ -100,7 +100,7 @@ class HeldOut:
 
     def _estimates(self, state: Any) -> dict[tuple[str, str], Estimate | None]:
         """By outcome and estimator. None stands for one that is not made."""
-        data, found = self._data, dict[tuple[str, str], Estimate | None]()
+        data, found = self.data, dict[tuple[str, str], Estimate | None]()
         if self._forecast is None:
             if self._wanted:
                 policy = self._algorithm.policy(state)
@@ -134,7 +134,7 @@ class HeldOut:
             metric=None if self._wanted[0] == "reward" else self._wanted[0],
             refits=0,
         )
-        return Problem(policy, self._data, options)
+        return Problem(policy, self.data, options)
 
 
 def _estimate_in(rule: str) -> tuple[str, str] | None:

@@ -115,7 +115,7 @@ def _spaces(spec: Any) -> Any:
     """A spec, less its masks and its global state, which a run may or may not read."""
     if not isinstance(spec, Spec):
         return spec
-    return dataclasses.replace(spec, masked=False, global_state=None)
+    return dataclasses.replace(spec._bare(), masked=False, global_state=None)
 
 
 def adopt(fresh: Any, arrays: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import secrets
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,8 @@ from jaxrl._helpers.builds import make_room
 from jaxrl._helpers.checks import INT32_MAX, check_keywords
 from jaxrl._helpers.garbage import collecting_rarely
 from jaxrl._helpers.trees import take
-from jaxrl.experiment.engine import inheritance, setups
+from jaxrl.envs import registry
+from jaxrl.experiment.engine import edits, inheritance, setups
 from jaxrl.experiment.engine.arguments import BUDGETS, Arguments, checked
 from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.devices import Devices
@@ -24,9 +26,9 @@ from jaxrl.experiment.engine.hosts import Hosts
 from jaxrl.experiment.engine.runners import Runners
 from jaxrl.experiment.engine.saver import Saver
 from jaxrl.experiment.engine.scorer import Scorer
-from jaxrl.experiment.engine.signals import Signals
+from jaxrl.experiment.engine.signals import Signals, is_interactive
 from jaxrl.experiment.history import entries
-from jaxrl.experiment.history.best import Best
+from jaxrl.experiment.history.best import Best, check_direction
 from jaxrl.experiment.history.history import History
 from jaxrl.experiment.run import Deliver, Result, Run
 from jaxrl.experiment.storage import descriptions, progress
@@ -86,6 +88,7 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
         folder = None if call.out is None else Folder(call.out, call.algorithm)
         stored = folder.read_settings() if folder and folder.holds_run() else {}
         set_up = setups.online if call.data is None else setups.offline
+        code = edits.survey(call)
         setup = set_up(call, earlier.settings if earlier else stored, closing)
         if setup.tuned_steps and folder and stored:  # Its tuned budget may have been larger.
             begun = folder.read_options().get("steps") or 0
@@ -96,20 +99,21 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
             devices, is_saved=folder is not None, quick_start=call.quick_start
         )
         hosts, plan = Hosts(devices.span_hosts), _plan(call, setup, devices)
-        settings = _settings(call, setup, plan)
+        settings = _settings(call, setup, plan) | {"code": edits.at_start(call, setup, code)}
         if earlier:
-            settings = _continued(earlier, settings, setup.config)
+            settings = _continued("this is a run", earlier.settings, settings, call, setup)
         with hosts.together(), collecting_rarely():
             runners = setup.runners(devices)
             if call.keep_best:
                 _check_best(Best(call.keep_best), runners, plan)
             if folder and hosts.is_writer:
-                _claim(folder, settings, setup.config, closing)
+                settings = _claim(folder, settings, call, setup, closing)
         with hosts.together():
             start = _starting_point(folder, earlier, runners, setup.config)
             _check_start(call, folder, start, hosts)
         if folder and hosts.is_writer:
             folder.keep_options(_options(call, plan), setup.learned_from)
+            folder.keep_code(settings["code"])
         if not hosts.agree(-1 if start is None else start.steps):
             raise ValueError("out must be on a file system that all hosts share")
 
@@ -135,9 +139,19 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
             try:
                 driver.drive()
             finally:
+                settings["code"] = edits.settled(settings["code"], edits.survey(call, setup))
+                if folder and hosts.is_writer:
+                    folder.keep_code(settings["code"])
                 run = deliver(_resumable(driver, call, setup))
     if run.interrupted:
         signals.pass_on(run)
+    elif folder and run.steps and driver.unsaved and not is_interactive():
+        error: Any = OSError(
+            f"the last checkpoint could not be written to {folder.path}"
+            + (f": {saver.error}" if saver.error else "")
+        )
+        error.run = run
+        raise error
     return run
 
 
@@ -180,7 +194,7 @@ def _plan(call: Arguments, setup: setups.Setup, devices: Devices) -> Plan:
         eval_every=unit * (call.eval_every or every),
         scorer=scorer,
         evaluators=call.evaluators or {},
-        callbacks=call.callbacks,
+        callbacks=call.callbacks and [*call.callbacks, functools.partial(_notice_edits, setup)],
         checkpoint_every=call.checkpoint_every and unit * call.checkpoint_every,
         keep_at=[unit * step for step in call.keep_at],
         patience=call.patience,
@@ -191,10 +205,18 @@ def _plan(call: Arguments, setup: setups.Setup, devices: Devices) -> Plan:
     )
 
 
+def _notice_edits(setup: setups.Setup, run: Run) -> None:
+    """A callback may change what a functional env reads, as a curriculum does."""
+    registry.notice_edits(setup.env)
+    if setup.eval_env is not setup.env:
+        registry.notice_edits(setup.eval_env)
+
+
 def _settings(call: Arguments, setup: setups.Setup, plan: Plan) -> dict[str, Any]:
     """The stored form of all that decides what is learned."""
     settings = descriptions.describe(call.algorithm, setup.config, None) | setup.described
     settings |= {"seeds": setup.members.seeds, "sweep": setup.members.sweep, "budget": plan.unit}
+    settings["id"] = secrets.token_hex(8)
     settings["assigned"] = descriptions.describe_assigned(call.algorithm)
     if call.state is not None:
         settings["state"] = inheritance.fingerprint(call.state)
@@ -207,19 +229,27 @@ def _settings(call: Arguments, setup: setups.Setup, plan: Plan) -> dict[str, Any
     return settings
 
 
-def _continued(earlier: Earlier, settings: dict[str, Any], config: Any) -> dict[str, Any]:
-    """Checks the settings of a run that is resumed, and returns them with its origins."""
-    was = earlier.settings
+def _continued(
+    what: str,
+    was: Mapping[str, Any],
+    settings: dict[str, Any],
+    call: Arguments,
+    setup: setups.Setup,
+) -> dict[str, Any]:
+    """Checks the settings and the code of a run that goes on, and returns them with its origins."""
     # Data has a fingerprint only where a run is saved.
     is_comparable = was.get("data", True) and settings.get("data", True)
     compared = settings if is_comparable else settings | {"data": was.get("data")}
-    descriptions.check_same("this is a run", was, compared, config)
-    return settings | {name: was[name] for name in (*_ORIGINS, "given") if name in was}
+    descriptions.check_same(what, was, compared, setup.config)
+    code = edits.continued(what, was, settings["code"], allow_edits=call.allow_edits)
+    kept = {name: was[name] for name in (*_ORIGINS, "given", "id") if name in was}
+    return settings | kept | {"code": code}
 
 
 def _check_best(best: Best, runners: Runners, plan: Plan) -> None:
     """Checks `keep_best`, unless its key may be one that only the first evaluation will show."""
     if best.key.startswith("evaluation/") and (plan.evaluators or plan.held_out):
+        check_direction("keep_best", best.rule)
         return
     shapes = Readings.of(runners.template)._replace(weights=[])
     figures = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes).figures()
@@ -234,14 +264,18 @@ def _check_best(best: Best, runners: Runners, plan: Plan) -> None:
 
 
 def _claim(
-    folder: Folder, settings: dict[str, Any], config: Any, closing: contextlib.ExitStack
-) -> None:
+    folder: Folder,
+    settings: dict[str, Any],
+    call: Arguments,
+    setup: setups.Setup,
+    closing: contextlib.ExitStack,
+) -> dict[str, Any]:
     closing.enter_context(folder.locked())
-    if folder.holds_run():
-        what = f"choose another out, since {folder.path} holds a run"
-        descriptions.check_same(what, folder.read_settings(), settings, config)
-    else:
+    if not folder.holds_run():
         folder.create(settings)
+        return settings
+    what = f"choose another out, since {folder.path} holds a run"
+    return _continued(what, folder.read_settings(), settings, call, setup)
 
 
 def _starting_point(
@@ -265,7 +299,7 @@ def _starting_point(
 def _check_start(
     call: Arguments, folder: Folder | None, start: Progress | None, hosts: Hosts
 ) -> None:
-    if start and start.best and start.best.rule != call.keep_best:
+    if start and start.best and not start.best.follows(call.keep_best):
         raise ValueError(f"keep_best was {start.best.rule!r}, and is now {call.keep_best!r}")
     stored = folder.read_settings() if folder and not start and hosts.is_writer else {}
     for name in _ORIGINS:
@@ -279,7 +313,7 @@ def _resumable(driver: Driver, call: Arguments, setup: setups.Setup) -> Result:
     """What a driver has come to, and the way to go on from there."""
     result = driver.result()
     kept = call.replace(**dict.fromkeys(_ORIGINS), out=result.out, sweep=setup.members.sweep)
-    kept = kept.replace(config=setup.config)
+    kept = kept.replace(config=setup.config, allow_edits=False)
     earlier = Earlier(kept, result.history.settings, result.steps, driver.unsaved)
     return dataclasses.replace(result, resume=functools.partial(resume, earlier))
 
@@ -298,12 +332,18 @@ def _announce(call: Arguments, setup: setups.Setup, plan: Plan, start: Progress 
         say(note)
     if call.eval_episodes and setup.eval_env is None and call.data is None:
         say("Not evaluating: env cannot safely be copied. Pass eval_env.")
-    last = start.history[-len(setup.members) :] if start else ()
+    if not start:
+        return
+    last, steps = start.history[-len(setup.members) :], start.steps // len(setup.members)
+    name = "this run" if call.out is None else f"the run in {call.out}"
     if last and all(row.get("diverged") for row in last):
         say(
             "This run has diverged, or its env has failed, so nothing is left to train. To start "
             "again, change out; to keep weights that are still finite, pass state=run.state too."
         )
-    steps = start.steps // len(setup.members) if start else 0
-    if plan.unit == "step" and steps >= plan.total + plan.num_envs:
+    elif plan.unit == "step" and steps >= plan.total + plan.num_envs:
         say(f"This run is past that budget: it has {steps:,} steps.")
+    elif last and min(row[plan.unit] for row in last) >= plan.total:
+        say(f"Nothing is trained, as {name} has already finished, at step {steps:,}.")
+    else:
+        say(f"Resuming {name} from step {steps:,}.")

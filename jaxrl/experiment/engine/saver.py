@@ -21,6 +21,9 @@ class Saver:
         folder: Where to save.
         every: The positions between checkpoints, or None for one each minute.
         hosts: The run's processes, of which one writes.
+
+    Attributes:
+        error: Why a write last failed.
     """
 
     def __init__(self, folder: Folder | None, every: int | None, hosts: Hosts) -> None:
@@ -28,6 +31,7 @@ class Saver:
         self._steps = ((folder and folder.latest_checkpoint()) or (0,))[0]
         self._rows: int | None = None
         self._cost = 0.0
+        self.error: OSError | None = None
 
     def mark(self, position: int) -> None:
         """Starts the interval to the next checkpoint."""
@@ -56,6 +60,14 @@ class Saver:
             return False
         self._rows = len(history)
         return True
+
+    def note_kept(self, steps: int, rows: int, state: Any) -> None:
+        """Writes a kept state at once if the checkpoint of its step is there, and so lacks it."""
+        if self.folder and self._hosts.is_writer and steps == self._steps:
+            try:
+                self.folder.save_kept({rows: lambda: state})
+            except OSError as error:
+                self._warn(error)
 
     def save(
         self, steps: int, history: Sequence[Row], progress: Callable[[], Progress], is_sound: bool
@@ -98,6 +110,7 @@ class Saver:
         return True
 
     def _warn(self, error: OSError) -> None:
+        self.error = error
         self._alert(
             "write",
             f"cannot write to {self.folder and self.folder.path}: {error}. Any earlier checkpoint "

@@ -16,7 +16,7 @@ from jaxrl.envs import infos
 from jaxrl.envs.host import env_sources
 from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.host.live import HostEnvs
-from jaxrl.envs.registry import resolve
+from jaxrl.envs.registry import current
 from jaxrl.experiment.engine import compiled, quick_start
 from jaxrl.experiment.engine.devices import Layout
 from jaxrl.experiment.history import entries
@@ -159,13 +159,7 @@ def open_eval_env(
         members = [member for envs in (*in_use, env) for member in envs.members]
         env_sources.check_apart(members, "evaluation needs an eval_env that is not trained in")
     else:
-        env = resolve(source)
-    if _form(env.spec) != _form(spec):
+        env = current(source)
+    if (env.spec._form, env.spec.masked) != (spec._form, spec.masked):
         raise ValueError(f"eval_env has {env.spec}, but env has {spec}")
     return env
-
-
-def _form(spec: Spec) -> Any:
-    """A spec, less the bounds of its observations."""
-    shapes = jax.tree.map(lambda s: (s.shape, s.dtype, s._mask_size), spec.observation)
-    return shapes, spec.action, spec.masked, spec.num_agents

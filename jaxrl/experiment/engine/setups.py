@@ -12,13 +12,13 @@ import numpy as np
 
 from jaxrl._helpers.limits import LIMITS, check_host_envs
 from jaxrl.algorithms.parts import configs
-from jaxrl.data import Episodes, HindsightBuffer, OnDisk
+from jaxrl.data import Episodes, HindsightBuffer, OnDisk, summaries
 from jaxrl.data.fingerprints import Fingerprint
 from jaxrl.data.mixtures import aligned, as_read
 from jaxrl.envs import infos
-from jaxrl.envs.host import conventions, env_sources, goals
+from jaxrl.envs.host import conventions, copies, env_sources, goals
 from jaxrl.envs.host.live import HostEnvs, TeamEnvs
-from jaxrl.envs.registry import identify, resolve
+from jaxrl.envs.registry import current, identify
 from jaxrl.experiment.engine import inheritance, resolution
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.engine.compiled import GivenData, Keys, Start, first_state
@@ -54,6 +54,7 @@ class Setup:
         eval_env: The env to evaluate in, if there is to be evaluation and there is one.
         runners: A function from the devices to the members' Runners.
         described: The stored form of the env, the data and the loop.
+        live: One of the envs that it trains in, if they step on the host.
         info_keys: The entries of `info` that the user chose.
         num_envs: The steps that one turn of the loop counts for.
         idle_turns: The turns before the first update, as far as the settings tell.
@@ -71,6 +72,7 @@ class Setup:
     eval_env: Any
     runners: Callable[[Devices], Runners]
     described: dict[str, Any]
+    live: Any = None
     info_keys: tuple[str, ...] = ()
     num_envs: int = 1
     idle_turns: int = 0
@@ -116,10 +118,7 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
         hosts[0].read_state(True)
         loop = loop.replace(env=loop.env.replace(spec=hosts[0].spec))
     if hosts and isinstance(buffer := algorithm.buffer(config, loop.env.spec), HindsightBuffer):
-        source = conventions.one_in_this_process(hosts[0].members[0], closing)
-        loop = loop.replace(
-            env=_with_goal_rules(loop.env, buffer, source, _first_observation(hosts[0], call.seed))
-        )
+        loop = loop.replace(env=_with_goal_rules(loop.env, buffer, call, hosts[0], closing))
     loop = loop.replace(env=as_arrays(loop.env), info_keys=logged, **resolved.loop)
     if hosts and len(members) > 1:
         check_host_envs(len(members) * len(hosts[0].members), "seeds × sweep × num_envs")
@@ -136,11 +135,11 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
 
     source, eval_env = call.eval_env, None
     if call.eval_episodes and source is None:
-        source = env_sources.another(env)
+        source = copies.another(env)
     if call.eval_episodes and source is not None:
         eval_env = open_eval_env(source, loop.env.spec, hosts, closing)
         if call.eval_env is not None:
-            _warn_of_wrappers(eval_env, is_trained_in=False)
+            _check_wrappers(eval_env, stored, is_trained_in=False)
     start = staleness.initialized(algorithm.init, loop.env.spec, config)
     staleness.notice_online(loop, config, start)
     starts = _starts(call, loop.env.spec, config, members)
@@ -160,6 +159,7 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
             "info": {"chosen": list(info_keys), "logged": list(logged)},
             "given": resolved.given,
         },
+        live=hosts[0].members[0] if hosts else None,
         info_keys=info_keys,
         num_envs=loop.num_envs,
         idle_turns=learner.turns(loop, max(loop.warmup, getattr(config, "batch_size", 0))),
@@ -176,17 +176,19 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         data = as_read(data, getattr(algorithm, "DATASETS", {}))
     eval_env: Any = None
     if env is not None and env_sources.is_hosted(env):
-        copies = min(max(call.eval_episodes, 1), _EVAL_ENVS) if isinstance(env, str) else None
+        count = min(max(call.eval_episodes, 1), _EVAL_ENVS) if isinstance(env, str) else None
         eval_env = closing.enter_context(
-            env_sources.open_envs(env, copies, descriptions.spec_in(stored))
+            env_sources.open_envs(env, count, descriptions.spec_in(stored))
         )
-        _warn_of_wrappers(eval_env, is_trained_in=False)
+        _check_wrappers(eval_env, stored, is_trained_in=False)
     elif env is not None:
-        eval_env = env = resolve(env)
+        eval_env = env = current(env)
     if eval_env is not None:
         data = _with_spec("data", data, eval_env.spec)
     elif isinstance(learned_in := getattr(call.state, "spec", None), Spec):
         data = _with_spec("data", data, learned_in, "state")
+    elif not stored:
+        _check_settled(data)
     if isinstance(data, Mapping):
         data = aligned("data", data)
     spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
@@ -229,15 +231,15 @@ def _open_host(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -
     """The first member's envs. An id, or a function that makes a team, gets the tuned number."""
     env, like = call.env, descriptions.spec_in(stored)
     is_id, is_made = isinstance(env, str), not env_sources.is_instance(env)
-    copies = resolution.num_envs(call, stored, env if is_id else None) if is_made else call.num_envs
-    envs = closing.enter_context(env_sources.open_envs(env, copies, like))
+    count = resolution.num_envs(call, stored, env if is_id else None) if is_made else call.num_envs
+    envs = closing.enter_context(env_sources.open_envs(env, count, like))
     if isinstance(envs, TeamEnvs):
-        if is_made and not copies and (copies := resolution.num_envs(call, {}, envs.origin[0])):
-            envs = closing.enter_context(env_sources.open_envs(env, copies, like))
+        if is_made and not count and (count := resolution.num_envs(call, {}, envs.origin[0])):
+            envs = closing.enter_context(env_sources.open_envs(env, count, like))
         cast(TeamEnvs, envs).read_state(False)  # Until the config is known.
-    if not envs.knows_masks:
+    if not envs.is_settled:
         _first_observation(envs, call.seed)  # Training starts on this same reset.
-    _warn_of_wrappers(envs, is_trained_in=True)
+    _check_wrappers(envs, stored, is_trained_in=True)
     for name in envs.left_out:
         say(f"{name} is text, and is left out.")
     return envs
@@ -268,20 +270,38 @@ def _first_observation(envs: HostEnvs, seed: int) -> Any:
     return envs.begin(first_env_seed(Keys.of(seed).loop, envs.num_envs)).observation
 
 
-def _with_goal_rules(hosted: Hosted, buffer: HindsightBuffer, env: Any, shown: Any) -> Hosted:
+def _with_goal_rules(
+    hosted: Hosted,
+    buffer: HindsightBuffer,
+    call: Arguments,
+    envs: HostEnvs,
+    closing: contextlib.ExitStack,
+) -> Hosted:
     """Adds those of the env's rules that the buffer lacks."""
+    shown = _first_observation(envs, call.seed)
+    judge = goals.judge(call.env, envs.members[0], shown, closing)
     if buffer.reward is None:
-        hosted = hosted.replace(compute_reward=goals.rule(env, "compute_reward", np.float32, shown))
+        goals.check_rewards(envs.members[0], judge)
+        earned = goals.rule(judge, "compute_reward", np.float32, shown)
+    else:
+        earned = goals.other_reward(buffer.reward, envs.members[0], judge, shown)
+    hosted = hosted.replace(compute_reward=earned)
     if buffer.terminated is None:
-        ends = goals.rule(env, "compute_terminated", np.bool_, shown)
+        ends = goals.rule(judge, "compute_terminated", np.bool_, shown)
         hosted = hosted.replace(compute_terminated=ends)
     return hosted
 
 
-def _warn_of_wrappers(envs: Any, *, is_trained_in: bool) -> None:
-    if isinstance(envs, HostEnvs):
-        for warning in conventions.warnings(envs.members[0], is_trained_in=is_trained_in):
-            envs.alert(warning, warning)
+def _check_wrappers(envs: Any, stored: Stored, *, is_trained_in: bool) -> None:
+    """A run that has begun goes on in the env that it began in."""
+    if isinstance(envs, HostEnvs) and not stored:
+        conventions.check_wrappers(envs.members[0], is_trained_in=is_trained_in)
+
+
+def _check_settled(data: Any) -> None:
+    for part in data.values() if isinstance(data, Mapping) else [data]:
+        if isinstance(part, Episodes) and summaries.may_be_discrete(part._record):
+            raise ValueError(f"data: {summaries.WHOLE_FLOATS}")
 
 
 def _with_masks(data: Any) -> Any:

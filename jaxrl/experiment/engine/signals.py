@@ -55,7 +55,7 @@ class Signals:
             handler(self.heard, None)
         elif self.heard != signal.SIGINT:
             raise SystemExit(128 + self.heard)
-        elif hasattr(sys, "ps1") or ipython():
+        elif is_interactive():
             say(f"Interrupted at step {run.steps:,}; run.resume() goes on.")
         else:
             interrupt: Any = KeyboardInterrupt()
@@ -67,6 +67,11 @@ class Signals:
         self.heard, self._is_open = self.heard or number, False
         if is_urgent and not self._is_held:
             raise KeyboardInterrupt
+
+
+def is_interactive() -> bool:
+    """Whether this is a notebook or a prompt, where an error would only hide what was trained."""
+    return hasattr(sys, "ps1") or bool(ipython())
 
 
 def ipython() -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,6 +13,13 @@ import numpy as np
 from jaxrl._helpers.checks import nearest
 from jaxrl._helpers.trees import take
 from jaxrl.experiment.history.history import Row
+from jaxrl.ope.catalogue import ESTIMATORS
+
+_COSTS = re.compile(r"(training/|evaluation/held_out_)(\w+_)?(loss|error)(_mean)?")
+_GAINS = re.compile(
+    r"(training/(episode_)?|evaluation/(target_[^_]+_)?)(return(_of_.+)?|is_success)_mean"
+    rf"|evaluation/({'|'.join(ESTIMATORS)})(_low|_high|_effective_size)?"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +41,15 @@ class Best:
         if (key := self.key) not in keys:
             hint = nearest(key, keys) or f"; it has {', '.join(keys)}"
             raise ValueError(f"keep_best is {key!r}, which the history lacks{hint}")
+        check_direction("keep_best", self.rule)
 
     @property
     def key(self) -> str:
-        return self.rule.removeprefix("min:").removeprefix("max:")
+        return key_of(self.rule)
+
+    def follows(self, rule: str | None) -> bool:
+        """Whether another rule says the same."""
+        return rule is not None and (key_of(rule), is_cost(rule)) == (self.key, is_cost(self.rule))
 
     def after(self, history: Sequence[Row], state: Any) -> "Best":
         """Takes in the last rows, and the state that they are about. Twice is the same as once."""
@@ -81,9 +94,24 @@ class Best:
         return float(-value if is_cost(self.rule) else value)
 
 
-def is_cost(rule: str) -> bool:
-    """Whether lower is better."""
-    return rule.startswith("min:") or ("loss" in rule and not rule.startswith("max:"))
+def key_of(rule: str) -> str:
+    """A rule's key of the history."""
+    return rule.removeprefix("min:").removeprefix("max:")
+
+
+def is_cost(rule: str) -> bool | None:
+    """Whether lower is better; None if neither the rule says so, nor is its key one of ours."""
+    if rule.startswith(("min:", "max:")):
+        return rule.startswith("min:")
+    return True if _COSTS.fullmatch(rule) else False if _GAINS.fullmatch(rule) else None
+
+
+def check_direction(name: str, rule: str) -> None:
+    """Refuses an argument whose key may be better high or low."""
+    if is_cost(rule) is None:
+        raise ValueError(
+            f'{name} is {rule!r}, and may be best high or low; give "max:{rule}" or "min:{rule}"'
+        )
 
 
 @jax.jit

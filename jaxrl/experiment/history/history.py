@@ -78,5 +78,10 @@ class History:
     def by_point(self) -> list[tuple[dict[str, float], "History"]]:
         """The seeds of each combination of values, by the values that tell it apart."""
         varied = [name for name, values in self.members.sweep.items() if len(values) > 1]
-        points = [{name: point[name] for name in varied} for point in self.members.points]
-        return [(point, self.select(point)) for point in points]
+        seeds, count, found = self.members.seeds, len(self.members), []
+        for i, point in enumerate(self.members.points):
+            starts = range(i * len(seeds), len(self.rows), count)
+            rows = tuple(row for at in starts for row in self.rows[at : at + len(seeds)])
+            members = Members(seeds, {name: [value] for name, value in point.items()})
+            found.append(({x: point[x] for x in varied}, History(rows, members, self.settings)))
+        return found

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ class Members:
         return list(self.seeds) * len(self.points)
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return len(self.seeds) * math.prod(map(len, self.sweep.values()))
 
     def config_of(self, config: Any, label: Mapping[str, Any]) -> Any:
         """One member's config."""
@@ -84,7 +85,7 @@ def checked_sweep(sweep: Any, config: Any) -> dict[str, list[float]]:
         if not is_list or not (given := list(values)) or not all(map(_is_number, given)):
             raise TypeError(f"sweep[{name!r}] must be a list of numbers, got {values!r}")
         checked[name] = [plain(value) for value in given]
-        if any(_is_same(a, b) for a, b in itertools.combinations(checked[name], 2)):
+        if len({np.float32(x) if type(x) is float else x for x in checked[name]}) < len(given):
             raise ValueError(f"sweep[{name!r}] has a number twice: {checked[name]}")
     return checked
 

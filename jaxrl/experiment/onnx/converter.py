@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import importlib
 import logging
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -21,13 +24,19 @@ from jaxrl.types import Box, Discrete, Policy, Spec
 
 _OPSET = 21  # onnxruntime has had it since 1.18.
 _CHECKED_ROWS = 5
+_CONVERTING = threading.Lock()
 _REFUSED = "this policy cannot be exported to ONNX"
 
 Step = Callable[[jax.Array, Arrays], Arrays]
 
 
 def serialized(policy: Policy, spec: Spec) -> bytes:
-    """The contents of a policy's ONNX file, for any batch size."""
+    """The contents of a policy's ONNX file, for any batch size. Its numbers have 32 bits."""
+    with jax.enable_x64(False):
+        return _serialized(policy, spec)
+
+
+def _serialized(policy: Policy, spec: Spec) -> bytes:
     jax2onnx, (batch,) = need("jax2onnx", "ONNX files", "onnx"), jax.export.symbolic_shape("batch")
     shapes = {
         name: jax.ShapeDtypeStruct((batch, *row.shape), row.dtype)
@@ -36,7 +45,7 @@ def serialized(policy: Policy, spec: Spec) -> bytes:
     step = jax.vmap(functools.partial(program.step, policy, spec), (None, 0))
     traced, inputs, outputs = _traced(step, shapes)
     try:
-        with _quiet("onnx_ir"):
+        with _quiet("onnx_ir"), _leaving_jax_alone():
             function, given = core.jaxpr_as_fun(traced), [shapes[name] for name in inputs]
             model = jax2onnx.to_onnx(function, given, model_name="policy", opset=_OPSET)
     except Exception as error:  # They are of many kinds.
@@ -47,10 +56,7 @@ def serialized(policy: Policy, spec: Spec) -> bytes:
 
 
 def _traced(step: Step, shapes: Arrays) -> tuple[core.ClosedJaxpr, list[str], list[str]]:
-    """The program without its key, and the names of its inputs and its outputs.
-
-    It is traced here, since jax2onnx patches JAX and Flax with functions that `vmap` cannot pass.
-    """
+    """The program without its key, and the names of its inputs and its outputs."""
     with jax.disable_jit(), cnn.plain_convolutions():
         closed, outputs = jax.make_jaxpr(step, return_shape=True)(jax.random.key(0), shapes)
     if "bf16[" in str(closed):
@@ -141,6 +147,26 @@ def _check(model: Any, step: Step, rows: Arrays) -> None:
             if values.shape != own.shape or not np.allclose(values, own, 1e-3, 1e-3, True):
                 raise ValueError(f"{_REFUSED}, as the converted model gives a wrong {output.name}")
         rows = rows | ({"memory": expected["next_memory"]} if "memory" in rows else {})
+
+
+@contextlib.contextmanager
+def _leaving_jax_alone() -> Iterator[None]:
+    """A block in which jax2onnx neither patches JAX nor sets its flags, which all threads share.
+
+    It does both for its own tracing, but what it is given here has been traced already.
+    """
+    user_interface = importlib.import_module("jax2onnx.user_interface")
+    conversion_api = importlib.import_module("jax2onnx.converter.conversion_api")
+
+    def idle(*_: Any) -> Any:
+        return contextlib.nullcontext()
+
+    with _CONVERTING, contextlib.ExitStack() as stack:
+        conversion_api.import_all_plugins()
+        stack.enter_context(mock.patch.object(user_interface, "_temporary_x64", idle))
+        for name in ("_activate_plugin_worlds", "_force_jax_x64"):
+            stack.enter_context(mock.patch.object(conversion_api, name, idle))
+        yield
 
 
 @contextlib.contextmanager

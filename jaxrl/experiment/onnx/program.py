@@ -36,7 +36,7 @@ def step(policy: Policy, spec: Spec, key: jax.Array, given: Arrays) -> Arrays:
     timestep = TimeStep(
         jax.tree.unflatten(jax.tree.structure(spec.observation), seen),
         given.get("reward", jnp.zeros(spec.reward_shape, jnp.float32)),
-        mask=given.get("mask"),
+        mask=spec._reordered(given["mask"]) if "mask" in given else None,
     )
     memory = as_arrays(policy.initial_memory())
     if "memory" in given:
@@ -46,7 +46,7 @@ def step(policy: Policy, spec: Spec, key: jax.Array, given: Arrays) -> Arrays:
         after = policy._memory_after(memory, key, timestep, action)
     except NotImplementedError:
         (after, action, _), parameters = policy.act(memory, key, timestep), {}
-    outputs = named("action", spec.action._unpacked(env_calls.action(spec, action))) | parameters
+    outputs = named("action", spec._for_env(env_calls.action(spec, action))) | parameters
     return outputs | ({"next_memory": _packed(after)} if "memory" in given else {})
 
 

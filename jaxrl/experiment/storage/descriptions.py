@@ -35,6 +35,8 @@ from jaxrl.settings import complete, is_static
 from jaxrl.types import Spec
 
 _MAX_DEPTH = 6  # Closures and attributes can lead in circles.
+# The entries of a run's settings that are no settings themselves.
+BOOKKEEPING = ("given", "id", "code")
 
 
 def describe(algorithm: Any, config: Any, env: Any) -> dict[str, Any]:
@@ -159,11 +161,16 @@ def rebuild_config(cls: Any, stored: Mapping[str, Any]) -> Any:
                 "a subclass, pass that again, as jaxrl.load(path, config=...)"
             )
         if isinstance(value, dict) and value != _describe(defaults[name], exact=True):
-            raise ValueError(
-                f"config.{name} was {value.get('described')}, which cannot be rebuilt from a file; "
-                "pass the same config again, as jaxrl.load(path, config=...)"
-            )
+            raise not_rebuilt(name, value)
     return complete(cls(**plain_settings(stored)))
+
+
+def not_rebuilt(name: str, stored: Mapping[str, Any]) -> ValueError:
+    """The error for a config's function or network that has to be passed again."""
+    return ValueError(
+        f"config.{name} was {stored.get('described')}, which cannot be rebuilt from a file; "
+        "pass the same config again, as jaxrl.load(path, config=...)"
+    )
 
 
 def registered_env(settings: Mapping[str, Any]) -> Any:
@@ -188,8 +195,12 @@ def check_same(what: str, stored: Mapping[str, Any], given: Mapping[str, Any], c
         raise ValueError(f"{what} that drew on prior data; to go on with it, give prior again")
     if "data" in stored:  # Its env is for evaluation alone.
         given = {name: value for name, value in given.items() if name != "env"}
-    # An entry that is None was not recorded. Which settings were given is no setting itself.
-    skipped = {"given", *{"spaces"} - stored.keys(), *(k for k, x in stored.items() if x is None)}
+    # An entry that is None was not recorded.
+    skipped = {
+        *BOOKKEEPING,
+        *{"spaces"} - stored.keys(),
+        *(k for k, x in stored.items() if x is None),
+    }
     given = {name: value for name, value in given.items() if name not in skipped}
     was: dict[str, Any] = {name: stored.get(name) for name in given}
     if config is not None:
@@ -217,6 +228,8 @@ def differences(stored: Any, given: Any, name: str = "") -> Iterator[str]:
         return
     if all(isinstance(side, dict) and "described" not in side for side in (stored, given)):
         for key in stored | given:
+            if name.endswith("spaces") and key in stored_spaces.NOTES:
+                continue
             yield from differences(stored.get(key), given.get(key), f"{name}.{key}".lstrip("."))
     else:
         was, now = (

@@ -176,6 +176,14 @@ class Folder:
             self._write_manifest(self._settings)
             self._version = VERSION
 
+    def keep_code(self, code: Mapping[str, Any]) -> None:
+        """Notes what the run's own code is now. It follows `keep_options`."""
+        if code != self._settings.get("code"):
+            with contextlib.suppress(OSError):
+                self.recreate_if_deleted()
+                self._write_manifest({**self._settings, "code": code})
+                self._settings = self.read_settings()
+
     def _write_options(self) -> None:
         options = {**self._kept_options, "has_checkpoint": bool(self._saved())}
         with contextlib.suppress(OSError):

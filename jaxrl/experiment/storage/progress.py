@@ -79,8 +79,10 @@ def _read(
         if steps in totals:  # Those rows may have come after the checkpoint.
             best = best.after(history, jax.device_put(state))
     rest = None if loop is None else folder.restore(path, "loop", loop)
-    held = (rows for rows in notes.get("kept", ()) if rows <= len(history))
-    states = {rows: functools.partial(restore, folder.kept(rows), "state") for rows in held}
+    held = {rows for rows in notes.get("kept", ()) if rows <= len(history)}
+    if steps in totals and folder.kept(len(history)).exists():  # Likewise.
+        held.add(len(history))
+    states = {rows: functools.partial(restore, folder.kept(rows), "state") for rows in sorted(held)}
     return Progress(steps, state, rest, history, best, states)
 
 

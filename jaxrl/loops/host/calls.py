@@ -15,6 +15,7 @@ from jaxrl.loops import learner, update_steps
 from jaxrl.loops.host import batched_actor
 from jaxrl.loops.host.packed_trees import Message, PackedTree
 from jaxrl.loops.learner import Carry, Learner
+from jaxrl.loops.tally import exact_sum
 from jaxrl.types import PyTree, TimeStep, Transition
 
 Arrays = list[Any]
@@ -27,6 +28,7 @@ class Ongoing(struct.PyTreeNode):
 
     memory: PyTree
     total_reward: jax.Array
+    rounded_off: jax.Array
     length: jax.Array
 
     @classmethod
@@ -34,7 +36,7 @@ class Ongoing(struct.PyTreeNode):
         count = loop.num_envs
         memory = batched_actor.first_memory(loop.algorithm.policy(state, explore=True), count)
         total = jnp.zeros((count, *loop.env.spec.reward_shape), jnp.float32)
-        return cls(memory, total, jnp.zeros(count, jnp.int32))
+        return cls(memory, total, jnp.zeros_like(total), jnp.zeros(count, jnp.int32))
 
 
 class ActRequest(NamedTuple):
@@ -178,7 +180,8 @@ def restart(form: Form, arrays: Arrays) -> tuple[Arrays, PyTree, jax.Array]:
         buffer = learner.buffer_of(form.loop, carry.state)
         fresh = Ongoing.fresh(form.loop, carry.state)
         stored = buffer.interrupt(carry.buffer) if hasattr(buffer, "interrupt") else carry.buffer
-        carry = carry.replace(episodes=fresh, buffer=stored)
+        never = jax.tree.map(jnp.zeros_like, carry.since_action)
+        carry = carry.replace(episodes=fresh, buffer=stored, since_action=never)
         return carry, fresh.memory, update_steps.update_schedule(form.loop, carry).wait
 
     carry, memory, wait = map_members(one, form.carry.unpack(arrays))
@@ -189,13 +192,14 @@ def _absorb(loop: Learner, carry: Carry, rows: Transition, learn: learner.Learn 
     """Takes in rows whose `extras` are an `batched_actor.Report`."""
     ongoing, ended = carry.episodes, rows.terminated | rows.truncated
     reported, info = rows.extras
-    total = jnp.where(jnp.isnan(reported), ongoing.total_reward + rows.reward, reported)
+    total, lost = exact_sum(ongoing.total_reward, ongoing.rounded_off, rows.reward)
+    total = jnp.where(jnp.isnan(reported), total, reported)
     extras = {key: jnp.where(jnp.isnan(info[key]), 0, info[key]) for key in loop.env.info_keys}
     rows, length = rows.replace(extras=extras or None), ongoing.length + 1
     carry = carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
     carry = learner.absorb(loop, carry, rows, learn, info)
-    total, length = jnp.where(padded(ended, total), 0, total), jnp.where(ended, 0, length)
-    return carry.replace(episodes=ongoing.replace(total_reward=total, length=length))
+    total, lost, length = (jnp.where(padded(ended, x), 0, x) for x in (total, lost, length))
+    return carry.replace(episodes=Ongoing(ongoing.memory, total, lost, length))
 
 
 def _keys(carry: Any, request: ActRequest) -> jax.Array:

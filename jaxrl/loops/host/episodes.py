@@ -18,7 +18,7 @@ from jaxrl.envs import env_calls
 from jaxrl.envs.host import env_sources
 from jaxrl.envs.host.live import close_all, reader_for
 from jaxrl.envs.host.window import Window
-from jaxrl.envs.registry import resolve
+from jaxrl.envs.registry import current
 from jaxrl.loops.host.batched_actor import BatchedActor, env_seed
 from jaxrl.settings import as_arrays
 from jaxrl.types import Policy, PyTree, Spec, TimeStep
@@ -228,7 +228,7 @@ class _Gymnasium:
 
 class _Functional:
     def __init__(self, source: Any) -> None:
-        self._env = as_arrays(resolve(source))
+        self._env = as_arrays(current(source))
         self.spec, self.fps = self._env.spec, frame_rate(self._env)
 
     def reset(self, key: jax.Array) -> TimeStep:

@@ -1,4 +1,4 @@
-"""What a table's author may have meant otherwise. Each case becomes a warning."""
+"""What a table's author may have meant otherwise. Each sentence names what settles it."""
 
 import collections
 import re
@@ -17,36 +17,53 @@ from jaxrl.spaces import Discrete, Features, Spec, listed
 
 _COUNTER = re.compile(r"t|(.*_)?(time_?)?(steps?|frames?|ticks?|iter|iteration)(_.*)?")
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+_LIST_ACTIONS = "list all the actions, as actions=[...]"
 _MARKS = "\"'."
 _CHOOSE = 'list the features, as in columns={"features": ["age", "city"]}'
 
 
-def about_labels(spec: Spec, named: list[str]) -> Iterator[str]:
+def about_labels(spec: Spec, named: list[str], *, has_actions: bool) -> Iterator[str]:
     """Labels that may be blanks, numbers, or one another. `named` are known to be labels."""
     assert isinstance(spec.observation, Features)
     actions = (spec.action.names if isinstance(spec.action, Discrete) else None) or ()
+    actions = () if has_actions else actions
     for name in actions:
         if name.casefold() in ("na", "n/a", "#n/a", "<na>", "nan", "null"):
-            yield f"{name} is read as the name of an action, and not as a blank"
-    for name, labels in {**spec.observation.categories, "action": actions}.items():
+            yield f"{name} may be a blank or the name of an action; if it is one, {_LIST_ACTIONS}"
+    categories = {
+        name: labels
+        for name, labels in spec.observation.categories.items()
+        if not any(column == name or column.endswith(f".{name}") for column in named)
+    }
+    for name, labels in {**categories, "action": actions}.items():
         folded = [unicodedata.normalize("NFKC", x).casefold().strip(_MARKS) or x for x in labels]
         counts = collections.Counter(folded)
         if twins := [x for x, key in zip(labels, folded, strict=True) if counts[key] > 1]:
             marks = " or punctuation" * any(x != x.strip(_MARKS) for x in twins)
-            yield f"{name} has labels that differ only in case{marks}, {listed(twins, 4)}"
-    for name, labels in spec.observation.categories.items():
-        words = [label for label in labels if not _NUMBER.fullmatch(label)]
-        is_named = any(column == name or column.endswith(f".{name}") for column in named)
-        if 0 < len(words) <= 2 and len(labels) > 2 * len(words) and not is_named:
+            way = _LIST_ACTIONS if name == "action" else f'give columns={{"categorical": "{name}"}}'
             yield (
-                f"{name} is read as labels, since most of its cells are {listed(words)}; if it "
+                f"{name} has labels that differ only in case{marks}, {listed(twins, 4)}; spell "
+                f"them alike, or if they are different ones, {way}"
+            )
+    for name, labels in categories.items():
+        words = [label for label in labels if not _NUMBER.fullmatch(label)]
+        if 0 < len(words) <= 2 and len(labels) > 2 * len(words):
+            yield (
+                f"{name} would be labels, since most of its cells are {listed(words)}; if it "
                 f"holds numbers, leave those cells blank, and if not, give "
                 f'columns={{"categorical": "{name}"}}'
             )
 
 
-def about_reward(table: Table, found: Roles, mapping: ColumnMapping) -> Iterator[str]:
-    """A table with no rewards, though a column sounds like them."""
+def about_unread(
+    table: Table, spare: list[str], found: Roles, mapping: ColumnMapping
+) -> Iterator[str]:
+    """Columns that are left out, though they look like features or rewards."""
+    for name in spare:
+        array = table.columns[name]
+        is_unread = name not in found["features"] and is_list(array)
+        if is_unread and pa.types.is_floating(array.type.value_type):
+            yield f"{name} is no feature, since its lists differ in length"
     alike = [name for name in table.columns if "reward" in name]
     if alike and not found["reward"] and "reward" not in mapping:
         yield (
@@ -58,26 +75,21 @@ def about_reward(table: Table, found: Roles, mapping: ColumnMapping) -> Iterator
 def about_spare_columns(
     table: Table, spare: list[str], found: Roles, order: Order
 ) -> Iterator[str]:
-    """Columns that became features, or failed to, only because they had no other role."""
-    chosen = set(found["features"])
-    for name in spare:
+    """Columns that would be features only because they have no other role."""
+    chosen = set(found["features"]) - set(found["categorical"])
+    for name in filter(chosen.__contains__, spare):
         array = table.columns[name]
-        if name not in chosen:
-            if is_list(array) and pa.types.is_floating(array.type.value_type):
-                yield f"{name} is no feature, since its lists differ in length"
-        elif name in found["categorical"]:
-            continue
-        elif cells.is_code(array) and len(array.unique()) > MAX_LABELS:
+        if cells.is_code(array) and len(array.unique()) > MAX_LABELS:
             yield (
-                f"{name} has leading zeros, but too many values to be labels, so it is read as "
+                f"{name} has leading zeros, but too many values to be labels, so it would be "
                 f"numbers; to settle it, {_CHOOSE}"
             )
-        elif _COUNTER.fullmatch(name) and _counts_steps(table, name, order):
-            step = "" if found["step"] else f'give columns={{"step": "{name}"}}, or '
-            yield f"{name} counts steps, and is read as a feature; to settle it, {step}{_CHOOSE}"
+        elif _COUNTER.fullmatch(name) and not found["step"] and _counts_steps(table, name, order):
+            step = f'give columns={{"step": "{name}"}}'
+            yield f"{name} counts steps, and would be a feature; to settle it, {step}, or {_CHOOSE}"
         elif role := roles.resembled(name):
             yield (
-                f"{name} is read as a feature, though its name suggests the role {role}; to settle "
+                f"{name} would be a feature, though its name suggests the role {role}; to settle "
                 f'it, give columns={{"{role}": "{name}"}}, or {_CHOOSE}'
             )
 

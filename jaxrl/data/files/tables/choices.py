@@ -66,6 +66,8 @@ def read(
     names: Sequence[Any] | None,
     closing: NDArray[np.bool_],
     count: int,
+    *,
+    has_env: bool,
 ) -> Choices:
     """Actions are discrete if they are one column of labels or whole numbers, or are one-hot.
 
@@ -76,6 +78,7 @@ def read(
         names: The user's `actions`.
         closing: The rows whose action only stands in for a blank.
         count: How many actions there are, if another column tells; or 0.
+        has_env: Whether an env will say what kind of action it takes.
     """
     (name, *others), asked = roles["action"], mapping.get("action", "")
     known = None if names is None else list(map(cells.label, names))
@@ -90,14 +93,14 @@ def read(
             return _discrete(table, roles, *hot, known, closing, count, are_keys=True)
         if known is not None and len(known) == len(roles["action"]):
             return _discrete(table, roles, hot[0], known, known, closing, count)
-        if others:
-            table.warnings.append(
-                "the actions are one-hot, and are read as continuous; if they are discrete, list "
-                f"them, as in actions=range({len(roles['action'])})"
+        if others and known is None and not has_env:
+            raise ValueError(
+                "the actions are one-hot; if they are discrete, list them, as in "
+                f"actions=range({len(roles['action'])}), and if they are continuous, give the env"
             )
-    elif is_key and not others and not _has_fractions(table, name):
-        table.warnings.append(
-            f"{name} has whole numbers, and is read as a continuous action; if it is discrete, "
+    elif is_key and not others and not has_env and not _has_fractions(table, name):
+        raise ValueError(
+            f"{name} has whole numbers, and may be a continuous action; if it is discrete, "
             f'give columns={{"action": "{name}"}}, and if not, columns={{"action": ["{name}"]}}'
         )
     return _continuous(table, roles, known)
@@ -162,7 +165,8 @@ def _discrete(
     labels = respelled(labels, spelled) if are_keys else labels
     for own in listings.values():
         own.labels = respelled(own.labels, spelled) if own.are_keys else own.labels
-    is_ordered = known is not None or all(re.fullmatch(r"-?\d+", x) for x in labels)
+    is_listed = known is not None
+    is_ordered = is_listed or all(re.fullmatch(r"-?\d+", x) for x in labels)
     is_named_mask = any(roles[role][0].endswith("mask") for role in listings)
     if width := _mask_width(listings, codes, labels, known, is_named_mask):
         if known is None and not all(map(str.isdecimal, labels)):
@@ -196,10 +200,11 @@ def _discrete(
             wrong = np.bincount(own.rows[entries < 0], minlength=table.rows) > 0
             table.refuse(roles[role][0], wrong, f"with an entry {unknown}")
             masks[role][own.rows, entries] = True
-            if count and ((np.diff(entries) < 0) & (np.diff(own.rows) == 0)).any():
-                table.warnings.append(
-                    f"the lists of probabilities are read in the order {listed(known)}, and not "
-                    f"in that of {role}; if they follow those, log each as a map from actions"
+            is_shuffled = ((np.diff(entries) < 0) & (np.diff(own.rows) == 0)).any()
+            if count and is_shuffled and not is_listed:
+                raise ValueError(
+                    f"the lists of probabilities may be in the order {listed(known)}, or in that "
+                    f"of {role}; give theirs as actions=[...], or log each as a map from actions"
                 )
     if (mask := masks.get("possible_actions")) is not None:
         wrong = ~mask[np.arange(table.rows), index] & ~closing

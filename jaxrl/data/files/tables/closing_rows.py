@@ -70,11 +70,8 @@ def fill(table: Table, roles: Roles, order: Order, closing: NDArray[np.bool_]) -
             )
             _take(table, [name], source)
     for name in roles["metrics"] if not is_shifted else ():
-        if (is_lost := closing & (np.nan_to_num(cells.numbers(table, name)) != 0)).any():
-            table.warnings.append(
-                f"{table.cell(name, is_lost.argmax())}, which has no action, so it is not read; "
-                "if it counts, add it to the row before"
-            )
+        is_lost = closing & (np.nan_to_num(cells.numbers(table, name)) != 0)
+        table.refuse(name, is_lost, "but that row has no action; add it to the row before")
     table.notes.append("a last row with no action gives its episode's final observation")
 
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -72,10 +73,13 @@ def read(content: bytes, is_known: IsKnown) -> Table:
     filled = functools.reduce(pc.or_, map(pc.is_valid, arrays))
     if filled.false_count:
         arrays = [array.filter(filled) for array in arrays]
+    kept = np.flatnonzero(~table.header_rows(names, arrays))
+    if len(kept) < filled.true_count:
+        arrays = [array.take(kept) for array in arrays]
     return Table(
         table.flatten(zip(names, arrays, strict=True)),
-        filled.true_count,
-        lambda row: f"line {next(itertools.islice(records(), row, None))[0]}",
+        len(kept),
+        lambda row: f"line {next(itertools.islice(records(), kept[row], None))[0]}",
         semicolons=delimiter == ";",
         dotted=table.dotted(names),
     )

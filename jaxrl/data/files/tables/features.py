@@ -33,13 +33,11 @@ def choose(table: Table, roles: Roles, mapping: ColumnMapping) -> list[str]:
         suited = [n for n in spare if n in roles["categorical"] or _suits(table, n)]
         rest = [name for name in suited if name not in roles["features"]]
         if rest and len(roles["features"]) > 1:
-            table.warnings.append(
-                f"the features are {listed(roles['features'])}, and not {listed(rest)}; to settle "
-                f'it, list them, as in columns={{"features": ["{owner(roles["features"][0])}.*"]}}'
+            raise ValueError(
+                f"the features are {listed(roles['features'])}, and may also be {listed(rest)}; "
+                f'list them, as in columns={{"features": ["{owner(roles["features"][0])}.*"]}}'
             )
-            roles["features"] += [n for n in rest if n in roles["categorical"]]
-            spare = []
-        elif rest:
+        if rest:
             roles["features"] = suited
             table.notes.append("all columns with no other role are features")
     else:

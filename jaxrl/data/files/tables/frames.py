@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -24,7 +25,20 @@ def from_frame(frame: Any) -> Table:
     levels = [name for name in frame.index.names if name is not None and name not in frame]
     frame = frame.reset_index(levels) if levels else frame
     dotted = table.dotted(name for name in frame.columns if isinstance(name, str))
-    return Table(table.flatten(_pandas_columns(frame)), len(frame), dotted=dotted)
+    return _without_headers(
+        table.flatten(_pandas_columns(frame)), frame.columns, len(frame), dotted
+    )
+
+
+def _without_headers(columns: table.Columns, names: Any, rows: int, dotted: set[str]) -> Table:
+    """A DataFrame of joined files has any header that they repeat as a row."""
+    if len(names) != len(columns) or not columns:
+        return Table(columns, rows, dotted=dotted)
+    kept = np.flatnonzero(~table.header_rows(names, list(columns.values())))
+    if len(kept) == rows:
+        return Table(columns, rows, dotted=dotted)
+    columns = {name: array.take(kept) for name, array in columns.items()}
+    return Table(columns, len(kept), lambda row: f"row {kept[row]} of the frame", dotted=dotted)
 
 
 def from_parquet(source: Any) -> Table:

@@ -22,6 +22,7 @@ from jaxrl.spaces import natural, plain_name
 
 _NESTED = r"(?s)^(array\()?[\[{].*[\]}](, +dtype=\w+\)|\))?$"
 _WHOLE = r"(?s)^(\[[\s\[]*-?[\d.].*[,\s].*\]|\{.*:.*\})$"
+_VALUE = r"""^(array|\(|\{.*:|\[[\s\[({]*(['"]|np\.|-?[\d.]+(e|[,\s\]])))"""
 # Whole numbers in brackets may be a label, such as a move on a grid, so one must be a fraction.
 _TUPLE, _FRACTION = r"^\([^'\"]*,( [^'\"]*)?\)$", r"\d\.\d"
 # A Timedelta, as pandas writes it to CSV and to JSON.
@@ -86,7 +87,13 @@ def _parse(table: Table, names: list[str]) -> list[str]:
         array = cells.without_missing(array)
         if _all(array, _NESTED) or (_all(array, _TUPLE) and _any(array, _FRACTION)):
             table.columns[name] = array
-            json_lines.expand(table, name)
+            try:
+                json_lines.expand(table, name)
+            except ValueError:  # Notes such as "[test]" are text, but a broken list is an error.
+                is_value = pc.match_substring_regex(array, _VALUE)
+                if is_value.true_count >= is_value.false_count:
+                    raise
+                table.columns[name] = before[name]
         elif _all(array, _DURATION):
             durations = need("pandas", "durations", "tables").to_timedelta(array.to_pylist())
             table.columns[name] = pa.array(durations.total_seconds(), from_pandas=True)

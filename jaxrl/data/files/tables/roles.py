@@ -40,7 +40,7 @@ _UNIT = re.compile(r"_?[(\[][^()\[\]]*[)\]]$")
 # What ReAgent's timeline adds, indexes that were saved by accident, and a propensity's logarithm.
 NEVER_FEATURES = re.compile(
     r"ds|next_action(\..*)?|sequence_number_ordinal|time_since_first|not_terminal"
-    r"|unnamed:_\d+|_index_level_\d+_|index|log_prob"
+    r"|unnamed:_\d+|_index_level_\d+_|index|log_prob|is_first|is_last"
 )
 
 

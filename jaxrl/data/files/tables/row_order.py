@@ -49,7 +49,7 @@ def read(
     else:
         episode = _split(table, roles, mapping, flags, closing, step)
     if step is None:
-        _warn_of_parts(table, episode)
+        _check_parts(table, episode)
         if roles["episode"] and "step" not in mapping:
             table.notes.append("it has no step column, so each episode's rows are taken in order")
         order = Order(np.argsort(episode, kind="stable"), np.bincount(episode))
@@ -115,7 +115,7 @@ def _by_step(
     return Order(rows, np.bincount(episode), gaps)
 
 
-def _warn_of_parts(table: Table, episode: NDArray[np.int64]) -> None:
+def _check_parts(table: Table, episode: NDArray[np.int64]) -> None:
     """An episode may run on into the next file. One that fills a file or comes back is suspect."""
     if len(table.part_starts) == 1:
         return
@@ -125,11 +125,10 @@ def _warn_of_parts(table: Table, episode: NDArray[np.int64]) -> None:
         own = episode[start]
         fills_a_file = (episode[before:start] == own).all() or (episode[start:end] == own).all()
         if firsts[own] < start and (own != episode[start - 1] or fills_a_file):
-            table.warnings.append(
-                f"{table.at(start)} is read as going on with an episode of an earlier file; if "
-                "each file has episodes of its own, load them one by one"
+            raise ValueError(
+                f"{table.at(start)} would go on with an episode of an earlier file; if each file "
+                "has episodes of its own, load them one by one, and if not, as one DataFrame"
             )
-            return
 
 
 def _ids(table: Table, name: str) -> NDArray[np.int64]:
@@ -139,7 +138,7 @@ def _ids(table: Table, name: str) -> NDArray[np.int64]:
     if is_list(array):
         table.refuse(name, array.is_valid(), "which is not an id")
     if (row := columns.first(_rounded(array))) is not None:
-        table.warnings.append(
+        raise ValueError(
             f"{table.cell(name, row)}, which has been rounded, so that episodes may have merged; "
             "save the ids as text"
         )

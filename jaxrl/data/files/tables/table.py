@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from jaxrl.data import columns
 from jaxrl.data.summaries import size
@@ -72,6 +73,24 @@ def header_score(cells: Sequence[str], is_known: IsKnown) -> tuple[int, int]:
     """The header is the first line with the most known names, or else with several cells."""
     known = sum(map(is_known, set(cells)))
     return known, len(cells) if known else len(cells) > 1
+
+
+def header_rows(names: Sequence[Any], arrays: Sequence[Any]) -> NDArray[np.bool_]:
+    """The rows that repeat the header, as where files were joined. `arrays` are trimmed."""
+    spelled = [str(name).strip() for name in names]
+    named = [(name, array) for name, array in zip(spelled, arrays, strict=True) if name]
+    found = np.full(len(arrays[0]), bool(named) and all(is_text(array) for _, array in named))
+    any_name = pa.array([*spelled, *(f"\ufeff{name}" for name in spelled)], pa.large_string())
+    for _, array in named:
+        if found.any():
+            found &= np.asarray(pc.is_in(array, any_name))
+    for row in np.flatnonzero(found).tolist():
+        if any(array[row].as_py().lstrip("\ufeff") != name for name, array in named):
+            raise ValueError(
+                f"row {row} is a header with its columns in another order; load the files that "
+                "were joined there as a list"
+            )
+    return found
 
 
 def check_cells(rows: float, width: int) -> None:

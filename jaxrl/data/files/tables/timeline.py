@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl.data import labels
 from jaxrl.data.episodes import Episodes, build
 from jaxrl.data.files import fields
 from jaxrl.data.files.tables import (
@@ -43,10 +44,15 @@ def read(
     found, spare = _roles(table, mapping)
     flags = {role: cells.flags(table, found[role][0]) for role in _FLAGS if found[role]}
     closes = closing_rows.find(table, found, actions)
+    if _is_rlds(table, found):
+        closes = closes | cells.flags(table, "is_last")
+        flags.setdefault("terminated", np.zeros(table.rows, bool))
+        flags.setdefault("truncated", closes & ~flags["terminated"])
+        found |= {role: found[role] or ["is_last"] for role in flags}
     order = row_order.read(table, found, mapping, flags, closes)
     closing_rows.fill(table, found, order, closes)
     count = propensities.listed_count(table, found["propensity"])
-    chosen = choices.read(table, found, mapping, actions, closes, count)
+    chosen = choices.read(table, found, mapping, actions, closes, count, has_env=has_env)
     space, observation, following = features.read(table, found)
 
     successors = order.successors
@@ -78,12 +84,17 @@ def read(
         flags = {"terminated": flags.get("done", np.ones(table.rows, bool))}
     rows = _with_masks(rows, order.ends)
     rows, lengths, flags = closing_rows.fold(rows, order.lengths, flags, closes[order.rows])
-    spec = Spec(space, chosen.space, masked=rows.mask is not None)
+    is_unordered = not chosen.is_ordered and labels.need_order(chosen.space)
+    spec = Spec(space, chosen.space, masked=rows.mask is not None, _is_unordered=is_unordered)
     data = _episodes(rows, lengths, spec, flags)
 
-    table.warnings += ambiguities.about_labels(spec, found["categorical"])
-    table.warnings += ambiguities.about_reward(table, found, mapping)
-    table.warnings += ambiguities.about_spare_columns(table, spare, found, order)
+    doubts = [
+        *ambiguities.about_labels(spec, found["categorical"], has_actions=actions is not None),
+        *ambiguities.about_spare_columns(table, spare, found, order),
+    ]
+    if doubts:
+        raise ValueError(".\n".join(doubts))
+    table.warnings += ambiguities.about_unread(table, spare, found, mapping)
     data = data._replace(_inferred=True, _notes=tuple(table.notes), _warnings=tuple(table.warnings))
     read = {name for names in found.values() for name in names}
     return fields.noting(data, set(map(owner, table.columns.keys() - read)))
@@ -106,12 +117,20 @@ def _roles(table: Table, mapping: ColumnMapping) -> tuple[Roles, list[str]]:
     """The columns of each role, and those that were tried as features for want of another."""
     found = roles.assign(list(table.columns), mapping)
     propensities.find(table, found, mapping)
+    if _is_rlds(table, found) and "features" not in mapping:
+        table.columns.pop("discount", None)  # It tells how the step ended.
     spare = features.choose(table, found, mapping)
     needed = [name for role in ("action", "propensity", "features") for name in found[role]]
     nested_values.check_whole(
         table, needed + [name for name in spare if roles.is_known(mapping, name)]
     )
     return found, spare
+
+
+def _is_rlds(table: Table, found: Roles) -> bool:
+    """Whether `is_last` marks closing rows, as in RLDS."""
+    has_role = any("is_last" in names for names in found.values())
+    return "is_last" in table.columns and not has_role and not found["next_features"]
 
 
 def _extras(table: Table, found: Roles, gaps: Any, goes_on: NDArray[np.bool_]) -> Any:

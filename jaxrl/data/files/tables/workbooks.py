@@ -32,7 +32,7 @@ def is_workbook(path: pathlib.Path) -> bool:
 
 
 def read(path: pathlib.Path, is_known: IsKnown) -> Table:
-    """Reads the first of the sheets whose headers have the most known names."""
+    """Reads the sheet whose header has the most known names."""
     need("python_calamine", "workbooks", "tables")
     import python_calamine
 
@@ -53,18 +53,19 @@ def read(path: pathlib.Path, is_known: IsKnown) -> Table:
         raise table.NoRowsError("it is empty")
     chosen = max(known, key=lambda name: known[name][0])
     table.check_cells(sheets[chosen].total_height, sheets[chosen].total_width)
-    rows = sheets[chosen].to_python(skip_empty_area=False)
+    rows = sheets[chosen].to_python(skip_empty_area=False, preserve_errors=True)
     header = _header_scores(sheets[chosen], is_known).index(known[chosen])
     for area in _merged_in_ods(path, chosen) if is_ods else sheets[chosen].merged_cell_ranges:
         if area[0][0] > header:
             _fill(rows, area)
     found = _table(rows, header)
     if others := [name for name in known if name != chosen]:
-        remark = f"the sheet {chosen!r} is read, and not {', '.join(map(repr, others))}"
-        if any(known[name][0] == known[chosen][0] for name in others):
-            found.warnings.append(f"{remark}; to read another, give load its DataFrame")
-        else:
-            found.notes.append(remark)
+        if rivals := [name for name in others if known[name][0] == known[chosen][0] > 0]:
+            raise ValueError(
+                f"the sheets {', '.join(map(repr, [chosen, *rivals]))} all look like logs; give "
+                "load the DataFrame of one, from pandas.read_excel(path, sheet_name=...)"
+            )
+        found.notes.append(f"the sheet {chosen!r} is read, and not {', '.join(map(repr, others))}")
     return found
 
 
@@ -105,6 +106,7 @@ def _table(rows: list[list[Any]], header: int) -> Table:
     names, body = list(map(_text, rows[header])), rows[header + 1 :]
     arrays = [table.trimmed(pa.array(map(_text, cells))) for cells in zip(*body, strict=True)]
     filled = np.flatnonzero(np.any([array.is_valid() for array in arrays], axis=0))
+    filled = filled[~table.header_rows(names, arrays)[filled]] if len(filled) else filled
     if not len(filled):
         raise table.NoRowsError("it has a header, but no rows")
     columns = table.flatten(zip(names, (array.take(filled) for array in arrays), strict=True))
@@ -121,5 +123,7 @@ def _header_scores(sheet: Any, is_known: IsKnown) -> list[tuple[int, int]]:
 def _text(cell: Any) -> str:
     if isinstance(cell, datetime.timedelta):
         cell = cell.total_seconds()
+    if type(cell).__name__ == "CellError":  # Such as #DIV/0!, as a CSV file would have it.
+        return str(cell.value)
     # A workbook keeps whole numbers as floats.
     return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)

@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import pathlib
+import re
+import zipfile
 from typing import Any
 
 import numpy as np
@@ -14,13 +17,36 @@ from jaxrl.types import PyTree, Transition
 
 FORMAT, VERSION = "jaxrl.episodes", 1
 HEADER = "jaxrl_header"
+_OTHER_FORMATS = re.compile(
+    r"(?i)\.([ct]sv|txt|jsonl?|ndjson|parquet|xlsx?|ods|h5|hdf5?|pkl|pickle|npy|gz|bz2|xz|zst)"
+)
+
+
+def check_place(name: str, file: pathlib.Path) -> None:
+    """Refuses a file that is named as another format, or that holds anything but episodes."""
+    if file.is_dir():
+        raise IsADirectoryError(f"{name} must be a file, but {file} is a folder")
+    if _OTHER_FORMATS.fullmatch(file.suffix):
+        raise ValueError(f"{name} must end in .npz, since that is what is written; got {file}")
+    if file.exists() and file.stat().st_size and not _holds_episodes(file):
+        raise FileExistsError(
+            f"{file} was not saved by jaxrl, and so is not replaced; choose another {name}, or "
+            "delete it first"
+        )
+
+
+def _holds_episodes(file: pathlib.Path) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return f"{HEADER}.npy" in archive.namelist()
+    except zipfile.BadZipFile:
+        return False
 
 
 def write(data: Record, path: places.Place) -> None:
     """See `Episodes.save`."""
     file, steps = places.as_path(path), data.steps
-    if file.is_dir():
-        raise IsADirectoryError(f"path must be a file, but {file} is a folder")
+    check_place("path", file)
     stored = {
         **{field.name: getattr(steps.rows, field.name) for field in dataclasses.fields(Transition)},
         **{"lengths": data.lengths, "undecided": data.undecided},

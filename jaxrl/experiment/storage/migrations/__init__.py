@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from jaxrl import algorithms
+from jaxrl._helpers.trees import padded
+from jaxrl.experiment.history import best
 
 Arrays = dict[str, Any]
 
@@ -58,6 +60,7 @@ def family(settings: Mapping[str, Any], kind: Any) -> str | None:
 def settings(stored: Mapping[str, Any], name: str | None) -> dict[str, Any]:
     """A run's settings, given its `family`. An entry that is None was not recorded."""
     new = {"info": {"chosen": [], "logged": []}, "assigned": None, **stored, "given": []}
+    new |= {"id": "", "code": {}}
     if "state" in stored:  # Its fingerprint was of arrays under other names.
         new["state"] = None
     if name not in (defaults := _defaults()):
@@ -66,6 +69,7 @@ def settings(stored: Mapping[str, Any], name: str | None) -> dict[str, Any]:
     config = defaults[name] | stored["config"]
     added = _ADDED | (_ADDED_TO_REPLAY if "buffer_size" in config and name != "logged_dqn" else {})
     added["normalize_observations"] = name in ("bc", "decision_transformer", "logged_dqn")
+    added["floats_as_images"] = True
     config["divide_bytes"] = config["divide_bytes"] is not False
     if name == "ppo" and not any(
         map(config.get, ("share_encoder", "convolutions", "encoder", "memory"))
@@ -89,14 +93,17 @@ def notes(old: dict[str, Any], name: str | None) -> dict[str, Any]:
 
 
 def rule(old: str | None, name: str | None) -> str | None:
-    """A rule of `keep_best`, on a metric's one name."""
+    """A rule of `keep_best`, on a metric's one name and with the direction that it had."""
+    if not isinstance(old, str):
+        return old
     for duplicate, (kept, _) in _DUPLICATE_METRICS.get(name or "", {}).items():
-        if old and kept == "loss" and f"training/{duplicate}" in old:
+        if kept == "loss" and f"training/{duplicate}" in old:
             return old.partition("training/")[0] + "training/train_loss_mean"
-        old = old and old.replace(f"/{duplicate}", f"/{kept}").replace(
-            f"_out_{duplicate}", f"_out_{kept}"
-        )
-    return old
+        for start in ("/", "_out_"):
+            old = old.replace(start + duplicate, start + kept)
+    if old.startswith(("min:", "max:")) or best.is_cost(old) is ("loss" in old):
+        return old
+    return ("min:" if "loss" in old else "max:") + old
 
 
 def arrays(old: Arrays, part: str, wanted: Mapping[str, Any], name: str | None) -> Arrays:
@@ -111,6 +118,10 @@ def arrays(old: Arrays, part: str, wanted: Mapping[str, Any], name: str | None) 
         own = {k.removeprefix(prefix): new.pop(k) for k in list(new) if k.startswith(prefix)}
         shapes = {k.removeprefix(prefix): x for k, x in wanted.items() if k.startswith(prefix)}
         new |= {prefix + k: x for k, x in _state(own, shapes).items()}
+    # A large array of floats had a scalar 0 and 1, even in a Normalizer of a user's own.
+    for key in wanted.keys() & new.keys():
+        if key.endswith((".mean", ".std")) and new[key].ndim == 1 and wanted[key].ndim > 2:
+            new[key] = np.broadcast_to(padded(new[key], wanted[key]), wanted[key].shape)
     return new
 
 
@@ -119,8 +130,8 @@ def _loop(old: Arrays, wanted: Mapping[str, Any], name: str | None) -> Arrays:
     new = {
         k: np.delete(x, places, -1) if k.startswith("update_tally.") else x for k, x in old.items()
     }
-    if "fault" in wanted:
-        new.setdefault("fault", np.zeros(wanted["fault"].shape, np.float32))
+    for key in wanted.keys() & {"fault", "since_action", "episodes.rounded_off"}:
+        new.setdefault(key, np.zeros(wanted[key].shape, wanted[key].dtype))
     return new
 
 
