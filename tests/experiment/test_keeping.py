@@ -302,10 +302,13 @@ class TestOnnx:
     @pytest.mark.slow
     def test_discrete_actions_with_x64(self, tmp_path, runtime):
         seen = np.random.default_rng(0).normal(size=(20, 4)).astype(np.float32)
-        with jax.enable_x64():
+        jax.config.update("jax_enable_x64", True)
+        try:
             policy = dqn.policy(dqn.init(jax.random.key(0), vector_spec(4, 3), TINY))
             jaxrl.export(policy, tmp_path / "policy.onnx")
             expected = list(map(jaxrl.Actor(policy), seen))
+        finally:
+            jax.config.update("jax_enable_x64", False)
         session = runtime.InferenceSession(tmp_path / "policy.onnx")
         assert session.run(["action"], {"observation": seen})[0].tolist() == expected
 
