@@ -40,7 +40,8 @@ def _learn(name: str, offline: Episodes, shown: Episodes, seed: int) -> jaxrl.Po
         data["expert"] = Episodes.from_arrays(observation=shown.observation, lengths=shown.lengths)
     elif algorithm is bc:
         data = jaxrl.data.mix(offline, expert=shown) if "all" in name else shown
-    config = algorithm.Config(hidden=(64, 64), batch_size=256, actor_decay_updates=steps, **changes)
+    decay = {"decay_updates" if algorithm is bc else "actor_decay_updates": steps}
+    config = algorithm.Config(hidden=(64, 64), batch_size=256, **decay, **changes)
     run = jaxrl.train(algorithm, data=data, config=config, steps=steps, seed=seed, progress=False)
     return run.policy()
 
