@@ -11,6 +11,11 @@ ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 Rule: TypeAlias = Callable[..., Any] | None
 
 
+def has_goals(observation: Any) -> bool:
+    """Whether an observation is a dict with an achieved and a desired goal."""
+    return isinstance(observation, dict) and observation.keys() >= {ACHIEVED, DESIRED}
+
+
 def rules_of(env: Any) -> tuple[Rule, Rule]:
     """A functional env's `compute_reward` and `compute_terminated`."""
     while isinstance(env, TimeLimit | ResetPool):

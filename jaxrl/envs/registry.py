@@ -176,6 +176,6 @@ def _first_step(env: Env) -> Any:
     state, shown = env_calls.reset(env, key)
     action = jnp.zeros((*spec.agent_shape, *spec.action.shape), spec.action.dtype)
     seen, rules = shown.observation, filter(None, goals.rules_of(env))
-    has_goals = isinstance(seen, dict) and seen.keys() >= {goals.ACHIEVED, goals.DESIRED}
+    has_goals = goals.has_goals(seen)
     judged = [rule(seen[goals.ACHIEVED], seen[goals.DESIRED]) for rule in rules if has_goals]
     return state, shown, env_calls.step(env, key, state, action), judged

@@ -7,7 +7,7 @@ from typing import Any
 from jaxrl._helpers.bytecode import assigned_after_init
 from jaxrl._helpers.traces import enclosed
 from jaxrl.envs.host import conventions
-from jaxrl.envs.host.env_sources import build, cores_of, is_instance
+from jaxrl.envs.host.env_sources import build, cores_of, is_instance, overlap
 from jaxrl.envs.host.live import close_all
 
 # Their envs keep all that they have in their attributes, and share no pipe or simulator.
@@ -36,18 +36,15 @@ def _like_those_in(vector: Any) -> Any:
         twin = _copied(vector.envs[i]) if conventions.is_plain_sync(vector) else None
         return build(vector.env_fns[i]) if twin is None else twin
 
-    def shares(twin: Any) -> bool:
-        return bool({*map(id, cores_of(twin))} & {*map(id, cores_of(vector))})
-
-    if shares(first := make(0)):
+    if overlap(first := make(0), vector):
         return None
     names = {x for layer in conventions.layers_of(first) for x in conventions.numbers_of(layer)}
     names = {name for name in names if all(vector.call("has_wrapper_attr", name))}
     rows = list(zip(*(map(repr, vector.get_attr(name)) for name in names), strict=True)) or [()]
     twins = [first, *map(make, range(1, len(rows) if len(set(rows)) > 1 else 1))]
     own = [tuple(repr(twin.get_wrapper_attr(name)) for name in names) for twin in twins]
-    if own != rows[: len(own)] or any(map(shares, twins)):
-        close_all([twin for twin in twins if not shares(twin)], after_error=False)
+    if own != rows[: len(own)] or any(overlap(twin, vector) for twin in twins):
+        close_all([twin for twin in twins if not overlap(twin, vector)], after_error=False)
         return None
     return SyncVectorEnv([lambda twin=twin: twin for twin in twins]) if twins[1:] else first
 

@@ -127,6 +127,11 @@ def check_apart(envs: list[Any], reason: str) -> None:
         )
 
 
+def overlap(env: Any, other: Any) -> bool:
+    """Whether stepping one of two live envs would step any part of the other."""
+    return bool({*map(id, cores_of(env))} & {*map(id, cores_of(other))})
+
+
 def cores_of(env: Any) -> list[Any]:
     """The envs that do the stepping, under any wrappers and inside a vector env of this process."""
     base = getattr(env, "unwrapped", env)

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.trees import take
-from jaxrl.envs.goals import ACHIEVED, DESIRED, Rule
+from jaxrl.envs.goals import ACHIEVED, DESIRED, Rule, has_goals
 from jaxrl.envs.host import conventions, copies
-from jaxrl.envs.host.env_sources import build, cores_of
+from jaxrl.envs.host.env_sources import build, overlap
 from jaxrl.envs.host.faults import call_env
 from jaxrl.envs.host.live import close_all
 from jaxrl.types import PyTree
@@ -29,13 +29,13 @@ def judge(source: Any, live: Any, shown: PyTree, closing: contextlib.ExitStack) 
     """
     maker = copies.another(source)
     twin = live if maker is None else build(maker)
-    is_apart = not {*map(id, cores_of(twin))} & {*map(id, cores_of(live))}
+    is_apart = not overlap(twin, live)
     if is_apart:
         closing.callback(close_all, [twin], after_error=True)
     one = conventions.one_in_this_process(twin, closing)
     if is_apart or conventions.has_workers(twin):
         call_env(one.reset, seed=0)
-    elif _has_goals(shown):
+    elif has_goals(shown):
         _check_untouched(one, take(shown[ACHIEVED], 0))
     return one
 
@@ -83,10 +83,6 @@ def _check_untouched(env: Any, goal: PyTree) -> None:
                 )
 
 
-def _has_goals(shown: PyTree) -> bool:
-    return isinstance(shown, dict) and shown.keys() >= {ACHIEVED, DESIRED}
-
-
 def rule(env: Any, name: str, dtype: Any, shown: PyTree) -> Rule:
     """The env's method of this name, if it has one, called back from compiled code.
 
@@ -96,7 +92,7 @@ def rule(env: Any, name: str, dtype: Any, shown: PyTree) -> Rule:
         dtype: What it gives.
         shown: Some envs' observations, to try it on before anything compiles.
     """
-    if not _has_goals(shown) or (method := conventions.method_of(env, name)) is None:
+    if not has_goals(shown) or (method := conventions.method_of(env, name)) is None:
         return None
     one = take((shown[ACHIEVED], shown[DESIRED]), 0)
     on_rows = _for_rows(name, method, one)
