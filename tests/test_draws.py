@@ -151,3 +151,19 @@ def test_shuffles_are_permutations_that_put_any_row_anywhere(size):
 def test_normal_draws_are_standard_normal():
     values = np.asarray(draws.normal(jax.random.key(0), (100_000,)))
     assert stats.kstest(values, "norm").pvalue > 0.01
+
+
+def test_a_chain_of_keys_is_never_sliced_in_between():
+    """XLA writes an array's code out for each slice of it, so each link would double the code."""
+
+    def slices(links):
+        def last(key, number):
+            for _ in range(links):
+                key = draws.fold_in(key, number)
+            return jax.random.key_data(key)
+
+        keys = jax.random.split(jax.random.key(0), 100)
+        text = jax.jit(jax.vmap(last)).lower(keys, np.arange(100)).compile().as_text()
+        return text.count(" slice(")
+
+    assert 0 < slices(6) == slices(2)

@@ -94,22 +94,40 @@ def _like(key: Any, words: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="shape")
-def _hashed(words: Iterable[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+def _hashed(words: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """The numbers from 1 on, with each word stirred into them in turn."""
-    x = (jax.lax.iota(np.uint32, math.prod(shape)).reshape(shape) + np.uint32(1)) * SPREAD
-    for word in words:
-        x = scramble(x ^ word)
-    return x
+    return _stirred(_counter(shape) + np.uint32(1), words)
 
 
+@functools.partial(jax.jit, static_argnames="shape")
 def _split(words: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return _hashed(words, (*shape, len(words)))
+    return _new_words(_counter(shape) * np.uint32(len(words)), list(words), len(words))
 
 
 @jax.jit
 def _fold_in(words: jax.Array, number: Any) -> jax.Array:
     """The number goes in between the words, so two rounds stir it, and it cancels none of them."""
-    return _hashed([words[0], jnp.uint32(number), *words[1:]], words.shape)
+    return _new_words(np.uint32(0), [words[0], jnp.uint32(number), *words[1:]], len(words))
+
+
+def _new_words(before: Any, words: list[jax.Array], count: int) -> jax.Array:
+    """Keys' words, each hashed apart.
+
+    The next hash then reads them as they were made. If it sliced them out of one array, XLA would
+    write that array's code out for each slice, and so double it with every link in a chain of keys.
+    """
+    return jnp.stack([_stirred(before + np.uint32(i + 1), words) for i in range(count)], axis=-1)
+
+
+def _counter(shape: tuple[int, ...]) -> jax.Array:
+    return jax.lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+
+
+def _stirred(numbers: Any, words: Iterable[jax.Array]) -> jax.Array:
+    x = jnp.asarray(numbers) * SPREAD
+    for word in words:
+        x = scramble(x ^ word)
+    return x
 
 
 def _bits_of_width(words: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
