@@ -287,7 +287,9 @@ def _resume(case: _Case) -> None:
     every = case.first_update[0] + 2
     options: dict[str, Any] = {"config": case.config, "eval_every": every, "eval_episodes": 0}
     options |= {"env": case.env, "num_envs": 2} if case.data is None else {"data": case.data}
-    run = functools.partial(train, case.algorithm, tuned=False, progress=False, **options)
+    run = functools.partial(
+        train, case.algorithm, tuned=False, adapt=False, progress=False, **options
+    )
     with tempfile.TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"):
         whole = run(steps=3 * every)
         run(steps=every, out=out)

@@ -153,17 +153,16 @@ def test_normal_draws_are_standard_normal():
     assert stats.kstest(values, "norm").pvalue > 0.01
 
 
-def test_a_chain_of_keys_is_never_sliced_in_between():
-    """XLA writes an array's code out for each slice of it, so each link would double the code."""
+def test_a_chain_of_keys_is_not_fused_into_one_kernel():
+    """Such a kernel's time to compile doubles with each link."""
 
-    def slices(links):
-        def last(key, number):
-            for _ in range(links):
-                key = draws.fold_in(key, number)
-            return jax.random.key_data(key)
+    def last(key, number):
+        for _ in range(5):
+            key = draws.fold_in(draws.split(key)[1], number)
+        return draws.uniform(key, (4,))
 
-        keys = jax.random.split(jax.random.key(0), 100)
-        text = jax.jit(jax.vmap(last)).lower(keys, np.arange(100)).compile().as_text()
-        return text.count(" slice(")
-
-    assert 0 < slices(6) == slices(2)
+    each = jax.jit(jax.vmap(jax.vmap(last, (None, 0)), (0, None)))
+    keys = jax.random.split(jax.random.key(0))
+    kernels = each.lower(keys, np.arange(100)).compile().as_text().split("\n\n")
+    shifts = [kernel.count(" shift-right-logical(") for kernel in kernels]
+    assert 0 < max(shifts) < sum(shifts) / 3

@@ -113,8 +113,8 @@ def _fold_in(words: jax.Array, number: Any) -> jax.Array:
 def _new_words(before: Any, words: list[jax.Array], count: int) -> jax.Array:
     """Keys' words, each hashed apart.
 
-    The next hash then reads them as they were made. If it sliced them out of one array, XLA would
-    write that array's code out for each slice, and so double it with every link in a chain of keys.
+    If they came from one array, XLA would fuse a whole chain of keys into one kernel, whose code
+    doubles with each link. Seven links then take half a minute to compile.
     """
     return jnp.stack([_stirred(before + np.uint32(i + 1), words) for i in range(count)], axis=-1)
 

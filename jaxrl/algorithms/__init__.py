@@ -23,6 +23,7 @@ from jaxrl.algorithms import (
     sac,
     td3,
     tqc,
+    xqc,
 )
 from jaxrl.algorithms.tuning import Tuned, tuned
 
@@ -48,6 +49,7 @@ __all__ = [
     "td3",
     "tqc",
     "tuned",
+    "xqc",
 ]
 
 # By the names that the command line and saved runs use.
@@ -70,6 +72,7 @@ BUILT_IN: dict[str, Any] = {
     "sac": sac,
     "td3": td3,
     "tqc": tqc,
+    "xqc": xqc,
 }
 _AS_IMPORTED = {module: dict(vars(module)) for module in BUILT_IN.values()}
 

@@ -32,7 +32,7 @@ from jaxrl.algorithms.parts.actions import check_continuous
 from jaxrl.algorithms.parts.batches import Batch, canonical, checked_noise, mean_loss, td_target
 from jaxrl.algorithms.parts.optimizers import descend, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.data import Episodes
 from jaxrl.networks import SquashedNormal
 from jaxrl.settings import setting
@@ -40,7 +40,7 @@ from jaxrl.types import Box, Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
     "Config", "Proposals", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init",
-    "observe", "policy", "prepare", "q_values", "sampler", "temperature_loss", "update",
+    "policy", "prepare", "q_values", "sampler", "temperature_loss", "update",
 ]  # fmt: skip
 
 _CRITICS = ("q1", "q2")
@@ -126,7 +126,8 @@ def sampler(config: Config, data: Episodes) -> Sampler:
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     """Returns the lesser of the critics' Q(s, a), for actions in the env's units."""
-    return _least_q(state, state.params, observation, state.spec.action._as_vector(action))
+    q = _least_q(state, state.params, observation, state.spec.action._as_vector(action))
+    return state.preprocessor.values(q)
 
 
 @replaceable
@@ -169,6 +170,7 @@ def actor_loss(
     return mean_loss(batch, soft.temperature(state) * log_prob[0] - q), log_prob[0]
 
 
+@in_any_units
 def update(
     state: State, batch: Transition, *, noise: jax.Array | None = None
 ) -> tuple[State, Metrics]:
@@ -218,7 +220,6 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 temperature_loss = soft.temperature_loss
 buffer = off_policy.buffer
 prepare = states.prepare
-observe = states.observe
 
 
 def _proposals(state: State, batch: Batch, noise: jax.Array) -> Proposals:

@@ -26,13 +26,13 @@ from jaxrl.algorithms.parts.batches import canonical, checked_noise, mean_loss, 
 from jaxrl.algorithms.parts.networks import Model
 from jaxrl.algorithms.parts.optimizers import descend
 from jaxrl.algorithms.parts.overrides import replaceable
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.networks.normalized import RenormMLP
 from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config", "State", "actor_loss", "buffer", "critic_loss", "init", "observe", "policy",
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "init", "policy",
     "prepare", "q_values", "sampler", "temperature_loss", "update",
 ]  # fmt: skip
 
@@ -101,7 +101,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     """Returns the least of the critics' Q(s, a), for actions in the env's units."""
-    return _least_q(state, (observation, soft.unit(state, action)))
+    return state.preprocessor.values(_least_q(state, (observation, soft.unit(state, action))))
 
 
 @replaceable
@@ -139,6 +139,7 @@ def actor_loss(
     return mean_loss(batch, soft.temperature(state) * log_prob - q), log_prob
 
 
+@in_any_units
 def update(
     state: State, batch: Transition, *, noise: jax.Array | None = None
 ) -> tuple[State, Metrics]:
@@ -179,7 +180,6 @@ temperature_loss = soft.temperature_loss
 buffer = off_policy.buffer
 sampler = off_policy.sampler
 prepare = states.prepare
-observe = states.observe
 
 
 def _least_q(state: State, inputs: PyTree) -> jax.Array:

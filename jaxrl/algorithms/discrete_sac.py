@@ -35,14 +35,14 @@ from jaxrl.algorithms.parts.batches import mean_loss, td_target
 from jaxrl.algorithms.parts.networks import Model
 from jaxrl.algorithms.parts.optimizers import descend, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.settings import setting
 from jaxrl.spaces import combinations
 from jaxrl.spaces.distributions import allowed, pick
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init", "observe",
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init",
     "policy", "prepare", "q_values", "sampler", "temperature_loss", "update",
 ]  # fmt: skip
 
@@ -92,7 +92,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def q_values(state: State, observation: PyTree) -> jax.Array:
     """Returns the least of the critics' Q(s, ·), for raw observations with any leading axes."""
-    return _least_q(state, state.params, observation)
+    return state.preprocessor.values(_least_q(state, state.params, observation))
 
 
 @replaceable
@@ -121,7 +121,8 @@ def actor_loss(
     """Returns the loss of the actor's `params`, and each row's entropy."""
     batch = q_learning.read(state, batch, *["mask"] * state.spec.masked)
     logits = _actor(state, params)(batch.observation, key=dropout_key)
-    value, entropy = _soft_value(state, logits, q_values(state, batch.observation), batch.mask)
+    q = _least_q(state, state.params, batch.observation)
+    value, entropy = _soft_value(state, logits, q, batch.mask)
     return -mean_loss(batch, value), entropy
 
 
@@ -137,6 +138,7 @@ def temperature_loss(
     return log_temperature * jnp.mean(entropy - target)
 
 
+@in_any_units
 def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     """Steps each optimiser in turn, and then moves the targets.
 
@@ -168,7 +170,6 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 buffer = off_policy.buffer
 sampler = off_policy.sampler
 prepare = states.prepare
-observe = states.observe
 
 
 def _soft_value(

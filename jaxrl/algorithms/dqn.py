@@ -30,7 +30,7 @@ from jaxrl.algorithms.parts.batches import Mixer, mean_loss, per_row, td_target
 from jaxrl.algorithms.parts.networks import Model
 from jaxrl.algorithms.parts.optimizers import descend
 from jaxrl.algorithms.parts.overrides import replaceable
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.networks import MLP, Dueling
 from jaxrl.settings import setting
 from jaxrl.spaces import combinations
@@ -89,7 +89,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def q_values(state: State, observation: PyTree) -> jax.Array:
     """Returns Q(s, ·) for raw observations with any leading axes, with dropout off."""
-    return _q(state, state.params)(observation)
+    return state.preprocessor.values(_q(state, state.params)(observation))
 
 
 @replaceable
@@ -114,6 +114,7 @@ def loss(
     return mean, {"loss": mean, "q_value": batches.mean(batch, value), "priority": error}
 
 
+@in_any_units
 def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     """Makes one gradient step, and then moves the target network if that is due.
 

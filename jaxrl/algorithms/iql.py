@@ -26,12 +26,12 @@ from jaxrl.algorithms.parts.batches import canonical, mean_loss, td_target
 from jaxrl.algorithms.parts.networks import Model
 from jaxrl.algorithms.parts.optimizers import descend, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config", "State", "actor_loss", "buffer", "critic_loss", "init", "observe", "policy",
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "init", "policy",
     "prepare", "q_values", "sampler", "update", "value_loss",
 ]  # fmt: skip
 
@@ -97,7 +97,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     """Returns the lesser of the critics' Q(s, a), for actions in the env's units."""
-    return _least_q(state, state.params, observation, action)
+    return state.preprocessor.values(_least_q(state, state.params, observation, action))
 
 
 @replaceable
@@ -127,6 +127,7 @@ def actor_loss(
     return mean_loss(batch, weights * actors.cloning_losses(state.spec, params, outputs, batch))
 
 
+@in_any_units
 def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     """Steps each optimiser in turn, and then moves the targets.
 
@@ -166,7 +167,6 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 buffer = off_policy.buffer
 sampler = off_policy.sampler
 prepare = states.prepare
-observe = states.observe
 
 
 def _value(state: State, params: PyTree) -> Model:

@@ -130,6 +130,7 @@ class Config(configs.Config, kw_only=True):
     network: nn.Module | None = configs.network(
         "Q: from normalised observations to a value for each action."
     )
+    clip_observations: float | None = configs.clip_observations(10.0)
     batch_size: int = configs.batch_size(256)
     buffer_size: int = configs.buffer_size(100_000, doc="Rows kept for replay, in an env.")
     overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides("loss")
@@ -215,7 +216,6 @@ def buffer(config: Config, spec: Spec) -> Buffer:
 def observe(state: State, transitions: Transition) -> State:
     """Lets the default penalty fade, since in an env it can try the actions that the log lacks."""
     kept = jnp.exp(-len(transitions.terminated) / state.config.fade_steps)
-    state = states.observe(state, transitions)
     return state.replace(default_conservatism=kept * state.default_conservatism)
 
 
@@ -258,9 +258,10 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     """
     config, rate = state.config, optimizers.learning_rate(state)
     dropout_key = draws.fold_in(state.key, state.updates)
+    rows = _one_step(state, batch)
+    state = states.observe(state, rows, is_replayed=True)
     state, (_, metrics) = descend(state, "q", rate, loss, batch, dropout_key)
 
-    rows = _one_step(state, batch)
     if config.learn_models:
         state, metrics["reward_loss"] = descend(state, "reward", rate, _reward_loss, rows)
         state, metrics["value_loss"] = descend(state, "value", rate, _value_loss, rows)

@@ -79,9 +79,6 @@ class Config(configs.OnPolicy, kw_only=True):
         "Whether rewards are divided by the size of their discounted sums so far.",
         static=True,
     )
-    clip_observations: float | None = setting(
-        None, "If set, standardised observations are kept within ± this.", above=0
-    )
     clip_rewards: float | None = setting(
         None, "If set, rewards are kept within ± this, after any division.", above=0
     )
@@ -112,6 +109,10 @@ class Config(configs.OnPolicy, kw_only=True):
         static=True,
     )
     overrides: Mapping[str, Callable[..., Any]] | None = configs.overrides("advantages", "loss")
+
+    @property
+    def _sizes_returns(self) -> bool:
+        return False  # Whole rollouts give it the returns themselves.
 
 
 class State(states.State):
@@ -153,9 +154,11 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     _check_spec(spec, config)
     key, actor_key, value_key = draws.split(key, 3)
     state = State._blank(key, spec, config)
+    if config.normalize_rewards:
+        state = state.replace(preprocessor=state.preprocessor.replace(return_square=jnp.float32(0)))
     if config.global_critic and spec.global_state is not None:
         of_state = Preprocessor.of(Spec(spec.global_state, spec.action), config)
-        state = state.replace(global_preprocessor=of_state.replace(return_square=None))
+        state = state.replace(global_preprocessor=of_state)
     params = actor_value.init(state, actor_key, value_key)
     if size := spec.action._spread_size:
         agents = spec.agent_shape if config.agent_weights == "separate" else ()
@@ -172,15 +175,11 @@ def from_clone(key: jax.Array, cloned: Any, config: Config) -> State:
     is_box = isinstance(cloned.spec.action, Box)
     layers = {"activation": "relu", "squash_means": is_box, "agent_weights": "shared"}
     std = jnp.minimum(config.initial_std, clones.MAX_STD)
-    config = clones.fitted_config(
-        cloned, config, 3, **layers, clip_observations=None, initial_std=std
-    )
+    config = clones.fitted_config(cloned, config, 3, **layers, initial_std=std)
     if cloned.spec.action._spread_size and not is_box:
         raise ValueError(f"bc cannot start ppo's actor for {cloned.spec.action}, which mixes kinds")
     state = init(key, cloned.spec, config)
-    preprocessor = state.preprocessor.replace(normalizer=cloned.preprocessor.normalizer)
-    params = state.params | {"actor": clones.layers(cloned)}
-    return state.replace(params=params, preprocessor=preprocessor)
+    return clones.with_actor(state, cloned, clones.layers(cloned))
 
 
 @replaceable
@@ -245,12 +244,13 @@ def update(
     if config.normalize_rewards:
         square, share = _return_square(config, batch), 1 / (state.updates + 1.0)
         state = state.replace(preprocessor=state.preprocessor._with_returns(square, share))
+    state = _moved(Preprocessor._begun, state, batch)
     advantage, value = advantages(state, batch)
 
     # The statistics move only now, since V was learned with the old ones. With a memory they move
     # last of all, so that replaying a sequence gives what the policy computed.
-    state = _observed(state, batch) if config.memory is None else state
-    inputs, target = state.preprocessor._clipping(config), advantage + value
+    state = _moved(Preprocessor.observe, state, batch) if config.memory is None else state
+    inputs, target = state.preprocessor, advantage + value
     rows = Minibatch(
         **vars(batch),
         inputs=inputs(batch.observation),
@@ -262,7 +262,7 @@ def update(
     limit = config.target_kl
     until = None if limit is None else lambda metrics: metrics["approx_kl"] > 1.5 * limit
     state, metrics = on_policy.learn(state, loss, rows, orders, until)
-    state = state if config.memory is None else _observed(state, batch)
+    state = state if config.memory is None else _moved(Preprocessor.observe, state, batch)
 
     missed, whole = batches.variance(batch, advantage), batches.variance(batch, target)
     explained = jnp.where(whole > 0, 1 - missed / whole, jnp.nan)
@@ -291,15 +291,16 @@ def _context(state: State, observation: PyTree, global_state: PyTree) -> dict[st
     if not state.config.global_critic:
         return {}
     if state.global_preprocessor is None:
-        return {"global_inputs": state.preprocessor._clipping(state.config)(observation)}
-    return {"global_inputs": state.global_preprocessor._clipping(state.config)(global_state)}
+        return {"global_inputs": state.preprocessor(observation)}
+    return {"global_inputs": state.global_preprocessor(global_state)}
 
 
-def _observed(state: State, batch: Transition) -> State:
+def _moved(move: Callable[..., Preprocessor], state: State, batch: Transition) -> State:
+    """Moves the statistics of the observations, and those of any global state."""
     if (of_state := state.global_preprocessor) is not None:
         as_seen = batch.replace(observation=batch.global_state, active=None)
-        state = state.replace(global_preprocessor=of_state.observe(state.config, as_seen))
-    return states.observe(state, batch)
+        state = state.replace(global_preprocessor=move(of_state, state.config, as_seen))
+    return state.replace(preprocessor=move(state.preprocessor, state.config, batch))
 
 
 def _return_square(config: Config, batch: Transition) -> jax.Array:

@@ -37,7 +37,7 @@ from jaxrl.algorithms.parts.batches import Batch, Mixer
 from jaxrl.algorithms.parts.networks import Model
 from jaxrl.algorithms.parts.overrides import replaceable
 from jaxrl.algorithms.parts.returns import returns_of
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.networks.cnn import Chain
 from jaxrl.networks.interface import Named
 from jaxrl.networks.normalized import LayerNormMLP
@@ -58,7 +58,11 @@ class Config(configs.OnPolicy, kw_only=True):
     learning_rate: float = configs.learning_rate(1e-3)
     max_grad_norm: float | None = configs.max_grad_norm(10.0)
     return_lambda: float = setting(0.8, "The λ of the returns.", low=0, high=1)
-    reward_divisor: float = setting(1.0, "What rewards are divided by. Q is in that unit.", above=0)
+    normalize_rewards: Literal["auto", True, False] = configs.normalize_rewards("auto")
+    return_size: float = configs.return_size(3.0)
+    reward_divisor: float | None = setting(
+        None, "If set, what rewards are divided by. Q is in that unit.", above=0
+    )
     epsilon_start: float = configs.epsilon_start(1.0)
     epsilon_end: float = configs.epsilon_end(0.05)
     epsilon_steps: int = configs.epsilon_steps(50_000)
@@ -112,10 +116,10 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 
 def q_values(state: State, observation: PyTree) -> jax.Array:
-    """Returns Q(s, ·) for raw observations with any leading axes, in units of `reward_divisor`."""
+    """Returns Q(s, ·) for raw observations with any leading axes."""
     if state.config.memory is not None:
         raise ValueError("with memory, Q depends on the episode so far, and not on one observation")
-    return _q(state, state.params)(observation)
+    return state.preprocessor.values(_q(state, state.params)(observation))
 
 
 @replaceable
@@ -143,6 +147,7 @@ def loss(
     return mean, {"loss": mean, "q_value": batches.mean(mixer.batch, value)}
 
 
+@in_any_units
 def update(
     state: State, batch: Transition, *, orders: jax.Array | None = None
 ) -> tuple[State, Metrics]:
@@ -156,6 +161,7 @@ def update(
     Metrics: the means over those steps of `loss` and `q_value`; and the next rollout's `epsilon`.
     """
     batch = on_policy.checked("pqn", state, _q(state, state.params), batch)
+    state = state.replace(preprocessor=state.preprocessor._begun(state.config, batch))
     target, has_memory = targets(state, batch), state.config.memory is not None
 
     # The statistics move only now, since Q was learned with the old ones. With a memory they move

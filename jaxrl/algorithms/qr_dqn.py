@@ -21,7 +21,7 @@ from jaxrl.algorithms.parts.actions import check_discrete
 from jaxrl.algorithms.parts.batches import mean_loss, per_row, td_target
 from jaxrl.algorithms.parts.optimizers import descend
 from jaxrl.algorithms.parts.overrides import replaceable
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
@@ -64,7 +64,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def return_quantiles(state: State, observation: PyTree) -> jax.Array:
     """Returns θ(s, ·), whose last two axes are the actions and the levels."""
-    return _q(state, state.params).outputs(observation)
+    return state.preprocessor.values(_q(state, state.params).outputs(observation))
 
 
 def q_values(state: State, observation: PyTree) -> jax.Array:
@@ -93,6 +93,7 @@ def loss(
     return mean, {"loss": mean, "q_value": predicted.mean(), "priority": per_row(batch, losses)}
 
 
+@in_any_units
 def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     """Makes one gradient step, and then moves the target network if that is due.
 

@@ -24,10 +24,11 @@ from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_number
 from jaxrl.algorithms.parts import configs, off_policy, optimizers, policies, q_learning, states
 from jaxrl.algorithms.parts.actions import check_discrete
+from jaxrl.algorithms.parts.atoms import clipped_share, projected
 from jaxrl.algorithms.parts.batches import checked_noise, mean_loss, per_row, td_target
 from jaxrl.algorithms.parts.optimizers import descend
 from jaxrl.algorithms.parts.overrides import replaceable
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.networks import noisy
 from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
@@ -38,6 +39,7 @@ __all__ = [
 ]  # fmt: skip
 
 _ADAM = functools.partial(optax.adam, eps=1.5e-4)
+_DEFAULT_END = 100.0
 # `diagnose` speaks when this share of the targets lies past the range of z.
 _MUCH_CLIPPED = 0.25
 
@@ -47,10 +49,13 @@ class Config(q_learning.Config, kw_only=True):
 
     max_grad_norm: float | None = configs.max_grad_norm(10.0)
     num_atoms: int = setting(51, "The number of atoms, K.", low=2, static=True)
-    min_value: float = setting(
-        -100.0, "The lowest atom. The range must hold the discounted returns."
+    min_value: float | None = setting(
+        None,
+        "If set, the lowest atom in the env's unit. The range must then hold the discounted "
+        "returns. By default it is ±100 in the unit of `return_size`, and so follows them.",
     )
-    max_value: float = setting(100.0, "The highest atom.")
+    max_value: float | None = setting(None, "Likewise, the highest atom.")
+    return_size: float = configs.return_size(25.0)
     noisy: bool = setting(True, "Whether it explores by noisy weights, or by ε.", static=True)
     initial_noise: float = setting(
         0.5, "The noise's initial standard deviation, times √fan_in.", low=0
@@ -67,7 +72,8 @@ class Config(q_learning.Config, kw_only=True):
 
     def validate(self) -> None:
         super().validate()
-        check_number("max_value − min_value", self.max_value - self.min_value, above=0)
+        low, high = _range(self)
+        check_number("max_value − min_value", high - low, above=0)
 
 
 class State(q_learning.State):
@@ -96,12 +102,13 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def return_distribution(state: State, observation: PyTree) -> tuple[jax.Array, jax.Array]:
     """Returns z, and p(s, ·) without noise, whose last two axes are the actions and the atoms."""
-    return _atoms(state.config), jax.nn.softmax(_q(state, state.params).outputs(observation))
+    atoms = state.preprocessor.values(_atoms(state.config))
+    return atoms, jax.nn.softmax(_q(state, state.params).outputs(observation))
 
 
 def q_values(state: State, observation: PyTree) -> jax.Array:
     """Returns Q(s, ·) without noise, for raw observations with any leading axes."""
-    return _q(state, state.params)(observation)
+    return state.preprocessor.values(_q(state, state.params)(observation))
 
 
 @replaceable
@@ -119,22 +126,22 @@ def loss(
         q_learning.of_action(later, q_learning.greedy(state, chooser, batch.next_mask))
     )
     moved = td_target(state, batch, jnp.broadcast_to(atoms, later.shape))
-    target = _projected(config, moved, later)
+    target = projected(atoms, moved, later)
 
     logits = q_learning.of_action(
         q.outputs(batch.observation, dropout_key), q_learning.taken(state, batch)
     )
     losses = optax.softmax_cross_entropy(logits, target)
-    mean, gap = mean_loss(batch, losses), atoms[1] - atoms[0]
-    is_clipped = (moved < config.min_value - gap / 2) | (moved > config.max_value + gap / 2)
+    mean = mean_loss(batch, losses)
     return mean, {
         "loss": mean,
         "q_value": q.mean(logits).mean(),
-        "clipped_share": jnp.sum(later * is_clipped, axis=-1).mean(),
+        "clipped_share": clipped_share(atoms, moved, later),
         "priority": per_row(batch, losses),
     }
 
 
+@in_any_units
 def update(
     state: State, batch: Transition, *, noise: jax.Array | None = None
 ) -> tuple[State, Metrics]:
@@ -172,9 +179,11 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 
 def diagnose(config: Config, metrics: Mapping[str, Any]) -> list[str]:
     """Says what is wrong, by the means of some updates' metrics. `train` warns of each finding."""
-    finding = (
-        f"over {_MUCH_CLIPPED:.0%} of the targets lie outside config.min_value to "
-        "config.max_value; widen that range until it holds the discounted returns"
+    finding = f"over {_MUCH_CLIPPED:.0%} of the targets lie outside " + (
+        "the atoms; lower config.return_size"
+        if config._sizes_returns
+        else "config.min_value to config.max_value; widen that range until it holds the "
+        "discounted returns, or leave both unset"
     )
     return [finding] if metrics["clipped_share"] > _MUCH_CLIPPED else []
 
@@ -190,17 +199,13 @@ def _noise(state: State, given: jax.Array | None) -> jax.Array:
     return checked_noise(given, draws.keys(state.key, state.updates, ()), shape)
 
 
+def _range(config: Config) -> tuple[Any, Any]:
+    low, high = config.min_value, config.max_value
+    return -_DEFAULT_END if low is None else low, _DEFAULT_END if high is None else high
+
+
 def _atoms(config: Config) -> jax.Array:
-    return jnp.linspace(config.min_value, config.max_value, config.num_atoms, dtype=jnp.float32)
-
-
-def _projected(config: Config, returns: jax.Array, probs: jax.Array) -> jax.Array:
-    """Shares each return's probability between the two atoms around it."""
-    last = config.num_atoms - 1
-    places = (returns - config.min_value) * (last / (config.max_value - config.min_value))
-    gaps = jnp.clip(places, 0, last)[..., None]
-    gaps -= jax.lax.broadcasted_iota(jnp.float32, (*probs.shape, last + 1), probs.ndim)
-    return jnp.sum(jax.nn.relu(1 - jnp.abs(gaps)) * probs[..., None], axis=-2)
+    return jnp.linspace(*_range(config), config.num_atoms, dtype=jnp.float32)
 
 
 def _q(state: State, params: PyTree, noise: jax.Array | None = None) -> q_learning.Distributional:

@@ -33,14 +33,14 @@ from jaxrl.algorithms.parts.batches import (
 )
 from jaxrl.algorithms.parts.optimizers import descend, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.data import Episodes
 from jaxrl.networks.normalized import PostNormMLP
 from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Sampler, Spec, Transition
 
 __all__ = [
-    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init", "observe",
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init",
     "policy", "prepare", "q_values", "sampler", "update",
 ]  # fmt: skip
 
@@ -88,7 +88,7 @@ def sampler(config: Config, data: Episodes) -> Sampler:
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     """Returns the lesser of the critics' Q(s, a), for actions in the env's units."""
     action = state.spec.action._as_vector(action)
-    return _NETWORKS.least_q(state, state.params, observation, action)
+    return state.preprocessor.values(_NETWORKS.least_q(state, state.params, observation, action))
 
 
 @replaceable
@@ -125,6 +125,7 @@ def actor_loss(
     return mean_loss(batch, penalty - q / size)
 
 
+@in_any_units
 def update(
     state: State, batch: Transition, *, noise: jax.Array | None = None
 ) -> tuple[State, Metrics]:
@@ -162,7 +163,6 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 
 buffer = off_policy.buffer
 prepare = states.prepare
-observe = states.observe
 
 
 def _distance(state: State, action: jax.Array, logged: jax.Array) -> jax.Array:

@@ -32,13 +32,13 @@ from jaxrl.algorithms.parts.batches import canonical, checked_noise, mean_loss, 
 from jaxrl.algorithms.parts.networks import Model
 from jaxrl.algorithms.parts.optimizers import descend, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
     "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "from_clone", "init",
-    "observe", "policy", "prepare", "q_values", "sampler", "temperature_loss", "update",
+    "policy", "prepare", "q_values", "sampler", "temperature_loss", "update",
     "value_loss",
 ]  # fmt: skip
 
@@ -123,29 +123,25 @@ def from_clone(key: jax.Array, cloned: Any, config: Config) -> State:
     """Returns a first state whose greedy policy is that of a state of `bc`.
 
     Its config has the clone's `hidden`, `layer_norm` in the default critics, and a `temperature` of
-    at most 0.1.
+    at most 0.1. Observations are standardised by the clone's statistics, which no longer change.
     """
     changes: dict[str, Any] = {"temperature": jnp.minimum(config.temperature, 0.1)}
     changes["layer_norm"] = config.critic is None
     if config.cloning_updates is None:
         changes["cloning_updates"] = 15_000
     state = init(key, cloned.spec, clones.fitted_config(cloned, config, 2000, **changes))
-    actor = clones.layers_on_raw_inputs(cloned)
+    actor = clones.layers(cloned)
     means = actor[last := str(2 * len(state.config.hidden))]
     spreads = {"kernel": 0 * means["kernel"], "bias": 0 * means["bias"] + math.log(clones.MAX_STD)}
     actor[last] = jax.tree.map(lambda *halves: jnp.concatenate(halves, -1), means, spreads)
-    types = state.preprocessor.normalizer.replace(types=cloned.preprocessor.normalizer.types)
-    return state.replace(
-        params=state.params | {"actor": actor},
-        first_actor=jax.tree.map(jnp.copy, actor),
-        preprocessor=state.preprocessor.replace(normalizer=types),
-    )
+    state = clones.with_actor(state, cloned, actor)
+    return state.replace(first_actor=jax.tree.map(jnp.copy, actor))
 
 
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     """Returns the least of the critics' Q(s, a), for actions in the env's units."""
     inputs = observation, soft.unit(state, action)
-    return soft.all_critics(state, state.params, inputs).min(axis=-1)
+    return state.preprocessor.values(soft.all_critics(state, state.params, inputs).min(axis=-1))
 
 
 @replaceable
@@ -199,6 +195,7 @@ def value_loss(
     return mean_loss(batch, optax.squared_error(value, target))
 
 
+@in_any_units
 def update(
     state: State, batch: Transition, *, noise: jax.Array | None = None
 ) -> tuple[State, Metrics]:
@@ -249,7 +246,6 @@ temperature_loss = soft.temperature_loss
 buffer = off_policy.buffer
 sampler = off_policy.sampler
 prepare = states.prepare
-observe = states.observe
 
 
 def _value(state: State, params: PyTree) -> Model:

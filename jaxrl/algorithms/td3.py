@@ -24,13 +24,13 @@ from jaxrl.algorithms.parts.actions import check_continuous
 from jaxrl.algorithms.parts.batches import canonical, checked_noise, mean_loss, td_target
 from jaxrl.algorithms.parts.optimizers import descend, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.networks import MLP
 from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init", "observe",
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init",
     "policy", "prepare", "q_values", "sampler", "update",
 ]  # fmt: skip
 
@@ -73,7 +73,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     """Returns the lesser of the critics' Q(s, a), for actions in the env's units."""
     action = state.spec.action._as_vector(action)
-    return _NETWORKS.least_q(state, state.params, observation, action)
+    return state.preprocessor.values(_NETWORKS.least_q(state, state.params, observation, action))
 
 
 @replaceable
@@ -110,6 +110,7 @@ def actor_loss(
     return mean_loss(batch, weight * distance - q / size)
 
 
+@in_any_units
 def update(
     state: State, batch: Transition, *, noise: jax.Array | None = None
 ) -> tuple[State, Metrics]:
@@ -149,4 +150,3 @@ def policy(state: State, *, explore: bool = False) -> Policy:
 buffer = off_policy.buffer
 sampler = off_policy.sampler
 prepare = states.prepare
-observe = states.observe

@@ -22,12 +22,12 @@ from jaxrl.algorithms.parts.actions import check_continuous
 from jaxrl.algorithms.parts.batches import canonical, checked_noise, mean_loss, td_target
 from jaxrl.algorithms.parts.optimizers import descend, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
-from jaxrl.algorithms.parts.states import initializer
+from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.settings import setting
 from jaxrl.types import Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init", "observe",
+    "Config", "State", "actor_loss", "buffer", "critic_loss", "critic_target", "init",
     "policy", "prepare", "q_values", "sampler", "temperature_loss", "update",
 ]  # fmt: skip
 
@@ -90,7 +90,8 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 def q_values(state: State, observation: PyTree, action: jax.Array) -> jax.Array:
     """Returns the mean of all critics' quantiles, for actions in the env's units."""
     inputs = observation, soft.unit(state, action)
-    return soft.all_critics(state, state.params, inputs, state.config.num_quantiles).mean(axis=-1)
+    pooled = soft.all_critics(state, state.params, inputs, state.config.num_quantiles)
+    return state.preprocessor.values(pooled.mean(axis=-1))
 
 
 @replaceable
@@ -128,6 +129,7 @@ def actor_loss(
     return mean_loss(batch, soft.temperature(state) * log_prob - q), log_prob
 
 
+@in_any_units
 def update(
     state: State, batch: Transition, *, noise: jax.Array | None = None
 ) -> tuple[State, Metrics]:
@@ -169,4 +171,3 @@ temperature_loss = soft.temperature_loss
 buffer = off_policy.buffer
 sampler = off_policy.sampler
 prepare = states.prepare
-observe = states.observe

@@ -106,6 +106,24 @@ def is_built_in(id: str) -> bool:
     return id in BUILT_IN or id.startswith(("jaxrl/", *_ADAPTED))
 
 
+def time_limit_of_id(id: str) -> int | None:
+    """The most steps in an episode of a built-in env, or of one of gymnasium's own."""
+    if id in BUILT_IN:
+        return BUILT_IN[id][1]
+    import gymnasium
+
+    return gymnasium.spec(id).max_episode_steps
+
+
+def time_limit_of(env: Any) -> int | None:
+    """That of a functional env, if it is inside a `TimeLimit`."""
+    limits = []
+    while env is not None:
+        limits += [int(env.max_episode_steps)] if isinstance(env, TimeLimit) else []
+        env = getattr(env, "env", None)
+    return min(limits, default=None)
+
+
 def identify(env: Any) -> str | None:
     """The id from which `make` builds an env of this kind, whatever its numbers."""
     inner = env.env if type(env) is TimeLimit else None

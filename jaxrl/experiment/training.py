@@ -22,6 +22,7 @@ def train(
     data: Data | None = None,
     config: Any = None,
     tuned: bool = True,
+    adapt: bool = True,
     steps: int | None = None,
     episodes: int | None = None,
     epochs: int | None = None,
@@ -66,9 +67,11 @@ def train(
             optional: it gives the data its spaces, and is used for evaluation alone.
         data: Episodes to learn from, a dict of them, or `jaxrl.data.OnDisk`.
         config: The algorithm's `Config`, or a dict of its settings. Those that you leave out
-            follow the env, and any tuned settings for it.
+            follow the env and the budget, or any tuned settings for that env.
         tuned: Whether to use the tuned settings for this env, if there are any. They cover the
             config, `steps` and the loop's settings, and their schedules follow the budget.
+        adapt: Whether, where none are used, the discount follows the env's time limit, and the
+            schedules, the buffer and the loop's settings follow the budget.
         steps: The total per seed of env steps, summed over envs; or with `data`, of updates. With
             the same `out`, the same call resumes and a larger total continues.
         episodes: A total of episodes per seed, in place of `steps`. Each episode then gets a row

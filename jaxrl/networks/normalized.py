@@ -1,5 +1,6 @@
 """Perceptrons with normalisation layers. They take what an `MLP` takes."""
 
+import re
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxrl.types import PyTree
 
 LAYER_NORM_EPSILON = 1e-5  # PyTorch's.
 _MOMENTUM, _EPSILON, _MOST_SCALE, _MOST_SHIFT = 0.99, 1e-3, 3.0, 5.0
+_UNIT = "unit"
 
 
 class LayerNormMLP(nn.Module):
@@ -136,3 +138,67 @@ class RenormMLP(nn.Module):
             dtype = self.dtype if i < len(self.hidden) else None
             x = nn.Dense(width, name=str(2 * i), dtype=dtype, **torch_init(x.shape[1]))(x)
         return x
+
+
+class BatchNorm(nn.Module):
+    """Batch normalisation (Ioffe and Szegedy, 2015), of a batch of vectors."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x, shape = x.astype(jnp.float32), x.shape[1:]
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
+        var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
+        scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
+        if not train or self.is_initializing():
+            x, spread = x - mean.value[None], var.value
+        else:
+            centre = x.mean(axis=0)
+            x -= centre[None]
+            spread = jnp.mean(x * x, axis=0)
+            mean.value = _MOMENTUM * mean.value + (1 - _MOMENTUM) * centre
+            var.value = _MOMENTUM * var.value + (1 - _MOMENTUM) * spread
+        return x * (scale * jax.lax.rsqrt(spread + _EPSILON))[None] + bias[None]
+
+
+class UnitMLP(nn.Module):
+    """XQC's network: batch normalisation on the input, and between each linear layer and its ReLU.
+
+    Each unit's incoming weights start with length 1, and `with_unit_weights` restores that.
+
+    Attributes:
+        hidden: The widths of the hidden layers, which have no bias.
+        outputs: The width of the last layer.
+        dtype: As for an `MLP`.
+    """
+
+    hidden: tuple[int, ...]
+    outputs: int
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, inputs: PyTree, train: bool = False) -> jax.Array:
+        def first(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+            return _unit_length(jax.random.normal(key, shape, dtype))
+
+        x = joined(inputs)
+        for i, width in enumerate((*self.hidden, self.outputs)):
+            x, is_last = BatchNorm(name=f"norm{i}")(x, train), i == len(self.hidden)
+            options = {"use_bias": is_last, "dtype": None if is_last else self.dtype}
+            layer = nn.Dense(width, name=f"{_UNIT}{i}", kernel_init=first, **options)
+            x = layer(nn.relu(x) if i else x)
+        return x
+
+
+def with_unit_weights(params: PyTree) -> PyTree:
+    """The same weights, but each unit of any `UnitMLP` among them has incoming ones of length 1."""
+
+    def rescaled(path: Any, x: jax.Array) -> jax.Array:
+        names = jax.tree_util.keystr(path[-2:], simple=True, separator="/")
+        return _unit_length(x) if re.fullmatch(rf"{_UNIT}\d+/kernel", names) else x
+
+    return jax.tree.map_with_path(rescaled, params)
+
+
+def _unit_length(kernel: jax.Array) -> jax.Array:
+    return kernel * jax.lax.rsqrt(jnp.sum(kernel**2, axis=-2, keepdims=True))

@@ -5,8 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.algorithms.parts.preprocessor import blank_inputs
-from jaxrl.networks.mlp import joined
 from jaxrl.types import PyTree
 
 # The largest standard deviation that a cloned actor starts with, where the actions' bounds are ±1.
@@ -31,8 +29,10 @@ def fitted_config(cloned: Any, config: Any, critic_warmup: int, **changes: Any) 
     if config.critic_warmup is None:
         changes["critic_warmup"] = critic_warmup
     reading = {"normalize_observations": False, "scale_observations": theirs.scale_observations}
+    reading["clip_observations"] = None
     if any(space.dtype == jnp.uint8 for space in jax.tree.leaves(cloned.spec.observation)):
-        reading["divide_bytes"] = theirs.divide_bytes is True  # As the clone reads "auto".
+        is_settled = theirs.divide_bytes != "auto" or not theirs._standardizes
+        reading["divide_bytes"] = is_settled and theirs.divide_bytes
     return config.replace(hidden=theirs.hidden, **reading, **changes)
 
 
@@ -42,16 +42,10 @@ def layers(cloned: Any) -> dict[str, PyTree]:
     return {str(2 * i): cloned.params[f"model.{3 * i}"] for i in range(count)}
 
 
-def layers_on_raw_inputs(cloned: Any) -> dict[str, PyTree]:
-    """`layers`, with the standardising of observations worked into the first."""
-    weights, normalizer = layers(cloned), cloned.preprocessor.normalizer
-    like = blank_inputs(cloned.spec)
-    mean, std = (
-        joined(jax.tree.map(lambda own, x: jnp.broadcast_to(own, x.shape), statistic, like))
-        for statistic in (normalizer.mean, normalizer.std)
-    )
-    kernel = weights["0"]["kernel"] / std.T
-    return weights | {"0": {"kernel": kernel, "bias": weights["0"]["bias"] - (mean @ kernel)[0]}}
+def with_actor(state: Any, cloned: Any, actor: PyTree) -> Any:
+    """A first state with this actor, which reads observations as the clone does."""
+    preprocessor = state.preprocessor.replace(normalizer=cloned.preprocessor.normalizer)
+    return state.replace(params=state.params | {"actor": actor}, preprocessor=preprocessor)
 
 
 def actor_share(state: Any) -> Any:

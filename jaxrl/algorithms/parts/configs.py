@@ -136,8 +136,19 @@ loss = _shared(
 hidden = _shared("The widths of each default network's hidden ReLU layers.", low=1, static=True)
 normalize_observations = _shared(
     "Whether observations are standardised: by the statistics of the data that a run starts on, or "
-    "else by running ones from the env.",
+    "else by running ones from the batches.",
     static=True,
+)
+clip_observations = _shared("If set, standardised observations are kept within ± this.", above=0)
+normalize_rewards = _shared(
+    'Whether rewards are divided by a running size of the returns. With "auto" they are, unless a '
+    "setting in the env's unit is given: a fixed temperature, a range, a scale or a shift.",
+    static=True,
+)
+return_size = _shared(
+    "How large the returns are in the unit that results. Temperatures, thresholds and penalties "
+    "are in that unit.",
+    above=0,
 )
 memory = _shared(
     'If set, a recurrent cell before the networks: "gru", "lstm", or a Flax cell of your own.',
@@ -203,15 +214,21 @@ anchor = _shared('Whether a uniformly drawn step is its window\'s "start" or "en
 max_weight = _shared("The cap on the weights of the actor's loss.", above=0)
 
 
+_IN_THE_ENVS_UNIT = (
+    *("reward_normalization", "reward_divisor", "reward_scale", "reward_shift"),
+    *("min_value", "max_value"),
+)
+
+
 class _Absent:
     """What shared code reads in a config that lacks one of these settings. They are no fields."""
 
     clip_observations: float | None = None
-    normalize_rewards: bool = False
+    normalize_rewards: Any = False
     reward_normalization: str | None = None
-    reward_divisor: float = 1
+    reward_divisor: float | None = None
     reward_scale: float | None = None
-    reward_shift: float = 0
+    reward_shift: float | None = None
     clip_rewards: float | None = None
     calibrate: bool = False
     actor_decay_updates: int | None = None
@@ -272,9 +289,17 @@ class Config(_Absent, Settings, kw_only=True):
         static=True,
     )
 
-    def validate(self) -> None:
-        if self.scale_observations and self.normalize_observations:
-            raise ValueError("scale_observations needs normalize_observations=False")
+    @property
+    def _standardizes(self) -> bool:
+        return self.normalize_observations and not self.scale_observations
+
+    @property
+    def _sizes_returns(self) -> bool:
+        """Whether rewards are divided by a `ReturnSize`."""
+        if self.normalize_rewards != "auto":
+            return bool(self.normalize_rewards)
+        is_scaled = any(vars(self).get(name) is not None for name in _IN_THE_ENVS_UNIT)
+        return not is_scaled and vars(self).get("learn_temperature", True)
 
 
 class OffPolicy(Config, kw_only=True):
@@ -282,7 +307,9 @@ class OffPolicy(Config, kw_only=True):
 
     discount: float = discount(0.99)
     hidden: tuple[int, ...] = hidden((256, 256))
-    normalize_observations: bool = normalize_observations(False)
+    clip_observations: float | None = clip_observations(10.0)
+    normalize_rewards: Literal["auto", True, False] = normalize_rewards("auto")
+    return_size: float = return_size(10.0)
     batch_size: int = batch_size(256)
     buffer_size: int = buffer_size(1_000_000)
     replay: Literal["uniform", "prioritized", "none"] = replay("uniform")
@@ -335,25 +362,31 @@ class OffPolicy(Config, kw_only=True):
 class Offline(OffPolicy, kw_only=True):
     """Those of one that is made to start on data. It learns from scale · r / unit + shift."""
 
-    normalize_observations: bool = normalize_observations(True)
+    return_size: float = return_size(100.0)
     reward_normalization: Literal["d4rl", "std"] | None = setting(
         None,
-        'If set, rewards are divided by a statistic of the data. "d4rl" makes the best and the '
+        'If set, rewards are divided by this statistic of the data. "d4rl" makes the best and the '
         'worst episode\'s returns differ by 1,000, and "std" gives a standard deviation of 1.',
         static=True,
     )
-    reward_scale: float = setting(
-        1.0, "What rewards are then multiplied by. Q is in the unit that results.", above=0
+    reward_scale: float | None = setting(
+        None, "If set, what rewards are then multiplied by. Q is in the unit that results.", above=0
     )
-    reward_shift: float = setting(
-        0.0, "What is then added to each reward, such as −1 where only the goal pays."
+    reward_shift: float | None = setting(
+        None, "If set, what is then added to each reward, such as −1 where only the goal pays."
     )
+
+    def validate(self) -> None:
+        super().validate()
+        if self.normalize_rewards is True and self.reward_normalization:
+            raise ValueError("reward_normalization takes the place of normalize_rewards=True")
 
 
 class OnPolicy(Config, kw_only=True):
     """The settings of an algorithm that learns from whole rollouts."""
 
     discount: float = discount(0.99)
+    clip_observations: float | None = clip_observations(10.0)
     rollout_steps: int = rollout_steps(256)
     epochs: int = epochs(10)
     minibatches: int = setting(4, "The minibatches in each pass.", low=1, static=True)

@@ -27,7 +27,7 @@ class Model(struct.PyTreeNode):
 
     @classmethod
     def of(cls, state: Any, network: Network, params: PyTree) -> "Model":
-        return cls(params, state.preprocessor._clipping(state.config), network)
+        return cls(params, state.preprocessor, network)
 
     def init(self, key: jax.Array) -> PyTree:
         """Returns initial weights, and refuses a network that cannot serve."""

@@ -12,6 +12,8 @@ from flax import struct
 
 from jaxrl._helpers.trees import padded
 from jaxrl.algorithms.parts import feature_rules
+from jaxrl.algorithms.parts.batches import Batch
+from jaxrl.algorithms.parts.return_size import ReturnSize
 from jaxrl.data import Episodes, columns
 from jaxrl.data.episodes import check_episodes
 from jaxrl.data.sampling import decisions
@@ -24,6 +26,10 @@ from jaxrl.types import Box, Features, PyTree, Spec, Transition
 _LEAST_PICTURE = 28
 # D4RL's rule makes the best and the worst episode's returns differ by this much.
 _D4RL_RANGE = 1000
+# Replay holds all that came before, so its statistics are of about the last tenth of the batches.
+_RECENCY = 10
+# A count that is not 0, and yet adds nothing to 1 in float32.
+_NO_WEIGHT = 1e-9
 
 
 class Normalizer(struct.PyTreeNode):
@@ -32,7 +38,7 @@ class Normalizer(struct.PyTreeNode):
     Each entry of a Box has its `mean` subtracted, and is divided by its `std`. Images and uint8 are
     left to the network, and Discrete observations become one-hot: they have a scalar 0 and 1 here.
     So have a table's features, which `fit` gives a type each. Standardised entries are kept within
-    ± any `limit`.
+    ± any `limit`, and one whose `std` is 0 becomes 0.
     """
 
     mean: PyTree
@@ -56,7 +62,7 @@ class Normalizer(struct.PyTreeNode):
 
     @classmethod
     def fit(cls, spec: Spec, data: Episodes) -> Self:
-        """The data's mean, and its standard deviation plus 1e-6; or 1, where that is constant."""
+        """The data's mean and standard deviation; or for that 1, where an entry is constant."""
         return cls._fit(spec, spec, data)
 
     @classmethod
@@ -71,25 +77,26 @@ class Normalizer(struct.PyTreeNode):
             is_measured = _has_statistics(space, floats_as_images)
             mean, std = columns.mean_and_std(array) if is_measured else (0.0, 0.0)
             means.append(jnp.array(mean, jnp.float32))
-            stds.append(jnp.array(np.where(std > 0, std + 1e-6, 1), jnp.float32))
+            stds.append(jnp.array(np.where(std > 0, std, 1), jnp.float32))
         mean, std = (jax.tree.unflatten(jax.tree.structure(column), x) for x in (means, stds))
         return cls(mean, std, feature_rules.fit(spec, data))
 
     def toward(self, spec: Spec, batch: Transition, share: Any) -> Self:
-        """The statistics of a mix of all rows so far with a batch, which makes up this share.
-
-        An entry that has not varied keeps a `std` of 0.01, so that its first change is no shock.
-        """
+        """The statistics of a mix of all rows so far with a batch, which makes up this share."""
 
         def mixed(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> tuple[Any, Any]:
             if not _is_standardized(space, mean):
                 return mean, std
             x = x.reshape(-1, *space.shape).astype(jnp.float32)
             counted = None if batch.active is None else padded(batch.active.ravel(), x)
-            gap = x.mean(axis=0, where=counted) - mean
+            # Measured from one of its own values, a constant entry has no rounding to spread it.
+            origin = jnp.where(share == 1, x[0], mean)
+            x -= origin[None]
+            gap = x.mean(axis=0, where=counted)
             variance = (1 - share) * (std**2 + share * gap**2) + share * x.var(0, where=counted)
-            std = jnp.sqrt(jnp.maximum(variance, 1e-8))  # A root has no gradient at 0.
-            return mean + share * gap, jnp.maximum(std, 0.01)
+            is_constant = variance == 0  # A root has no gradient there.
+            std = jnp.where(is_constant, 0, jnp.sqrt(jnp.where(is_constant, 1, variance)))
+            return origin + share * gap, std
 
         pairs = jax.tree.map(mixed, spec.observation, batch.observation, self.mean, self.std)
         mean, std = jax.tree.transpose(jax.tree.structure(self.mean), None, pairs)
@@ -100,35 +107,35 @@ class Preprocessor(struct.PyTreeNode):
     """All that turns raw values into what the networks learn from. Each built-in state has one.
 
     Attributes:
-        normalizer: The observations' statistics. Where none are kept, `mean` and `std` are None.
-        batches: How many batches those are the average of. Once they have been fitted to a
-            dataset it is −1, and they no longer change.
+        normalizer: The observations' statistics.
+        batches: How many batches those have come from. Once they have been fitted to a dataset it
+            is −1, and they no longer change.
         reward_unit: What rewards are divided by.
-        return_square: Where that unit runs, the mean square of the returns that it is the root of.
+        return_size: Where that unit follows the steps that are learned from, their statistics.
+        return_square: Where it follows whole rollouts, the mean square of their returns.
         spec: The spaces, with uint8 that is not divided by 255 declared as float32.
         scale: Whether bounded entries are mapped onto [−1, 1].
     """
 
     normalizer: Normalizer
-    batches: jax.Array | None
+    batches: jax.Array
     reward_unit: jax.Array
+    return_size: ReturnSize | None
     return_square: jax.Array | None
     spec: Spec = struct.field(pytree_node=False)
     scale: bool = struct.field(pytree_node=False)
 
     @classmethod
     def of(cls, spec: Spec, config: Any) -> Self:
-        """The one that a built-in config asks for, before it has seen anything."""
-        # An algorithm that standardises by default goes on applying any statistics that it is
-        # handed, as by a clone, even if it is told to measure none.
-        standardizes = config.normalize_observations or type(config).normalize_observations
-        spec = bytes_as_numbers(spec, config.divide_bytes, standardizes)
+        """The one that a built-in config asks for. Until it has seen a batch it changes nothing."""
+        spec = bytes_as_numbers(spec, config.divide_bytes, config._standardizes)
         normalizer = Normalizer._neutral(spec, config.floats_as_images)
         return cls(
-            normalizer=normalizer if standardizes else normalizer.replace(mean=None, std=None),
-            batches=jnp.float32(0) if standardizes else None,
+            normalizer=normalizer.replace(limit=config.clip_observations),
+            batches=jnp.float32(0),
             reward_unit=jnp.float32(1),
-            return_square=jnp.float32(0) if config.normalize_rewards else None,
+            return_size=ReturnSize.unknown() if config._sizes_returns else None,
+            return_square=None,
             spec=spec,
             scale=config.scale_observations,
         )
@@ -140,50 +147,88 @@ class Preprocessor(struct.PyTreeNode):
 
     def rewards(self, config: Any, reward: Any, steps: Any = 1) -> jax.Array:
         """Returns a reward as it is learned from; or a sum of them, given that of its discounts."""
-        reward = reward / (self.reward_unit * config.reward_divisor)
+        reward = reward / self.reward_unit
+        if config.reward_divisor is not None:
+            reward /= config.reward_divisor
         if config.reward_scale is not None:
-            reward = config.reward_scale * reward + config.reward_shift * steps
+            reward *= config.reward_scale
+        if config.reward_shift is not None:
+            reward += config.reward_shift * steps
         limit = config.clip_rewards
         return jnp.asarray(reward if limit is None else jnp.clip(reward, -limit, limit))
+
+    def values(self, learned: jax.Array) -> jax.Array:
+        """Returns a network's values without the unit that `normalize_rewards` gave them."""
+        return learned if self.return_size is None else learned * self.reward_unit
 
     def fit(self, config: Any, spec: Spec, data: Episodes) -> Self:
         """Types a table's features, and takes the statistics that the config asks for."""
         check_episodes("data", data)
-        if config.normalize_observations:
+        if config._standardizes:
             fitted = Normalizer._fit(spec, self.spec, data, config.floats_as_images)
+            fitted = fitted.replace(limit=self.normalizer.limit)
             self = self.replace(normalizer=fitted, batches=jnp.float32(-1))
         else:
             types = feature_rules.fit(spec, data)
             self = self.replace(normalizer=self.normalizer.replace(types=types))
+        if self.return_size is not None:
+            decisions.check_data(data)
+            size = ReturnSize.fit(data, config.discount)
+            return self.replace(return_size=size, reward_unit=size.unit(config.return_size))
         if (rule := config.reward_normalization) is None:
             return self
         return self.replace(reward_unit=jnp.float32(_reward_unit(rule, data)))
 
-    def observe(self, config: Any, batch: Transition) -> Self:
+    def observe(self, config: Any, batch: Transition, *, is_replayed: bool = False) -> Self:
         """Adds a batch to the observations' running statistics, if the config keeps those."""
-        if self.batches is None or not config.normalize_observations:
+        if not config._standardizes:
             return self
-        moved = self.normalizer.toward(self.spec, batch, 1 / jnp.maximum(self.batches + 1, 1))
-        after = self.replace(normalizer=moved, batches=self.batches + 1)
-        return jax.tree.map(functools.partial(jnp.where, self.batches < 0), self, after)
+        share = _share(jnp.maximum(self.batches, 0), is_replayed)
+        moved = self.normalizer.toward(self.spec, batch, share)
+        return self._if(self.batches >= 0, moved, self.batches + 1)
 
-    def _batched(self, observation: PyTree) -> tuple[PyTree, tuple[int, ...]]:
-        return _encoded(self.spec, observation, self.normalizer, self.scale)
+    def _begun(self, config: Any, batch: Transition) -> Self:
+        """The same; but if it has no statistics yet, with this batch's, which do not count."""
+        if not config._standardizes:
+            return self
+        own = self.normalizer.toward(self.spec, batch, 1)
+        return self._if(self.batches == 0, own, self.batches + _NO_WEIGHT)
+
+    def _if(self, is_due: jax.Array, new: Normalizer, batches: jax.Array) -> Self:
+        old = self.normalizer.mean, self.normalizer.std, self.batches
+        choose = functools.partial(jnp.where, is_due)
+        mean, std, batches = jax.tree.map(choose, (new.mean, new.std, batches), old)
+        return self.replace(normalizer=self.normalizer.replace(mean=mean, std=std), batches=batches)
+
+    def _with_rewards(self, config: Any, batch: Batch) -> Self:
+        """Adds a batch's rewards to the size of the returns."""
+        assert self.return_size is not None
+        size = self.return_size.toward(batch, _share(self.return_size.count, is_replayed=True))
+        return self.replace(return_size=size, reward_unit=size.unit(config.return_size))
 
     def _with_returns(self, square: jax.Array, share: jax.Array) -> Self:
-        """Adds a batch's mean square of returns to the running one, as this share of it."""
+        """Adds a rollout's mean square of returns to the running one, as this share of it."""
         assert self.return_square is not None
         square = (1 - share) * self.return_square + share * square
         unit = jnp.sqrt(jnp.where(square > 0, square, 1))
         return self.replace(return_square=square, reward_unit=unit)
 
-    def _clipping(self, config: Any) -> Self:
-        """The same, with the config's `clip_observations`."""
-        return self.replace(normalizer=self.normalizer.replace(limit=config.clip_observations))
+    def _batched(self, observation: PyTree) -> tuple[PyTree, tuple[int, ...]]:
+        normalizer = self.normalizer
+        if normalizer.limit is not None:  # Without statistics, it would cut raw values.
+            limit = jnp.where(self.batches == 0, jnp.inf, normalizer.limit)
+            normalizer = normalizer.replace(limit=limit)
+        return _encoded(self.spec, observation, normalizer, self.scale)
 
     def _row(self) -> PyTree:
         """The shapes and dtypes of one observation's inputs."""
-        return _row(self.spec, self.scale, self.batches is not None)
+        return _row(self.spec, self.scale)
+
+
+def _share(count: jax.Array, is_replayed: bool) -> jax.Array:
+    """The weight of a batch that follows so many others."""
+    recency = _RECENCY if is_replayed else 1
+    return recency / (count + recency)
 
 
 def inputs(spec: Spec, observation: PyTree, normalizer: Normalizer | None = None) -> PyTree:
@@ -246,19 +291,18 @@ def _encoded(
     def standardize(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
         if not _is_standardized(space, mean):
             return x
-        x, limit = (x.astype(jnp.float32) - mean[None]) / std[None], normalizer.limit
+        spread = jnp.where(std == 0, jnp.inf, std)
+        x, limit = (x.astype(jnp.float32) - mean[None]) / spread[None], normalizer.limit
         return x if limit is None else jnp.clip(x, -limit, limit)
 
     encoded = jax.tree.map_with_path(encode, spaces, observation)
-    if normalizer.mean is None:
-        return encoded, leading
     return jax.tree.map(standardize, spaces, encoded, normalizer.mean, normalizer.std), leading
 
 
 @functools.cache
-def _row(spec: Spec, scale: bool, standardizes: bool) -> PyTree:
+def _row(spec: Spec, scale: bool) -> PyTree:
     def one_row() -> PyTree:
-        normalizer = Normalizer.neutral(spec) if standardizes else Normalizer(None, None)
+        normalizer = Normalizer.neutral(spec)
         return jax.tree.map(lambda x: x[0], _encoded(spec, blank(spec), normalizer, scale)[0])
 
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), jax.eval_shape(one_row))

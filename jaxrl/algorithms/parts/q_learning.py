@@ -101,11 +101,10 @@ def update_target(state: _State, unit: str, events: Any) -> _State:
 
 
 def observe(state: _State, transitions: Transition) -> _State:
-    """Counts a step of the envs: for ε, for any running statistics, and for the target's period."""
+    """Counts a step of the envs: for ε, and for the target's period."""
     ended = jnp.asarray(transitions.terminated, bool)
     if transitions.truncated is not None:
         ended = jnp.logical_or(ended, transitions.truncated)
-    state = states.observe(state, transitions)
     state = state.replace(env_steps=schedules.count(state.env_steps, ended.size))
     state = update_target(state, "steps", ended.size)
     return update_target(state, "episodes", ended.sum(dtype=jnp.int32))

@@ -56,9 +56,13 @@ def temperature(state: Any) -> jax.Array:
 @replaceable
 def temperature_loss(log_temperature: jax.Array, state: Any, log_prob: jax.Array) -> jax.Array:
     """Returns the loss that raises α while the entropy is below its target."""
-    target = state.config.target_entropy
-    target = -math.prod(state.spec.action.shape) if target is None else target
-    return -log_temperature * (log_prob.mean() + target)
+    return -log_temperature * (log_prob.mean() + target_entropy(state, per_dimension=-1))
+
+
+def target_entropy(state: Any, per_dimension: float) -> Any:
+    """The config's, or else so much for each number in an action."""
+    given = state.config.target_entropy
+    return per_dimension * math.prod(state.spec.action.shape) if given is None else given
 
 
 def step_temperature(

@@ -1,4 +1,4 @@
-"""What every algorithm's state holds, and what its `init` does around building one."""
+"""What every algorithm's state holds, and what is done around its `init` and its `update`."""
 
 import functools
 from collections.abc import Callable
@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl._helpers.checks import check_scalars
+from jaxrl.algorithms.parts import configs
+from jaxrl.algorithms.parts.batches import canonical
 from jaxrl.algorithms.parts.preprocessor import Preprocessor
 from jaxrl.data import Episodes
 from jaxrl.settings import as_arrays
 from jaxrl.spaces import Spec, check_spec
-from jaxrl.types import PyTree, Transition
+from jaxrl.types import Metrics, PyTree, Transition
 
-_Init = TypeVar("_Init", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class State(struct.PyTreeNode, kw_only=True):
@@ -60,7 +62,7 @@ class WithTargets(State, kw_only=True):
 AnyState = TypeVar("AnyState", bound=State)
 
 
-def initializer(build: _Init) -> _Init:
+def initializer(build: _Function) -> _Function:
     """Checks the arguments of an `init(key, spec, config: Config)`, and compiles it.
 
     Each array of the state gets a fixed dtype and memory of its own, as donating it needs. So
@@ -83,7 +85,7 @@ def initializer(build: _Init) -> _Init:
         check_scalars("config", config)
         return initial_state(key, spec, as_arrays(config))
 
-    return cast(_Init, init)
+    return cast(_Function, init)
 
 
 def prepare(state: AnyState, data: Episodes) -> AnyState:
@@ -91,9 +93,40 @@ def prepare(state: AnyState, data: Episodes) -> AnyState:
     return state.replace(preprocessor=state.preprocessor.fit(state.config, state.spec, data))
 
 
-def observe(state: AnyState, transitions: Transition) -> AnyState:
-    """Adds a step of the envs to the observations' running statistics, if there are any."""
-    return state.replace(preprocessor=state.preprocessor.observe(state.config, transitions))
+def observe(state: AnyState, batch: Transition, *, is_replayed: bool = False) -> AnyState:
+    """Adds a batch to the observations' running statistics, if there are any."""
+    moved = state.preprocessor.observe(state.config, batch, is_replayed=is_replayed)
+    return state.replace(preprocessor=moved)
+
+
+def in_any_units(update: _Function) -> _Function:
+    """Has an `update(state, batch)` learn alike, whatever the units of observations and rewards.
+
+    The batch first moves the state's statistics. `update` then sees a task that pays in the
+    learner's unit, so a user's loss may add `batch.reward` to `q_values`. The metric `q_value`
+    goes back to the env's unit.
+    """
+
+    @functools.wraps(update)
+    def normalized(state: Any, batch: Any, **options: Any) -> tuple[Any, Metrics]:
+        config, batch = state.config, canonical(state, batch)
+        if not isinstance(config, configs.OnPolicy):  # Such a one knows when its own may move.
+            state = observe(state, batch, is_replayed=True)
+        if (own := state.preprocessor).return_size is None:
+            return update(state, batch, **options)
+
+        own = own if batch.is_logged else own._with_rewards(config, batch)
+        unit = own.reward_unit
+        paid = jax.tree.map(lambda x: x / unit, (batch.reward, batch.return_to_go))
+        state, metrics = update(
+            state.replace(preprocessor=own.replace(reward_unit=jnp.float32(1))),
+            batch.replace(reward=paid[0], return_to_go=paid[1]),
+            **options,
+        )
+        state = state.replace(preprocessor=state.preprocessor.replace(reward_unit=unit))
+        return state, metrics | {"q_value": unit * metrics["q_value"]}
+
+    return cast(_Function, normalized)
 
 
 def _check_team(name: str, config: Any, spec: Spec) -> None:

@@ -461,3 +461,5 @@ ALL = [
     *((crossq, CROSSQ), (discrete_sac, DISCRETE_SAC), (dqn, DQN), (ppo, PPO), (pqn, PQN)),
     *((qr_dqn, QR_DQN), (rainbow, RAINBOW), (sac, SAC), (td3, TD3), (tqc, TQC)),
 ]
+
+BUDGETS: list[tuple[Any, dict[str, int]]] = []

@@ -65,6 +65,14 @@ def layers_of(env: Any) -> list[Any]:
     return [env, *(layers_of(inner) if is_wrapper else ())]
 
 
+def time_limit_of(env: Any) -> int | None:
+    """The most steps in an episode, if a `TimeLimit` wrapper or the env's registration says."""
+    layers = layers_of(env)
+    limits = [getattr(layer, "__dict__", {}).get("_max_episode_steps") for layer in layers]
+    limits.append(getattr(getattr(layers[-1], "spec", None), "max_episode_steps", None))
+    return next((int(x) for x in limits if isinstance(x, int | np.integer) and x > 0), None)
+
+
 def numbers_of(layer: Any) -> dict[str, Any]:
     """The attributes of one layer that are numbers, and that none of its methods changes."""
     state, own = assigned_after_init(type(layer)), getattr(layer, "__dict__", {})

@@ -1,6 +1,8 @@
 """From what a user passes as a gymnasium env (an id, env, factory or vector env) to live envs."""
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from jaxrl._helpers.limits import check_host_envs
@@ -49,11 +51,17 @@ def build(source: Any, **options: Any) -> Any:
     return env
 
 
-def open_envs(source: Any, num_envs: int | None = None, like: Spec | None = None) -> HostEnvs:
+def open_envs(
+    source: Any,
+    num_envs: int | None = None,
+    like: Spec | None = None,
+    suited: Callable[[Any], int] | None = None,
+) -> HostEnvs:
     """Returns `num_envs` envs: by default one, or as many as a vector env has. None is reset yet.
 
     The result owns the envs that were made here, and not one that the caller passed. `like` is the
-    spec of the run that they serve, if it has one already.
+    spec of the run that they serve, if it has one already. With no `num_envs`, `suited` says from
+    the first env how many to make, and is heeded if that many can be.
     """
     opened: HostEnvs
     envs, owned = [build(source)], not is_instance(source)
@@ -73,6 +81,8 @@ def open_envs(source: Any, num_envs: int | None = None, like: Spec | None = None
                 check_interface(envs[0])
             check_host_envs(num_envs or 1, "num_envs")
             envs.extend(build(source) for _ in range(1, num_envs or 1))
+            if suited and owned and not num_envs:
+                _add_envs(envs, source, suited(envs[0]))
             check_apart(envs, f"num_envs is {num_envs}")
             opened = (TeamEnvs if is_team(envs[0]) else SingleEnvs)(envs, owned=owned)
         if like is not None:
@@ -82,6 +92,16 @@ def open_envs(source: Any, num_envs: int | None = None, like: Spec | None = None
         if owned or raised_by_env(error):
             close_all(envs, after_error=True)
         raise
+
+
+def _add_envs(envs: list[Any], source: Any, count: int) -> None:
+    """Makes them so many; unless each would have a window, or `source` has only the one to give."""
+    if getattr(envs[0], "render_mode", None):
+        return
+    while len(envs) < count and not any(
+        map(functools.partial(overlap, env := build(source)), envs)
+    ):
+        envs.append(env)
 
 
 def spec_of(env: Any) -> Spec:

@@ -107,14 +107,11 @@ class HostEnvs(abc.ABC):
         env = self.members[0]
         base = getattr(env, "unwrapped", env)
         if has_workers(base) and base.spec is None:
-            with contextlib.closing(base.env_fns[0]()) as env:
-                base = env.unwrapped
+            (env := base.env_fns[0]()).close()
         elif hasattr(base, "env_fns") and not has_workers(base):
-            env, base = base.envs[0], base.envs[0].unwrapped
+            env = base.envs[0]
         record = getattr(env, "spec", None)
-        return (
-            (record.id, record) if record and hasattr(record, "id") else (type(base).__name__, None)
-        )
+        return name_of(env), record if hasattr(record, "id") else None
 
     @abc.abstractmethod
     def reset(self, seed: int | None, count: int | None = None) -> TimeStep:
@@ -134,6 +131,14 @@ class HostEnvs(abc.ABC):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self._owned or raised_by_env(error):
             close_all(self._to_close, after_error=error is not None)
+
+
+def name_of(env: Any) -> str:
+    """The id of a live env, the name in a team's metadata, or else its class."""
+    if is_team(env):
+        return str(getattr(env, "metadata", {}).get("name", type(env).__name__))
+    kind = type(getattr(env, "unwrapped", env)).__name__
+    return str(getattr(getattr(env, "spec", None), "id", kind))
 
 
 def close_all(envs: Sequence[Any], *, after_error: bool) -> None:
@@ -219,8 +224,7 @@ class TeamEnvs(SingleEnvs):
 
     @functools.cached_property
     def origin(self) -> tuple[str, Any]:
-        env = self.members[0]
-        return str(getattr(env, "metadata", {}).get("name", type(env).__name__)), None
+        return name_of(self.members[0]), None
 
 
 class VectorEnvs(HostEnvs):

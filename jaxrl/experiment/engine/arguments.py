@@ -33,6 +33,7 @@ class Arguments:
     data: Data | None
     config: Any
     tuned: bool
+    adapt: bool
     steps: int | None
     episodes: int | None
     epochs: int | None
@@ -91,6 +92,7 @@ def checked(call: Arguments) -> Arguments:
     check_choice("split_batch", call.split_batch, (None, True, False))
     check_choice("allow_edits", call.allow_edits, (True, False))
     check_choice("tuned", call.tuned, (True, False))
+    check_choice("adapt", call.adapt, (True, False))
     check_choice("quick_start", call.quick_start, (True, False))
     if not isinstance(call.keep_best, str | None):
         raise TypeError(f"keep_best must be a key of the history, got {call.keep_best!r}")

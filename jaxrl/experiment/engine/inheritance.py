@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -14,6 +15,9 @@ from jaxrl.algorithms.parts.states import State
 from jaxrl.experiment.history.sweeps import Members, plain
 from jaxrl.experiment.storage.checkpoints import by_name
 from jaxrl.types import Spec
+
+# The arrays of a state that its config decides.
+_SETTING = re.compile(r"^config\.|preprocessor\.normalizer\.limit$")
 
 
 def check(state: Any, algorithm: Any) -> None:
@@ -136,5 +140,5 @@ def _inherited(state: Any) -> dict[str, Any]:
     return {
         name: leaf
         for name, leaf in by_name(state).items()
-        if not name.startswith("config.") and not (hasattr(leaf, "dtype") and is_key(leaf))
+        if not _SETTING.search(name) and not (hasattr(leaf, "dtype") and is_key(leaf))
     }

@@ -4,7 +4,8 @@ Each layer replaces those before it:
 
 1. the algorithm's defaults;
 2. what the env's spaces imply;
-3. any tuned table, with its schedules fitted to the real budget and number of envs;
+3. what the budget and the env's time limit imply; or in place of that any tuned table, with its
+   schedules fitted to the real budget and number of envs;
 4. the settings of the run that is resumed;
 5. what the caller gave.
 
@@ -13,22 +14,23 @@ A trained state's config stands in for the second and third.
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxrl.algorithms import Tuned, tuned
+from jaxrl.algorithms import Tuned, tuning
 from jaxrl.algorithms.parts import configs
-from jaxrl.algorithms.tuning import tables
+from jaxrl.algorithms.tuning import rules, tables
 from jaxrl.data import Episodes
 from jaxrl.envs.host import atari
 from jaxrl.experiment.engine import inheritance
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.storage import descriptions
-from jaxrl.networks.cnn import has_image
-from jaxrl.settings import EVERY_FIELD, complete, named_fields, value_text
+from jaxrl.networks.cnn import has_image, is_in_scale
+from jaxrl.settings import EVERY_FIELD, Settings, complete, named_fields, value_text
 from jaxrl.types import Spec
 
 # The stored settings of the run that is resumed; empty for a new one.
@@ -64,12 +66,27 @@ class Resolved:
     notes: list[str]
 
 
-def resolve(
-    call: Arguments, stored: Stored, spec: Spec, id: str | None = None, num_envs: int | None = None
-) -> Resolved:
-    """Chooses the settings for an env with this id and number of copies, or for data."""
-    table = _table(call, id)
-    kind, given = _given(call.algorithm, call.config, table, is_over_state=_is_continued(call))
+class Known(NamedTuple):
+    """What is known of the env that a run trains in.
+
+    Attributes:
+        id: The id that it has, if any.
+        time_limit: The most steps in an episode, if it says.
+        num_envs: How many step on the host. A functional env has None, as any number will do.
+    """
+
+    id: str | None = None
+    time_limit: int | None = None
+    num_envs: int | None = None
+
+
+def resolve(call: Arguments, stored: Stored, spec: Spec, env: Known | None = None) -> Resolved:
+    """Chooses the settings for an env, or for data."""
+    id, time_limit, num_envs = env or Known()
+    table, budget = _table(call, id), _budget(call, id)
+    kind, given = _given(
+        call.algorithm, call.config, _tuned(call, id), is_over_state=_is_continued(call)
+    )
     if _is_continued(call) and not dataclasses.is_dataclass(call.config):
         kind = type(call.state.config)
     loop = {name: x for name in SCHEDULE if (x := getattr(call, name)) is not None}
@@ -84,8 +101,16 @@ def resolve(
         implied = inheritance.settings_of(call.state, {*(call.sweep or ()), *given})
     elif issubclass(kind, configs.Config):
         implied = _implied(kind, spec, id)
-        if table:
-            of_table, table_loop = _fitted(table, call, given, loop)
+        fitted = table
+        if table is None and _adapts(call):
+            steps = call.steps or (None if call.episodes else budget)
+            count = loop.get("num_envs") or rules.num_envs(
+                kind, steps, time_limit, is_compiled=True
+            )
+            task = rules.Task(steps, time_limit, count, *_sizes(call, spec, implied | given))
+            fitted = tuning.by_the_rules(kind, task)
+        if fitted:
+            of_table, table_loop = _fitted(fitted, call, given, loop)
         if configs.has_network(given):
             wanted = _changes(kind, _without(implied | of_table, given))
             unsuited = [name for name in wanted if name in _FOR_DEFAULT_NETWORKS]
@@ -98,19 +123,21 @@ def resolve(
     notes = []
     if chosen := {} if _is_continued(call) else _without(implied, [*of_table, *given, *left_out]):
         notes.append(f"Chosen for these spaces: {_listed(chosen)}.")
+    chosen = _without(table_loop | of_table, [*names, *loop, *left_out])
     if table:
-        chosen = _without(table_loop | of_table, [*names, *loop, *left_out])
         notes.append(f"Using the tuned settings for {id}{': ' * bool(chosen)}{_listed(chosen)}.")
+    elif chosen := {name: x for name, x in chosen.items() if x != _PLAIN_LOOP.get(name)}:
+        notes.append(f"Chosen for this env and budget: {_listed(chosen)}.")
     if left_out:
         notes.append(f"Left out, as they do not go with your settings: {', '.join(left_out)}.")
     if stored:
         notes = _outgrown(stored, of_table)
-    return Resolved(config, whole_loop, table.steps if table else None, names, notes)
+    return Resolved(config, whole_loop, budget, names, notes)
 
 
 def config_as_stored(algorithm: Any, config: Any, stored: Stored) -> Any:
     """A config that is passed again for a saved run, with all that had been chosen for that."""
-    table = tuned(algorithm, stored.get("env", {}).get("name", ""))
+    table = tuning.tuned(algorithm, stored.get("env", {}).get("name", ""))
     kind, given = _given(algorithm, config, table, is_over_state=False)
     return _built(kind, _kept(kind, stored), given)[0]
 
@@ -125,11 +152,21 @@ def with_preprocessing(call: Arguments, stored: Stored) -> Arguments:
     return call.replace(env=game, eval_env=game if call.eval_env == call.env else call.eval_env)
 
 
-def num_envs(call: Arguments, stored: Stored, id: str | None) -> int | None:
-    """How many copies to make of a gymnasium env, if anything says."""
-    table = _table(call, id)
+def num_envs(call: Arguments, stored: Stored) -> int | None:
+    """How many copies to make of a gymnasium env, if the caller or the stored run says."""
     kept = _without(stored.get("loop", {}), stored.get("given", ()))
-    return call.num_envs or kept.get("num_envs") or (table.loop.get("num_envs") if table else None)
+    return call.num_envs or kept.get("num_envs")
+
+
+def suited_envs(call: Arguments, env: Known) -> int:
+    """How many to make otherwise."""
+    if table := _table(call, env.id):
+        return table.loop.get("num_envs", 1)
+    kind = type(call.config) if dataclasses.is_dataclass(call.config) else call.algorithm.Config
+    if not _adapts(call) or not isinstance(kind, type):
+        return 1
+    steps = call.steps or (None if call.episodes else _budget(call, env.id))
+    return rules.num_envs(kind, steps, env.time_limit, is_compiled=False)
 
 
 def _is_continued(call: Arguments) -> bool:
@@ -137,10 +174,32 @@ def _is_continued(call: Arguments) -> bool:
     return call.state is not None and not inheritance.is_clone_for(call.algorithm, call.state)
 
 
-def _table(call: Arguments, id: str | None) -> Tuned | None:
+def _adapts(call: Arguments) -> bool:
+    """Whether the rules apply, where no table does. A whole config has had its choices made."""
+    is_whole = isinstance(call.config, Settings) and named_fields(call.config) is None
+    return call.adapt and call.data is None and not _is_continued(call) and not is_whole
+
+
+def _tuned(call: Arguments, id: str | None) -> Tuned | None:
     is_tunable = call.tuned and call.data is None and not _is_continued(call)
-    table = tuned(call.algorithm, id) if id and is_tunable else None
-    return None if table and table.env else table  # That one is for preprocessed frames.
+    found = tuning.tuned(call.algorithm, id) if id and is_tunable else None
+    return None if found and found.env else found  # That one is for preprocessed frames.
+
+
+def _table(call: Arguments, id: str | None) -> Tuned | None:
+    return _tuned(call, id) and tuning.table_for(call.algorithm, id or "")
+
+
+def _budget(call: Arguments, id: str | None) -> int | None:
+    return found.steps if (found := _tuned(call, id)) else None
+
+
+def _sizes(call: Arguments, spec: Spec, settings: Layer) -> tuple[int, bool]:
+    """A Task's `row_bytes` and `has_image`."""
+    spaces, frames = jax.tree.leaves(spec.observation), settings.get("frame_stack")
+    size = sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in spaces)
+    size = (size // frames if frames else 2 * size) * (spec.num_agents or 1)
+    return max(size, 1), has_image(spaces)
 
 
 def _given(
@@ -175,6 +234,8 @@ def _implied(kind: Any, spec: Spec, id: str | None) -> Layer:
     is_grid = (len(space.shape) == 3 and sorted(space.shape)[1] >= _LEAST_GRID for space in spaces)
     if any(is_grid) and not has_image(spaces):
         layer |= tables.SMALL_ENCODER
+        if all(len(space.shape) == 3 and is_in_scale(space) for space in spaces):
+            layer["normalize_observations"] = False  # A kernel should see all places alike.
     if spec.agent_rewards and spec.num_agents != 1 and kind.agent_weights is not None:
         layer["agent_weights"] = "with_id"
     is_stack = (id or "").startswith(atari.PREPROCESSED) and spaces[0].shape == atari.SHAPE
@@ -206,7 +267,7 @@ def _fitted(table: Tuned, call: Arguments, given: Layer, loop: Layer) -> tuple[L
     else:
         if (
             share != 1
-            and settings["replay"] != "none"
+            and settings.get("replay") != "none"
             and not loop.keys() & {"update_every", "num_updates"}
         ):
             rate = share * was["num_updates"] / was["update_every"]  # As many updates per env step.
@@ -214,6 +275,8 @@ def _fitted(table: Tuned, call: Arguments, given: Layer, loop: Layer) -> tuple[L
                 "update_every": max(round(1 / rate), 1),
                 "num_updates": max(round(rate), 1),
             }
+        if settings.get("replay") == "none" and "replay" in given:
+            own_loop.pop("num_updates", None)
         filled = call.prefill.steps + envs if isinstance(call.prefill, Episodes) else 0
         if (rows := max(settings["n_step"] * envs, filled)) > before["buffer_size"]:
             layer["buffer_size"] = rows

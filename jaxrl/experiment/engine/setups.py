@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,8 +17,8 @@ from jaxrl.data.fingerprints import Fingerprint
 from jaxrl.data.mixtures import aligned, as_read
 from jaxrl.envs import infos
 from jaxrl.envs.host import conventions, copies, env_sources, goals
-from jaxrl.envs.host.live import HostEnvs, TeamEnvs
-from jaxrl.envs.registry import current, identify
+from jaxrl.envs.host.live import HostEnvs, TeamEnvs, name_of
+from jaxrl.envs.registry import current, identify, time_limit_of
 from jaxrl.experiment.engine import inheritance, resolution
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.engine.compiled import GivenData, Keys, Start, first_state
@@ -94,13 +94,14 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     if env_sources.is_hosted(env):
         hosts.append(_open_host(call, stored, closing))
         loop = HostOnline(algorithm, Hosted(hosts[0].spec, info_keys))
-        id, num_envs = hosts[0].origin[0], hosts[0].num_envs
+        limit = conventions.time_limit_of(hosts[0].members[0])
+        known = resolution.Known(hosts[0].origin[0], limit, hosts[0].num_envs)
         logged = tuple(dict.fromkeys([*info_keys, infos.SUCCESS]))
-        resolved = resolution.resolve(call, stored, loop.env.spec, id, num_envs)
     else:
         loop = Online(algorithm, env)
         env, logged = loop.env, infos.reported_keys(loop.env, info_keys)
-        resolved = resolution.resolve(call, stored, env.spec, identify(env))
+        known = resolution.Known(identify(env), time_limit_of(env))
+    resolved = resolution.resolve(call, stored, loop.env.spec, known)
     if list(info_keys) == info.get("chosen"):  # Its checkpoint has a place for just these.
         logged = tuple(info["logged"])
 
@@ -228,15 +229,17 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
 
 
 def _open_host(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> HostEnvs:
-    """The first member's envs. An id, or a function that makes a team, gets the tuned number."""
+    """The first member's envs. An id or a function gives as many as suit the run."""
+
+    def suited(first: Any) -> int:
+        known = resolution.Known(name_of(first), conventions.time_limit_of(first))
+        return resolution.suited_envs(call, known)
+
     env, like = call.env, descriptions.spec_in(stored)
-    is_id, is_made = isinstance(env, str), not env_sources.is_instance(env)
-    count = resolution.num_envs(call, stored, env if is_id else None) if is_made else call.num_envs
-    envs = closing.enter_context(env_sources.open_envs(env, count, like))
+    count = call.num_envs if env_sources.is_instance(env) else resolution.num_envs(call, stored)
+    envs = closing.enter_context(env_sources.open_envs(env, count, like, suited))
     if isinstance(envs, TeamEnvs):
-        if is_made and not count and (count := resolution.num_envs(call, {}, envs.origin[0])):
-            envs = closing.enter_context(env_sources.open_envs(env, count, like))
-        cast(TeamEnvs, envs).read_state(False)  # Until the config is known.
+        envs.read_state(False)  # Until the config is known.
     if not envs.is_settled:
         _first_observation(envs, call.seed)  # Training starts on this same reset.
     _check_wrappers(envs, stored, is_trained_in=True)

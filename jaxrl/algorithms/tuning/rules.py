@@ -1,0 +1,102 @@
+"""The settings that follow from a task that nobody has tuned for: from its budget and its env.
+
+The constants were chosen on half of the tasks of `bench.untuned`.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl.algorithms import discrete_sac, ppo, pqn
+from jaxrl.algorithms.parts import configs, q_learning
+
+Layer = dict[str, Any]
+
+# A learner with replay makes an update for each env step until it has about this many in all.
+_UPDATES = 100_000
+_LEAST_BUFFER, _USUAL_BUFFER, _MOST_BUFFER, _MOST_BUFFER_BYTES = 10_000, 100_000, 1_000_000, 2**32
+_MOST_WARMUP = 5000
+_MOST_HOST_ENVS, _MOST_COMPILED_ENVS = 8, 64
+
+
+class Task(NamedTuple):
+    """What is known before a run begins.
+
+    Attributes:
+        steps: The budget, unless that is in episodes.
+        time_limit: The most steps in an episode, if the env says.
+        num_envs: How many envs step together.
+        row_bytes: What one step takes in a replay buffer.
+        has_image: Whether the default networks have the Nature CNN.
+    """
+
+    steps: int | None
+    time_limit: int | None
+    num_envs: int = 1
+    row_bytes: int = 1
+    has_image: bool = False
+
+
+def num_envs(kind: type, steps: int | None, time_limit: int | None, *, is_compiled: bool) -> int:
+    """How many envs to step together, where any number can be made."""
+    if steps is None or not issubclass(kind, configs.Config):
+        return 1
+    if issubclass(kind, configs.OnPolicy):
+        wanted = _rollout_rows(kind, steps) / (32 if issubclass(kind, pqn.Config) else 128)
+    else:  # A step on the host costs more than its share of an update.
+        wanted = steps / (2 * _UPDATES) if is_compiled else 1
+    wanted = min(wanted, steps / (4 * (time_limit or 1)))  # So that each has a few episodes.
+    return _power_of_two(wanted, 1, _MOST_COMPILED_ENVS if is_compiled else _MOST_HOST_ENVS)
+
+
+def settings(kind: type, task: Task) -> tuple[Layer, Layer]:
+    """Those of a built-in algorithm's config, and those of its loop."""
+    config, loop = Layer(), Layer(num_envs=task.num_envs)
+    if task.time_limit:  # As in TD-MPC2 (Hansen et al., 2024).
+        config["discount"] = round(float(np.clip(1 - 5 / task.time_limit, 0.95, 0.995)), 4)
+    if issubclass(kind, q_learning.Config | discrete_sac.Config):
+        config["n_step"] = 3
+    if (steps := task.steps) is None:
+        return config, loop
+
+    if issubclass(kind, configs.OnPolicy):
+        config |= _for_rollouts(kind, task, steps)
+        updates = steps // (config["rollout_steps"] * task.num_envs)
+    else:
+        config["buffer_size"] = _buffer_size(task, steps)
+        loop["warmup"] = min(steps // 20, _MOST_WARMUP)
+        loop["num_updates"] = max(round(task.num_envs * min(_UPDATES / steps, 1)), 1)
+        updates = (steps - loop["warmup"]) // task.num_envs * loop["num_updates"]
+    if issubclass(kind, q_learning.Config | pqn.Config):
+        config["epsilon_steps"] = _count(steps // 5)
+    # So that the last policy is a settled one; but not to 0, so that a longer run learns.
+    return config | {"decay_updates": _count(updates), "decay_to": 0.1}, loop
+
+
+def _for_rollouts(kind: type, task: Task, steps: int) -> Layer:
+    length = max(_rollout_rows(kind, steps) // task.num_envs, 32)
+    layer: Layer = {"rollout_steps": length}
+    layer["minibatches"] = _power_of_two(length * task.num_envs / 128, 4, 16)
+    if issubclass(kind, ppo.Config) and not task.has_image:
+        layer["learning_rate"] = 1e-3
+    return layer
+
+
+def _rollout_rows(kind: type, steps: int) -> int:
+    """The steps of all envs in a rollout. Their number and their size grow alike with the budget."""
+    return _power_of_two(math.sqrt(steps) * (1 if issubclass(kind, pqn.Config) else 4), 64, 8192)
+
+
+def _buffer_size(task: Task, steps: int) -> int:
+    """One of few sizes, since each is compiled for."""
+    size = _USUAL_BUFFER if steps <= _USUAL_BUFFER else _MOST_BUFFER
+    return max(min(size, _MOST_BUFFER_BYTES // task.row_bytes), _LEAST_BUFFER)
+
+
+def _power_of_two(x: float, low: int, high: int) -> int:
+    return int(2 ** round(math.log2(np.clip(x, low, high))))
+
+
+def _count(x: int) -> int:
+    return int(np.clip(x, 1, np.iinfo(np.int32).max))
