@@ -30,6 +30,7 @@ from jaxrl.algorithms import (
     sac,
     td3,
     tqc,
+    xqc,
 )
 from jaxrl.networks import from_state_dict
 
@@ -43,6 +44,9 @@ OPTIMIZERS = {
 # Optax rounds β to float32 in Adam's bias correction, and PyTorch does not. With 0.999 the weights
 # would drift apart by 1e-8 a step, so these are exact in float32. Recordings have the usual ones.
 EXACT_BETAS = 7 / 8, 31 / 32
+
+# The original algorithms learn from observations and rewards as they come.
+RAW = {"normalize_observations": False, "normalize_rewards": False}
 
 # One small config for many tests, so that they share compiled programs.
 TINY = dqn.Config(hidden=(8,), batch_size=4, buffer_size=50, target_period=7, epsilon_steps=100)
@@ -68,6 +72,7 @@ TINY_CONFIGS = {
     "qr_dqn": qr_dqn.Config(**_REPLAY, num_quantiles=5, target_period=2),
     "rainbow": rainbow.Config(**_REPLAY, num_atoms=5, target_period=2),
     "tqc": tqc.Config(**_REPLAY, num_quantiles=5),
+    "xqc": xqc.Config(**_REPLAY, critic_hidden=(6,), num_atoms=5),
     "bc": TINY_BC,
     "decision_transformer": TINY_DT,
     "dilo": TINY_DILO,
@@ -144,7 +149,8 @@ def start_loop(loop, config, seed=0, algorithm=dqn):
 def train(**options):
     """A tiny run of DQN."""
     defaults = {"env": "CartPole-v1", "config": TINY, "steps": 200, "eval_every": 100}
-    defaults |= {"tuned": options.get("config", TINY) is None, "progress": False}
+    is_chosen = options.get("config", TINY) is None
+    defaults |= {"tuned": is_chosen, "adapt": is_chosen, "progress": False}
     return jaxrl.train(dqn, **defaults | options)
 
 

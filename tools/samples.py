@@ -67,6 +67,7 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
     "sac": (_REPLAY, "Pendulum-v1", None, {}),
     "td3": (_REPLAY, "Pendulum-v1", None, {"warmup": 8}),
     "tqc": (_REPLAY | {"num_quantiles": 3, "noise_correlation": 0.5}, "Pendulum-v1", None, {}),
+    "xqc": (_REPLAY | {"critic_hidden": (4,), "num_atoms": 5}, "Pendulum-v1", None, {}),
     # Settings that change what a state holds. The algorithm's name comes before the hyphen.
     "bc-memory": (_SMALL | _MEMORY | {"hidden": ()}, "Pendulum-v1", "pendulum", {}),
     "sac-prior": (_REPLAY | {"cloning_updates": 9}, "Pendulum-v1", "pendulum", {}),

@@ -9,7 +9,7 @@ import tyro
 
 from bench.harness import machine, report, workers
 from bench.untuned.contestants import PROGRAMS, Job, measure
-from bench.untuned.tasks import CHOSEN_ON, REPORTED, TASKS, mean_return
+from bench.untuned.tasks import GROUPS, TASKS, mean_return
 
 # Each of our algorithms, and Stable-Baselines3's that it stands beside.
 PEERS = {"ppo": "ppo", "dqn": "dqn", "sac": "sac", "xqc": "sac"}
@@ -34,7 +34,7 @@ def jobs_of(algorithm: str, title: str, library: str, seeds: int) -> list[Job]:
 
 
 def main(
-    half: Literal["reported", "chosen-on"] = "reported",
+    tasks: Literal["reported", "chosen-on", "locomotion"] = "reported",
     libraries: tuple[str, ...] = tuple(PROGRAMS),
     algorithms: tuple[str, ...] = tuple(PEERS),
     seeds: int = 3,
@@ -43,17 +43,17 @@ def main(
     """Results are kept in build/untuned, so a stopped suite goes on. Delete it to measure afresh.
 
     Args:
-        half: The tasks that were only run to report, or those that the defaults were chosen on.
+        tasks: Those that were run only to report, those that the defaults were chosen on, or
+            four of MuJoCo's.
         libraries: Those that take part.
         algorithms: Ours.
         seeds: How many runs each gets. Choose defaults on seeds from 100 upwards.
         cores: How many runs train at once. Each has one core.
     """
-    titles = REPORTED if half == "reported" else CHOSEN_ON
     cells = {
         (algorithm, title, library): jobs
         for algorithm in algorithms
-        for title in titles
+        for title in GROUPS[tasks]
         for library in libraries
         if (jobs := jobs_of(algorithm, title, library, seeds))
     }
@@ -73,16 +73,21 @@ def main(
         ["interquartile mean", *libraries],
         [[name, *(interquartile_mean(name, own) for own in libraries)] for name in algorithms],
     )
+
+    def row(algorithm: str, title: str) -> list[str]:
+        digits = (
+            0 if max(map(abs, ends(title))) > 100 else 1 if max(map(abs, ends(title))) > 1 else 2
+        )
+        shown = [algorithm, title, f"{TASKS[title].steps[algorithm == 'ppo']:,}"]
+        shown.append(" to ".join(f"{x:,.{digits}f}" for x in ends(title)))
+        for cell in ((algorithm, title, library) for library in libraries):
+            each = "; ".join(f"{returns[job]:,.{digits}f}" for job in cells[cell])
+            shown.append(f"**{scores[cell].mean():.2f}**: {each}")
+        return shown
+
     report.table(
-        ["algorithm", "task", "steps", "random", "reference", *libraries],
-        [
-            [
-                *(algorithm, title, f"{TASKS[title].steps[algorithm == 'ppo']:,}"),
-                *(f"{x:,.{0 if abs(x) > 100 else 2}f}" for x in ends(title)),
-                *("; ".join(f"{x:.2f}" for x in scores[algorithm, title, k]) for k in libraries),
-            ]
-            for algorithm, title in dict.fromkeys(cell[:2] for cell in cells)
-        ],
+        ["algorithm", "task", "steps", "returns that score 0 and 1", *libraries],
+        [row(*pair) for pair in dict.fromkeys(cell[:2] for cell in cells)],
     )
 
 

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import gymnasium
+
 from bench.harness import machine
 from bench.untuned.tasks import TASKS, Task, mean_return
 
@@ -47,12 +49,15 @@ def stable_baselines3(name: str, task: Task, steps: int, seed: int, normalize: b
     from stable_baselines3.common.vec_env import VecNormalize
 
     machine.torch_device(1)
-    envs = make_vec_env(task.make, seed=seed)
-    has_numbers = bool(envs.observation_space.shape)
+    # VecNormalize takes only a Box. The policy would make a Discrete observation one-hot anyway.
+    has_numbers = bool((space := task.make().observation_space).shape)
+    wrapper = None if has_numbers else gymnasium.wrappers.FlattenObservation
+    envs = make_vec_env(task.make, seed=seed, wrapper_class=wrapper)
     envs = VecNormalize(envs, norm_obs=has_numbers) if normalize else envs
     model = getattr(library, name.upper())("MlpPolicy", envs, seed=seed).learn(steps)
 
     def act(observation: Any) -> Any:
+        observation = observation if has_numbers else gymnasium.spaces.flatten(space, observation)
         observation = envs.normalize_obs(observation) if normalize else observation
         return model.predict(observation, deterministic=True)[0][()]
 

@@ -66,7 +66,13 @@ REPORTED = {
     "MinAtar SpaceInvaders": Task(_minatar("SpaceInvaders"), (50_000, 100_000), 45),
     "highway-env's two-way": Task(_by_id("two-way-v0", "highway_env"), (3000, 3000), 15, 20),
 }
-TASKS = CHOSEN_ON | REPORTED
+# For XQC, whose targets are the references. Its defaults were chosen with an eye on these too.
+LOCOMOTION = {
+    name: Task(_by_id(f"{name}-v5"), (100_000, 100_000), target, 10)
+    for name, target in {"HalfCheetah": 7000, "Hopper": 2400, "Walker2d": 2500, "Ant": 2000}.items()
+}
+GROUPS = {"reported": REPORTED, "chosen-on": CHOSEN_ON, "locomotion": LOCOMOTION}
+TASKS = CHOSEN_ON | REPORTED | LOCOMOTION
 
 
 def mean_return(task: Task, act: Callable[[Any], Any], episodes: int | None = None) -> float:

@@ -43,6 +43,7 @@ class Config(configs.OffPolicy, kw_only=True):
     """CrossQ's settings."""
 
     learning_rate: float = configs.learning_rate(1e-3)
+    return_size: float = configs.return_size(50.0)
     temperature: float = configs.temperature(1.0)
     learn_temperature: bool = configs.learn_temperature(True)
     target_entropy: float | None = configs.target_entropy(None)

@@ -46,6 +46,7 @@ __all__ = [
 class Config(configs.OffPolicy, kw_only=True):
     """SAC's settings."""
 
+    return_size: float = configs.return_size(50.0)
     time_gaps: bool = configs.time_gaps(False)
     target_rate: float = configs.target_rate(0.005)
     temperature: float = configs.temperature(1.0)

@@ -35,6 +35,7 @@ __all__ = [
 class Config(configs.OffPolicy, kw_only=True):
     """TQC's settings."""
 
+    return_size: float = configs.return_size(50.0)
     target_rate: float = configs.target_rate(0.005)
     temperature: float = configs.temperature(1.0)
     learn_temperature: bool = configs.learn_temperature(True)

@@ -33,7 +33,7 @@ class _Train(machine.Machine):
         wrappers: Wrappers for it, innermost first, as in: FlattenObservation 'TimeLimit(200)'
             mine.py:Shaped. A bare name is gymnasium's.
         tuned: Whether to use the tuned settings for the env, if there are any.
-        adapt: Whether, where none are used, the settings follow the env's time limit and the budget.
+        adapt: Whether, where none are used, settings follow the env's time limit and the budget.
         steps: Total env steps per seed; with --data, updates. With the same --out, a larger total
             continues the run.
         seed: The first seed.

@@ -98,7 +98,9 @@ def train(
         held_out: Episodes to score after each iteration, or the share of `data` to set aside for
             that. They give a loss, and off-policy estimates if the algorithm has `forecast`.
         eval_every: The steps of an iteration, after which come evaluation, a row of history
-            per seed, and the callbacks. By default a twentieth of `steps`.
+            per seed, and the callbacks. By default a twentieth of `steps`; and then, unless there
+            are `callbacks` or `keep_best`, evaluation in a gymnasium env keeps to a tenth of the
+            budget, or to the last round if that is more.
         eval_episodes: The episodes of each evaluation, without exploration; 0 for none.
         eval_env: The env to evaluate in, in any form that `env` takes; by default one like `env`,
             if another can be made.

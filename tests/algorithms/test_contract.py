@@ -112,6 +112,7 @@ CASES = {
             ("discrete_sac", {}, TEAM),
             ("tqc", {"dropout": 0.1, "noise_correlation": 0.9}, jaxrl.envs.make("Pendulum-v1")),
             ("crossq", {"optimizer": optax.sgd}, jaxrl.envs.make("Pendulum-v1")),
+            ("xqc", {"optimizer": optax.sgd}, jaxrl.envs.make("Pendulum-v1")),
         ]
     },
     "iql": on_data(iql, TINY_IQL.replace(n_step=2), "Pendulum-v1"),

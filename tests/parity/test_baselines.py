@@ -7,7 +7,7 @@ import pytest
 import jaxrl
 from jaxrl.algorithms import iql, ppo, td3
 from jaxrl.networks import from_state_dict, to_state_dict
-from tests.helpers import EXACT_BETAS, vector_spec
+from tests.helpers import EXACT_BETAS, RAW, vector_spec
 from tests.parity.test_sac import assert_same, noting_adam
 
 torch = pytest.importorskip("torch")
@@ -19,6 +19,7 @@ LOW, HIGH = np.float32([0, -3]), np.float32([8, -1])
 SPEC = jaxrl.Spec(jaxrl.Box(-np.inf, np.inf, (5,)), jaxrl.Box(LOW, HIGH))
 ADAM = {"lr": 1e-3, "betas": EXACT_BETAS}
 SHARED = {"learning_rate": 1e-3, "discount": 0.9, "hidden": (32, 16), "optimizer": noting_adam}
+SHARED |= RAW
 
 
 def draw(rng, *leading):
@@ -111,8 +112,7 @@ def test_ppo_over_60_gradient_steps(is_discrete):
     torch.manual_seed(0)
     networks = {"actor": tanh_mlp(4 if is_discrete else 2), "value": tanh_mlp(1)}
     sizes = {"rollout_steps": 8, "epochs": 3, "minibatches": 2}
-    raw = {"normalize_observations": False, "normalize_rewards": False}
-    config = ppo.Config(entropy_weight=0.05, gae_lambda=0.8, **sizes, **raw, **SHARED)
+    config = ppo.Config(entropy_weight=0.05, gae_lambda=0.8, **sizes, **SHARED)
     spec = vector_spec(5, 4, masked=True) if is_discrete else SPEC
     state, rng = loaded(ppo, config, networks, spec), np.random.default_rng(0)
     agent = baselines.PPO(*networks.values(), None if is_discrete else torch.zeros(2), ADAM, config)

@@ -9,7 +9,7 @@ import jaxrl
 from jaxrl.algorithms import dqn
 from jaxrl.networks import to_state_dict
 from tests.golden import Recording
-from tests.helpers import OPTIMIZERS, dqn_from_state_dict, random_batch, vector_spec
+from tests.helpers import OPTIMIZERS, RAW, dqn_from_state_dict, random_batch, vector_spec
 
 # The reference's names for a batch's fields.
 FIELDS = {
@@ -57,6 +57,7 @@ def test_losses_gradients_and_parameters_over_50_updates(
     masked = dueling = settings.get("dueling", False)
     spec, rate = vector_spec(6, 3, masked=masked), 0.05 if optimizer == "sgd" else 1e-3
     config = dqn.Config(
+        **RAW,
         learning_rate=rate,
         discount=0.9,
         hidden=(32, 16),
@@ -108,6 +109,7 @@ def test_jaxrl_matches_the_golden_recording():
     golden = Recording("dqn.npz")
     recorded = golden.config
     config = dqn.Config(
+        **RAW,
         learning_rate=recorded["learning_rate"],
         discount=recorded["discount"],
         hidden=recorded["hidden"],

@@ -90,6 +90,7 @@ def test_golden(name, trainer):
     case, initial = recording["cases"][name], recording["initial"]
     given = case["config"]
     config = logged_dqn.Config(
+        normalize_observations=False,
         learning_rate=recording["adam"]["lr"],
         discount=given["gamma"],
         target_rate=given["tau"],
@@ -133,6 +134,7 @@ def test_golden(name, trainer):
 def test_losses_and_parameters_over_50_updates(settings):
     rng, boost = np.random.default_rng(0), [0.5, 0, -0.25]
     config = logged_dqn.Config(
+        normalize_observations=False,
         discount=0.9,
         policy_temperature=0.3,
         imitator_learning_rate=3e-3,

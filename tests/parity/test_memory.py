@@ -7,7 +7,7 @@ import pytest
 
 from jaxrl.algorithms import bc, ppo, pqn
 from tests.datasets import random_episodes
-from tests.helpers import random_batch, vector_spec
+from tests.helpers import RAW, random_batch, vector_spec
 
 torch = pytest.importorskip("torch")
 
@@ -19,7 +19,7 @@ STEPS, ENVS, WIDTH, SPEC = 7, 3, 6, vector_spec(5, 4)
 SHARED = {"memory_size": WIDTH, "hidden": (8,), "optimizer": optax.sgd, "learning_rate": 1}
 SHARED |= {"max_grad_norm": None}
 ROLLOUTS = {"rollout_steps": STEPS, "epochs": 1, "minibatches": 1, "discount": 0.9}
-ROLLOUTS |= {"normalize_observations": False}
+ROLLOUTS |= RAW
 
 
 def started(algorithm, config):
@@ -65,7 +65,7 @@ def assert_agree(algorithm, state, batch, weights, loss):
 @pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_ppo(kind):
-    options = {"gae_lambda": 0.8, "entropy_weight": 0.1, "normalize_rewards": False}
+    options = {"gae_lambda": 0.8, "entropy_weight": 0.1}
     state, weights = started(ppo, ppo.Config(memory=kind, **options, **SHARED, **ROLLOUTS))
     (batch, parts), columns = played(kind, weights["memory"]), []
     for own, ended, now, later in parts:

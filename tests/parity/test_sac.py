@@ -13,7 +13,7 @@ import jaxrl
 from jaxrl.algorithms import sac
 from jaxrl.networks import from_state_dict, to_state_dict
 from tests import golden
-from tests.helpers import EXACT_BETAS
+from tests.helpers import EXACT_BETAS, RAW
 
 # The recording's other cases show quirks that are not reproduced.
 CASES = ["twin_q", "twin_q_fixed_alpha", "value_soft"]
@@ -65,6 +65,7 @@ def test_losses_gradients_and_parameters_over_50_updates(torch, settings):
     from tests.reference.sac import SAC
 
     config = sac.Config(
+        **RAW,
         learning_rate=1e-3,
         discount=0.9,
         target_rate=0.05,
@@ -149,6 +150,7 @@ def test_jaxrl_matches_the_golden_recording(name):
     case = Case(name)
     observations, *hidden, outputs = sizes(case.initial["actor"])
     config = sac.Config(
+        **RAW,
         learning_rate=case.adam["lr"],
         optimizer=functools.partial(optax.adam, **{k: case.adam[k] for k in ("b1", "b2", "eps")}),
         discount=case.config["gamma"],

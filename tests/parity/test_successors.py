@@ -12,9 +12,9 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.algorithms import crossq, discrete_sac, pqn, qr_dqn, rainbow, sac, tqc
+from jaxrl.algorithms import crossq, discrete_sac, pqn, qr_dqn, rainbow, sac, tqc, xqc
 from jaxrl.networks import from_state_dict, to_state_dict
-from tests.helpers import random_batch, vector_spec
+from tests.helpers import RAW, random_batch, vector_spec
 
 torch = pytest.importorskip("torch")
 
@@ -24,6 +24,7 @@ from tests.reference.dqn import mlp  # noqa: E402
 KEY, SPEC, ROWS, UPDATES = jax.random.key(0), vector_spec(5, 3, masked=True), 12, 8
 RATE, DISCOUNT = 0.05, 0.9
 PLAIN = {"learning_rate": RATE, "optimizer": optax.sgd, "discount": DISCOUNT, "max_grad_norm": None}
+PLAIN |= RAW
 
 
 def batches(weighted=False):
@@ -111,7 +112,7 @@ def test_rainbow():
 def test_pqn():
     torch.manual_seed(0)
     sizes = {"hidden": (16, 8), "rollout_steps": 4, "epochs": 2, "minibatches": 2}
-    config = pqn.Config(**PLAIN, **sizes, return_lambda=0.7, normalize_observations=False)
+    config = pqn.Config(**PLAIN, **sizes, return_lambda=0.7)
     network, state = value_based.layer_norm_mlp(5, 16, 8, 3), pqn.init(KEY, SPEC, config)
     state = state.replace(params=from_state_dict(network.state_dict(), state.params))
     state = state.replace(config=state.config.replace(reward_divisor=np.float32(4)))
@@ -181,6 +182,12 @@ CONTINUOUS = {
         lambda: actor_critics.renorm_mlp(5, 16, 4, warmup=2),
         lambda: actor_critics.renorm_mlp(7, 12, 8, 1, warmup=2),
     ),
+    "xqc": (
+        xqc.Config(**SOFT, target_rate=0.2, critic_hidden=(12, 8), num_atoms=7, atom_range=3),
+        actor_critics.XQC,
+        lambda: actor_critics.unit_mlp(5, 16, 4),
+        lambda: actor_critics.unit_mlp(7, 12, 8, 7),
+    ),
     "tqc": (
         tqc.Config(**SOFT, target_rate=0.2, num_quantiles=6),
         actor_critics.TQC,
@@ -203,7 +210,7 @@ def test_continuous_actions(name):
     (config, reference, actor, critic), algorithm = CONTINUOUS[name], globals().get(name, sac)
     spec = jaxrl.Spec(SPEC.observation, jaxrl.Box(0, 4, (2,)))
     networks = {"actor": actor(), "q1": critic(), "q2": critic()}
-    agent = reference(networks, {}, DISCOUNT, 0.2, 0.3, True, target_entropy=-2)
+    agent = reference(networks, {}, DISCOUNT, 0.2, 0.3, True, -1 if name == "xqc" else -2)
     agent.optimizers = {name: torch.optim.SGD(x, RATE) for name, x in agent.parameters.items()}
     state = loaded(algorithm.init(KEY, spec, config), networks)
     for seed in range(UPDATES):

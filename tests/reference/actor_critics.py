@@ -118,3 +118,72 @@ class CrossQ(Delayed):
             self.step(name, nn.functional.mse_loss(now, target) / 2)
         self.train_only("actor")
         self.step_actor(batch.observation, noise, lambda values: values.min(1).values)
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """PyTorch's own, but with the biased variance in the running statistics, as in Flax."""
+
+    def __init__(self, size):
+        super().__init__(size, eps=1e-3, momentum=0.01)
+        self.num_batches_tracked = None
+
+    def forward(self, x):
+        before, result = self.running_var.clone(), super().forward(x)
+        if self.training:
+            self.running_var = before.lerp(x.detach().var(0, correction=0), 0.01)
+        return result
+
+
+def unit_mlp(*sizes):
+    layers = collections.OrderedDict()
+    for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
+        layers[f"norm{i}"] = BatchNorm(inputs)
+        layers[f"relu{i}"] = nn.ReLU() if i else nn.Identity()
+        layers[f"unit{i}"] = nn.Linear(inputs, outputs, bias=i == len(sizes) - 2)
+    return nn.Sequential(layers)
+
+
+class XQC(CrossQ):
+    """With seven atoms from −3 to 3."""
+
+    atoms = torch.linspace(-3, 3, 7)
+
+    def outputs(self, networks, state, action):
+        pair = torch.cat([state, action], 1)
+        return torch.stack(
+            [networks[name](pair).softmax(1) @ self.atoms for name in self.critics], 1
+        )
+
+    def step(self, name, loss):
+        super().step(name, loss)
+        for layer in self.networks.get(name, ()):
+            if isinstance(layer, nn.Linear):
+                layer.weight.data = nn.functional.normalize(layer.weight.data, dim=1)
+
+    def learn(self, batch, next_noise, noise):
+        self.losses, self.gradients, rows = {}, {}, len(batch.reward)
+        self.train_only(*self.critics)
+        with torch.no_grad():
+            action, log_prob = self.draw(batch.next_observation, next_noise)
+            states = torch.cat([batch.observation, batch.next_observation])
+            both = torch.cat([states, torch.cat([batch.action, action])], 1)
+            later = [self.targets[name].train()(both)[rows:].softmax(1) for name in self.critics]
+            target = torch.zeros(rows, 7)
+            for i in range(rows):
+                probs = min((own[i] for own in later), key=lambda p: p @ self.atoms)
+                for atom, prob in zip(self.atoms, probs, strict=True):
+                    future = 0 if batch.terminated[i] else atom - self.alpha * log_prob[i]
+                    place = float(batch.reward[i] + self.discount * future) + 3
+                    place = min(max(place, 0), 6)
+                    below = min(int(place), 5)
+                    target[i, below] += prob * (below + 1 - place)
+                    target[i, below + 1] += prob * (place - below)
+        for name in self.critics:
+            self.step(name, nn.functional.cross_entropy(self.networks[name](both)[:rows], target))
+        self.losses = {"loss": sum(self.losses.values()) / 2}
+        self.train_only("actor")
+        self.step_actor(batch.observation, noise, lambda values: values.min(1).values)
+        with torch.no_grad():
+            for name, follower in self.targets.items():
+                for old, new in zip(follower.parameters(), self.parameters[name], strict=True):
+                    old.lerp_(new, self.tau)

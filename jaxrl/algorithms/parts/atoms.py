@@ -7,10 +7,16 @@ import jax.numpy as jnp
 def projected(atoms: jax.Array, returns: jax.Array, probs: jax.Array) -> jax.Array:
     """Shares each return's probability between the two atoms around it, or gives it to an end."""
     last = len(atoms) - 1
-    places = (returns - atoms[0]) * (last / (atoms[-1] - atoms[0]))
-    gaps = jnp.clip(places, 0, last)[..., None]
-    gaps -= jax.lax.broadcasted_iota(jnp.float32, (*probs.shape, last + 1), probs.ndim)
-    return jnp.einsum("...j,...jk->...k", probs, jax.nn.relu(1 - jnp.abs(gaps)))
+    places = jnp.clip((returns - atoms[0]) * (last / (atoms[-1] - atoms[0])), 0, last)
+    below = jnp.clip(places.astype(jnp.int32), 0, last - 1)
+    upper = probs * (places - below)
+
+    def one(below: jax.Array, lower: jax.Array, upper: jax.Array) -> jax.Array:
+        return jnp.zeros_like(atoms).at[below].add(lower).at[below + 1].add(upper)
+
+    return jnp.asarray(
+        jnp.vectorize(one, signature="(k),(k),(k)->(k)")(below, probs - upper, upper)
+    )
 
 
 def clipped_share(atoms: jax.Array, returns: jax.Array, probs: jax.Array) -> jax.Array:

@@ -45,8 +45,7 @@ def by_the_rules(kind: Any, task: rules.Task) -> Tuned:
     """The settings that follow from a task, less those whose default a user's class has changed."""
     built_in = next(base for base in kind.__mro__ if base.__module__.startswith("jaxrl."))
     config, loop = rules.settings(kind, task)
-    absent = object()
-    config = {k: x for k, x in config.items() if getattr(built_in, k, absent) == getattr(kind, k)}
+    config = {k: x for k, x in config.items() if getattr(built_in, k) == getattr(kind, k)}
     return Tuned(dataclasses.replace(built_in(), **config), task.steps or 1, loop, None, (*config,))
 
 

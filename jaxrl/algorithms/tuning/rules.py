@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.algorithms import discrete_sac, ppo, pqn
+from jaxrl.algorithms import crossq, ppo, pqn, sac, td3, tqc, xqc
 from jaxrl.algorithms.parts import configs, q_learning
 
 Layer = dict[str, Any]
@@ -18,6 +18,8 @@ _UPDATES = 100_000
 _LEAST_BUFFER, _USUAL_BUFFER, _MOST_BUFFER, _MOST_BUFFER_BYTES = 10_000, 100_000, 1_000_000, 2**32
 _MOST_WARMUP = 5000
 _MOST_HOST_ENVS, _MOST_COMPILED_ENVS = 8, 64
+# A call that updates has a cost of its own, so on the host it makes those of so many steps.
+_HOST_ROUND = 8
 
 
 class Task(NamedTuple):
@@ -27,6 +29,8 @@ class Task(NamedTuple):
         steps: The budget, unless that is in episodes.
         time_limit: The most steps in an episode, if the env says.
         num_envs: How many envs step together.
+        is_compiled: Whether they step inside the compiled loop.
+        is_paced: Whether the caller has said how often to update.
         row_bytes: What one step takes in a replay buffer.
         has_image: Whether the default networks have the Nature CNN.
     """
@@ -34,6 +38,8 @@ class Task(NamedTuple):
     steps: int | None
     time_limit: int | None
     num_envs: int = 1
+    is_compiled: bool = True
+    is_paced: bool = False
     row_bytes: int = 1
     has_image: bool = False
 
@@ -52,11 +58,8 @@ def num_envs(kind: type, steps: int | None, time_limit: int | None, *, is_compil
 
 def settings(kind: type, task: Task) -> tuple[Layer, Layer]:
     """Those of a built-in algorithm's config, and those of its loop."""
-    config, loop = Layer(), Layer(num_envs=task.num_envs)
-    if task.time_limit:  # As in TD-MPC2 (Hansen et al., 2024).
-        config["discount"] = round(float(np.clip(1 - 5 / task.time_limit, 0.95, 0.995)), 4)
-    if issubclass(kind, q_learning.Config | discrete_sac.Config):
-        config["n_step"] = 3
+    config = {"discount": _discount(task.time_limit, task.steps)} if task.time_limit else {}
+    loop = Layer(num_envs=task.num_envs)
     if (steps := task.steps) is None:
         return config, loop
 
@@ -65,13 +68,50 @@ def settings(kind: type, task: Task) -> tuple[Layer, Layer]:
         updates = steps // (config["rollout_steps"] * task.num_envs)
     else:
         config["buffer_size"] = _buffer_size(task, steps)
-        loop["warmup"] = min(steps // 20, _MOST_WARMUP)
-        loop["num_updates"] = max(round(task.num_envs * min(_UPDATES / steps, 1)), 1)
-        updates = (steps - loop["warmup"]) // task.num_envs * loop["num_updates"]
+        config |= {} if task.has_image else _for_actor_critics(kind, steps)
+        loop |= {"warmup": min(steps // 20, _MOST_WARMUP)} | _pace(task, steps)
+        rounds = (steps - loop["warmup"]) // (task.num_envs * loop.get("update_every", 1))
+        updates = rounds * loop.get("num_updates", 1)
     if issubclass(kind, q_learning.Config | pqn.Config):
         config["epsilon_steps"] = _count(steps // 5)
     # So that the last policy is a settled one; but not to 0, so that a longer run learns.
     return config | {"decay_updates": _count(updates), "decay_to": 0.1}, loop
+
+
+def _discount(time_limit: int, steps: int | None) -> float:
+    """It looks a fifth of an episode ahead, as in TD-MPC2 (Hansen et al., 2024).
+
+    But with under 50 steps, pay that comes late in a short episode is given away; and over 100 are
+    slow to learn, so they need a budget to match.
+    """
+    horizon = np.clip(time_limit / 5, 50, np.clip((steps or 0) / 1000, 100, 200))
+    return round(float(1 - 1 / horizon), 4)
+
+
+def _pace(task: Task, steps: int) -> Layer:
+    """How often a learner with replay updates: at least once in each step of all envs."""
+    if task.is_paced:
+        return {}
+    each_turn = max(round(task.num_envs * min(_UPDATES / steps, 1)), 1)
+    turns = 1 if task.is_compiled else max(min(_HOST_ROUND // task.num_envs, steps // 100), 1)
+    return {"update_every": turns, "num_updates": turns * each_turn}
+
+
+def _for_actor_critics(kind: type, steps: int) -> Layer:
+    """The papers' rates are for a million steps, and their networks for a GPU."""
+    layer = Layer()
+    if issubclass(kind, sac.Config | tqc.Config | td3.Config | crossq.Config | xqc.Config):
+        layer["learning_rate"] = round(2e-3 * math.sqrt(np.clip(_UPDATES / steps, 0.1, 1)), 5)
+        layer["target_rate"] = round(float(np.clip(1000 / steps, 0.005, 0.02)), 4)
+        layer["batch_size"] = 128
+    if issubclass(kind, sac.Config | tqc.Config | td3.Config):
+        layer["hidden"] = (128, 128)
+    if issubclass(kind, sac.Config | tqc.Config | crossq.Config):
+        layer["temperature"] = 0.1
+    if issubclass(kind, crossq.Config):
+        layer |= {"critic_hidden": (128, 128), "hidden": (64, 64)}
+        del layer["target_rate"]
+    return layer
 
 
 def _for_rollouts(kind: type, task: Task, steps: int) -> Layer:
@@ -84,7 +124,7 @@ def _for_rollouts(kind: type, task: Task, steps: int) -> Layer:
 
 
 def _rollout_rows(kind: type, steps: int) -> int:
-    """The steps of all envs in a rollout. Their number and their size grow alike with the budget."""
+    """The steps of all envs in a rollout. Rollouts grow with the budget, as their number does."""
     return _power_of_two(math.sqrt(steps) * (1 if issubclass(kind, pqn.Config) else 4), 64, 8192)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.garbage import collecting_rarely
 from jaxrl._helpers.trees import take
+from jaxrl.experiment.engine.allowance import Allowance
 from jaxrl.experiment.engine.bar import Bar
 from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.devices import naming_shortage
@@ -54,6 +55,7 @@ class Plan:
     idle_turns: int
     eval_every: int
     scorer: Scorer | None
+    allowance: Allowance | None
     evaluators: Mapping[str, Evaluator]
     callbacks: Sequence[Callable[[Run], Any]]
     checkpoint_every: int | None
@@ -332,6 +334,10 @@ class Driver:
         state, scorer, turns = self._state, self._plan.scorer, self._runners.turns
         is_sound, returns = [not row["diverged"] for row in new], {}
         seeds = [row["seed"] for row in new]
+        if (allowance := self._plan.allowance) and not allowance.covers(
+            self._history + new, len(new)
+        ):
+            scorer = None
         played = scorer(self._iteration, state, seeds, turns, is_sound) if scorer else []
         for i, scores in enumerate(played):
             if scorer and scores is not None:

@@ -6,7 +6,7 @@ import functools
 import secrets
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -16,7 +16,10 @@ from jaxrl._helpers.checks import INT32_MAX, check_keywords
 from jaxrl._helpers.garbage import collecting_rarely
 from jaxrl._helpers.trees import take
 from jaxrl.envs import registry
+from jaxrl.envs.host.conventions import time_limit_of
+from jaxrl.envs.host.live import HostEnvs
 from jaxrl.experiment.engine import edits, inheritance, setups
+from jaxrl.experiment.engine.allowance import Allowance
 from jaxrl.experiment.engine.arguments import BUDGETS, Arguments, checked
 from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.devices import Devices
@@ -171,6 +174,7 @@ def _plan(call: Arguments, setup: setups.Setup, devices: Devices) -> Plan:
         check_turns(-(-total // setup.num_envs))
     every = 1 if call.epochs else min(-(-total // _DEFAULT_ITERATIONS), INT32_MAX)
 
+    counted: Literal["step", "episodes"] = "step" if call.episodes is None else "episodes"
     scorer = None
     if setup.eval_env is not None:
         layout = dataclasses.replace(devices, most_parts=1).together(len(setup.members))
@@ -187,12 +191,13 @@ def _plan(call: Arguments, setup: setups.Setup, devices: Devices) -> Plan:
     elif call.target_returns:
         raise ValueError("target_returns needs an env to evaluate in, and eval_episodes above 0")
     return Plan(
-        unit="step" if call.episodes is None else "episodes",
+        unit=counted,
         total=total,
         num_envs=setup.num_envs,
         idle_turns=setup.idle_turns,
         eval_every=unit * (call.eval_every or every),
         scorer=scorer,
+        allowance=_allowance(call, setup, counted, total),
         evaluators=call.evaluators or {},
         callbacks=call.callbacks and [*call.callbacks, functools.partial(_notice_edits, setup)],
         checkpoint_every=call.checkpoint_every and unit * call.checkpoint_every,
@@ -203,6 +208,14 @@ def _plan(call: Arguments, setup: setups.Setup, devices: Devices) -> Plan:
         batch_size=setup.batch_size,
         epoch=None if call.epochs is None else setup.epoch,
     )
+
+
+def _allowance(call: Arguments, setup: setups.Setup, unit: str, total: int) -> Allowance | None:
+    """None, unless evaluation takes real steps, and the caller has asked for none of its rows."""
+    is_wanted = call.eval_every or call.keep_best or call.callbacks
+    if is_wanted or call.data is not None or not isinstance(setup.eval_env, HostEnvs):
+        return None
+    return Allowance(unit, total, call.eval_episodes, time_limit_of(setup.eval_env.members[0]))
 
 
 def _notice_edits(setup: setups.Setup, run: Run) -> None:

@@ -82,7 +82,8 @@ class Known(NamedTuple):
 
 def resolve(call: Arguments, stored: Stored, spec: Spec, env: Known | None = None) -> Resolved:
     """Chooses the settings for an env, or for data."""
-    id, time_limit, num_envs = env or Known()
+    env = env or Known()
+    id, num_envs = env.id, env.num_envs
     table, budget = _table(call, id), _budget(call, id)
     kind, given = _given(
         call.algorithm, call.config, _tuned(call, id), is_over_state=_is_continued(call)
@@ -101,16 +102,11 @@ def resolve(call: Arguments, stored: Stored, spec: Spec, env: Known | None = Non
         implied = inheritance.settings_of(call.state, {*(call.sweep or ()), *given})
     elif issubclass(kind, configs.Config):
         implied = _implied(kind, spec, id)
-        fitted = table
-        if table is None and _adapts(call):
-            steps = call.steps or (None if call.episodes else budget)
-            count = loop.get("num_envs") or rules.num_envs(
-                kind, steps, time_limit, is_compiled=True
-            )
-            task = rules.Task(steps, time_limit, count, *_sizes(call, spec, implied | given))
-            fitted = tuning.by_the_rules(kind, task)
-        if fitted:
-            of_table, table_loop = _fitted(fitted, call, given, loop)
+        if table:
+            of_table, table_loop = _fitted(table, call, given, loop)
+        elif _adapts(call):
+            task = _task(call, kind, spec, env, implied | given)
+            of_table, table_loop = _fitted(tuning.by_the_rules(kind, task), call, given, loop)
         if configs.has_network(given):
             wanted = _changes(kind, _without(implied | of_table, given))
             unsuited = [name for name in wanted if name in _FOR_DEFAULT_NETWORKS]
@@ -165,8 +161,7 @@ def suited_envs(call: Arguments, env: Known) -> int:
     kind = type(call.config) if dataclasses.is_dataclass(call.config) else call.algorithm.Config
     if not _adapts(call) or not isinstance(kind, type):
         return 1
-    steps = call.steps or (None if call.episodes else _budget(call, env.id))
-    return rules.num_envs(kind, steps, env.time_limit, is_compiled=False)
+    return rules.num_envs(kind, _steps(call, env.id), env.time_limit, is_compiled=False)
 
 
 def _is_continued(call: Arguments) -> bool:
@@ -177,7 +172,7 @@ def _is_continued(call: Arguments) -> bool:
 def _adapts(call: Arguments) -> bool:
     """Whether the rules apply, where no table does. A whole config has had its choices made."""
     is_whole = isinstance(call.config, Settings) and named_fields(call.config) is None
-    return call.adapt and call.data is None and not _is_continued(call) and not is_whole
+    return call.adapt and call.data is None and call.state is None and not is_whole
 
 
 def _tuned(call: Arguments, id: str | None) -> Tuned | None:
@@ -194,12 +189,25 @@ def _budget(call: Arguments, id: str | None) -> int | None:
     return found.steps if (found := _tuned(call, id)) else None
 
 
-def _sizes(call: Arguments, spec: Spec, settings: Layer) -> tuple[int, bool]:
-    """A Task's `row_bytes` and `has_image`."""
-    spaces, frames = jax.tree.leaves(spec.observation), settings.get("frame_stack")
+def _steps(call: Arguments, id: str | None) -> int | None:
+    return call.steps or (None if call.episodes else _budget(call, id))
+
+
+def _task(call: Arguments, kind: type, spec: Spec, env: Known, settings: Layer) -> rules.Task:
+    """`settings` are those of the config that are known so far."""
+    steps, spaces = _steps(call, env.id), jax.tree.leaves(spec.observation)
+    suited = rules.num_envs(kind, steps, env.time_limit, is_compiled=True)
     size = sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in spaces)
-    size = (size // frames if frames else 2 * size) * (spec.num_agents or 1)
-    return max(size, 1), has_image(spaces)
+    size = size // frames if (frames := settings.get("frame_stack")) else 2 * size
+    return rules.Task(
+        steps,
+        env.time_limit,
+        num_envs=env.num_envs or call.num_envs or suited,
+        is_compiled=env.num_envs is None,
+        is_paced=bool(call.update_every or call.num_updates) or settings.get("replay") == "none",
+        row_bytes=max(size * (spec.num_agents or 1), 1),
+        has_image=has_image(spaces),
+    )
 
 
 def _given(
@@ -275,8 +283,6 @@ def _fitted(table: Tuned, call: Arguments, given: Layer, loop: Layer) -> tuple[L
                 "update_every": max(round(1 / rate), 1),
                 "num_updates": max(round(rate), 1),
             }
-        if settings.get("replay") == "none" and "replay" in given:
-            own_loop.pop("num_updates", None)
         filled = call.prefill.steps + envs if isinstance(call.prefill, Episodes) else 0
         if (rows := max(settings["n_step"] * envs, filled)) > before["buffer_size"]:
             layer["buffer_size"] = rows

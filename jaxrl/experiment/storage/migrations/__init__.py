@@ -5,8 +5,10 @@ resumed keeps some old checkpoints beside its new ones. Everything here takes wh
 and returns what version 2 would have.
 """
 
+import dataclasses
 import importlib.resources
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,6 +33,7 @@ _RENAMED_SETTINGS = {
 }
 # The settings that version 1 lacked in some algorithms, at the values with which those worked.
 _ADDED = {"convolutions": None, "encoder_width": 512, "scale_observations": False}
+_ADDED_TO_VALUES = {"clip_observations": None, "normalize_rewards": False, "return_size": 1.0}
 _ADDED_TO_REPLAY = {
     **{"replay": "uniform", "frame_stack": None, "hindsight": None, "hindsight_share": 0.8},
     **{"priority_exponent": 0.6, "priority_correction": 0.4, "priority_updates": 100_000},
@@ -70,6 +73,8 @@ def settings(stored: Mapping[str, Any], name: str | None) -> dict[str, Any]:
     added = _ADDED | (_ADDED_TO_REPLAY if "buffer_size" in config and name != "logged_dqn" else {})
     added["normalize_observations"] = name in ("bc", "decision_transformer", "logged_dqn")
     added["floats_as_images"] = True
+    fields = {field.name for field in dataclasses.fields(algorithms.BUILT_IN[name].Config)}
+    added |= {key: value for key, value in _ADDED_TO_VALUES.items() if key in fields}
     config["divide_bytes"] = config["divide_bytes"] is not False
     if name == "ppo" and not any(
         map(config.get, ("share_encoder", "convolutions", "encoder", "memory"))
@@ -152,10 +157,14 @@ def _state(new: Arrays, wanted: Mapping[str, Any]) -> Arrays:
 
     # Only PPO's and PQN's statistics ran, with a batch in each update.
     is_running = "config.gae_lambda" in new or "config.return_lambda" in new
-    values: Arrays = {f"config.{k}": x for k, x in _ADDED_TO_REPLAY.items()}
+    values: Arrays = {f"config.{k}": x for k, x in (_ADDED_TO_REPLAY | _ADDED_TO_VALUES).items()}
     for owner in ("preprocessor", "global_preprocessor"):
         values[f"{owner}.batches"] = new["updates"] if is_running else -1
         values[f"{owner}.reward_unit"] = 1
+        values[f"{owner}.normalizer.limit"] = new.get("config.clip_observations")
+        for k in wanted:  # A state that took raw observations had no statistics.
+            if found := re.match(rf"{owner}\.normalizer\.(mean|std)\b", k):
+                values[k] = found[1] == "std"
     for k in (values.keys() & wanted.keys()) - new.keys():
         new[k] = np.full(wanted[k].shape, values[k], wanted[k].dtype)
     return new
