@@ -16,7 +16,7 @@ from bench.__main__ import SUITES
 from bench.harness.page import REPORT, with_summary
 from bench.harness.report import markdown
 from jaxrl import cli
-from jaxrl.algorithms import BUILT_IN, tuned
+from jaxrl.algorithms import BUILT_IN
 from jaxrl.experiment import training
 from jaxrl.experiment.engine import resolution, setups
 from jaxrl.experiment.engine.launcher import launch
@@ -53,11 +53,9 @@ def small(config):
     return config.replace(**{name: size for name, size in SMALL.items() if hasattr(config, name)})
 
 
-def small_preset(algorithm, env):
-    if preset := tuned(algorithm, env):
-        loop = {name: min(own, 8 if name == "warmup" else 2) for name, own in preset.loop.items()}
-        return dataclasses.replace(preset, loop=loop)
-    return None
+def small_loop(preset, *others, fit=resolution._fitted):
+    loop = {name: min(own, 8 if name == "warmup" else 2) for name, own in preset.loop.items()}
+    return fit(dataclasses.replace(preset, loop=loop), *others)
 
 
 @pytest.fixture
@@ -69,9 +67,10 @@ def cut_down(monkeypatch):
     def cut():
         monkeypatch.setattr(training, "launch", briefly)
         monkeypatch.setattr(setups, "_members", members)
-        monkeypatch.setattr(resolution, "tuned", small_preset)
+        monkeypatch.setattr(resolution, "_fitted", small_loop)
+        monkeypatch.setattr(resolution, "suited_envs", lambda *known: min(suited_envs(*known), 2))
 
-    choose_members = setups._members
+    choose_members, suited_envs = setups._members, resolution.suited_envs
     return cut
 
 

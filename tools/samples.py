@@ -147,7 +147,9 @@ def main() -> None:
             {"env": env, "out": folder / name} | data_for(name, folder, files) | env_for(name)
         )
         options |= {"steps": 40, "eval_every": 20, "eval_episodes": 1, "progress": False}
-        run = jaxrl.train(algorithm, config=algorithm.Config(**settings), tuned=False, **options)
+        run = jaxrl.train(
+            algorithm, config=algorithm.Config(**settings), tuned=False, adapt=False, **options
+        )
         shape = run.state.spec.agent_shape + run.state.spec.observation.shape
         seen = rng.normal(0, 2, (12, *shape)) if env else datasets[files].observation[:12]
         seen = np.float64(seen).round(2).tolist()

@@ -21,7 +21,7 @@ from bench.harness import machine
 
 Workload = tuple[Callable[[], Any], int]
 # For a call of `train` whose steps are timed once it is compiled.
-COMPILED = {"tuned": False, "quick_start": False, "progress": False}
+COMPILED = {"tuned": False, "adapt": False, "quick_start": False, "progress": False}
 
 
 @dataclasses.dataclass

@@ -44,7 +44,9 @@ def in_pytorch(seed: int) -> Curves:
 
 def in_jaxrl(seed: int) -> Curves:
     settings = {"config": RECIPE, "episodes": EPISODES, "eval_episodes": 0, "progress": False}
-    history = jaxrl.train(dqn, env="Acrobot-v1", seed=seed, tuned=False, **settings).history
+    history = jaxrl.train(
+        dqn, env="Acrobot-v1", seed=seed, tuned=False, adapt=False, **settings
+    ).history
     returns = [row["training/episode_return_mean"] for row in history]
     return returns, [row["training/train_loss_mean"] for row in history]
 

@@ -90,7 +90,14 @@ def measure(job: tuple[Task, int]) -> dict[str, float]:
     if not file.exists():
         began, algorithm = time.process_time(), BUILT_IN[task.algorithm]
         run = jaxrl.train(
-            algorithm, env=env, seed=seed, tuned=False, eval_episodes=0, progress=False, **options
+            algorithm,
+            env=env,
+            seed=seed,
+            tuned=False,
+            adapt=False,
+            eval_episodes=0,
+            progress=False,
+            **options,
         )
         seconds, key = time.process_time() - began, jax.random.key(seed)
         played = jaxrl.evaluate(env, run.policy(), episodes=task.episodes, key=key, num_envs=20)

@@ -27,6 +27,7 @@ def measure(job: tuple[str, int]) -> dict[str, Any]:
         env=id,
         config=preset.config,
         tuned=False,
+        adapt=False,
         **preset.loop,
         **{"steps": STEPS[id], "eval_every": every, "keep_at": range(every, STEPS[id] + 1, every)},
         **{"seed": 3 * seed, "seeds": 3, "eval_episodes": 0, "progress": False},

@@ -124,7 +124,7 @@ JAXRL = {
     "Acrobot-v1": ("dqn", "qr_dqn", "pqn", "ppo"),
     "Pendulum-v1": ("td3", "sac", "crossq"),
     "LunarLander-v3": ("ppo", "rainbow"),
-    "HalfCheetah-v5": ("crossq", "ppo"),
+    "HalfCheetah-v5": ("xqc", "crossq", "ppo"),
 }
 
 SBX = {env: [name for name in own if name != "qrdqn"] for env, own in ZOO.items()}

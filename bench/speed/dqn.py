@@ -88,6 +88,7 @@ def through_train(rounds: int, steps: int = 50_000) -> None:
                 steps=steps,
                 out=out if save else None,
                 tuned=False,
+                adapt=False,
                 quick_start=False,
             )
         return sum(row["time/evaluation"] for row in run.history)

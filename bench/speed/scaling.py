@@ -16,7 +16,7 @@ from jaxrl.algorithms import dqn
 from jaxrl.experiment.engine.saver import Saver
 
 Part = Literal["seeds", "checkpoints", "memory"]
-_QUIET = {"env": "CartPole-v1", "tuned": False, "progress": False}
+_QUIET = {"env": "CartPole-v1", "tuned": False, "adapt": False, "progress": False}
 
 
 def many_seeds(rounds: int, cores: int, seeds: int = 16) -> None:

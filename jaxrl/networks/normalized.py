@@ -184,8 +184,8 @@ class UnitMLP(nn.Module):
         x = joined(inputs)
         for i, width in enumerate((*self.hidden, self.outputs)):
             x, is_last = BatchNorm(name=f"norm{i}")(x, train), i == len(self.hidden)
-            options = {"use_bias": is_last, "dtype": None if is_last else self.dtype}
-            layer = nn.Dense(width, name=f"{_UNIT}{i}", kernel_init=first, **options)
+            dtype, name = None if is_last else self.dtype, f"{_UNIT}{i}"
+            layer = nn.Dense(width, use_bias=is_last, dtype=dtype, kernel_init=first, name=name)
             x = layer(nn.relu(x) if i else x)
         return x
 

@@ -189,7 +189,7 @@ def test_a_helper_or_a_number_that_is_defined_again_takes_effect(where):
     if where == "an override":
         algorithm, config = dqn, TINY.replace(overrides={"loss": cells["override"]})
     options = {"config": config, "steps": 5, "eval_every": 5, "eval_episodes": 0, "progress": False}
-    options["tuned"] = False
+    options |= {"tuned": False, "adapt": False}
     edits = [
         "",
         "WEIGHT = 2",

@@ -223,7 +223,7 @@ class TeamOfOne(jaxrl.Settings):
     ids=["ppo", "pqn", "dqn"],
 )
 def test_one_agent_gives_the_single_agent_result(algorithm, config, changes):
-    options = {"steps": 80, "num_envs": 2, "eval_episodes": 0, "tuned": False}
+    options = {"steps": 80, "num_envs": 2, "eval_episodes": 0, "tuned": False, "adapt": False}
     config = config.replace(optimizer=optax.sgd, learning_rate=0.02)
     alone = jaxrl.train(algorithm, env=TeamOfOne.env, config=config, **options)
     team = jaxrl.train(algorithm, env=TeamOfOne(), config=config.replace(**changes), **options)

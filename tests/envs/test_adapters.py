@@ -86,7 +86,7 @@ def test_pgx_keeps_the_last_observation_and_reloads(tmp_path):
     assert shown.terminated
     config = TINY_PPO.replace(convolutions=((2, 3, 1),), encoder_width=4, share_encoder=True)
     env = make("pgx/minatar-breakout", resets=4)
-    jaxrl.train(ppo, env=env, config=config, tuned=False, out=tmp_path, **QUICK)
+    jaxrl.train(ppo, env=env, config=config, tuned=False, adapt=False, out=tmp_path, **QUICK)
     assert jaxrl.load(tmp_path).resume(steps=16).steps == 16
     with pytest.raises(ValueError, match="has 2 players"):
         make("pgx/tic_tac_toe")

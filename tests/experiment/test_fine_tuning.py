@@ -148,6 +148,7 @@ class TestClone:
             "steps": 40,
             "eval_every": 20,
             "tuned": False,
+            "adapt": False,
             "callbacks": [lambda run: states.append(run.state)],
         }
         jaxrl.train(algorithm, env="Pendulum-v1", config=config, state=cloned, **options, **QUIET)
@@ -191,7 +192,7 @@ class TestClone:
     @pytest.mark.thorough
     def test_a_sweep_reaches_each_members_first_state(self):
         options = {"env": "Pendulum-v1", "state": clone(PENDULUM)[0], "config": TINY_PPO, **QUIET}
-        options["tuned"] = False
+        options |= {"tuned": False, "adapt": False}
         run = jaxrl.train(ppo, sweep={"initial_std": [0.05, 0.1]}, steps=4, **options)
         np.testing.assert_allclose(np.exp(run.state.params["log_std"]), [[0.05], [0.1]], rtol=1e-5)
         with pytest.raises(ValueError, match=r"initial_std must be at most 0\.2"):

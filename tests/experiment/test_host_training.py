@@ -372,7 +372,7 @@ def test_no_n_step_window_crosses_the_reset_of_a_resumed_run(tmp_path, last_buff
 @pytest.mark.slow
 def test_an_id_gets_the_tuned_number_of_envs(monkeypatch):
     preset = jaxrl.algorithms.Tuned(TINY, steps=12, loop={"num_envs": 3})
-    monkeypatch.setattr(resolution, "tuned", lambda algorithm, id: preset)
+    monkeypatch.setattr(resolution.tuning, "table_for", lambda algorithm, id: preset)
     run = jaxrl.train(dqn, env="Taxi-v4", eval_episodes=0, eval_every=12, progress=False)
     assert run.latest[0]["updates"] == 3  # Four turns, the first of which gives no whole batch.
 

@@ -235,7 +235,7 @@ class TestTheCompileCache:
 
     @pytest.mark.slow
     def test_a_torn_entry_is_written_anew(self, tmp_path):
-        command = "train dqn --env CartPole-v1 --steps 8 --eval-episodes 0 --no-tuned"
+        command = "train dqn --env CartPole-v1 --steps 8 --eval-episodes 0 --no-tuned --no-adapt"
         command = ["-m", "jaxrl", *command.split(), "--compile-cache", str(tmp_path)]
         python(*command)
         torn = max(tmp_path.glob("*-cache"), key=lambda file: file.stat().st_size)

@@ -197,7 +197,7 @@ def test_every_table_is_unchanged_at_its_own_budget(chosen):
 
 
 def test_a_runs_own_config_is_whole_and_tuning_can_be_turned_off(chosen):
-    plain = chosen(dqn, env="CartPole-v1", tuned=False)
+    plain = chosen(dqn, env="CartPole-v1", tuned=False, adapt=False)
     assert (plain.config, plain.notes, plain.tuned_steps) == (dqn.Config(), [], None)
     again = chosen(dqn, env="CartPole-v1", config=plain.config.replace(discount=0.5)).config
     assert differences(plain.config, again) == {"discount": 0.5}
@@ -255,7 +255,13 @@ def test_a_resumed_run_keeps_what_was_chosen_and_needs_again_what_was_given(tmp_
 
 @pytest.mark.slow
 def test_td3_standardises_online_unless_its_statistics_are_a_datasets():
-    options = {"env": "Pendulum-v1", "config": TINY_TD3, "tuned": False, "progress": False}
+    options = {
+        "env": "Pendulum-v1",
+        "config": TINY_TD3,
+        "tuned": False,
+        "adapt": False,
+        "progress": False,
+    }
     options |= {"steps": 40, "eval_episodes": 0}
     loop = jaxrl.loops.Online(td3, "Pendulum-v1")
     carry = loop.init(jax.random.key(0), td3.init(jax.random.key(0), loop.env.spec, TINY_TD3))

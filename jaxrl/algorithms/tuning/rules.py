@@ -58,7 +58,7 @@ def num_envs(kind: type, steps: int | None, time_limit: int | None, *, is_compil
 
 def settings(kind: type, task: Task) -> tuple[Layer, Layer]:
     """Those of a built-in algorithm's config, and those of its loop."""
-    config = {"discount": _discount(task.time_limit, task.steps)} if task.time_limit else {}
+    config: Layer = {"discount": _discount(task.time_limit, task.steps)} if task.time_limit else {}
     loop = Layer(num_envs=task.num_envs)
     if (steps := task.steps) is None:
         return config, loop
@@ -106,6 +106,8 @@ def _for_actor_critics(kind: type, steps: int) -> Layer:
         layer["batch_size"] = 128
     if issubclass(kind, sac.Config | tqc.Config | td3.Config):
         layer["hidden"] = (128, 128)
+    if issubclass(kind, td3.Config):  # With no entropy to hold it, its tanh saturates.
+        layer["learning_rate"] /= 2
     if issubclass(kind, sac.Config | tqc.Config | crossq.Config):
         layer["temperature"] = 0.1
     if issubclass(kind, crossq.Config):

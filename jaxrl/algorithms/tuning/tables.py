@@ -2,7 +2,19 @@
 
 from typing import Any
 
-from jaxrl.algorithms import crossq, discrete_sac, dqn, ppo, pqn, qr_dqn, rainbow, sac, td3, tqc
+from jaxrl.algorithms import (
+    crossq,
+    discrete_sac,
+    dqn,
+    ppo,
+    pqn,
+    qr_dqn,
+    rainbow,
+    sac,
+    td3,
+    tqc,
+    xqc,
+)
 from jaxrl.envs.host import atari
 
 # One convolution, as Young and Tian (2019) have for MinAtar.
@@ -12,6 +24,9 @@ _MINATAR = "pgx/minatar-"
 FAMILIES = atari.PREPROCESSED, _MINATAR
 # The name in the metadata of mpe2's env.
 _SPREAD = "simple_spread_v4"
+
+# These tables were tuned on observations and rewards as they come.
+_RAW = {"normalize_observations": False, "normalize_rewards": False}
 
 # By env: the budget, the loop's settings and the config.
 _Table = dict[str, tuple[int, dict[str, int], dict[str, Any]]]
@@ -42,6 +57,7 @@ DQN: _Table = {
         {"warmup": 1000, "num_envs": 8},
         {
             **_decay(3e-3, 10_000, to=0.05),
+            **_RAW,
             "agent_weights": "shared",
             "mixer": "vdn",
             "discount": 0.85,
@@ -49,17 +65,6 @@ DQN: _Table = {
             "epsilon_steps": 20_000,
             "batch_size": 128,
             "n_step": 2,
-        },
-    ),
-    "Acrobot-v1": (
-        100_000,
-        {"warmup": 1000},
-        {
-            "decay_updates": 100_000,
-            "decay_to": 0.02,
-            "epsilon_steps": 12_000,
-            "target_period": 250,
-            "buffer_size": 50_000,
         },
     ),
     "MountainCar-v0": (
@@ -83,6 +88,7 @@ DQN: _Table = {
         1900,
         {},
         {
+            **_RAW,
             "epsilon_start": 0.1,
             "epsilon_end": 0.1,
             "epsilon_coin": "team",
@@ -91,18 +97,6 @@ DQN: _Table = {
             "double": False,
             "hidden": (100, 100),
             "replay": "none",
-        },
-    ),
-    "jaxrl/CongestedOffloading-v0": (
-        30_000,
-        {"update_every": 3},
-        {
-            **_decay(2e-3, 10_000),
-            "discount": 0.9,
-            "epsilon_coin": "team",
-            "loss": "huber",
-            "batch_size": 32,
-            "n_step": 3,
         },
     ),
     "jaxrl/BitFlipping-v0": (
@@ -130,24 +124,12 @@ DQN: _Table = {
             "hidden": (),  # On one-hot states, that is a table.
         },
     ),
-    "LunarLander-v3": (
-        200_000,
-        {"warmup": 2000, "update_every": 2},
-        {
-            "decay_updates": 100_000,
-            "decay_to": 0.05,
-            "epsilon_steps": 20_000,
-            "hidden": (128, 128),
-            "batch_size": 128,
-            "buffer_size": 50_000,
-            "n_step": 3,
-        },
-    ),
     # Mnih et al. (2015), with Adam and the shorter schedules of Stable-Baselines3's zoo.
     atari.PREPROCESSED: (
         10_000_000,
         {"warmup": 20_000, "update_every": 4},
         {
+            **_RAW,
             "learning_rate": 1e-4,
             "max_grad_norm": 10.0,
             "epsilon_end": 0.01,
@@ -163,24 +145,6 @@ DQN: _Table = {
     ),
 }
 
-QR_DQN: _Table = {
-    "Acrobot-v1": (
-        300_000,
-        {"warmup": 1000, "num_envs": 4},
-        {
-            **_decay(2e-3, 75_000),
-            "num_quantiles": 10,
-            "huber_threshold": 3.0,
-            "epsilon_end": 0.1,
-            "epsilon_steps": 20_000,
-            "epsilon_hold": 2,
-            "target_period": 250,
-            "batch_size": 128,
-            "n_step": 3,
-        },
-    ),
-}
-
 RAINBOW: _Table = {
     # With noisy weights in place of ε, the lander often hovers until the time limit.
     "LunarLander-v3": (
@@ -188,6 +152,7 @@ RAINBOW: _Table = {
         {"warmup": 2000, "num_envs": 8},
         {
             **_decay(3e-3, 37_500),
+            **_RAW,
             "discount": 0.995,
             "num_atoms": 31,
             "min_value": -150.0,
@@ -203,35 +168,9 @@ RAINBOW: _Table = {
     ),
 }
 
-DISCRETE_SAC: _Table = {
-    "CartPole-v1": (
-        50_000,
-        {"warmup": 1000, "update_every": 4},
-        {
-            **_decay(2e-3, 12_250),
-            "entropy_share": 0.7,
-            "scale_observations": True,
-            "batch_size": 128,
-            "n_step": 5,
-        },
-    ),
-}
-
 _SMALL = {"hidden": (64, 64), "batch_size": 128, "buffer_size": 100_000}
 
-# Smaller than the papers' networks and batches, for speed, and with a higher rate.
-_RUNNING = {
-    "hidden": (128, 128),
-    "batch_size": 128,
-    "learning_rate": 1e-3,
-    "buffer_size": 1_000_000,
-}
-_ON_MUJOCO: _Table = dict.fromkeys(
-    ["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"], (1_000_000, {"warmup": 5000}, _RUNNING)
-)
-
 SAC: _Table = {
-    **_ON_MUJOCO,
     "Pendulum-v1": (
         20_000,
         {"warmup": 500},
@@ -254,43 +193,15 @@ SAC: _Table = {
             "n_step": 10,
         },
     ),
-    "InvertedPendulum-v5": (50_000, {"warmup": 1000}, _SMALL | {"learning_rate": 1e-3}),
 }
 
-_ON_RAW_INPUTS = {"normalize_observations": False}
-
 TD3: _Table = {
-    **dict.fromkeys(_ON_MUJOCO, (1_000_000, {"warmup": 5000}, _RUNNING | _ON_RAW_INPUTS)),
-    # It cannot fall, so a shorter horizon costs nothing.
-    "HalfCheetah-v5": (
-        1_000_000,
-        {"warmup": 5000},
-        _RUNNING | _ON_RAW_INPUTS | {"target_rate": 0.02, "discount": 0.98},
-    ),
     "Pendulum-v1": (
         20_000,
         {"warmup": 500},
-        _SMALL | _ON_RAW_INPUTS | {"learning_rate": 2e-3, "discount": 0.98, "target_rate": 0.02},
+        _SMALL | {"learning_rate": 2e-3, "discount": 0.98, "target_rate": 0.02},
     ),
 }
-
-
-TQC: _Table = {
-    "Pendulum-v1": (
-        15_000,
-        {"warmup": 500},
-        _SMALL
-        | {
-            "learning_rate": 2e-3,
-            "discount": 0.98,
-            "target_rate": 0.02,
-            "num_quantiles": 10,
-            "dropped_quantiles": 1,
-        },
-    ),
-}
-
-_QUICK_START = {"discount": 0.98, "temperature": 0.2}
 
 CROSSQ: _Table = {
     "HalfCheetah-v5": (
@@ -298,24 +209,13 @@ CROSSQ: _Table = {
         {"warmup": 5000, "num_envs": 4, "num_updates": 2},
         {
             **_decay(1.5e-3, 37_500, to=0.2),
-            **_QUICK_START,
+            **_RAW,
+            "discount": 0.98,
+            "temperature": 0.2,
             "critic_hidden": (128, 128),
             "hidden": (64, 64),
             "batch_size": 128,
             "buffer_size": 200_000,
-        },
-    ),
-    "Pendulum-v1": (
-        6000,
-        {"warmup": 300},
-        {
-            **_decay(3e-3, 6000, to=0.1),
-            **_QUICK_START,
-            "actor_period": 2,
-            "critic_hidden": (64, 64),
-            "hidden": (32, 32),
-            "batch_size": 64,
-            "buffer_size": 20_000,
         },
     ),
 }
@@ -371,7 +271,6 @@ PPO: _Table = {
         gae_lambda=0.8,
         entropy_weight=0.01,
     ),
-    "Acrobot-v1": _on_policy(500_000, 16, rollout_steps=128, learning_rate=1e-3, epochs=4),
     "Pendulum-v1": _on_policy(500_000, 16, rollout_steps=128, learning_rate=1e-3, discount=0.95),
     "LunarLander-v3": _on_policy(
         400_000,
@@ -384,7 +283,6 @@ PPO: _Table = {
         minibatches=8,
         entropy_weight=0.003,
     ),
-    "InvertedPendulum-v5": _on_policy(100_000, 8, rollout_steps=128, learning_rate=1e-3),
     # With less noise or foresight, it settles on one long dive.
     "Hopper-v5": _on_policy(1_000_000, 8, **_WALKING | {"initial_std": 0.7, "discount": 0.995}),
     "Walker2d-v5": _on_policy(1_000_000, 8, **_WALKING),
@@ -433,6 +331,7 @@ PQN: _Table = {
         8,
         agent_weights="shared",
         mixer="vdn",
+        normalize_rewards=False,
         rollout_steps=64,
         epochs=8,
         learning_rate=3e-3,
@@ -444,9 +343,8 @@ PQN: _Table = {
     _MINATAR: _on_policy(
         10_000_000,
         64,
-        **SMALL_ENCODER,
+        **SMALL_ENCODER | _RAW,
         hidden=(),
-        normalize_observations=False,
         rollout_steps=32,
         epochs=2,
         minibatches=16,
@@ -458,8 +356,24 @@ PQN: _Table = {
 }
 
 ALL = [
-    *((crossq, CROSSQ), (discrete_sac, DISCRETE_SAC), (dqn, DQN), (ppo, PPO), (pqn, PQN)),
-    *((qr_dqn, QR_DQN), (rainbow, RAINBOW), (sac, SAC), (td3, TD3), (tqc, TQC)),
+    *((crossq, CROSSQ), (dqn, DQN), (ppo, PPO), (pqn, PQN)),
+    *((rainbow, RAINBOW), (sac, SAC), (td3, TD3)),
 ]
 
-BUDGETS: list[tuple[Any, dict[str, int]]] = []
+_ON_MUJOCO = dict.fromkeys(["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"], 1_000_000)
+
+# Where the defaults do as well as any table, only a budget is kept.
+BUDGETS = [
+    (crossq, {"Pendulum-v1": 6000}),
+    (discrete_sac, {"CartPole-v1": 50_000}),
+    (
+        dqn,
+        {"Acrobot-v1": 100_000, "LunarLander-v3": 200_000, "jaxrl/CongestedOffloading-v0": 30_000},
+    ),
+    (ppo, {"Acrobot-v1": 500_000, "InvertedPendulum-v5": 100_000}),
+    (qr_dqn, {"Acrobot-v1": 300_000}),
+    (sac, _ON_MUJOCO | {"InvertedPendulum-v5": 50_000}),
+    (td3, _ON_MUJOCO),
+    (tqc, {"Pendulum-v1": 15_000}),
+    (xqc, dict.fromkeys([*_ON_MUJOCO, "Ant-v5"], 100_000) | {"Pendulum-v1": 6000}),
+]
