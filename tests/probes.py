@@ -181,3 +181,19 @@ class Spy:
 
 
 spy = Spy()
+
+
+class Grid(jaxrl.Settings):
+    """MiniGrid's space."""
+
+    action: jaxrl.Discrete | jaxrl.Box = jaxrl.static(default=jaxrl.Discrete(3))
+
+    @property
+    def spec(self):
+        return jaxrl.Spec(jaxrl.Box(0, 255, (7, 7, 3), np.uint8), self.action)
+
+    def reset(self, key):
+        return (), jaxrl.TimeStep(np.ones((7, 7, 3), np.uint8))
+
+    def step(self, key, state, action):
+        return self.reset(key)

@@ -46,7 +46,6 @@ __all__ = [
 class Config(q_learning.Config, kw_only=True):
     """DQN's settings."""
 
-    return_size: float = configs.return_size(3.0)
     epsilon_schedule: Literal["linear", "exponential"] = setting(
         "linear",
         'How ε falls: "linear", or "exponential" with `epsilon_steps` as its time constant.',

@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import re
-import shlex
-from unittest import mock
 
 import jax
 import numpy as np
@@ -15,55 +13,15 @@ from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN, dqn, logged_dqn, ppo, pqn, rainbow, sac, td3, tuned
 from jaxrl.algorithms.tuning import tables
 from jaxrl.envs import TimeLimit
-from jaxrl.experiment.engine import launcher
 from jaxrl.networks import MLP
 from tests.datasets import random_episodes
 from tests.helpers import ONLY_DISCRETE, TINY, TINY_TD3, assert_identical, member, train
-
-
-class Stop(Exception):
-    pass
-
-
-@pytest.fixture
-def chosen():
-    """What a call of `train`, or a command, would run with. Nothing is compiled."""
-
-    def stop(call, setup, devices):
-        raise Stop(setup)
-
-    def call(algorithm, options):
-        if isinstance(algorithm, str):
-            cli.main(["train", *shlex.split(algorithm), "--eval-episodes", "0"])
-        jaxrl.train(algorithm, eval_episodes=0, **options)
-
-    def choose(algorithm, **options):
-        with mock.patch.object(launcher, "_plan", stop), pytest.raises(Stop) as stopped:
-            call(algorithm, options)
-        return stopped.value.args[0]
-
-    return choose
+from tests.probes import Grid
 
 
 def differences(a, b):
     names = (field.name for field in dataclasses.fields(a))
     return {name: getattr(b, name) for name in names if getattr(a, name) != getattr(b, name)}
-
-
-class Grid(jaxrl.Settings):
-    """MiniGrid's space."""
-
-    action: jaxrl.Discrete | jaxrl.Box = jaxrl.static(default=jaxrl.Discrete(3))
-
-    @property
-    def spec(self):
-        return jaxrl.Spec(jaxrl.Box(0, 255, (7, 7, 3), np.uint8), self.action)
-
-    def reset(self, key):
-        return (), jaxrl.TimeStep(np.ones((7, 7, 3), np.uint8))
-
-    def step(self, key, state, action):
-        return self.reset(key)
 
 
 GRID = TimeLimit(Grid(), 5)

@@ -84,7 +84,7 @@ def _discount(time_limit: int, steps: int | None) -> float:
     But with under 50 steps, pay that comes late in a short episode is given away; and over 100 are
     slow to learn, so they need a budget to match.
     """
-    horizon = np.clip(time_limit / 5, 50, np.clip((steps or 0) / 1000, 100, 200))
+    horizon = np.clip(time_limit / 5, 50, np.clip((steps or 0) / 5000, 100, 200))
     return round(float(1 - 1 / horizon), 4)
 
 

@@ -124,6 +124,20 @@ DQN: _Table = {
             "hidden": (),  # On one-hot states, that is a table.
         },
     ),
+    "LunarLander-v3": (
+        200_000,
+        {"warmup": 2000, "update_every": 2},
+        {
+            **_RAW,
+            "decay_updates": 100_000,
+            "decay_to": 0.05,
+            "epsilon_steps": 20_000,
+            "hidden": (128, 128),
+            "batch_size": 128,
+            "buffer_size": 50_000,
+            "n_step": 3,
+        },
+    ),
     # Mnih et al. (2015), with Adam and the shorter schedules of Stable-Baselines3's zoo.
     atari.PREPROCESSED: (
         10_000_000,
@@ -170,7 +184,19 @@ RAINBOW: _Table = {
 
 _SMALL = {"hidden": (64, 64), "batch_size": 128, "buffer_size": 100_000}
 
+# Smaller than the papers' networks and batches, for speed, and with a higher rate.
+_RUNNING = _RAW | {
+    "hidden": (128, 128),
+    "batch_size": 128,
+    "learning_rate": 1e-3,
+    "buffer_size": 1_000_000,
+}
+_ON_MUJOCO: _Table = dict.fromkeys(
+    ["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"], (1_000_000, {"warmup": 5000}, _RUNNING)
+)
+
 SAC: _Table = {
+    **_ON_MUJOCO,
     "Pendulum-v1": (
         20_000,
         {"warmup": 500},
@@ -196,6 +222,13 @@ SAC: _Table = {
 }
 
 TD3: _Table = {
+    **_ON_MUJOCO,
+    # It cannot fall, so a shorter horizon costs nothing.
+    "HalfCheetah-v5": (
+        1_000_000,
+        {"warmup": 5000},
+        _RUNNING | {"target_rate": 0.02, "discount": 0.98},
+    ),
     "Pendulum-v1": (
         20_000,
         {"warmup": 500},
@@ -360,20 +393,14 @@ ALL = [
     *((rainbow, RAINBOW), (sac, SAC), (td3, TD3)),
 ]
 
-_ON_MUJOCO = dict.fromkeys(["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"], 1_000_000)
-
 # Where the defaults do as well as any table, only a budget is kept.
 BUDGETS = [
     (crossq, {"Pendulum-v1": 6000}),
     (discrete_sac, {"CartPole-v1": 50_000}),
-    (
-        dqn,
-        {"Acrobot-v1": 100_000, "LunarLander-v3": 200_000, "jaxrl/CongestedOffloading-v0": 30_000},
-    ),
+    (dqn, {"Acrobot-v1": 100_000, "jaxrl/CongestedOffloading-v0": 30_000}),
     (ppo, {"Acrobot-v1": 500_000, "InvertedPendulum-v5": 100_000}),
     (qr_dqn, {"Acrobot-v1": 300_000}),
-    (sac, _ON_MUJOCO | {"InvertedPendulum-v5": 50_000}),
-    (td3, _ON_MUJOCO),
+    (sac, {"InvertedPendulum-v5": 50_000}),
     (tqc, {"Pendulum-v1": 15_000}),
     (xqc, dict.fromkeys([*_ON_MUJOCO, "Ant-v5"], 100_000) | {"Pendulum-v1": 6000}),
 ]
