@@ -28,6 +28,7 @@ nav:
   - Guides:
       - Run experiments:
           - guides/training.md
+          - guides/defaults.md
           - guides/shell.md
           - guides/resuming.md
           - guides/sweeps.md
@@ -68,6 +69,7 @@ nav:
       - algorithms/td3.md
       - algorithms/tqc.md
       - algorithms/crossq.md
+      - algorithms/xqc.md
       - algorithms/rebrac.md
       - algorithms/iql.md
       - algorithms/cql.md
@@ -81,6 +83,7 @@ nav:
           - reference/benchmarks/README.md
           - reference/benchmarks/race.md
           - reference/benchmarks/speed.md
+          - reference/benchmarks/untuned.md
           - reference/benchmarks/learning.md
           - reference/benchmarks/offline.md
           - reference/benchmarks/estimates.md

@@ -20,6 +20,7 @@ class Section(NamedTuple):
 
 _SB3 = "peers:stable-baselines3 peers:torch"
 _RACERS = f"{_SB3} peers:sb3-contrib peers:sbx-rl peers:rejax gymnasium"
+_UNTUNED = "gymnasium mujoco minatar highway-env"
 SUITES = {
     "speed": {
         "race": Section(
@@ -48,6 +49,11 @@ SUITES = {
         "parity": Section("speed.parity", f"{_SB3} peers:sb3-contrib peers:d3rlpy"),
     },
     "learning": {
+        "untuned": Section("untuned", f"{_SB3} {_UNTUNED}"),
+        "chosen-on": Section("untuned --tasks chosen-on --libraries jaxrl", _UNTUNED),
+        "locomotion": Section(
+            "untuned --tasks locomotion --libraries jaxrl --algorithms xqc", "gymnasium mujoco"
+        ),
         "online": Section("learning.online", "gymnasium"),
         "baselines": Section("learning.online --suite baselines", "gymnasium"),
         "tasks": Section("learning.tasks", "gymnasium mujoco pgx playground"),

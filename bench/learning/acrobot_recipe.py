@@ -15,6 +15,8 @@ from jaxrl.algorithms import dqn
 
 EPISODES, WINDOW = 250, 50
 RECIPE = dqn.Config(
+    normalize_observations=False,
+    normalize_rewards=False,
     hidden=(128, 64),
     loss="huber",
     learning_rate=1e-4,

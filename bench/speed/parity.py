@@ -30,7 +30,8 @@ from jaxrl.envs import spec_of
 from jaxrl.networks import from_state_dict
 
 RATE, TOLERANCE = 0.05, 1e-6
-FIXED_TEMPERATURE = {"temperature": 0.3, "learn_temperature": False, "optimizer": optax.sgd}
+PLAIN = {"optimizer": optax.sgd, "normalize_observations": False, "normalize_rewards": False}
+FIXED_TEMPERATURE = PLAIN | {"temperature": 0.3, "learn_temperature": False}
 RNG = np.random.default_rng(0)
 
 
@@ -139,7 +140,7 @@ def check_qr_dqn() -> list[str]:
     env = gymnasium.wrappers.DiscretizeAction(unit_pendulum(), 3)
     options = {"optimizer_class": torch.optim.SGD, "optimizer_kwargs": {}, "n_quantiles": 25}
     model = sb3_contrib.QRDQN("MlpPolicy", env, RATE, 1000, policy_kwargs=options, seed=0)
-    config = qr_dqn.Config(learning_rate=RATE, optimizer=optax.sgd, double=False)
+    config = qr_dqn.Config(learning_rate=RATE, double=False, **PLAIN)
     state = qr_dqn.init(jax.random.key(0), spec_of(env), config)
     batch = random_rows().replace(action=RNG.integers(0, 3, 256))
 
@@ -227,7 +228,7 @@ def check_td3() -> list[str]:
         "MlpPolicy", unit_pendulum(), RATE, 1000, tau=0.1, policy_kwargs=options, seed=0
     )
     model._n_updates = 1  # It steps the actor in even updates, counting from 1.
-    config = td3.Config(learning_rate=RATE, target_rate=0.1, optimizer=optax.sgd)
+    config = td3.Config(learning_rate=RATE, target_rate=0.1, **PLAIN)
     state, batch = td3.init(jax.random.key(0), spec_of(unit_pendulum), config), random_rows()
 
     def read() -> list[Any]:
@@ -249,9 +250,7 @@ def check_iql() -> list[str]:
         **{"actor_optim_factory": sgd, "critic_optim_factory": sgd},
     ).create()
     model.create_impl((3,), 1)
-    config = iql.Config(
-        learning_rate=RATE, actor_learning_rate=RATE, target_rate=0.1, optimizer=optax.sgd
-    )
+    config = iql.Config(learning_rate=RATE, actor_learning_rate=RATE, target_rate=0.1, **PLAIN)
     state, batch = iql.init(jax.random.key(0), spec_of(unit_pendulum), config), random_rows()
     nets, like = model.impl.modules, state.params
 

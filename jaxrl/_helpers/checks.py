@@ -33,7 +33,6 @@ _SYNONYMS = {
     "exploration_initial_eps start_e": "epsilon_start",
     "exploration_final_eps end_e": "epsilon_end",
     "reward_scale": "reward_divisor",
-    "normalize_rewards": "reward_normalization",
     "temperature": "policy_temperature",
     "total_timesteps timesteps": "steps",
     "n_envs": "num_envs",

@@ -116,7 +116,7 @@ def test_prepare_takes_statistics_before_the_top_cut_and_leaves_a_constant_colum
     data = counter(observation=seen, next_observation=None, reward=-np.arange(10))
     state, sampler = start(TINY_DT.replace(top_fraction=0.1), data)
     np.testing.assert_allclose(
-        state.preprocessor.normalizer.std, [seen[:, 0].std(dtype=float) + 1e-6, 1], 1e-6
+        state.preprocessor.normalizer.std, [seen[:, 0].std(dtype=float), 1], 1e-6
     )
     assert (state.return_scale, state.best_return, sampler.size) == (30, -3, 1)
 

@@ -14,6 +14,7 @@ from jaxrl.algorithms.parts import optimizers
 from jaxrl.envs import TimeLimit
 from tests import probes
 from tests.helpers import (
+    RAW,
     TINY,
     assert_close,
     assert_dropout_only_in_updates,
@@ -30,7 +31,7 @@ INT32_MAX = 2**31 - 1
 
 def constant_state(online, target, spec=SPEC, **settings):
     """A state whose two networks give these values whatever they see."""
-    state = dqn.init(KEY, spec, dqn.Config(hidden=(), discount=0.5, **settings))
+    state = dqn.init(KEY, spec, dqn.Config(hidden=(), discount=0.5, **RAW, **settings))
     kernel = jnp.zeros_like(state.params["0"]["kernel"])
     online, target = ({"0": {"kernel": kernel, "bias": jnp.float32(v)}} for v in (online, target))
     return state.replace(params=online, target_params=target)
@@ -307,7 +308,7 @@ class TestNetworks:
     @pytest.mark.parametrize(("scale", "inputs"), [(False, [0, 0.2, 1]), (True, [-1, -0.6, 1])])
     def test_images_are_scaled_exactly_once(self, scale, inputs):
         spec = Spec(Box(0, 255, (3,), np.uint8), Discrete(3))
-        state = dqn.init(KEY, spec, dqn.Config(hidden=(), scale_observations=scale))
+        state = dqn.init(KEY, spec, dqn.Config(hidden=(), scale_observations=scale, **RAW))
         state = state.replace(params={"0": {"kernel": jnp.eye(3), "bias": jnp.zeros(3)}})
         np.testing.assert_allclose(dqn.q_values(state, np.uint8([0, 51, 255])), inputs, atol=1e-6)
 

@@ -35,8 +35,9 @@ def test_target_kl_ends_an_update_where_fewer_epochs_would():
 
 def test_clipping_is_that_of_the_data_by_hand():
     plain = ppo.init(KEY, SPEC, TINY_PPO)
-    plain = plain.replace(preprocessor=plain.preprocessor.replace(reward_unit=np.float32(2)))
-    state = plain.replace(config=plain.config.replace(clip_observations=0.5, clip_rewards=0.25))
+    state = ppo.init(KEY, SPEC, TINY_PPO.replace(clip_observations=0.5, clip_rewards=0.25))
+    seen = {"reward_unit": np.float32(2), "batches": np.float32(1)}
+    plain, state = (x.replace(preprocessor=x.preprocessor.replace(**seen)) for x in (plain, state))
     batch = on_policy(plain)
     by_hand = batch.replace(
         observation=np.clip(batch.observation, -0.5, 0.5),

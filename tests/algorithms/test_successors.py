@@ -8,14 +8,14 @@ from scipy import special, stats
 
 import jaxrl
 from jaxrl.algorithms import BUILT_IN, discrete_sac, qr_dqn, rainbow, sac, td3, tqc
-from tests.helpers import TINY_CONFIGS, TINY_SAC, TINY_TD3, random_batch, vector_spec
+from tests.helpers import RAW, TINY_CONFIGS, TINY_SAC, TINY_TD3, random_batch, vector_spec
 
 KEY, ONE_STATE = jax.random.key(0), jaxrl.Spec(jaxrl.Discrete(1), jaxrl.Discrete(2))
 PENDULUM = jaxrl.envs.make("Pendulum-v1")
 
 
 def fitted(algorithm, spec, batch, updates, **settings):
-    config = algorithm.Config(decay_updates=updates, hidden=(), **settings)
+    config = algorithm.Config(decay_updates=updates, hidden=(), **RAW, **settings)
 
     def update(state, _):
         return algorithm.update(state, batch)

@@ -16,7 +16,7 @@ from jaxrl.algorithms import dqn, ppo, pqn
 from jaxrl.envs.host import copies, env_sources
 from jaxrl.envs.jaxmarl_adapter import from_jaxmarl
 from tests.gym_probes import Counter
-from tests.helpers import TINY, TINY_CONFIGS, TINY_PPO, train, vector_spec
+from tests.helpers import TINY, TINY_CONFIGS, TINY_PPO, member, train, vector_spec
 
 BOX = spaces.Box(0, 1, (1,))
 
@@ -298,7 +298,7 @@ class TestTeams:
             discount=0.5, learning_rate=0.01, epsilon_end=1.0, agent_weights="separate"
         )
         run = jaxrl.train(algorithm, env=Relay, config=config, steps=900, eval_episodes=0)
-        values = run.policy().values(np.zeros((2, 1), np.float32))
+        values = algorithm.q_values(member(run.state, 0), np.zeros((2, 1), np.float32))
         np.testing.assert_allclose(values[0], [0, 0.5**2], atol=0.03)
 
     def test_an_env_may_keep_its_own_data_as_state(self):

@@ -8,6 +8,7 @@ from jaxrl.envs import Offloading, make
 from jaxrl.loops.policies import RandomPolicy
 from jaxrl.networks import from_state_dict, to_state_dict
 from tests.golden import Recording
+from tests.helpers import RAW
 
 NAMES = {str(i): f"linear.{i}" for i in range(0, 20, 2)}
 
@@ -65,7 +66,7 @@ def test_an_episode_matches_the_golden_recording(golden):
 def test_replay_free_updates_match_the_golden_recording(golden):
     recorded, arrays, spec = golden.config, golden.arrays, recorded_env(golden).spec
     settings = {k: recorded[k] for k in ("hidden", "discount", "learning_rate", "loss")}
-    config = dqn.Config(**settings, replay="none", double=False, target_unit="episodes")
+    config = dqn.Config(**settings, **RAW, replay="none", double=False, target_unit="episodes")
     state = dqn.init(jax.random.key(0), spec, config)
     names = {layer: NAMES[layer] for layer in state.params}
     state = state.replace(

@@ -55,7 +55,7 @@ def test_every_algorithm_can_read_them_as_numbers(name):
 
 
 @pytest.mark.parametrize(
-    ("high", "shape", "in_dqn", "in_ppo"),
+    ("high", "shape", "as_they_come", "standardized"),
     [
         (255, (7, 7, 3), True, True),
         (10, (40, 40), True, True),
@@ -64,10 +64,11 @@ def test_every_algorithm_can_read_them_as_numbers(name):
         (255, (4, 84, 84), False, False),
     ],
 )
-def test_the_space_decides(high, shape, in_dqn, in_ppo):
+def test_the_space_decides(high, shape, as_they_come, standardized):
     spec = jaxrl.Spec(jaxrl.Box(0, high, shape, np.uint8), jaxrl.Discrete(2))
-    read = [Preprocessor.of(spec, own.Config()).spec.observation for own in (dqn, ppo)]
-    assert [space.dtype == np.float32 for space in read] == [in_dqn, in_ppo]
+    configs = dqn.Config(normalize_observations=False), dqn.Config()
+    read = [Preprocessor.of(spec, config).spec.observation for config in configs]
+    assert [space.dtype == np.float32 for space in read] == [as_they_come, standardized]
 
 
 @pytest.mark.slow

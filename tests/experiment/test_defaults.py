@@ -102,6 +102,7 @@ def test_the_number_of_envs_follows_their_kind(chosen):
     assert [count(ppo, env) for env in (only, lambda: only, Drawn)] == [1, 1, 1]
     assert count(ppo, lambda: gymnasium.vector.SyncVectorEnv([Counting] * 3)) == 3
     assert count(ppo, limited(1000), steps=8000) == 2
+    assert chosen(ppo, env=Counting, steps=10**6, config={"rollout_steps": 2048}).num_envs == 2
     assert [count(dqn, env) for env in (compiled, Counting)] == [4, 1]
 
 

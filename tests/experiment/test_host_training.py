@@ -123,7 +123,9 @@ class TestTurnsThatOnlyCollect:
     def train(self, **options):
         options = {"steps": 40, "eval_every": 40, "eval_episodes": 0, "warmup": 3} | options
         env = functools.partial(gymnasium.make, "CartPole-v1")
-        return jaxrl.train(ppo, env=env, config=self.config, progress=False, **options)
+        return jaxrl.train(
+            ppo, env=env, config=self.config, progress=False, **{"num_envs": 1} | options
+        )
 
     def test_they_only_act_and_their_rows_go_over_together(self, called, monkeypatch):
         monkeypatch.setattr(driver, "_FIRST_TURNS", 100)

@@ -61,7 +61,7 @@ def test_every_algorithm_convolves_a_grid(chosen, name):
     setup = chosen(algorithm, config=algorithm.Config(learning_rate=0.1), **source)
     state = jax.eval_shape(algorithm.init, jax.random.key(0), env.spec, setup.config)
     assert (3, 3, 3, 8) in [x.shape for x in jax.tree.leaves(state.params)]
-    assert setup.notes == ["Chosen for these spaces: convolutions=((8, 3, 1),), encoder_width=64."]
+    assert setup.notes[0] == "Chosen for these spaces: convolutions=((8, 3, 1),), encoder_width=64."
 
 
 @pytest.mark.parametrize(
@@ -241,7 +241,6 @@ def test_td3_standardises_online_unless_its_statistics_are_a_datasets():
         (lambda: sac.Config(ent_coef=0.1), "did you mean 'temperature'"),
         (lambda: sac.Config(learning_starts=9), r"train\(..., warmup=...\)"),
         (lambda: pqn.Config(reward_scale=10), "did you mean 'reward_divisor'"),
-        (lambda: td3.Config(normalize_rewards="std"), "did you mean 'reward_normalization'"),
         (lambda: logged_dqn.Config(temperature=1), "did you mean 'policy_temperature'"),
         (lambda: jaxrl.train(ppo, learning_rate=0.1), r"config=Config\(learning_rate=...\)"),
         (lambda: jaxrl.train(ppo, gamma=0.1), r"config=Config\(discount=...\)"),

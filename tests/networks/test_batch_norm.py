@@ -15,7 +15,7 @@ from jaxrl.experiment.storage.checkpoints import by_name
 from jaxrl.networks import from_state_dict, modules, to_state_dict
 from jaxrl.networks.mlp import joined
 from tests.datasets import tiny_case
-from tests.helpers import TINY, assert_close, random_batch, train, vector_spec
+from tests.helpers import RAW, TINY, assert_close, random_batch, train, vector_spec
 
 KEY, SPEC = jax.random.key(0), vector_spec(5, 3)
 
@@ -100,7 +100,7 @@ def test_a_plain_optax_step_leaves_the_statistics_alone():
 
 def test_each_agents_own_statistics_move_by_its_own_rows():
     spec = vector_spec(5, 3, num_agents=2)
-    config = TINY.replace(network=Normed(3, momentum=0.0), agent_weights="separate")
+    config = TINY.replace(network=Normed(3, momentum=0.0), agent_weights="separate", **RAW)
     state, batch = dqn.init(KEY, spec, config), random_batch(spec, 8)
     found = jax.jit(dqn.update)(state, batch)[0].params["batch_stats"]["1"]["mean"]
     kernels = state.params["0"]["kernel"]

@@ -5,6 +5,7 @@ import pytest
 
 from jaxrl.algorithms import dqn
 from tests.helpers import (
+    RAW,
     TINY,
     assert_close,
     assert_dropout_only_in_updates,
@@ -60,7 +61,7 @@ class Normed(nnx.Module):
 
 
 def test_batch_norm_keeps_its_statistics():
-    config, batch = TINY.replace(network=nnx.bridge.to_linen(Normed)), random_batch(SPEC, 4)
+    config, batch = TINY.replace(network=nnx.bridge.to_linen(Normed), **RAW), random_batch(SPEC, 4)
     state, _ = jax.jit(dqn.update)(dqn.init(KEY, SPEC, config), batch)
     expected = {"mean": batch.observation.mean(0) / 2, "var": (1 + batch.observation.var(0)) / 2}
     assert_close(state.params["batch_stats"]["norm"], expected)

@@ -18,6 +18,8 @@ def jaxrl_config(width: int = 64, batch_size: int = 64, buffer_size: int = 100_0
     from jaxrl.algorithms import dqn
 
     return dqn.Config(
+        normalize_observations=False,
+        normalize_rewards=False,
         learning_rate=LEARNING_RATE,
         discount=DISCOUNT,
         target_period=TARGET_PERIOD,

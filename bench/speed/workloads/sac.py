@@ -17,6 +17,8 @@ def jaxrl_config() -> Any:
     from jaxrl.algorithms import sac
 
     return sac.Config(
+        normalize_observations=False,
+        normalize_rewards=False,
         learning_rate=LEARNING_RATE,
         discount=DISCOUNT,
         target_rate=TARGET_RATE,

@@ -36,9 +36,8 @@ def tuned(algorithm: Any, env: str) -> Tuned | None:
         raise TypeError(f"env must be an id such as 'CartPole-v1', got {env!r}")
     if (steps := budget(algorithm, env)) is None:
         return table_for(algorithm, env)
-    kind, limit = algorithm.Config, registry.time_limit_of_id(env)
-    count = rules.num_envs(kind, steps, limit, is_compiled=registry.is_built_in(env))
-    return by_the_rules(kind, rules.Task(steps, limit, count))
+    task = rules.Task(steps, registry.time_limit_of_id(env), registry.is_built_in(env))
+    return by_the_rules(algorithm.Config, task)
 
 
 def by_the_rules(kind: Any, task: rules.Task) -> Tuned:

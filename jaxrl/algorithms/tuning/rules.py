@@ -28,8 +28,9 @@ class Task(NamedTuple):
     Attributes:
         steps: The budget, unless that is in episodes.
         time_limit: The most steps in an episode, if the env says.
-        num_envs: How many envs step together.
-        is_compiled: Whether they step inside the compiled loop.
+        is_compiled: Whether the envs step inside the compiled loop.
+        num_envs: How many step together, if that is settled.
+        rollout_steps: The caller's, if any.
         is_paced: Whether the caller has said how often to update.
         row_bytes: What one step takes in a replay buffer.
         has_image: Whether the default networks have the Nature CNN.
@@ -37,40 +38,42 @@ class Task(NamedTuple):
 
     steps: int | None
     time_limit: int | None
-    num_envs: int = 1
-    is_compiled: bool = True
+    is_compiled: bool
+    num_envs: int | None = None
+    rollout_steps: int | None = None
     is_paced: bool = False
     row_bytes: int = 1
     has_image: bool = False
 
 
-def num_envs(kind: type, steps: int | None, time_limit: int | None, *, is_compiled: bool) -> int:
-    """How many envs to step together, where any number can be made."""
-    if steps is None or not issubclass(kind, configs.Config):
-        return 1
+def num_envs(kind: type, task: Task) -> int:
+    """How many envs to step together, for an algorithm with this class of config."""
+    if task.num_envs or task.steps is None or not issubclass(kind, configs.Config):
+        return task.num_envs or 1
     if issubclass(kind, configs.OnPolicy):
-        wanted = _rollout_rows(kind, steps) / (32 if issubclass(kind, pqn.Config) else 128)
-    else:  # A step on the host costs more than its share of an update.
-        wanted = steps / (2 * _UPDATES) if is_compiled else 1
-    wanted = min(wanted, steps / (4 * (time_limit or 1)))  # So that each has a few episodes.
-    return _power_of_two(wanted, 1, _MOST_COMPILED_ENVS if is_compiled else _MOST_HOST_ENVS)
+        length = task.rollout_steps or (32 if issubclass(kind, pqn.Config) else 128)
+        wanted = _rollout_rows(kind, task.steps) / length
+    else:  # On the host, each further env would cost a Python object and gain nothing.
+        wanted = task.steps / (2 * _UPDATES) if task.is_compiled else 1
+    wanted = min(wanted, task.steps / (4 * (task.time_limit or 1)))  # A few episodes for each.
+    return _power_of_two(wanted, 1, _MOST_COMPILED_ENVS if task.is_compiled else _MOST_HOST_ENVS)
 
 
 def settings(kind: type, task: Task) -> tuple[Layer, Layer]:
     """Those of a built-in algorithm's config, and those of its loop."""
     config: Layer = {"discount": _discount(task.time_limit, task.steps)} if task.time_limit else {}
-    loop = Layer(num_envs=task.num_envs)
+    loop = Layer(num_envs=(envs := num_envs(kind, task)))
     if (steps := task.steps) is None:
         return config, loop
 
     if issubclass(kind, configs.OnPolicy):
-        config |= _for_rollouts(kind, task, steps)
-        updates = steps // (config["rollout_steps"] * task.num_envs)
+        config |= _for_rollouts(kind, task, steps, envs)
+        updates = steps // (config["rollout_steps"] * envs)
     else:
         config["buffer_size"] = _buffer_size(task, steps)
         config |= {} if task.has_image else _for_actor_critics(kind, steps)
-        loop |= {"warmup": min(steps // 20, _MOST_WARMUP)} | _pace(task, steps)
-        rounds = (steps - loop["warmup"]) // (task.num_envs * loop.get("update_every", 1))
+        loop |= {"warmup": min(steps // 20, _MOST_WARMUP)} | _pace(task, steps, envs)
+        rounds = (steps - loop["warmup"]) // (envs * loop.get("update_every", 1))
         updates = rounds * loop.get("num_updates", 1)
     if issubclass(kind, q_learning.Config | pqn.Config):
         config["epsilon_steps"] = _count(steps // 5)
@@ -88,12 +91,12 @@ def _discount(time_limit: int, steps: int | None) -> float:
     return round(float(1 - 1 / horizon), 4)
 
 
-def _pace(task: Task, steps: int) -> Layer:
+def _pace(task: Task, steps: int, envs: int) -> Layer:
     """How often a learner with replay updates: at least once in each step of all envs."""
     if task.is_paced:
         return {}
-    each_turn = max(round(task.num_envs * min(_UPDATES / steps, 1)), 1)
-    turns = 1 if task.is_compiled else max(min(_HOST_ROUND // task.num_envs, steps // 100), 1)
+    each_turn = max(round(envs * min(_UPDATES / steps, 1)), 1)
+    turns = 1 if task.is_compiled else max(min(_HOST_ROUND // envs, steps // 100), 1)
     return {"update_every": turns, "num_updates": turns * each_turn}
 
 
@@ -116,10 +119,10 @@ def _for_actor_critics(kind: type, steps: int) -> Layer:
     return layer
 
 
-def _for_rollouts(kind: type, task: Task, steps: int) -> Layer:
-    length = max(_rollout_rows(kind, steps) // task.num_envs, 32)
+def _for_rollouts(kind: type, task: Task, steps: int, envs: int) -> Layer:
+    length = task.rollout_steps or max(_rollout_rows(kind, steps) // envs, 32)
     layer: Layer = {"rollout_steps": length}
-    layer["minibatches"] = _power_of_two(length * task.num_envs / 128, 4, 16)
+    layer["minibatches"] = _power_of_two(length * envs / 128, 4, 16)
     if issubclass(kind, ppo.Config) and not task.has_image:
         layer["learning_rate"] = 1e-3
     return layer

@@ -20,8 +20,8 @@ _NORMALIZED_REWARDS = (
 )
 _NORMALIZED_OBSERVATIONS = (
     "env has NormalizeObservation, whose statistics reach neither evaluation nor the saved policy, "
-    "so both would score worse than training. Remove it: normalize_observations=True in the "
-    "config, which is ppo's default, does the same and keeps them with the policy"
+    "so both would score worse than training. Remove it: by default, normalize_observations in the "
+    "config does the same, and keeps them with the policy"
 )
 
 

@@ -54,7 +54,7 @@ class Resolved:
     Attributes:
         config: The whole config.
         loop: The loop's settings; none for a run on data.
-        steps: The tuned budget, if there is one.
+        steps: The budget that is known for this env, if there is one.
         given: The names of the settings that the caller gave.
         notes: A sentence or two on the others, for a new run.
     """
@@ -105,7 +105,7 @@ def resolve(call: Arguments, stored: Stored, spec: Spec, env: Known | None = Non
         if table:
             of_table, table_loop = _fitted(table, call, given, loop)
         elif _adapts(call):
-            task = _task(call, kind, spec, env, implied | given)
+            task = _task(call, spec, env, implied | given)
             of_table, table_loop = _fitted(tuning.by_the_rules(kind, task), call, given, loop)
         if configs.has_network(given):
             wanted = _changes(kind, _without(implied | of_table, given))
@@ -158,10 +158,11 @@ def suited_envs(call: Arguments, env: Known) -> int:
     """How many to make otherwise."""
     if table := _table(call, env.id):
         return table.loop.get("num_envs", 1)
-    kind = type(call.config) if dataclasses.is_dataclass(call.config) else call.algorithm.Config
-    if not _adapts(call) or not isinstance(kind, type):
+    if not _adapts(call):
         return 1
-    return rules.num_envs(kind, _steps(call, env.id), env.time_limit, is_compiled=False)
+    kind, given = _given(call.algorithm, call.config, _tuned(call, env.id), is_over_state=False)
+    task = rules.Task(_steps(call, env.id), env.time_limit, is_compiled=False)
+    return rules.num_envs(kind, task._replace(rollout_steps=given.get("rollout_steps")))
 
 
 def _is_continued(call: Arguments) -> bool:
@@ -193,16 +194,16 @@ def _steps(call: Arguments, id: str | None) -> int | None:
     return call.steps or (None if call.episodes else _budget(call, id))
 
 
-def _task(call: Arguments, kind: type, spec: Spec, env: Known, settings: Layer) -> rules.Task:
+def _task(call: Arguments, spec: Spec, env: Known, settings: Layer) -> rules.Task:
     """`settings` are those of the config that are known so far."""
     steps, spaces = _steps(call, env.id), jax.tree.leaves(spec.observation)
-    suited = rules.num_envs(kind, steps, env.time_limit, is_compiled=True)
     size = sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in spaces)
     size = size // frames if (frames := settings.get("frame_stack")) else 2 * size
     return rules.Task(
         steps,
         env.time_limit,
-        num_envs=env.num_envs or call.num_envs or suited,
+        num_envs=env.num_envs or call.num_envs,
+        rollout_steps=settings.get("rollout_steps"),
         is_compiled=env.num_envs is None,
         is_paced=bool(call.update_every or call.num_updates) or settings.get("replay") == "none",
         row_bytes=max(size * (spec.num_agents or 1), 1),
