@@ -300,5 +300,8 @@ def _curves(label: str, run: History, metric: str) -> Iterator[_Curve]:
             if row.get("diverged") or math.isfinite(row.get(metric, math.nan))
         ]
         if not points:
-            raise ValueError(f"seed {seed} of runs[{label!r}] has no value of {metric}")
+            raise ValueError(
+                f"seed {seed} of runs[{label!r}] has no value of {metric} yet; train on, or give "
+                "another metric, such as training/episode_return_mean"
+            )
         yield _Curve(run.place, *np.array(points, np.float64).T)

@@ -3,6 +3,7 @@
 import math
 
 import gymnasium
+import jax
 import numpy as np
 import pytest
 
@@ -156,3 +157,26 @@ def test_the_allowance_holds_for_the_member_whose_episodes_are_longest(unit, tot
             rows[-2]["evaluation/length_mean"], rows[-1]["evaluation/length_mean"] = 1, 50
             rounds += 1
     assert rounds * 40 * cost == total / 10
+
+
+@pytest.mark.parametrize("env", [Counting, TimeLimit(Grid(), 5)])
+@pytest.mark.parametrize("algorithm", [ppo, dqn])
+def test_a_runs_config_or_state_gets_the_loop_that_it_was_chosen_for(chosen, algorithm, env):
+    first = chosen(algorithm, env=env, steps=10**6)
+    again = chosen(algorithm, env=env, steps=10**6, config=first.config)
+    assert (again.config, again.described["loop"]) == (first.config, first.described["loop"])
+
+    state = algorithm.init(jax.random.key(0), jaxrl.envs.spec_of(env), first.config)
+    state = state.replace(updates=np.int32(first.config.decay_updates))
+    later = chosen(algorithm, env=env, steps=10**6, state=state)
+    assert later.described["loop"] == first.described["loop"] | {"warmup": 0}
+    assert "at its lowest" in later.notes[-1]
+
+
+@pytest.mark.parametrize("steps", [300, 1000, 10**5])
+@pytest.mark.parametrize("given", [{"minibatches": 128}, {"memory": "gru", "sequence_steps": 48}])
+def test_a_chosen_rollout_holds_the_minibatches_and_sequences_that_you_give(chosen, given, steps):
+    setup = chosen(ppo, env=Counting, steps=steps, config=given)
+    sequences, rest = divmod(setup.config.rollout_steps, given.get("sequence_steps", 1))
+    assert rest == 0
+    assert sequences * setup.num_envs >= setup.config.minibatches

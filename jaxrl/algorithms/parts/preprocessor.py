@@ -82,7 +82,10 @@ class Normalizer(struct.PyTreeNode):
         return cls(mean, std, feature_rules.fit(spec, data))
 
     def toward(self, spec: Spec, batch: Transition, share: Any) -> Self:
-        """The statistics of a mix of all rows so far with a batch, which makes up this share."""
+        """The statistics of a mix of all rows so far with a batch, which makes up this share.
+
+        With no `limit`, `std` stays at 0.01 or more, so that an entry's first change is no shock.
+        """
 
         def mixed(space: Any, x: jax.Array, mean: jax.Array, std: jax.Array) -> tuple[Any, Any]:
             if not _is_standardized(space, mean):
@@ -96,7 +99,7 @@ class Normalizer(struct.PyTreeNode):
             variance = (1 - share) * (std**2 + share * gap**2) + share * x.var(0, where=counted)
             is_constant = variance == 0  # A root has no gradient there.
             std = jnp.where(is_constant, 0, jnp.sqrt(jnp.where(is_constant, 1, variance)))
-            return origin + share * gap, std
+            return origin + share * gap, jnp.maximum(std, 0.01) if self.limit is None else std
 
         pairs = jax.tree.map(mixed, spec.observation, batch.observation, self.mean, self.std)
         mean, std = jax.tree.transpose(jax.tree.structure(self.mean), None, pairs)

@@ -4,6 +4,8 @@ The constants were chosen on half of the tasks of `bench.untuned`.
 """
 
 import math
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ Layer = dict[str, Any]
 _UPDATES = 100_000
 _LEAST_BUFFER, _USUAL_BUFFER, _MOST_BUFFER, _MOST_BUFFER_BYTES = 10_000, 100_000, 1_000_000, 2**32
 _MOST_WARMUP = 5000
+_LEAST_MINIBATCHES, _MOST_MINIBATCHES = 4, 16
 _MOST_HOST_ENVS, _MOST_COMPILED_ENVS = 8, 64
 # A call that updates has a cost of its own, so on the host it makes those of so many steps.
 _HOST_ROUND = 8
@@ -30,7 +33,7 @@ class Task(NamedTuple):
         time_limit: The most steps in an episode, if the env says.
         is_compiled: Whether the envs step inside the compiled loop.
         num_envs: How many step together, if that is settled.
-        rollout_steps: The caller's, if any.
+        settled: The settings of the config that are.
         is_paced: Whether the caller has said how often to update.
         row_bytes: What one step takes in a replay buffer.
         has_image: Whether the default networks have the Nature CNN.
@@ -40,7 +43,7 @@ class Task(NamedTuple):
     time_limit: int | None
     is_compiled: bool
     num_envs: int | None = None
-    rollout_steps: int | None = None
+    settled: Mapping[str, Any] = MappingProxyType({})
     is_paced: bool = False
     row_bytes: int = 1
     has_image: bool = False
@@ -51,7 +54,7 @@ def num_envs(kind: type, task: Task) -> int:
     if task.num_envs or task.steps is None or not issubclass(kind, configs.Config):
         return task.num_envs or 1
     if issubclass(kind, configs.OnPolicy):
-        length = task.rollout_steps or (32 if issubclass(kind, pqn.Config) else 128)
+        length = task.settled.get("rollout_steps") or (32 if issubclass(kind, pqn.Config) else 128)
         wanted = _rollout_rows(kind, task.steps) / length
     else:  # On the host, each further env would cost a Python object and gain nothing.
         wanted = task.steps / (2 * _UPDATES) if task.is_compiled else 1
@@ -120,9 +123,13 @@ def _for_actor_critics(kind: type, steps: int) -> Layer:
 
 
 def _for_rollouts(kind: type, task: Task, steps: int, envs: int) -> Layer:
-    length = task.rollout_steps or max(_rollout_rows(kind, steps) // envs, 32)
+    sequence = task.settled.get("sequence_steps") or 1
+    least = math.ceil(task.settled.get("minibatches", _LEAST_MINIBATCHES) / envs)
+    sequences = max(math.ceil(max(_rollout_rows(kind, steps) // envs, 32) / sequence), least)
+    length = task.settled.get("rollout_steps") or sequences * sequence
+    suited = length * envs / max(sequence * 2, 128)
     layer: Layer = {"rollout_steps": length}
-    layer["minibatches"] = _power_of_two(length * envs / 128, 4, 16)
+    layer["minibatches"] = _power_of_two(suited, _LEAST_MINIBATCHES, _MOST_MINIBATCHES)
     if issubclass(kind, ppo.Config) and not task.has_image:
         layer["learning_rate"] = 1e-3
     return layer

@@ -9,7 +9,7 @@ Each layer replaces those before it:
 4. the settings of the run that is resumed;
 5. what the caller gave.
 
-A trained state's config stands in for the second and third.
+A trained state's config stands in for the second and third, though the loop still follows the task.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ from jaxrl.experiment.engine import inheritance
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.storage import descriptions
 from jaxrl.networks.cnn import has_image, is_in_scale
-from jaxrl.settings import EVERY_FIELD, Settings, complete, named_fields, value_text
+from jaxrl.settings import EVERY_FIELD, complete, named_fields, value_text
 from jaxrl.types import Spec
 
 # The stored settings of the run that is resumed; empty for a new one.
@@ -85,11 +85,7 @@ def resolve(call: Arguments, stored: Stored, spec: Spec, env: Known | None = Non
     env = env or Known()
     id, num_envs = env.id, env.num_envs
     table, budget = _table(call, id), _budget(call, id)
-    kind, given = _given(
-        call.algorithm, call.config, _tuned(call, id), is_over_state=_is_continued(call)
-    )
-    if _is_continued(call) and not dataclasses.is_dataclass(call.config):
-        kind = type(call.state.config)
+    kind, given = _kind_and_given(call, id)
     loop = {name: x for name in SCHEDULE if (x := getattr(call, name)) is not None}
     names = sorted({*given, *loop})
     loop |= {"num_envs": num_envs} if num_envs else {}
@@ -100,6 +96,9 @@ def resolve(call: Arguments, stored: Stored, spec: Spec, env: Known | None = Non
     unsuited: list[str] = []
     if _is_continued(call):
         implied = inheritance.settings_of(call.state, {*(call.sweep or ()), *given})
+        if _adapts(call) and issubclass(kind, configs.Config):  # The loop must suit that config.
+            task = _task(call, spec, env, implied | given)
+            table_loop = _without(rules.settings(kind, task)[1], ["warmup"])
     elif issubclass(kind, configs.Config):
         implied = _implied(kind, spec, id)
         if table:
@@ -126,6 +125,8 @@ def resolve(call: Arguments, stored: Stored, spec: Spec, env: Known | None = Non
         notes.append(f"Chosen for this env and budget: {_listed(chosen)}.")
     if left_out:
         notes.append(f"Left out, as they do not go with your settings: {', '.join(left_out)}.")
+    if _is_continued(call) and (decayed := _decayed(call.state, config)):
+        notes.append(decayed)
     if stored:
         notes = _outgrown(stored, of_table)
     return Resolved(config, whole_loop, budget, names, notes)
@@ -160,9 +161,17 @@ def suited_envs(call: Arguments, env: Known) -> int:
         return table.loop.get("num_envs", 1)
     if not _adapts(call):
         return 1
-    kind, given = _given(call.algorithm, call.config, _tuned(call, env.id), is_over_state=False)
-    task = rules.Task(_steps(call, env.id), env.time_limit, is_compiled=False)
-    return rules.num_envs(kind, task._replace(rollout_steps=given.get("rollout_steps")))
+    kind, given = _kind_and_given(call, env.id)
+    settled = (vars(call.state.config) if _is_continued(call) else {}) | given
+    task = rules.Task(_steps(call, env.id), env.time_limit, is_compiled=False, settled=settled)
+    return rules.num_envs(kind, task)
+
+
+def _kind_and_given(call: Arguments, id: str | None) -> tuple[Any, Layer]:
+    is_continued = _is_continued(call)
+    kind, given = _given(call.algorithm, call.config, _tuned(call, id), is_over_state=is_continued)
+    is_inherited = is_continued and not dataclasses.is_dataclass(call.config)
+    return type(call.state.config) if is_inherited else kind, given
 
 
 def _is_continued(call: Arguments) -> bool:
@@ -171,9 +180,8 @@ def _is_continued(call: Arguments) -> bool:
 
 
 def _adapts(call: Arguments) -> bool:
-    """Whether the rules apply, where no table does. A whole config has had its choices made."""
-    is_whole = isinstance(call.config, Settings) and named_fields(call.config) is None
-    return call.adapt and call.data is None and call.state is None and not is_whole
+    """Whether the rules apply, where no table does. Their rates would spoil a cloned actor."""
+    return call.adapt and call.data is None and (call.state is None or _is_continued(call))
 
 
 def _tuned(call: Arguments, id: str | None) -> Tuned | None:
@@ -203,7 +211,7 @@ def _task(call: Arguments, spec: Spec, env: Known, settings: Layer) -> rules.Tas
         steps,
         env.time_limit,
         num_envs=env.num_envs or call.num_envs,
-        rollout_steps=settings.get("rollout_steps"),
+        settled=settings,
         is_compiled=env.num_envs is None,
         is_paced=bool(call.update_every or call.num_updates) or settings.get("replay") == "none",
         row_bytes=max(size * (spec.num_agents or 1), 1),
@@ -319,6 +327,17 @@ def _outgrown(stored: Stored, fitted: Layer) -> list[str]:
         f"This run keeps the schedules of its first budget, so its learning rate is at its lowest "
         f"from update {length:,} on. For schedules that fit the new budget, train with another out."
     ]
+
+
+def _decayed(state: Any, config: Any) -> str | None:
+    """A note, if a trained state has come to the end of the decay that it goes on with."""
+    length = getattr(config, "decay_updates", None)
+    if not length or not isinstance(config, configs.Config) or np.max(state.updates) < 0.9 * length:
+        return None
+    return (
+        f"The learning rate is at its lowest from update {length:,} on, and this state has made "
+        f"{int(np.max(state.updates)):,}. For the whole rate, give decay_updates=None."
+    )
 
 
 def _changes(kind: Any, layer: Layer) -> Layer:

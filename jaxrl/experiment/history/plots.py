@@ -54,7 +54,7 @@ def learning_curve(
     """See `Run.plot`."""
     keys, points = keys_of(history), history.by_point()
     if metric is None and len(points) > 1:
-        metric = main_metric(keys)
+        metric = main_metric(_with_curves(history, keys) or keys)
     elif metric is None and not _RETURNS.keys() & keys:
         metric = "training/train_loss_mean"
     if metric is not None:
@@ -112,6 +112,13 @@ def style(axes: Any, across: str, up: str) -> None:
     axes.locator_params(axis="x", nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
+
+
+def _with_curves(history: History, keys: Sequence[str]) -> list[str]:
+    """The main keys that have more than one point, as a gymnasium env's evaluation may not."""
+    rows = history.of_member(0)
+    counts = {key: np.isfinite([row.get(key, np.nan) for row in rows]).sum() for key in MAIN_KEYS}
+    return [key for key in keys if counts.get(key, 0) > 1]
 
 
 def _draw(axes: Any, history: History, key: str, label: str) -> None:

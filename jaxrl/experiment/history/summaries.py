@@ -40,7 +40,7 @@ def members(history: History) -> list[str]:
         name, steps = name_of(label), f"after {row['step']:,} steps"
         if name in failed:
             lines = [f"failed, as it had diverged by step {failed[name]:,}"]
-        elif "evaluation/return_mean" in row:
+        elif math.isfinite(row.get("evaluation/return_mean", math.nan)):
             lines = [f"greedy return {row['evaluation/return_mean']:.1f} {steps}"]
             targets = target_keys(list(row)).items()
             lines += [f"with a target of {target}: {row[key]:.1f}" for target, key in targets]
