@@ -176,7 +176,7 @@ def timeless(history):
 def assert_dropout_only_in_updates(network, **acting):
     """For a Q-network from 5 inputs to 3 actions, which these keywords put in acting mode."""
     spec = vector_spec(5, 3)
-    state = dqn.init(jax.random.key(0), spec, TINY.replace(network=network, learning_rate=0))
+    state = dqn.init(jax.random.key(0), spec, TINY.replace(network=network, learning_rate=0, **RAW))
     batch = random_batch(spec, 4)
     later, first = dqn.update(state, batch)
     _, second = dqn.update(later, batch)

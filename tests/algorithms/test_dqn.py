@@ -78,7 +78,7 @@ class TestTarget:
 
     @pytest.mark.parametrize("double", [False, True])
     def test_illegal_actions_are_left_out_of_a_dueling_target_too(self, double):
-        config = TINY.replace(hidden=(), dueling=True, double=double, discount=0.5)
+        config = TINY.replace(hidden=(), dueling=True, double=double, discount=0.5, **RAW)
         state = dqn.init(KEY, vector_spec(5, 3, masked=True), config)
         params = jax.tree.map(jnp.zeros_like, state.params)
         params["value"]["0"]["bias"] = jnp.array([1e6])

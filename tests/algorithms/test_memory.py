@@ -65,14 +65,15 @@ class Mixed(jaxrl.Settings):
     ],
     ids=["jax", "gymnasium"],
 )
-def test_every_ratio_is_1_before_the_first_gradient_step_of_each_update(env, changes):
+def test_every_ratio_is_1_before_the_first_gradient_step_of_each_later_update(env, changes):
     config = GRU.replace(epochs=1, minibatches=1, sequence_steps=4, learning_rate=0.1, **changes)
     config = config.replace(overrides={"loss": largest_log_ratio})
     run = jaxrl.train(
         ppo, env=env, config=config, num_envs=3, steps=96, eval_every=24, eval_episodes=1
     )
-    assert max(row["training/gap"] for row in run.history) < 1e-4
-    assert all(row["training/approx_kl"] < 1e-6 for row in run.history)
+    later = run.history[1:]  # The first rollout was played before there were any statistics.
+    assert max(row["training/gap"] for row in later) < 1e-4
+    assert all(row["training/approx_kl"] < 1e-6 for row in later)
 
     rows = jaxrl.loops.rollout(env, run.policy(), length=12)
     starts = np.append(True, (rows.terminated | rows.truncated)[:-1, 0])

@@ -34,7 +34,9 @@ def test_scaling_by_a_setting_is_learning_from_data_that_was_scaled(name):
         return jax.jit(algorithm.update)(state, batch)[1]
 
     state = prepared(algorithm, plain.replace(reward_scale=0.01, reward_shift=-2))
-    unscaled = prepared(algorithm, plain.replace(reward_normalization=None))
+    unscaled = prepared(
+        algorithm, plain.replace(reward_normalization=None, normalize_rewards=False)
+    )
     jax.tree.map(
         lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5),
         losses(state, DATA),

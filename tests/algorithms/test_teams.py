@@ -14,6 +14,7 @@ from jaxrl.algorithms import dqn, ppo, pqn, sac
 from jaxrl.data import NStepBuffer
 from tests import probes
 from tests.helpers import (
+    RAW,
     TINY,
     TINY_CONFIGS,
     TINY_PPO,
@@ -122,7 +123,7 @@ def test_dqns_loss_with_separate_weights(mixer):
 @pytest.mark.slow
 @pytest.mark.parametrize("mixer", ["vdn", None])
 def test_pqns_targets_and_loss(mixer):
-    config = PQN.replace(mixer=mixer, normalize_observations=False, epochs=1, minibatches=1)
+    config = PQN.replace(mixer=mixer, **RAW, epochs=1, minibatches=1)
     state, batch = pqn.init(KEY, SPEC, config), rollout()
     q, later = np.array(
         [pqn.q_values(state, x) for x in (batch.observation, batch.next_observation)]

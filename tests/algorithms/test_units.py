@@ -1,5 +1,7 @@
 """Learners are indifferent to the units of observations and of rewards."""
 
+import math
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -294,3 +296,18 @@ def test_values_come_out_in_the_envs_unit(algorithm, changes):
     options = {"steps": 2000, "eval_episodes": 0, "progress": False}
     state = member(jaxrl.train(algorithm, env=Arms(), config=config, **options).state, 0)
     np.testing.assert_allclose(algorithm.q_values(state, np.ones(1)), [150, 1000], rtol=0.05)
+
+
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_running_statistics_are_those_of_all_rows_and_in_replay_mostly_of_recent_ones(is_replayed):
+    inputs, batches = (
+        Preprocessor.of(DISCRETE, TINY),
+        [random_batch(DISCRETE, 8, i) for i in range(9)],
+    )
+    for batch in batches:
+        inputs = inputs.observe(TINY, batch, is_replayed=is_replayed)
+    weights = np.repeat([math.comb(i + 9, 9) if is_replayed else 1 for i in range(9)], 8)
+    seen = np.concatenate([batch.observation for batch in batches])
+    mean = np.average(seen, 0, weights)
+    std = np.sqrt(np.average((seen - mean) ** 2, 0, weights))
+    assert_close((inputs.normalizer.mean, inputs.normalizer.std), (mean, std))

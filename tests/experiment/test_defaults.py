@@ -142,7 +142,7 @@ def test_evaluation_takes_a_tenth_of_the_steps_or_one_last_round(tmp_path):
         return env.steps, timeless(rows)
 
     assert evaluated(200)[0] == 40
-    assert evaluated(200, eval_every=10)[0] == evaluated(200, keep_best="max:step")[0] == 20 * 40
+    assert evaluated(200, eval_every=10)[0] == evaluated(200, callbacks=[id])[0] == 20 * 40
     steps, rows = evaluated(2000)
     assert steps == 200
     assert [row["step"] for row in rows] == [300, 800, 1300, 1800, 2000]

@@ -46,7 +46,7 @@ class TestPrior:
     def test_its_share_holds_long_after_replay_has_turned_over(self, env, tmp_path):
         def run(**options):
             shared = {"env": env, "config": TINY, "eval_every": 100, "prior": DATA, **QUIET}
-            return jaxrl.train(COUNTING, **shared | options)
+            return jaxrl.train(COUNTING, adapt=False, **shared | options)
 
         whole = run(steps=300, prior_share=0.25)
         assert [row["training/share_mean"] for row in whole.history] == [0.25] * 3

@@ -26,7 +26,16 @@ from jaxrl.experiment.storage import descriptions
 from jaxrl.loops.host import calls, online
 from tests import probes
 from tests.gym_probes import VECTOR_KINDS, Counter, Nested, counters, vector
-from tests.helpers import TINY, assert_close, assert_identical, member, timeless, train, watching
+from tests.helpers import (
+    RAW,
+    TINY,
+    assert_close,
+    assert_identical,
+    member,
+    timeless,
+    train,
+    watching,
+)
 from tests.probes import spy
 
 SAMPLE = pathlib.Path(__file__).parents[1] / "samples" / "run-v1-gymnasium"
@@ -163,7 +172,7 @@ class Endless(Counter):
 @pytest.mark.parametrize(("length", "terminates", "value"), [(5, False, 10), (1, True, 1)])
 def test_a_time_limit_is_not_an_ending_wherever_discrete_starts(length, terminates, value):
     config = TINY.replace(
-        learning_rate=0.03, decay_updates=2000, discount=0.9, epsilon_end=1.0, batch_size=32
+        learning_rate=0.03, decay_updates=2000, discount=0.9, epsilon_end=1.0, batch_size=32, **RAW
     )
     arguments = length, terminates, spaces.Discrete(2, start=-1)
     env = Endless(*arguments)

@@ -56,7 +56,7 @@ def test_weights_and_statistics_follow_pytorch_s_and_no_optimiser_touches_the_st
         return optax.chain(optax.add_decayed_weights(0.5), optax.sgd(rate))
 
     settings = {"learning_rate": 0.1, "optimizer": decaying, "max_grad_norm": 0.5, "discount": 0}
-    state = dqn.init(KEY, SPEC, TINY.replace(network=Normed(3), **settings))
+    state = dqn.init(KEY, SPEC, TINY.replace(network=Normed(3), **RAW, **settings))
     state = state.replace(params=from_state_dict(model.state_dict(), state.params))
     for seed in range(5):
         batch, before = random_batch(SPEC, 8, seed), model[1].running_var.clone()
@@ -131,7 +131,7 @@ NETWORKS = {
     "ppo": {"encoder": 4, "actor": 1, "value": 1},
     "recoil": _THREE,
     **{name: {"actor": 1, "critic": 1} for name in ("td3", "rebrac")},
-    "tqc": {"actor": 2, "critic": 5},
+    **{name: {"actor": 2, "critic": 5} for name in ("tqc", "xqc")},
 }
 
 
@@ -149,7 +149,7 @@ def test_each_network_of_every_algorithm_moves_its_statistics_once_in_each_of_it
 
 @pytest.mark.slow
 def test_statistics_are_in_checkpoints_and_exports(tmp_path):
-    config = TINY.replace(network=Normed(2))
+    config = TINY.replace(network=Normed(2), **RAW)
     run = functools.partial(train, config=config, eval_episodes=0)
     run(out=tmp_path, steps=100)
     resumed, whole = run(out=tmp_path), run()

@@ -93,7 +93,7 @@ class Normalizer(struct.PyTreeNode):
             x = x.reshape(-1, *space.shape).astype(jnp.float32)
             counted = None if batch.active is None else padded(batch.active.ravel(), x)
             # Measured from one of its own values, a constant entry has no rounding to spread it.
-            origin = jnp.where(share == 1, x[0], mean)
+            origin = jnp.where(share == 1, x[0 if counted is None else counted.argmax()], mean)
             x -= origin[None]
             gap = x.mean(axis=0, where=counted)
             variance = (1 - share) * (std**2 + share * gap**2) + share * x.var(0, where=counted)

@@ -58,7 +58,7 @@ class ReturnSize(struct.PyTreeNode):
         seen = jax.vmap(lambda values: batches.mean(batch, values))(rows)
         return self.replace(
             moments=self.moments + share * (seen - self.moments),
-            largest=jnp.maximum(self.largest, jnp.abs(reward).max()),
+            largest=jnp.maximum(self.largest, jnp.abs(batches.counted(batch, reward)).max()),
             count=self.count + 1,
         )
 
