@@ -297,7 +297,7 @@ class TestTeams:
         config = config.replace(
             discount=0.5, learning_rate=0.01, epsilon_end=1.0, agent_weights="separate"
         )
-        options = {"steps": 900, "eval_episodes": 0, "adapt": False}
+        options = {"steps": 3000, "eval_episodes": 0, "adapt": False}
         run = jaxrl.train(algorithm, env=Relay, config=config, **options)
         values = algorithm.q_values(member(run.state, 0), np.zeros((2, 1), np.float32))
         np.testing.assert_allclose(values[0], [0, 0.5**2], atol=0.03)

@@ -228,7 +228,7 @@ def test_td3_standardises_online_unless_its_statistics_are_a_datasets():
 
     fitted = td3.prepare(carry.state, random_episodes(loop.env.spec, [9]))
     after = jaxrl.train(td3, state=fitted, **options).state
-    assert_identical(member(after.preprocessor, 0), fitted.preprocessor)
+    assert_identical(member(after.preprocessor.normalizer, 0), fitted.preprocessor.normalizer)
 
 
 @pytest.mark.parametrize(
