@@ -50,7 +50,9 @@ SUITES = {
     },
     "learning": {
         "untuned": Section("untuned", f"{_SB3} {_UNTUNED}"),
-        "chosen-on": Section("untuned --tasks chosen-on --libraries jaxrl", _UNTUNED),
+        "units": Section(
+            "untuned --tasks units --libraries jaxrl --algorithms sac dqn --seeds 4", "gymnasium"
+        ),
         "locomotion": Section(
             "untuned --tasks locomotion --libraries jaxrl --algorithms xqc", "gymnasium mujoco"
         ),

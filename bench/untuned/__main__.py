@@ -34,7 +34,7 @@ def jobs_of(algorithm: str, title: str, library: str, seeds: int) -> list[Job]:
 
 
 def main(
-    tasks: Literal["reported", "chosen-on", "locomotion"] = "reported",
+    tasks: Literal["reported", "chosen-on", "units", "locomotion"] = "reported",
     libraries: tuple[str, ...] = tuple(PROGRAMS),
     algorithms: tuple[str, ...] = tuple(PEERS),
     seeds: int = 3,
@@ -43,8 +43,8 @@ def main(
     """Results are kept in build/untuned, so a stopped suite goes on. Delete it to measure afresh.
 
     Args:
-        tasks: Those that were run only to report, those that the defaults were chosen on, or
-            four of MuJoCo's.
+        tasks: Those that were run only to report, those that the defaults were chosen on,
+            the tank and the inventory among those, or four of MuJoCo's.
         libraries: Those that take part.
         algorithms: Ours.
         seeds: How many runs each gets. Choose defaults on seeds from 100 upwards.

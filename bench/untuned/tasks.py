@@ -72,6 +72,9 @@ LOCOMOTION = {
     for name, target in {"HalfCheetah": 7000, "Hopper": 2400, "Walker2d": 2500, "Ant": 2000}.items()
 }
 GROUPS = {"reported": REPORTED, "chosen-on": CHOSEN_ON, "locomotion": LOCOMOTION}
+GROUPS["units"] = {
+    name: CHOSEN_ON[name] for name in CHOSEN_ON if name.startswith(("Tank", "Inventory"))
+}
 TASKS = CHOSEN_ON | REPORTED | LOCOMOTION
 
 
