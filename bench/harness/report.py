@@ -9,7 +9,7 @@ import numpy as np
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     text = "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines) + "\n"
-    return re.sub(r"(?<=[ (])-(?=\d)", "−", text)  # A minus sign is as wide as a plus.
+    return re.sub(r"(?<=[ (*])-(?=\d)", "−", text)  # A minus sign is as wide as a plus.
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
