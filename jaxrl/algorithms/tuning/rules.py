@@ -18,7 +18,7 @@ Layer = dict[str, Any]
 # A learner with replay makes an update for each env step until it has about this many in all.
 _UPDATES = 100_000
 _LEAST_BUFFER, _USUAL_BUFFER, _MOST_BUFFER, _MOST_BUFFER_BYTES = 10_000, 100_000, 1_000_000, 2**32
-_MOST_WARMUP = 5000
+_MOST_WARMUP, _LEAST_ROLLOUTS = 5000, 8
 _LEAST_MINIBATCHES, _MOST_MINIBATCHES = 4, 16
 _MOST_HOST_ENVS, _MOST_COMPILED_ENVS = 8, 64
 # A call that updates has a cost of its own, so on the host it makes those of so many steps.
@@ -55,7 +55,7 @@ def num_envs(kind: type, task: Task) -> int:
         return task.num_envs or 1
     if issubclass(kind, configs.OnPolicy):
         length = task.settled.get("rollout_steps") or (32 if issubclass(kind, pqn.Config) else 128)
-        wanted = _rollout_rows(kind, task.steps) / length
+        wanted = min(_rollout_rows(kind, task.steps), task.steps / _LEAST_ROLLOUTS) / length
     else:  # On the host, each further env would cost a Python object and gain nothing.
         wanted = task.steps / (2 * _UPDATES) if task.is_compiled else 1
     wanted = min(wanted, task.steps / (4 * (task.time_limit or 1)))  # A few episodes for each.
