@@ -1,11 +1,8 @@
 """Networks for images, alone or among other observations."""
 
-import contextlib
-import contextvars
-import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,11 +10,10 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from jaxrl.networks import modules
+from jaxrl.networks.convolutions import convolve, multiply
 from jaxrl.networks.mlp import as_floats, flatten, orthogonal, torch_init
 from jaxrl.networks.normalized import LAYER_NORM_EPSILON
 from jaxrl.types import PyTree
-
-_IS_PLAIN = contextvars.ContextVar("is_plain", default=False)
 
 
 class CNN(nn.Module):
@@ -79,13 +75,13 @@ class CNN(nn.Module):
         x = jnp.moveaxis(images, (height, height + 1), (1, 2))
         x = as_floats(x.reshape(*x.shape[:3], math.prod(x.shape[3:])))
         for i, (channels, kernel, stride) in enumerate(self.layers):
-            options = {"conv_general_dilated": _convolve, **self._first(kernel**2 * x.shape[-1])}
+            options = {"conv_general_dilated": convolve, **self._first(kernel**2 * x.shape[-1])}
             options |= {"name": str(2 * i), "dtype": self.dtype}
             x = nn.Conv(channels, (kernel, kernel), stride, "VALID", **options)(x)
             x = self._activated(x, i)
         x = flatten(jnp.moveaxis(x, 3, 1))
-        name = str(2 * len(self.layers) + 1)
-        layer = nn.Dense(self.outputs, name=name, dtype=self.dtype, **self._first(x.shape[1]))
+        options = {"name": str(2 * len(self.layers) + 1), "dtype": self.dtype}
+        layer = nn.Dense(self.outputs, dot_general=multiply, **options, **self._first(x.shape[1]))
         return self._activated(layer(x), len(self.layers)).astype(jnp.float32)
 
     @nn.nowrap
@@ -143,51 +139,6 @@ def has_image(spaces: PyTree, floats_as_images: bool = False) -> bool:
 def is_in_scale(space: Any) -> bool:
     """Whether a Box lies within ±1, as a picture of floats does."""
     return bool(space.low.min() >= -1 and space.high.max() <= 1)
-
-
-@contextlib.contextmanager
-def plain_convolutions() -> Iterator[None]:
-    """A block in which a CNN is traced without its shortcut for CPUs, for another runtime."""
-    token = _IS_PLAIN.set(True)
-    try:
-        yield
-    finally:
-        _IS_PLAIN.reset(token)
-
-
-def _convolve(x: jax.Array, kernel: jax.Array, strides: Any, *args: Any, **kwargs: Any) -> Any:
-    """`lax.conv_general_dilated`, for unpadded square windows with channels last.
-
-    Inside a loop, XLA's CPU compiler has no fast code for a convolution's gradient: a product
-    with the image's patches is over ten times as quick there.
-    """
-    plainly = functools.partial(jax.lax.conv_general_dilated, x, kernel, strides, *args, **kwargs)
-    if _IS_PLAIN.get():
-        return plainly()
-    return jax.lax.platform_dependent(
-        cpu=lambda: _by_patches(x, kernel, strides[0]), default=plainly
-    )
-
-
-def _by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    size, outputs = kernel.shape[0], kernel.shape[-1]
-    height, width = ((side - size) // stride + 1 for side in x.shape[1:3])
-    # With each stride × stride block of pixels folded into channels, the stride becomes 1.
-    span = -(-size // stride)
-    x = _fold(x, height + span - 1, width + span - 1, stride)
-    kernel = _fold(jnp.moveaxis(kernel, 3, 0), span, span, stride)
-    x = jnp.concatenate([x[:, :, j : j + width] for j in range(span)], axis=3)
-    x = jnp.concatenate([x[:, i : i + height] for i in range(span)], axis=3)
-    products = jax.lax.collapse(x, 0, 3) @ jax.lax.collapse(kernel, 1).T
-    return products.reshape(len(x), height, width, outputs)
-
-
-def _fold(x: jax.Array, height: int, width: int, block: int) -> jax.Array:
-    """Cuts or pads images to `height` × `width` blocks, and makes each block one pixel."""
-    margins = [(0, side * block - x.shape[i], 0) for i, side in ((1, height), (2, width))]
-    x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
-    x = x.reshape(len(x), height, block, width, block, x.shape[3]).swapaxes(2, 3)
-    return jax.lax.collapse(x, 3)
 
 
 def _sides(shape: tuple[int, ...]) -> list[tuple[int, bool]]:

@@ -19,7 +19,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxrl._helpers.extras import need
 from jaxrl.experiment.onnx import interface, program
 from jaxrl.experiment.onnx.program import Arrays
-from jaxrl.networks import cnn
+from jaxrl.networks import convolutions
 from jaxrl.types import Box, Discrete, Policy, Spec
 
 _OPSET = 21  # onnxruntime has had it since 1.18.
@@ -57,7 +57,7 @@ def _serialized(policy: Policy, spec: Spec) -> bytes:
 
 def _traced(step: Step, shapes: Arrays) -> tuple[core.ClosedJaxpr, list[str], list[str]]:
     """The program without its key, and the names of its inputs and its outputs."""
-    with jax.disable_jit(), cnn.plain_convolutions():
+    with jax.disable_jit(), convolutions.plain_convolutions():
         closed, outputs = jax.make_jaxpr(step, return_shape=True)(jax.random.key(0), shapes)
     if "bf16[" in str(closed):
         raise ValueError(
