@@ -34,7 +34,7 @@ def write(folder: pathlib.Path, layout: str, gigabytes: float) -> str:
                 "action": rng.random((rows, ACTION), np.float32),
                 "reward": rng.random(rows, np.float32),
                 "terminated": np.zeros(rows, bool),
-                "truncated": np.arange(rows) % EPISODE == EPISODE - 1,
+                "truncated": _ends(rng, rows),
             }
             if layout == "jaxrl":
                 Episodes.from_arrays(**arrays).save(folder / f"{i}.npz")
@@ -42,6 +42,12 @@ def write(folder: pathlib.Path, layout: str, gigabytes: float) -> str:
                 column = file.require_dataset(name, (parts * rows, *x.shape[1:]), x.dtype)
                 column[i * rows : (i + 1) * rows] = x
     return str(folder / ("*.npz" if layout == "jaxrl" else "data.hdf5"))
+
+
+def _ends(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """Episodes of half to all of the longest length, so that no two shards are of one size."""
+    ends = np.cumsum(rng.integers(EPISODE // 2, EPISODE + 1, 2 * rows // EPISODE))
+    return np.isin(np.arange(1, rows + 1), [*ends, rows])
 
 
 def train(path: str, on_disk: bool, updates: int) -> None:

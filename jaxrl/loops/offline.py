@@ -84,6 +84,8 @@ class Offline:
         sampler = algorithm.sampler(config, data)
         self.stream = not streaming.fits_device(sampler) if stream is None else bool(stream)
         self._feed = Feed(algorithm.update, sampler if self.stream else jax.device_put(sampler))
+        stretch_at = self._shards.stretch_at if self._shards else streaming.whole(sampler)
+        self._stream = self.stream and streaming.Stream(streaming.Outline.of(sampler), stretch_at)
         self._prepare = _Preparation(algorithm, data)
         self._structure: Any = jax.tree.structure(config)
 
@@ -131,13 +133,19 @@ class Offline:
         return _scan(self._feed, carry, learner.checked_length(steps, carry.clock, 1))
 
     def tree_flatten(self) -> tuple[tuple[Feed], tuple[Any, ...]]:
-        return (self._feed,), (self.stream, self._prepare, self._structure, self._shards)
+        return (self._feed,), (
+            self.stream,
+            self._prepare,
+            self._structure,
+            self._shards,
+            self._stream,
+        )
 
     @classmethod
     def tree_unflatten(cls, fixed: tuple[Any, ...], children: tuple[Feed]) -> Self:
         self = object.__new__(cls)
         (self._feed,) = children
-        self.stream, self._prepare, self._structure, self._shards = fixed
+        self.stream, self._prepare, self._structure, self._shards, self._stream = fixed
         return self
 
 
@@ -203,13 +211,10 @@ def start(outline: tuple[Callable[..., Any], streaming.Outline], key: Any, state
 
 def feeds(loop: Offline, key: Any, clock: Any, length: Any) -> Iterator[tuple[Feed, Any]]:
     """Yields one feed or more, each with the number of updates to make from it."""
-    if not loop.stream:
+    if not loop._stream:
         yield loop._feed, length
         return
-    blocks = functools.partial(streaming.blocks, loop._feed.sampler)
-    for block, count in (loop._shards.blocks if loop._shards else blocks)(
-        key, int(clock), int(length)
-    ):
+    for block, count in loop._stream.blocks(key, int(clock), int(length)):
         yield loop._feed.replace(sampler=block), np.int32(count)
 
 

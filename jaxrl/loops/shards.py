@@ -2,14 +2,14 @@
 
 import concurrent.futures
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxrl._helpers import draws
 from jaxrl.data import Episodes, OnDisk
-from jaxrl.loops import streaming
+from jaxrl.loops.streaming import Stretch
 from jaxrl.types import Sampler
 
 
@@ -35,28 +35,21 @@ class Shards:
         self._reader, self._lock = concurrent.futures.ThreadPoolExecutor(1), threading.Lock()
         self._held: dict[int, concurrent.futures.Future[Sampler]] = {}
 
-    def blocks(self, key: Any, first: int, length: int) -> Iterator[tuple[streaming.Block, int]]:
-        """Does what `streaming.blocks` does. A batch depends on the key and its number alone."""
-        while True:
-            epoch, place = divmod(first, self.epoch)
-            shard = int(np.searchsorted(self._ends, place, side="right"))
-            left = int(self._ends[shard]) - place
-            within, count = int(self._updates[shard]) - left, min(left, length)
-            own_key = draws.fold_in(key, epoch * len(self._ends) + shard)
-            for block, size in streaming.blocks(self._of(shard), own_key, within, count):
-                yield block.replace(first=np.int32(block.first + first - within)), size
-            first, length = first + count, length - count
-            if not length:
-                return
+    def stretch_at(self, key: Any, update: int) -> Stretch:
+        """The pass through a shard in which an update lies."""
+        epoch, place = divmod(update, self.epoch)
+        shard = int(np.searchsorted(self._ends, place, side="right"))
+        end = epoch * self.epoch + int(self._ends[shard])
+        own_key = draws.fold_in(key, epoch * len(self._ends) + shard)
+        return Stretch(self._of(shard), own_key, end - int(self._updates[shard]), end)
 
     def _of(self, shard: int) -> Sampler:
-        """A shard's sampler. The one before is kept too, for a seed that is a little behind."""
+        """A shard's sampler. The one before is kept too, for the blocks that are still to come."""
         before, after = ((shard + step) % len(self._ends) for step in (-1, 1))
         with self._lock:
-            self._held = {i: x for i, x in self._held.items() if i in (before, shard, after)}
-            for i in (shard, after):
-                if i not in self._held:
-                    self._held[i] = self._reader.submit(self._read, i)
+            if missing := [i for i in dict.fromkeys([shard, after]) if i not in self._held]:
+                self._held = {i: x for i, x in self._held.items() if i in (before, shard, after)}
+                self._held |= {i: self._reader.submit(self._read, i) for i in missing}
             wanted = self._held[shard]
         return wanted.result()
 

@@ -110,15 +110,27 @@ def test_an_epoch_has_every_step_however_it_is_split_into_calls(tmp_path):
     rewards, key = load(path).reward, jax.random.key(0)
 
     def seen(first, length):
-        feeds = offline.feeds(loop, key, first, length)
-        found = [(feed.sampler, count) for feed, count in feeds]
-        assert found[0][0].first == first
-        return np.concatenate([block.batches.reward[:count, 0] for block, count in found])
+        found = []
+        for feed, count in offline.feeds(loop, key, first, length):
+            steps, block = first + len(found) + np.arange(count), feed.sampler
+            found += block.gather(block.draw(key, steps)).reward[:, 0].tolist()
+        return np.float32(found)
 
     one, two = seen(0, 2 * len(rewards)).reshape(2, -1)
     assert sorted(one) == sorted(two) == sorted(rewards)
     assert one.tolist() != two.tolist()
     assert [*seen(0, 5), *seen(5, len(rewards) - 5)] == one.tolist()
+
+
+def test_shards_of_unequal_sizes_compile_nothing_of_their_own(tmp_path, compilations):
+    saved(path := tmp_path / "data", episodes())
+    loop = jaxrl.loops.Offline(iql, OnDisk(path, **SMALL), TINY_IQL.replace(batch_size=1))
+    feeds = offline.feeds(loop, jax.random.key(0), 0, load(path).steps)
+    counts = [next(feeds)[1]]
+    compilations.clear()
+    counts += [count for _, count in feeds]
+    assert len(set(counts)) > 2
+    assert compilations == []
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ A sampler is a pytree whose leaves are the data. They start on the host, where `
 After `jax.device_put(sampler)`, or as an argument of a compiled function, all runs on the device.
 """
 
-import functools
 from typing import Any, Literal, Self
 
 import jax
@@ -96,10 +95,12 @@ class _Sampler:
         return self
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _draw(key: jax.Array, step: Any, batch_size: int, size: int, replacement: bool) -> jax.Array:
-    order = orders.with_replacement if replacement else orders.by_epochs
-    return order(key, step, batch_size, size)
+_draw = jax.jit(orders.batch, static_argnums=(2, 3, 4))
+
+
+def draws_plainly(sampler: Any) -> bool:
+    """Whether a sampler's draws are `orders.batch` of its attributes."""
+    return getattr(type(sampler), "draw", None) is _Sampler.draw
 
 
 class TransitionSampler(_Sampler):
