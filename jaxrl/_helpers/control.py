@@ -73,17 +73,22 @@ def fixed_loop(body: Callable[[Any, _Tree], _Tree], times: int, tree: _Tree) -> 
 
 
 def known_loop(
-    body: Callable[[Any, _Tree], _Tree], times: int, traced_times: jax.Array, tree: _Tree
+    body: Callable[[Any, _Tree], _Tree],
+    times: int,
+    traced_times: jax.Array,
+    tree: _Tree,
+    is_fenced: bool = True,
 ) -> _Tree:
     """`fixed_loop`, but a CPU gets the same count as a traced value, and so always keeps the loop.
 
     XLA then neither fuses the body with its neighbours, which would change how it rounds, nor
     spreads their many small operations over threads, which costs more than they do.
-    Other devices get barriers, which a CPU would ignore.
+    With `is_fenced`, other devices get barriers, which a CPU would ignore.
     """
+    fenced = _fenced if is_fenced else lambda tree: tree
     after: _Tree = jax.lax.platform_dependent(
         cpu=lambda: jax.lax.fori_loop(0, traced_times, body, tree),
-        default=lambda: _fenced(fixed_loop(body, times, _fenced(tree))),
+        default=lambda: fenced(fixed_loop(body, times, fenced(tree))),
     )
     return after
 

@@ -8,6 +8,7 @@ LIMITS = {
     "num_envs": 2**20,
     "seeds": 100_000,
     "episodes": 10_000_000,
+    "workers": 256,
     "eval_episodes": 1_000_000,
 }
 # Gymnasium envs that jaxrl makes itself, each a Python object, for all members together.

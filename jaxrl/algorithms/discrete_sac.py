@@ -33,7 +33,7 @@ from jaxrl.algorithms.parts import (
 from jaxrl.algorithms.parts.actions import check_discrete
 from jaxrl.algorithms.parts.batches import mean_loss, td_target
 from jaxrl.algorithms.parts.networks import Model
-from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.optimizers import descend, descend_critics, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
 from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.settings import setting
@@ -148,9 +148,8 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     batch = q_learning.read(state, batch)
     key, actor_key, *critic_keys = draws.split(state.key, 2 + len(names))
 
-    losses, qs, y = {}, {}, critic_target(state, batch)
-    for name, q_key in zip(names, critic_keys, strict=True):
-        state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
+    y = critic_target(state, batch)
+    state, losses, qs = descend_critics(state, names, rate, critic_loss, critic_keys, batch, y)
     metrics = off_policy.critic_metrics(batch, losses, qs, y)
 
     state, (loss, entropy) = descend(state, "actor", rate, actor_loss, batch, actor_key)

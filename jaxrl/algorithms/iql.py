@@ -24,7 +24,7 @@ from jaxrl.algorithms.parts import actors, configs, networks, off_policy, optimi
 from jaxrl.algorithms.parts.actions import check_clonable
 from jaxrl.algorithms.parts.batches import canonical, mean_loss, td_target
 from jaxrl.algorithms.parts.networks import Model
-from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.optimizers import descend, descend_critics, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
 from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.settings import setting
@@ -139,9 +139,8 @@ def update(state: State, batch: Transition) -> tuple[State, Metrics]:
     key, actor_key, value_key, *critic_keys = draws.split(state.key, 5)
 
     next_value = _v(state, state.params["value"], batch.next_observation)
-    losses, qs, y = {}, {}, td_target(state, batch, next_value)
-    for name, q_key in zip(_CRITICS, critic_keys, strict=True):
-        state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
+    y = td_target(state, batch, next_value)
+    state, losses, qs = descend_critics(state, _CRITICS, rate, critic_loss, critic_keys, batch, y)
     metrics = off_policy.critic_metrics(batch, losses, qs, y)
 
     q = _least_q(state, state.target_params, batch.observation, batch.action)

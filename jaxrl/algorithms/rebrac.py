@@ -31,7 +31,8 @@ from jaxrl.algorithms.parts.batches import (
     mean_loss,
     td_target,
 )
-from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.deterministic import CRITICS
+from jaxrl.algorithms.parts.optimizers import descend, descend_critics, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
 from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.data import Episodes
@@ -143,9 +144,8 @@ def update(
     key, noise_key, actor_key, *critic_keys = draws.split(state.key, 5)
     noise = checked_noise(noise, noise_key, batch.action.shape)
 
-    losses, qs, y = {}, {}, critic_target(state, batch, noise)
-    for name, q_key in zip(deterministic.CRITICS, critic_keys, strict=True):
-        state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
+    y = critic_target(state, batch, noise)
+    state, losses, qs = descend_critics(state, CRITICS, rate, critic_loss, critic_keys, batch, y)
     metrics = off_policy.critic_metrics(batch, losses, qs, y)
 
     def step_actor(state: State) -> tuple[State, Metrics]:

@@ -30,7 +30,7 @@ from jaxrl.algorithms.parts import clones, configs, networks, off_policy, optimi
 from jaxrl.algorithms.parts.actions import check_continuous
 from jaxrl.algorithms.parts.batches import canonical, checked_noise, mean_loss, td_target
 from jaxrl.algorithms.parts.networks import Model
-from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.optimizers import descend, descend_critics, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
 from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.settings import setting
@@ -217,9 +217,8 @@ def update(
     key, noise_key, actor_key, value_key, *critic_keys = draws.split(state.key, 4 + len(names))
     next_noise, noise = checked_noise(noise, noise_key, (2, *batch.action.shape))
 
-    losses, qs, y = {}, {}, critic_target(state, batch, next_noise)
-    for name, q_key in zip(names, critic_keys, strict=True):
-        state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
+    y = critic_target(state, batch, next_noise)
+    state, losses, qs = descend_critics(state, names, rate, critic_loss, critic_keys, batch, y)
     metrics = off_policy.critic_metrics(batch, losses, qs, y)
 
     def step_actor(state: State) -> tuple[State, Metrics]:

@@ -20,7 +20,7 @@ from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import configs, off_policy, optimizers, quantiles, soft, states
 from jaxrl.algorithms.parts.actions import check_continuous
 from jaxrl.algorithms.parts.batches import canonical, checked_noise, mean_loss, td_target
-from jaxrl.algorithms.parts.optimizers import descend, update_targets
+from jaxrl.algorithms.parts.optimizers import descend, descend_critics, update_targets
 from jaxrl.algorithms.parts.overrides import replaceable
 from jaxrl.algorithms.parts.states import in_any_units, initializer
 from jaxrl.settings import setting
@@ -149,9 +149,8 @@ def update(
     key, noise_key, actor_key, *critic_keys = draws.split(state.key, 3 + len(names))
     next_noise, noise = checked_noise(noise, noise_key, (2, *batch.action.shape))
 
-    losses, qs, y = {}, {}, critic_target(state, batch, next_noise)
-    for name, q_key in zip(names, critic_keys, strict=True):
-        state, (losses[name], qs[name]) = descend(state, name, rate, critic_loss, batch, y, q_key)
+    y = critic_target(state, batch, next_noise)
+    state, losses, qs = descend_critics(state, names, rate, critic_loss, critic_keys, batch, y)
     metrics = off_policy.critic_metrics(batch, losses, qs, y.mean(axis=-1))
 
     def step_actor(state: State) -> tuple[State, Metrics]:

@@ -10,6 +10,7 @@ import jax
 
 from jaxrl import loggers
 from jaxrl.cli import compile_cache
+from jaxrl.experiment.engine.devices import usable_cores
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class Machine:
         distributed: Join the other processes of a SLURM, Open MPI or Cloud TPU job.
         split_batch: With more devices than seeds, whether several share each batch; by default,
             if it is large.
+        workers: How many processes step gymnasium envs beside this one; by default as many as pay.
         quick_start: Whether a small run on a CPU begins on code that compiles quickly.
     """
 
@@ -34,6 +36,7 @@ class Machine:
     keep_compiled: bool = True
     distributed: bool = False
     split_batch: bool | None = None
+    workers: int | None = None
     quick_start: bool = True
 
 
@@ -57,7 +60,7 @@ def set_up(options: dict[str, Any], members: int) -> None:
     elif not _are_cpu_devices_chosen():
         # A small model keeps one core busy, and a core is a device only if JAX is told so.
         with contextlib.suppress(RuntimeError):  # JAX has started: this is a call from Python.
-            jax.config.update("jax_num_cpu_devices", max(min(members, _cores()), 1))
+            jax.config.update("jax_num_cpu_devices", max(min(members, usable_cores()), 1))
 
     folder, project = options.pop("tensorboard"), options.pop("wandb")
     options["loggers"] = [] if folder is None else [loggers.TensorBoard(folder)]
@@ -67,8 +70,3 @@ def set_up(options: dict[str, Any], members: int) -> None:
 def _are_cpu_devices_chosen() -> bool:
     is_flagged = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     return is_flagged or "JAX_NUM_CPU_DEVICES" in os.environ
-
-
-def _cores() -> int:
-    """Those that this process may use, as a scheduler may allow it only some."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -56,6 +56,7 @@ def train(
     patience: int | None = None,
     devices: Sequence[Any] | None = None,
     split_batch: bool | None = None,
+    workers: int | None = None,
     quick_start: bool = True,
     progress: bool = True,
 ) -> Run:
@@ -126,6 +127,8 @@ def train(
         devices: Those to spread the seeds over; by default all of `jax.devices()`.
         split_batch: With more devices than seeds, whether several share each batch. By default
             they do if that leaves each of them 512 rows or more.
+        workers: How many processes step gymnasium envs beside this one; 0 for none. By default, as
+            many as pay, judged by the first steps. The results are the same.
         quick_start: Whether a small run on a CPU begins on code that compiles quickly and runs
             slowly, which costs about a second. Turn it off where the programs are compiled already.
         progress: Whether to show a progress bar.

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl._helpers import control
+from jaxrl._helpers import control, sharding
 from jaxrl._helpers.checks import INT32_MAX, check_number, check_size
 from jaxrl._helpers.limits import check_count
 from jaxrl._helpers.schedules import count
 from jaxrl.data import HindsightBuffer
+from jaxrl.data.buffers.recent import RecentState
 from jaxrl.loops.policies import RandomPolicy, WarmingUp
 from jaxrl.loops.tally import Tally
 from jaxrl.settings import Settings, as_arrays, static
@@ -295,6 +296,7 @@ def absorb(loop: Learner, carry: Carry, rows: Transition, learn: Learn | None, i
 def _stored(loop: Learner, carry: Carry, rows: Transition) -> Carry:
     """Adds rows to the buffer. What an agent earns after it has left goes to its last action."""
     buffer, stored, age = buffer_of(loop, carry.state), carry.buffer, carry.since_action
+    rows = rows if isinstance(stored, RecentState) else sharding.whole(rows)
     if age is None or not hasattr(buffer, "credit"):
         return carry.replace(buffer=buffer.add(stored, rows))
     age = jnp.where(rows.active, 0, age)

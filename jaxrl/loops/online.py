@@ -8,7 +8,7 @@ import jax
 from jaxrl._helpers import draws
 from jaxrl.envs import infos
 from jaxrl.envs.registry import resolve
-from jaxrl.loops import learner, rollouts, rounds, staleness
+from jaxrl.loops import learner, rollouts, rounds, spreading, staleness
 from jaxrl.loops.learner import Carry, Learner, turns
 from jaxrl.types import Metrics, Transition
 
@@ -103,7 +103,8 @@ def _init(loop: Online, key: jax.Array, state: Any) -> Carry:
     start_key, key = draws.split(key)
     policy = loop.algorithm.policy(state, explore=True)
     start = jax.vmap(functools.partial(rollouts.start, loop.env, policy))
-    return learner.start(loop, key, state, start(draws.split(start_key, loop.num_envs)))
+    episodes = start(draws.split(start_key, loop.num_envs))
+    return spreading.spread(learner.start(loop, key, state, episodes))
 
 
 @jax.jit

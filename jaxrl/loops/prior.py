@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl._helpers import draws
+from jaxrl._helpers import draws, sharding
 from jaxrl._helpers.trees import padded
 from jaxrl.data import Episodes
 from jaxrl.loops import learner, prefill
@@ -60,7 +60,7 @@ def mixed(
     """
     prior, (draw_key, start_key) = carry.prior, draws.split(key)
     buffer = _buffer(loop, carry.state, prior.capacity)
-    rows = buffer.gather(prior.stored, buffer.draw(prior.stored, draw_key))
+    rows = sharding.whole(buffer.gather(prior.stored, buffer.draw(prior.stored, draw_key)))
     marks = jnp.arange(len(batch.terminated) + 1) * prior.share + draws.uniform(start_key, ())
     is_prior = jnp.diff(jnp.floor(marks)) > 0
     return jax.tree.map(lambda x, y: jnp.where(padded(is_prior, x), x, y), rows, batch), is_prior

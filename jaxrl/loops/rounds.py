@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl._helpers import control, draws
-from jaxrl.loops import learner, rollouts, update_steps
+from jaxrl._helpers import control, draws, sharding
+from jaxrl.loops import learner, rollouts, spreading, update_steps
+from jaxrl.loops.joined import Joined
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.loops.tally import Tally
 from jaxrl.types import Metrics
@@ -31,12 +32,13 @@ _Progress = tuple[jax.Array, Carry]
 
 
 def advance(
-    loop: Learner, carry: Carry, length: jax.Array, until: jax.Array | None = None
+    loop: Learner, carry: Carry, length: jax.Array, until: jax.Array | None = None, members: int = 1
 ) -> Carry:
     """Takes `length` turns, and adds what happens to the tallies.
 
     It stops earlier once `until` episodes have ended. Under `vmap`, leave that out: members would
-    stop at different turns, and JAX then selects between two copies of the buffer.
+    stop at different turns, and JAX then selects between two copies of the buffer. `members`
+    is the size of any such `vmap`, which only the form of an accelerator's program depends on.
     """
     collect, learn, either = _turns(loop, update_steps.learn, update_steps.learn_in_branch)
     # A branch costs a CPU nothing, and compiling costs it most. So there one scan takes all turns,
@@ -44,7 +46,7 @@ def advance(
     is_within = functools.partial(_is_within, until=until)
     after: Carry = jax.lax.platform_dependent(
         cpu=lambda: control.scan_while(is_within, either, length, carry, _BLOCK),
-        default=lambda: _without_branches(loop, collect, learn, carry, length, until),
+        default=lambda: _without_branches(loop, collect, learn, carry, length, until, members),
     )
     return after
 
@@ -56,6 +58,7 @@ def _without_branches(
     carry: Carry,
     length: jax.Array,
     until: jax.Array | None,
+    members: int = 1,
 ) -> Carry:
     """`advance` for an accelerator, which would wait for the host at each branch.
 
@@ -72,18 +75,26 @@ def _without_branches(
         is_astray = wait != period if is_short else wait <= block
         return has_blocks & (left >= block) & ~control.most(is_astray)
 
+    # Where a turn has one update, and so is mostly kernels for small arrays, those are joined.
+    joins = period == 1 and loop.num_updates == 1 and not sharding.is_splitting()
+    joined, apart = Joined(carry, members * joins), Joined(carry, 0)
+
     def scan_block(now: _Progress) -> _Progress:
         one = functools.partial(_round, loop, collect, learn) if is_short else collect
-        return now[0] - block, control.scan_times(
-            one, block // period if is_short else block, now[1]
-        )
+        times = block // period if is_short else block
+        arrays = control.scan_times(joined.around(one), times, joined.pack(now[1]))
+        return now[0] - block, joined.unpack(arrays)
 
     def one_by_one(turn: _Turn, least_left: jax.Array, now: _Progress) -> _Progress:
-        return jax.lax.while_loop(
-            lambda now: (now[0] > jnp.maximum(least_left, 0)) & _is_within(now[1], until),
-            lambda now: (now[0] - 1, turn(now[1])),
-            now,
+        form = joined if turn is learn else apart
+        left, arrays = jax.lax.while_loop(
+            lambda now: (
+                (now[0] > jnp.maximum(least_left, 0)) & _is_within(form.unpack(now[1]), until)
+            ),
+            lambda now: (now[0] - 1, form.around(turn)(now[1])),
+            (now[0], form.pack(now[1])),
         )
+        return left, form.unpack(arrays)
 
     def stretch(now: _Progress) -> _Progress:
         """Takes the blocks that fit, and then the turns up to the end of a round."""
@@ -212,6 +223,6 @@ def _turns(loop: Learner, *learns: Callable[..., Carry]) -> tuple[_Turn, ...]:
         episodes, rows, following = step(carry, keys[1:].reshape(3, -1))
         own = learn and functools.partial(learn, loop, keys[0])
         carry = learner.absorb(loop, carry.replace(episodes=episodes), rows, own, rows.extras)
-        return carry.replace(episodes=following)
+        return spreading.spread(carry.replace(episodes=following))
 
     return tuple(jax.jit(functools.partial(turn, own)) for own in (None, *learns))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxrl._helpers import control, draws, sharding
 from jaxrl._helpers.schedules import count
 from jaxrl.data.buffers.readiness import when_ready
+from jaxrl.data.buffers.recent import RecentState
 from jaxrl.loops import prior
 from jaxrl.loops.learner import Carry, Learner, buffer_of, traced_once, turns
 
@@ -51,17 +52,20 @@ def learn(loop: Learner, key: jax.Array, carry: Carry) -> Carry:
     """Makes the updates of a turn that `update_schedule` chose: under `vmap`, for some member."""
     due = _is_due(loop, carry)
     times = jnp.where(control.most(due), loop.num_updates, 0)
-    if not update_schedule(loop, carry).is_certain:
+    _, period, is_certain = update_schedule(loop, carry)
+    if not is_certain:
         update = _update(loop, key, due, control.branch)
         return _counted(loop, jax.lax.fori_loop(0, times, update, carry), due)
 
     def apart(due: jax.Array, change: Callable[[Any], Any], tree: Any) -> Any:
-        """Ends the batch's reading before any priority is written, or XLA would copy them all."""
+        """Ends the batch's reading before any priority is written, or a CPU would copy them all."""
         once = jax.jit(lambda _, tree: control.select(due, change, tree))
-        return control.known_loop(once, 1, jnp.minimum(times, 1), tree)
+        return control.known_loop(once, 1, jnp.minimum(times, 1), tree, is_fenced=False)
 
     update = jax.jit(_update(loop, key, control.agrees(due), apart))
-    return _counted(loop, control.known_loop(update, loop.num_updates, times, carry), due)
+    # A round of one turn has the same neighbours in every loop, and so needs no barriers.
+    carry = control.known_loop(update, loop.num_updates, times, carry, period > 1)
+    return _counted(loop, carry, due)
 
 
 def learn_in_branch(loop: Learner, key: jax.Array, carry: Carry) -> Carry:
@@ -106,6 +110,7 @@ def _update(
 
         def drawn() -> tuple[Any, Any]:
             rows = buffer.gather(carry.buffer, indices)
+            rows = rows if isinstance(carry.buffer, RecentState) else sharding.whole(rows)
             if carry.prior is None:
                 return rows, None
             return prior.mixed(
@@ -125,7 +130,7 @@ def _update(
         state, tally, priority = guard(due, change, (carry.state, carry.update_tally, unreported))
         stored = carry.buffer
         if priority is not None:
-            stored = buffer.prioritize(stored, indices, priority)
+            stored = buffer.prioritize(stored, indices, sharding.whole(priority))
         return carry.replace(state=state, buffer=stored, update_tally=tally)
 
     return attempt

@@ -315,7 +315,7 @@ class TestSeeds:
 
 class TestWhenTheEnvRaises:
     def test_progress_is_saved_envs_are_closed_and_the_traceback_survives(self, tmp_path):
-        fails_at = iter([None, 7, None])
+        fails_at = iter([None, 7, None, None])
         made = []
 
         def make():
@@ -325,7 +325,7 @@ class TestWhenTheEnvRaises:
         with pytest.raises(ZeroDivisionError, match="the simulator broke") as raised:
             train_spy(make, seeds=2, eval_every=5, out=tmp_path)
         assert raised.traceback[-1].name == "step"
-        assert [env.closed for env in made] == [1, 1, 1]
+        assert [env.closed for env in made] == [1, 1, 1, 1]
         assert jaxrl.load(tmp_path, algorithm=spy).state.observed.tolist() == [7, 7]
 
         resumed = train_spy(seeds=2, eval_every=5, out=tmp_path)

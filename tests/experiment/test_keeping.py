@@ -274,8 +274,7 @@ class TestLimits:
                 return {"bytes_in_use": 0, **told}
 
         monkeypatch.setattr(jax, "local_devices", lambda: [Gpu()])
-        template = types.SimpleNamespace(buffer=np.zeros(1000))
-        monkeypatch.setattr(devices, "byte_count", lambda _: 8000)
+        template = jaxrl.TimeStep(np.zeros((1, 2000), np.float32), None, None, None)
         told = {}
         devices.check_fits(template, [devices.Layout(1, None)], False)
         told = {"bytes_limit": 10}

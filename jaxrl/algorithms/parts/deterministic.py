@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from jaxrl._helpers import draws
+from jaxrl._helpers import draws, platforms
 from jaxrl.algorithms.parts import actors, configs, networks, optimizers, states
 from jaxrl.settings import setting
 from jaxrl.types import Policy, PyTree, Spec
@@ -63,7 +63,10 @@ class Networks(NamedTuple):
         return critic(observation, action, key=dropout_key)[..., 0]
 
     def least_q(self, state: Any, params: PyTree, observation: PyTree, action: Any) -> jax.Array:
-        return jnp.minimum(*(self.q(state, params[n], observation, action) for n in CRITICS))
+        twins = [params[name] for name in CRITICS]
+        return jnp.minimum(
+            *platforms.side_by_side(lambda own: self.q(state, own, observation, action), twins)
+        )
 
     def policy(self, state: Any, explore: bool) -> Policy:
         actor = actors.model(state, state.params["actor"], self.actor)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl._helpers import draws
+from jaxrl._helpers import draws, sharding
 from jaxrl.algorithms.parts import optimizers
 from jaxrl.algorithms.parts.batches import Batch, canonical, check_shape
 from jaxrl.algorithms.parts.networks import Model
@@ -85,7 +85,7 @@ def learn(
 
     def minibatch_loss(params: PyTree, drawn: Any) -> Any:
         minibatch = jax.tree.map(lambda x: jnp.take(x, drawn[0], axis=0, mode="clip"), rows)
-        return loss(params, state, minibatch, drawn[1])
+        return loss(params, state, sharding.split(sharding.whole(minibatch)), drawn[1])
 
     size = count // config.minibatches
     indices = orders[:, : size * config.minibatches].reshape(-1, size)

@@ -1,7 +1,7 @@
 """Gradient steps, by one optimiser or by one for each entry of `params`, and Polyak updates."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxrl._helpers import control, schedules
+from jaxrl._helpers import control, platforms, schedules
 from jaxrl.algorithms.parts.states import AnyState
 from jaxrl.networks import statistics
 from jaxrl.types import Metrics, PyTree
@@ -127,6 +127,25 @@ def descend(
     params = state.params if name is None else state.params[name]
     grads, result, params = gradient(loss, params, state, *args)
     return step(state, name, rate, params, grads, **options), result
+
+
+def descend_critics(
+    state: AnyState, names: Sequence[str], rate: Any, loss: Any, keys: Sequence[Any], *args: Any
+) -> tuple[AnyState, Metrics, Metrics]:
+    """Steps each critic down `loss(params, state, *args, its key)`, which gives its values too.
+
+    Returns:
+        The state, and by name the critics' losses and their values.
+    """
+    found = platforms.side_by_side(
+        lambda params, key: gradient(loss, params, state, *args, key),
+        [state.params[name] for name in names],
+        keys,
+    )
+    losses, values = {}, {}
+    for name, (grads, result, params) in zip(names, found, strict=True):
+        state, (losses[name], values[name]) = step(state, name, rate, params, grads), result
+    return state, losses, values
 
 
 def steps(

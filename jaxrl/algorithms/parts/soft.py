@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl._helpers import draws
+from jaxrl._helpers import draws, platforms
 from jaxrl._helpers.checks import check_number
 from jaxrl.algorithms.parts import networks, optimizers, states
 from jaxrl.algorithms.parts.networks import Default, Model
@@ -128,5 +128,9 @@ def all_critics(
     keys: Any = [None] * len(names)
     if site is not None and state.config.dropout:
         keys = draws.keys(state.key, site, len(names))
-    each = zip(names, keys, strict=True)
-    return jnp.concatenate([critic(state, params[n], outputs)(*inputs, key=k) for n, k in each], -1)
+    outputs_of_each = platforms.side_by_side(
+        lambda own, key: critic(state, own, outputs)(*inputs, key=key),
+        [params[name] for name in names],
+        keys,
+    )
+    return jnp.concatenate(outputs_of_each, -1)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from jaxrl._helpers import platforms
 from jaxrl.algorithms.tuning import rules, tables
 from jaxrl.envs import registry
 from jaxrl.envs.host import atari
@@ -37,7 +38,7 @@ def tuned(algorithm: Any, env: str) -> Tuned | None:
     if (steps := budget(algorithm, env)) is None:
         return table_for(algorithm, env)
     task = rules.Task(steps, registry.time_limit_of_id(env), registry.is_built_in(env))
-    return by_the_rules(algorithm.Config, task)
+    return by_the_rules(algorithm.Config, task._replace(is_accelerated=platforms.has_accelerator()))
 
 
 def by_the_rules(kind: Any, task: rules.Task) -> Tuned:

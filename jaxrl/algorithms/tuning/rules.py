@@ -21,6 +21,9 @@ _LEAST_BUFFER, _USUAL_BUFFER, _MOST_BUFFER, _MOST_BUFFER_BYTES = 10_000, 100_000
 _MOST_WARMUP, _LEAST_ROLLOUTS = 5000, 8
 _LEAST_MINIBATCHES, _MOST_MINIBATCHES = 4, 16
 _MOST_HOST_ENVS, _MOST_COMPILED_ENVS = 8, 64
+# An accelerator takes hundreds of rows in the time of one. So it makes half as many updates, of
+# batches that are four times as large.
+_MOST_ACCELERATED_ENVS, _ACCELERATED_BATCH = 4096, 512
 # A call that updates has a cost of its own, so on the host it makes those of so many steps.
 _HOST_ROUND = 8
 
@@ -36,6 +39,7 @@ class Task(NamedTuple):
         settled: The settings of the config that are.
         is_paced: Whether the caller has said how often to update.
         row_bytes: What one step takes in a replay buffer.
+        is_accelerated: Whether it trains on an accelerator.
         has_image: Whether the default networks have the Nature CNN.
     """
 
@@ -46,7 +50,13 @@ class Task(NamedTuple):
     settled: Mapping[str, Any] = MappingProxyType({})
     is_paced: bool = False
     row_bytes: int = 1
+    is_accelerated: bool = False
     has_image: bool = False
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether further envs cost next to nothing."""
+        return self.is_compiled and self.is_accelerated
 
 
 def num_envs(kind: type, task: Task) -> int:
@@ -54,12 +64,14 @@ def num_envs(kind: type, task: Task) -> int:
     if task.num_envs or task.steps is None or not issubclass(kind, configs.Config):
         return task.num_envs or 1
     if issubclass(kind, configs.OnPolicy):
-        length = task.settled.get("rollout_steps") or (32 if issubclass(kind, pqn.Config) else 128)
-        wanted = min(_rollout_rows(kind, task.steps), task.steps / _LEAST_ROLLOUTS) / length
+        is_short = issubclass(kind, pqn.Config) or task.is_wide
+        length = task.settled.get("rollout_steps") or (32 if is_short else 128)
+        wanted = min(_rollout_rows(kind, task), task.steps / _LEAST_ROLLOUTS) / length
     else:  # On the host, each further env would cost a Python object and gain nothing.
-        wanted = task.steps / (2 * _UPDATES) if task.is_compiled else 1
+        wanted = task.steps / _UPDATES * (2 if task.is_wide else 0.5) if task.is_compiled else 1
     wanted = min(wanted, task.steps / (4 * (task.time_limit or 1)))  # A few episodes for each.
-    return _power_of_two(wanted, 1, _MOST_COMPILED_ENVS if task.is_compiled else _MOST_HOST_ENVS)
+    most = _MOST_COMPILED_ENVS if task.is_compiled else _MOST_HOST_ENVS
+    return _power_of_two(wanted, 1, _MOST_ACCELERATED_ENVS if task.is_wide else most)
 
 
 def settings(kind: type, task: Task) -> tuple[Layer, Layer]:
@@ -74,7 +86,10 @@ def settings(kind: type, task: Task) -> tuple[Layer, Layer]:
         updates = steps // (config["rollout_steps"] * envs)
     else:
         config["buffer_size"] = _buffer_size(task, steps)
-        config |= {} if task.has_image else _for_actor_critics(kind, steps)
+        config |= {} if task.has_image else _for_actor_critics(kind, task, steps)
+        if task.is_accelerated and not task.has_image:
+            rows = min(max(_ACCELERATED_BATCH, 4 * envs), steps / 40)
+            config["batch_size"] = _power_of_two(rows, 128, _LEAST_BUFFER)
         loop |= {"warmup": min(steps // 20, _MOST_WARMUP)} | _pace(task, steps, envs)
         rounds = (steps - loop["warmup"]) // (envs * loop.get("update_every", 1))
         updates = rounds * loop.get("num_updates", 1)
@@ -98,19 +113,19 @@ def _pace(task: Task, steps: int, envs: int) -> Layer:
     """How often a learner with replay updates: at least once in each step of all envs."""
     if task.is_paced:
         return {}
-    each_turn = max(round(envs * min(_UPDATES / steps, 1)), 1)
+    each_turn = 1 if task.is_wide else max(round(envs * min(_UPDATES / steps, 1)), 1)
     turns = 1 if task.is_compiled else max(min(_HOST_ROUND // envs, steps // 100), 1)
     return {"update_every": turns, "num_updates": turns * each_turn}
 
 
-def _for_actor_critics(kind: type, steps: int) -> Layer:
+def _for_actor_critics(kind: type, task: Task, steps: int) -> Layer:
     """The papers' rates are for a million steps, and their networks for a GPU."""
     layer = Layer()
     if issubclass(kind, sac.Config | tqc.Config | td3.Config | crossq.Config | xqc.Config):
         layer["learning_rate"] = round(2e-3 * math.sqrt(np.clip(_UPDATES / steps, 0.1, 1)), 5)
         layer["target_rate"] = round(float(np.clip(1000 / steps, 0.005, 0.02)), 4)
         layer["batch_size"] = 128
-    if issubclass(kind, sac.Config | tqc.Config | td3.Config):
+    if issubclass(kind, sac.Config | tqc.Config | td3.Config) and not task.is_accelerated:
         layer["hidden"] = (128, 128)
     if issubclass(kind, td3.Config):  # With no entropy to hold it, its tanh saturates.
         layer["learning_rate"] /= 2
@@ -125,9 +140,9 @@ def _for_actor_critics(kind: type, steps: int) -> Layer:
 def _for_rollouts(kind: type, task: Task, steps: int, envs: int) -> Layer:
     sequence = task.settled.get("sequence_steps") or 1
     least = math.ceil(task.settled.get("minibatches", _LEAST_MINIBATCHES) / envs)
-    sequences = max(math.ceil(max(_rollout_rows(kind, steps) // envs, 32) / sequence), least)
+    sequences = max(math.ceil(max(_rollout_rows(kind, task) // envs, 32) / sequence), least)
     length = task.settled.get("rollout_steps") or sequences * sequence
-    suited = length * envs / max(sequence * 2, 128)
+    suited = length * envs / max(sequence * 2, _ACCELERATED_BATCH if task.is_wide else 128)
     layer: Layer = {"rollout_steps": length}
     layer["minibatches"] = _power_of_two(suited, _LEAST_MINIBATCHES, _MOST_MINIBATCHES)
     if issubclass(kind, ppo.Config) and not task.has_image:
@@ -135,9 +150,12 @@ def _for_rollouts(kind: type, task: Task, steps: int, envs: int) -> Layer:
     return layer
 
 
-def _rollout_rows(kind: type, steps: int) -> int:
+def _rollout_rows(kind: type, task: Task) -> int:
     """The steps of all envs in a rollout. Rollouts grow with the budget, as their number does."""
-    return _power_of_two(math.sqrt(steps) * (1 if issubclass(kind, pqn.Config) else 4), 64, 8192)
+    rows = math.sqrt(task.steps or 0) * (1 if issubclass(kind, pqn.Config) else 4)
+    if task.is_wide:
+        return _power_of_two(2 * rows, 64, 32 * _MOST_ACCELERATED_ENVS)
+    return _power_of_two(rows, 64, 8192)
 
 
 def _buffer_size(task: Task, steps: int) -> int:

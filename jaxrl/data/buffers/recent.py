@@ -10,6 +10,10 @@ from jaxrl.settings import Settings, static
 from jaxrl.types import PyTree
 
 
+class RecentState(ReplayState):
+    """A buffer's contents, whose arrays have axes of steps and of envs."""
+
+
 class RecentBuffer(Settings):
     """Gives the latest `steps` steps of every env as one batch, oldest first, and keeps no others.
 
@@ -35,7 +39,7 @@ class RecentBuffer(Settings):
             name: jnp.zeros((self.steps, *array.shape), array.dtype)
             for name, array in jax.eval_shape(layout.pack, rows).items()
         }
-        return ReplayState(storage, head=jnp.int32(0), size=jnp.int32(0), layout=layout)
+        return RecentState(storage, head=jnp.int32(0), size=jnp.int32(0), layout=layout)
 
     def add(self, state: ReplayState, rows: PyTree) -> ReplayState:
         """Stores one step of every env."""

@@ -12,6 +12,8 @@ import numpy as np
 from jaxrl._helpers.bytecode import assigned_after_init
 from jaxrl.envs.host.faults import call_env
 
+# The entries of `info` in which an env may report its return.
+REPORTS = "episode", "final_info"
 _MASK_METHOD = "action_masks"
 _RECORDERS = {"RecordEpisodeStatistics", "Monitor"}
 _NORMALIZED_REWARDS = (

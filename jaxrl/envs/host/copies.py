@@ -28,6 +28,15 @@ def another(source: Any) -> Any:
     return None if twin is None else lambda: twin
 
 
+def is_standard(env: Any) -> bool:
+    """Whether an env is known to be light, and to start each episode from its seed alone."""
+    return _packages(env) <= {*_SELF_CONTAINED, "ale_py"}
+
+
+def _packages(env: Any) -> set[str]:
+    return {type(x).__module__.partition(".")[0] for x in conventions.layers_of(env)}
+
+
 def _like_those_in(vector: Any) -> Any:
     """One env like a vector's, or one like each if they differ; None if one has been changed."""
     from gymnasium.vector import SyncVectorEnv
@@ -53,7 +62,7 @@ def _copied(env: Any) -> Any:
     from gymnasium.utils import EzPickle
 
     layers = conventions.layers_of(env)
-    is_known = all(type(x).__module__.partition(".")[0] in _SELF_CONTAINED for x in layers)
+    is_known = _packages(env) <= {*_SELF_CONTAINED}
     if not is_known or any(map(conventions.has_workers, layers)) or _looks_back(layers):
         return None
     if getattr(layers[-1], "render_mode", None):

@@ -11,11 +11,17 @@ def call_env(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        if not raised_by_env(error):
-            error.add_note(_NOTE)
+        blame_env(error)
         raise
 
 
+def blame_env(error: Exception) -> Exception:
+    """Returns the error, with that note."""
+    if not raised_by_env(error):
+        error.add_note(_NOTE)
+    return error
+
+
 def raised_by_env(error: BaseException | None) -> bool:
-    """Whether an error came through `call_env`."""
+    """Whether an error has that note."""
     return _NOTE in getattr(error, "__notes__", ())

@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,12 +12,14 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.trees import take
-from jaxrl.envs.host import atari
+from jaxrl.envs.host import atari, conventions
+from jaxrl.envs.host.callers import Caller
 from jaxrl.envs.host.conventions import has_workers
 from jaxrl.envs.host.faults import call_env, raised_by_env
 from jaxrl.envs.host.infos import InfoReader
-from jaxrl.envs.host.reader import Reader
+from jaxrl.envs.host.reader import MASK, Reader
 from jaxrl.envs.host.teams import TeamReader, is_team
+from jaxrl.envs.infos import SUCCESS
 from jaxrl.types import PyTree, Spec, TimeStep
 
 
@@ -50,13 +51,16 @@ class HostEnvs(abc.ABC):
     Attributes:
         has_ended: Whether `finish` has seen an episode end.
         info: What reads each step's `info`. By default none does.
+        playing: How many play in each wave of episodes.
+        are_spare: Whether all but the first are there only to play its episodes sooner.
     """
 
     _reader: Any  # A Reader, or for PettingZoo's envs a TeamReader.
 
     def __init__(self, members: Sequence[Any], num_envs: int, owned: bool) -> None:
         self.members, self.num_envs, self._owned = members, num_envs, owned
-        self.has_ended, self._to_close = False, members
+        self.has_ended, self.are_spare, self._to_close = False, False, members
+        self.playing = num_envs
         self.info: InfoReader | None = None
         self._begun: tuple[int, TimeStep] | None = None
 
@@ -117,6 +121,9 @@ class HostEnvs(abc.ABC):
     def reset(self, seed: int | None, count: int | None = None) -> TimeStep:
         """Starts an episode in every env, or at least `count`. Env i gets the seed `seed + i`."""
 
+    def announce(self, actions: NDArray[Any]) -> None:  # noqa: B027
+        """Tells of the next `step`, so that any envs in other processes can begin on it."""
+
     @abc.abstractmethod
     def step(self, actions: NDArray[Any]) -> Outcome:
         """Steps every env."""
@@ -161,10 +168,16 @@ def reader_for(env: Any) -> Reader | TeamReader:
 
 
 class SingleEnvs(HostEnvs):
-    """Plain envs, stepped one after another. They may be those of a plain SyncVectorEnv."""
+    """Plain envs, each of which is called by itself.
+
+    Attributes:
+        caller: What calls them.
+        vector: The plain SyncVectorEnv that they are in, if any.
+    """
 
     def __init__(self, envs: Sequence[Any], *, owned: bool, vector: Any = None) -> None:
         super().__init__(envs, len(envs), owned)
+        self.caller, self.vector = Caller(envs), vector
         self._to_close = envs if vector is None else [vector]
         self._reader, *others = map(reader_for, envs)
         if other := next((r.spec for r in others if r.spec != self._reader.spec), None):
@@ -172,29 +185,48 @@ class SingleEnvs(HostEnvs):
                 f"env made envs with different spaces: {self._reader.spec} and {other}"
             )
 
+    def needs(self, info_keys: Sequence[str]) -> dict[str, Any]:
+        """What a process that steps some of these must report, besides the plain results."""
+        keys = *info_keys, SUCCESS, MASK, *conventions.REPORTS
+        return {"keys": keys, "mask": MASK, **self._reader.needs}
+
+    def hand_over(self, caller: Caller, kept: int, *, are_in_step: bool) -> None:
+        """Closes all but the first envs, since this caller has others in their place."""
+        self.caller, self._to_close = caller, self.members[:kept]
+        self._begun = self._begun if are_in_step else None
+        close_all(self.members[kept:], after_error=False)
+
     def reset(self, seed: int | None, count: int | None = None) -> TimeStep:
         count = min(count or self.num_envs, self.num_envs)
         shown = self._reset({i: None if seed is None else seed + i for i in range(count)})
         return _spread(shown, np.arange(self.num_envs) < count)
 
+    def announce(self, actions: NDArray[Any]) -> None:
+        if self.caller.is_shared:
+            given = self._reader.actions(self.caller.envs, actions)
+            self.caller.announce("step", dict(enumerate(given)))
+
     def step(self, actions: NDArray[Any]) -> Outcome:
-        outcome = self._step(self.members, actions)
+        outcome = self._step(range(self.num_envs), self.caller.envs, actions)
         if not np.count_nonzero(ended := outcome.first):
             return outcome
         fresh = self._reset(dict.fromkeys(np.flatnonzero(ended).tolist()))
         return outcome._replace(shown=_where(ended, _spread(fresh, ended), outcome.after))
 
     def finish(self, actions: NDArray[Any], going: NDArray[np.bool_]) -> Outcome:
-        envs = list(itertools.compress(self.members, going))
-        outcome: Outcome = _spread(self._step(envs, actions[going]), going)
+        places = np.flatnonzero(going).tolist()
+        envs = [self.caller.envs[i] for i in places]
+        outcome: Outcome = _spread(self._step(places, envs, actions[going]), going)
         return outcome
 
     def returns_so_far(self) -> NDArray[np.float32]:
-        return self._reader.returns_so_far(self.members)
+        if not self._reader.takes_reports:
+            return super().returns_so_far()
+        return np.array(self.caller.each(conventions.return_so_far), np.float32)
 
-    def _step(self, envs: Sequence[Any], actions: NDArray[Any]) -> Outcome:
-        pairs = zip(envs, self._reader.actions(envs, actions), strict=True)
-        results = [call_env(env.step, action) for env, action in pairs]
+    def _step(self, places: Sequence[int], envs: Sequence[Any], actions: NDArray[Any]) -> Outcome:
+        given = dict(zip(places, self._reader.actions(envs, actions), strict=True))
+        results = self.caller("step", given)
         self._reader.check_playable(after := self._reader.step(envs, results))
         ended, infos = after.terminated | after.truncated, list(map(self._reader.info, results))
         info = self.info and self.info.read(infos, ended, is_vector=False)
@@ -203,14 +235,13 @@ class SingleEnvs(HostEnvs):
         return Outcome(after, after, ended, None, self._reader.returns(infos, ended), info)
 
     def _reset(self, seeds: dict[int, int | None]) -> TimeStep:
-        envs = [self.members[i] for i in seeds]
-        results = [call_env(self.members[i].reset, seed=seed) for i, seed in seeds.items()]
+        envs, results = [self.caller.envs[i] for i in seeds], self.caller("reset", seeds)
         self._reader.check_playable(shown := self._reader.reset(envs, results))
         return shown
 
 
 class TeamEnvs(SingleEnvs):
-    """PettingZoo's parallel envs, stepped one after another."""
+    """PettingZoo's parallel envs."""
 
     def read_state(self, is_wanted: bool) -> None:
         """Says whether `state()` is called from the next reset on, which at first it is."""

@@ -171,10 +171,16 @@ class Reader:
             self.alert("reports", _UNREPORTED)
         return np.full_like(reports, np.nan)
 
-    def returns_so_far(self, envs: Sequence[Any]) -> NDArray[np.float32]:
-        """What single envs would report if their episodes ended now, or NaN."""
-        found = [np.nan if self._has_missed_report else conventions.return_so_far(x) for x in envs]
-        return np.array(found, np.float32)
+    @property
+    def takes_reports(self) -> bool:
+        """Whether the returns that the envs report are those of the episodes here."""
+        return not self._has_missed_report
+
+    @property
+    def needs(self) -> dict[str, Any]:
+        """See `SingleEnvs.needs`."""
+        asks = self._masks_asked and self.spec.masked
+        return {"is_team": False, "ask_for_mask": asks and conventions.ask_for_mask}
 
     def masks(
         self, infos: Sequence[Mapping[str, Any]], observation: PyTree

@@ -44,6 +44,8 @@ class TeamReader:
         reads_state: Whether `state()` is called. It may cost more than a step does.
     """
 
+    takes_reports = False
+
     def __init__(self, env: Any) -> None:
         if hasattr(env, "agent_iter"):
             raise TypeError(_TURN_BASED)
@@ -158,8 +160,10 @@ class TeamReader:
         """PettingZoo's envs report no returns."""
         return np.float32(np.nan)
 
-    def returns_so_far(self, envs: Sequence[Any]) -> Any:
-        return np.float32(np.nan)
+    @property
+    def needs(self) -> dict[str, Any]:
+        """See `SingleEnvs.needs`."""
+        return {"is_team": True, "reads_state": self.spec.global_state is not None}
 
     def _one(self, env: Any, result: Any) -> TimeStep:
         names = "observations", "rewards", "terminations", "truncations", "infos"

@@ -67,6 +67,7 @@ class Arguments:
     patience: int | None
     devices: Sequence[Any] | None
     split_batch: bool | None
+    workers: int | None
     quick_start: bool
     progress: bool
 
@@ -137,10 +138,10 @@ def _checked_steps(keep_at: Any) -> tuple[int, ...]:
 
 def _checked_counts(call: Arguments) -> dict[str, int]:
     counts: dict[str, int] = {}
-    optional = (*SCHEDULE, *BUDGETS, "eval_every", "checkpoint_every", "patience")
+    optional = (*SCHEDULE, *BUDGETS, "eval_every", "checkpoint_every", "patience", "workers")
     given = [name for name in optional if getattr(call, name) is not None]
     for name in (*given, "seeds", "seed", "eval_episodes", "eval_max_steps"):
-        low = 0 if name in ("warmup", "seed", "eval_episodes") else 1
+        low = 0 if name in ("warmup", "seed", "eval_episodes", "workers") else 1
         high = sys.maxsize if name in ("steps", "checkpoint_every") else LIMITS.get(name, INT32_MAX)
         check_size(
             name, getattr(call, name), low, high - (counts["seeds"] - 1 if name == "seed" else 0)

@@ -14,8 +14,8 @@ from jaxrl._helpers import draws
 from jaxrl._helpers.builds import program
 from jaxrl._helpers.trees import take
 from jaxrl.experiment.engine import inheritance
-from jaxrl.experiment.engine.devices import each
-from jaxrl.loops import learner, offline, online, prefill, prior, rounds
+from jaxrl.experiment.engine.devices import MEMBERS, each
+from jaxrl.loops import learner, offline, online, prefill, prior, rounds, spreading
 from jaxrl.loops.evaluation import Evaluation, evaluate
 from jaxrl.types import Policy, Spec, Transition
 
@@ -56,6 +56,14 @@ def first_state(init: Callable[..., Any], spec: Spec, start: Start) -> Any:
     return inheritance.adopt(state, start.learned)
 
 
+def specs(carries: learner.Carry, parts: int) -> Any:
+    """How each of some members' carries is spread over so many devices, or None if it is not."""
+    if parts == 1:
+        return None
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), carries)
+    return spreading.specs(one, parts)
+
+
 @program(static_argnames=("mesh", "init"))
 def start(
     mesh: Mesh | None, init: Callable[..., Any], loop: Any, data: GivenData, starts: Start
@@ -67,7 +75,7 @@ def start(
         carry = carry if data.prefill is None else prefill.fill(loop, carry, data.prefill)
         return carry if data.prior is None else prior.added(loop, carry, data.prior)
 
-    return each(mesh, one, starts)
+    return each(mesh, one, starts, specs_of=specs)
 
 
 @program(static_argnames="mesh", donate_argnames="carry")
@@ -81,10 +89,12 @@ def advance(
 ) -> Carry:
     """Does `rounds.advance` in place, after emptying the tallies if asked to."""
 
-    def one(carry: learner.Carry) -> Carry:
-        return rounds.advance(loop, learner.clear(carry, clear), length, until)
+    members = len(carry.clock) // (mesh.shape[MEMBERS] if mesh else 1)
 
-    return each(mesh, one, carry)
+    def one(carry: learner.Carry) -> Carry:
+        return rounds.advance(loop, learner.clear(carry, clear), length, until, members)
+
+    return each(mesh, one, carry, specs_of=specs)
 
 
 @program(static_argnames=("init", "outline"))

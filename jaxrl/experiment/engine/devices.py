@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import math
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,15 +15,17 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+from jaxrl._helpers.checks import is_key
 from jaxrl._helpers.sharding import BATCH
 from jaxrl._helpers.trees import byte_count, map_members, through_words
 from jaxrl.data.files import memory
 from jaxrl.data.summaries import size
 from jaxrl.envs.host.faults import raised_by_env
+from jaxrl.experiment.storage.pieces import Pieces
 from jaxrl.types import PyTree
 
 MEMBERS = "members"
-# Unless asked for, a batch is split only into parts of this many rows or more.
+# Unless asked for, a run is split only if that leaves each device so many rows of a batch, or envs.
 _ROWS_PER_DEVICE = 512
 # The parts of a carry, other than its envs, and what makes each smaller.
 _PARTS = {
@@ -48,31 +52,41 @@ class Layout:
         rows = 1 if self.mesh is None else self.mesh.shape[MEMBERS]
         return -(-self.count // rows) * rows
 
-    def place(self, tree: PyTree) -> PyTree:
-        """Copies the members' arrays to their devices."""
+    @property
+    def parts(self) -> int:
+        """How many devices share each member."""
+        return 1 if self.mesh is None else self.mesh.shape[BATCH]
+
+    def place(self, tree: PyTree, specs: PyTree = None) -> PyTree:
+        """Copies the members' arrays to their devices. `specs` spreads each member's over those."""
         if self.mesh is None:
             # A CPU device may use a NumPy array's own memory, so that has to be a copy.
             return jax.tree.map(through_words(lambda x: jax.device_put(np.array(x))), tree)
-        places = np.minimum(np.arange(self.padded), self.count - 1)
-        sharding = NamedSharding(self.mesh, jax.P(MEMBERS))
+        members = np.minimum(np.arange(self.padded), self.count - 1)
 
-        def place(leaf: Any) -> jax.Array:
-            leaf = np.asarray(leaf)
+        def place(sharding: NamedSharding, leaf: Any) -> jax.Array:
+            leaf = leaf if isinstance(leaf, Pieces) else np.asarray(leaf)
 
             def shard(index: Any) -> Any:
-                return leaf[places[index[0]]]
+                own = members[index[0]]
+                return leaf[slice(own[0], own[-1] + 1), *index[1:]][own - own[0]]
 
             return jax.make_array_from_callback((self.padded, *leaf.shape[1:]), sharding, shard)
 
-        return jax.tree.map(through_words(place), tree)
-
-    def shapes(self, template: PyTree) -> PyTree:
-        """Those of what `place` returns, given those of any number of members."""
-        sharding = self.mesh and NamedSharding(self.mesh, jax.P(MEMBERS))
         return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((self.padded, *x.shape[1:]), x.dtype, sharding=sharding),
-            template,
+            lambda leaf, sharding: through_words(functools.partial(place, sharding))(leaf),
+            tree,
+            _shardings(self.mesh, tree, specs),
         )
+
+    def shapes(self, template: PyTree, specs: PyTree = None) -> PyTree:
+        """Those of what `place` returns, given those of any number of members."""
+
+        def shape(x: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((self.padded, *x.shape[1:]), x.dtype, sharding=sharding)
+
+        shardings = [_shardings(self.mesh, template, specs)] if self.mesh else []
+        return jax.tree.map(shape, template, *shardings)
 
     def share(self, tree: PyTree) -> PyTree:
         """Gives every device all of some arrays."""
@@ -96,23 +110,45 @@ class Layout:
 
         return jax.tree.map(through_words(fetch), tree)
 
+    def fetch_own(self, tree: PyTree) -> PyTree:
+        """Likewise; but of an array that spans hosts, only this one's `Pieces`."""
 
-def each(mesh: Mesh | None, function: Callable[..., PyTree], *trees: PyTree) -> PyTree:
-    """Maps a function over members. Each row of the mesh maps over its own, and waits for none."""
+        def fetch(leaf: jax.Array) -> Any:
+            is_whole = leaf.is_fully_addressable or is_key(leaf)
+            return self.fetch(leaf) if is_whole else Pieces.of(leaf, self.count)
 
+        return jax.tree.map(fetch, tree)
+
+
+def each(
+    mesh: Mesh | None,
+    function: Callable[..., PyTree],
+    *trees: PyTree,
+    specs_of: Callable[[PyTree, int], PyTree] = lambda *_: None,
+) -> PyTree:
+    """Maps a function over members. Each row of the mesh maps over its own, and waits for none.
+
+    `specs_of(results, devices in a row)` says how each member's result is spread over those.
+    """
     locally = functools.partial(map_members, function)
     if mesh is None:
         return locally(*trees)
     rows = jax.P(MEMBERS)
-    mapped = jax.shard_map(
+    results = jax.shard_map(
         locally, mesh=mesh, in_specs=rows, out_specs=rows, axis_names={MEMBERS}, check_vma=False
-    )
-    return jax.lax.with_sharding_constraint(mapped(*trees), NamedSharding(mesh, rows))
+    )(*trees)
+    specs = specs_of(results, mesh.shape[BATCH])
+    return jax.lax.with_sharding_constraint(results, _shardings(mesh, results, specs))
+
+
+def _shardings(mesh: Mesh, tree: PyTree, specs: PyTree) -> PyTree:
+    specs = jax.tree.map(lambda _: jax.P(), tree) if specs is None else specs
+    return jax.tree.map(lambda spec: NamedSharding(mesh, jax.P(MEMBERS, *spec)), specs)
 
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    """The devices that a run may use, and how far it may split a batch.
+    """The devices that a run may use, and over how many it may split a member.
 
     With `is_saved`, the host needs room for checkpoints too. With `quick_start`, a small run on
     CPUs begins on cheap code.
@@ -124,8 +160,8 @@ class Devices:
     quick_start: bool = False
 
     @classmethod
-    def of(cls, devices: Any, split_batch: bool | None, batch_size: int | None) -> "Devices":
-        """Checks `train`'s arguments of these names."""
+    def of(cls, devices: Any, split_batch: bool | None, rows: int) -> "Devices":
+        """Checks `train`'s arguments of these names. `rows` are a batch's, or the envs if more."""
         devices = jax.devices() if devices is None else devices
         is_list = isinstance(devices, Sequence) and all(isinstance(d, jax.Device) for d in devices)
         if not is_list or not devices or len(set(devices)) < len(devices):
@@ -133,8 +169,8 @@ class Devices:
         hosts = {device.process_index for device in devices}
         if hosts != {jax.process_index()} and len(hosts) < jax.process_count():
             raise ValueError("devices must be this host's alone, or include some of every host's")
-        parts = (batch_size or 0) // _ROWS_PER_DEVICE if split_batch is None else 1
-        return cls(devices, (batch_size or len(devices)) if split_batch else max(parts, 1))
+        parts = rows // _ROWS_PER_DEVICE if split_batch is None else 1
+        return cls(devices, len(devices) if split_batch else max(parts, 1))
 
     @property
     def start_cheaply(self) -> bool:
@@ -170,29 +206,40 @@ class Devices:
         return np.array(self.all[: rows * parts]).reshape(rows, parts)
 
 
-def check_fits(template: Any, layouts: Sequence[Layout], is_saved: bool) -> None:
+def usable_cores() -> int:
+    """Those that this process may use, as a scheduler may allow it only some."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def check_fits(
+    template: Any, layouts: Sequence[Layout], is_saved: bool, specs: PyTree = None
+) -> None:
     """Refuses carries that the devices cannot hold, given the shapes of all members'."""
+    count = sum(layout.count for layout in layouts)
 
-    def per_member(tree: PyTree) -> int:
-        return byte_count(tree) // sum(layout.count for layout in layouts)
+    def on_one_device(tree: PyTree) -> int:
+        return sum(
+            math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
+            for x in jax.tree.leaves(tree)
+        )
 
-    # The host holds a copy of all members to resume them, and CPU devices share its memory.
+    # The host holds a copy of its devices' members to save them, and CPU devices share its memory.
     default = jax.local_devices()[0]
-    held: dict[Any, int] = {None: sum(layout.count for layout in layouts) if is_saved else 0}
+    held: dict[Any, int] = {None: 0}
     for layout in layouts:
-        mesh = layout.mesh
+        mesh, each_holds = layout.mesh, on_one_device(layout.shapes(template, specs))
+        share = 1 if mesh is None else len(mesh.local_devices) / mesh.size
+        held[None] += is_saved * int(byte_count(template) * share * layout.count / count)
         for device in [default] if mesh is None else mesh.local_devices:
             pool = device if "bytes_limit" in (device.memory_stats() or {}) else None
-            if pool is None and device.platform != "cpu":  # It does not tell how much it has.
-                continue
-            rows = 1 if mesh is None else mesh.shape[MEMBERS]
-            held[pool] = held.get(pool, 0) + layout.padded // rows
+            if pool or device.platform == "cpu":  # Any other does not tell how much it has.
+                held[pool] = held.get(pool, 0) + each_holds
     host = "the host, with a checkpoint's copy" if is_saved else "the host"
-    for pool, members in held.items():
+    for pool, needed in held.items():
         stats = pool and pool.memory_stats()
         free = stats["bytes_limit"] - stats.get("bytes_in_use", 0) if stats else memory.available()
-        if (needed := members * per_member(template)) > free:
-            parts = {name: per_member(part) for name, part in vars(template).items()}
+        if needed > free:
+            parts = {name: byte_count(part) // count for name, part in vars(template).items()}
             largest = max(parts, key=parts.__getitem__)
             what, remedy = _PARTS.get(largest, ("envs", "lower num_envs"))
             raise ValueError(
@@ -200,6 +247,8 @@ def check_fits(template: Any, layouts: Sequence[Layout], is_saved: bool) -> None
                 f"{pool or host}, but {size(max(free, 0))} are "
                 f"free. Most goes to each seed's {what}, at {size(parts[largest])}; {remedy}, or "
                 "train fewer seeds at once"
+                + ". With split_batch=True, spare devices take shares of those"
+                * bool(pool)
             )
 
 

@@ -23,6 +23,7 @@ from jaxrl.experiment.engine.runners import Runner, Runners
 from jaxrl.experiment.engine.saver import Saver
 from jaxrl.experiment.engine.scorer import Evaluator, Scorer, add_evaluators
 from jaxrl.experiment.engine.signals import Signals
+from jaxrl.experiment.engine.workers.pool import Pool
 from jaxrl.experiment.history import entries, sweeps
 from jaxrl.experiment.history.history import Row
 from jaxrl.experiment.run import Result, Run
@@ -85,10 +86,11 @@ class Driver:
         saver: Saver,
         hosts: Hosts,
         signals: Signals,
+        pool: Pool | None,
         began: float,
     ) -> None:
         self._first, self._runners, self._plan, self._saver = first, runners, plan, saver
-        self._hosts, self._signals, self._began = hosts, signals, began
+        self._hosts, self._signals, self._pool, self._began = hosts, signals, pool, began
         self._members, self._labels = first.history.members, first.history.members.labels
         self._history, self._best = list(first.history.rows), first.best
         self._kept = dict(first.kept)
@@ -111,6 +113,7 @@ class Driver:
             self._runners.open(start.loop.replace(state=start.state) if start else None)
         self._saver.write_history(self._history)
         self._saver.mark(self._position)
+        self._opened_at = self._position
 
     def drive(self) -> None:
         """Trains to the plan's end. Whatever stops it earlier, the progress is kept."""
@@ -285,6 +288,10 @@ class Driver:
         if self._hosts.any(bool(self._signals.heard)):
             self._signals.heard = self._hosts.most(self._signals.heard)
             raise KeyboardInterrupt
+        if self._pool and self._pool.is_deciding:
+            done, left = self._position - self._opened_at, self._plan.total - self._position
+            with self._bar.aside():
+                self._pool.review(left / max(done, 1))
         if every := self._plan.checkpoint_every:
             goal = min(goal, self._reachable((self._position // every + 1) * every))
         began, before, logged = time.perf_counter(), self._runners.turns, self._latest

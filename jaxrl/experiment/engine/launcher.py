@@ -30,6 +30,7 @@ from jaxrl.experiment.engine.runners import Runners
 from jaxrl.experiment.engine.saver import Saver
 from jaxrl.experiment.engine.scorer import Scorer
 from jaxrl.experiment.engine.signals import Signals, is_interactive
+from jaxrl.experiment.engine.workers.pool import Pool
 from jaxrl.experiment.history import entries
 from jaxrl.experiment.history.best import Best, check_direction
 from jaxrl.experiment.history.history import History
@@ -93,11 +94,14 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
         set_up = setups.online if call.data is None else setups.offline
         code = edits.survey(call)
         setup = set_up(call, earlier.settings if earlier else stored, closing)
+        if call.workers and not setup.stepped:
+            raise ValueError("workers is for gymnasium's and PettingZoo's envs; leave it out")
         if setup.tuned_steps and folder and stored:  # Its tuned budget may have been larger.
             begun = folder.read_options().get("steps") or 0
             setup = dataclasses.replace(setup, tuned_steps=max(setup.tuned_steps, begun))
-        batch_size = setup.batch_size or getattr(setup.config, "batch_size", None)
-        devices = Devices.of(call.devices, call.split_batch, batch_size)
+        batch_size = setup.batch_size or getattr(setup.config, "batch_size", None) or 0
+        rows = max(batch_size, setup.num_envs if setup.live is None else 0)
+        devices = Devices.of(call.devices, call.split_batch, rows)
         devices = dataclasses.replace(
             devices, is_saved=folder is not None, quick_start=call.quick_start
         )
@@ -135,9 +139,10 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
             writer._begin(settings, first.out)
             _announce(call, setup, plan, start)
         saver = Saver(folder, plan.checkpoint_every, hosts)
-        with Signals() as signals:
-            driver = Driver(first, runners, plan, saver, hosts, signals, began)
-            driver.open(start)
+        with Signals() as signals, _pool(call, setup) as pool:
+            driver = Driver(first, runners, plan, saver, hosts, signals, pool, began)
+            with hosts.together():  # Each reads its own shards.
+                driver.open(start)
             del start  # It holds a copy of the buffers.
             try:
                 driver.drive()
@@ -156,6 +161,13 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
         error.run = run
         raise error
     return run
+
+
+def _pool(call: Arguments, setup: setups.Setup) -> Any:
+    if not setup.stepped:
+        return contextlib.nullcontext()
+    has_hooks = bool(call.callbacks or call.evaluators)
+    return Pool(setup.env, setup.stepped, call.workers, setup.info_keys, has_hooks)
 
 
 def _plan(call: Arguments, setup: setups.Setup, devices: Devices) -> Plan:

@@ -15,12 +15,13 @@ A trained state's config stands in for the second and third, though the loop sti
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxrl._helpers import platforms
 from jaxrl.algorithms import Tuned, tuning
 from jaxrl.algorithms.parts import configs
 from jaxrl.algorithms.tuning import rules, tables
@@ -215,8 +216,16 @@ def _task(call: Arguments, spec: Spec, env: Known, settings: Layer) -> rules.Tas
         is_compiled=env.num_envs is None,
         is_paced=bool(call.update_every or call.num_updates) or settings.get("replay") == "none",
         row_bytes=max(size * (spec.num_agents or 1), 1),
+        is_accelerated=_is_accelerated(call.devices),
         has_image=has_image(spaces),
     )
+
+
+def _is_accelerated(devices: Any) -> bool:
+    """Given `train`'s argument, which is checked later."""
+    if isinstance(devices, Sequence) and devices:
+        return getattr(devices[0], "platform", "cpu") != "cpu"
+    return platforms.has_accelerator()
 
 
 def _given(

@@ -57,8 +57,10 @@ class _Compiled:
         return jax.device_put(self._carry.state, may_alias=False)
 
     def carry(self) -> Carry:
-        carry: Carry = self.layout.fetch(self._carry)
-        return carry
+        names = vars(self._carry).keys() & {"buffer", "episodes", "prior"}
+        large = {name: self.layout.fetch_own(getattr(self._carry, name)) for name in sorted(names)}
+        carry: Carry = self.layout.fetch(self._carry.replace(**dict.fromkeys(names)))
+        return carry.replace(**large)
 
     def _count(self) -> None:
         self.turn = _first(self._carry.clock)
@@ -116,13 +118,14 @@ class Runners(Sequence[Runner]):
     """
 
     _PROGRAM: Program
+    _specs: PyTree = None
 
     def __init__(
         self, starts: Start, template: Carry, layouts: list[Layout], devices: Devices
     ) -> None:
         self._starts, self.template, self._layouts = starts, template, layouts
         self._runners: list[Runner] = []
-        check_fits(template, self._layouts, devices.is_saved)
+        check_fits(template, self._layouts, devices.is_saved, self._specs)
         self.switch = self._cheap_turns() if devices.start_cheaply else 0
         self._builds: dict[Layout, Builds] = collections.defaultdict(
             lambda: Builds(self._PROGRAM, self.switch)
@@ -132,7 +135,8 @@ class Runners(Sequence[Runner]):
         """Starts afresh, or from all members' carries."""
         for layout in self._layouts:
             part = slice(len(self.turns), len(self.turns) + layout.count)
-            self._runners.append(self._runner(part, layout, take(saved, part)))
+            own = take(saved, part) if self._layouts[1:] else saved  # Slicing reads any shards.
+            self._runners.append(self._runner(part, layout, own))
 
     def compile(self, by_episodes: bool) -> None:
         """Starts to compile the training, if its arguments' shapes are known before `open`."""
@@ -224,13 +228,15 @@ class OnlineRunners(Runners):
         template = compiled.start.optimized.eval_shape(None, *self._start, starts)
         self._devices, count = devices, len(starts.seed)
         together = devices.by_device(count) if envs else [devices.together(count)]
-        super().__init__(starts, template, devices.apart(count) if apart else together, devices)
+        layouts = devices.apart(count) if apart else together
+        self._specs = None if envs else compiled.specs(template, layouts[0].parts)
+        super().__init__(starts, template, layouts, devices)
 
     def compile(self, by_episodes: bool) -> None:
         if self._envs:
             return
         for layout in self._layouts:
-            carry, until = layout.shapes(self.template), 0 if by_episodes else None
+            carry, until = layout.shapes(self.template, self._specs), 0 if by_episodes else None
             self._builds[layout].start(0, *_online_arguments(self._loop, layout, carry, 0, until))
 
     def _cheap_turns(self) -> int:
@@ -246,9 +252,10 @@ class OnlineRunners(Runners):
         if self._envs:
             carry = saved or start(None, *self._start, starts)
             return _Hosted(self._loop, self._envs[part], layout, carry, self.switch)
-        carry = (
-            layout.place(saved) if saved else start(layout.mesh, *self._start, layout.place(starts))
-        )
+        if saved:
+            carry = layout.place(saved, self._specs)
+        else:
+            carry = start(layout.mesh, *self._start, layout.place(starts))
         return _Compiled(self._loop, layout, carry, self._builds[layout])
 
 

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
 from jaxrl._helpers.alerts import Alerts
 from jaxrl.experiment.engine.hosts import Hosts
 from jaxrl.experiment.history.history import Row
@@ -20,7 +22,7 @@ class Saver:
     Args:
         folder: Where to save.
         every: The positions between checkpoints, or None for one each minute.
-        hosts: The run's processes, of which one writes.
+        hosts: The run's processes, of which one writes all but the others' shards.
 
     Attributes:
         error: Why a write last failed.
@@ -98,12 +100,23 @@ class Saver:
             "best": now.best and [now.best.rule, now.best.rows],
         }
         notes |= {"kept": list(now.kept)} if now.kept and not aside else {}
+        hosts = 0 if aside or not self._hosts.joined else jax.process_count()
+        if hosts and self._hosts.any(not self._write_shards(folder, now)):
+            return False
         try:
             if self._hosts.is_writer and aside:
                 folder.save_diverged(parts, notes)
             elif self._hosts.is_writer:
                 folder.save_kept(now.kept)
-                folder.save_checkpoint(now.steps, parts, notes)
+                folder.save_checkpoint(now.steps, parts, notes, hosts)
+        except OSError as error:
+            self._warn(error)
+            return False
+        return True
+
+    def _write_shards(self, folder: Folder, now: Progress) -> bool:
+        try:
+            folder.save_shards(jax.process_index(), now.loop)
         except OSError as error:
             self._warn(error)
             return False

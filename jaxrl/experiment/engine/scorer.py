@@ -19,6 +19,7 @@ from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.registry import current
 from jaxrl.experiment.engine import compiled, quick_start
 from jaxrl.experiment.engine.devices import Layout
+from jaxrl.experiment.engine.workers.trial import on_trial
 from jaxrl.experiment.history import entries
 from jaxrl.experiment.history.history import Row
 from jaxrl.loops.evaluation import Evaluation
@@ -150,12 +151,17 @@ def check_target_returns(policy: Callable[..., Policy], targets: Any) -> tuple[f
 
 
 def open_eval_env(
-    source: Any, spec: Spec, in_use: Sequence[HostEnvs], closing: contextlib.ExitStack
+    source: Any, spec: Spec, in_use: Sequence[HostEnvs], count: int, closing: contextlib.ExitStack
 ) -> Any:
-    """Returns the env to evaluate in, after checking that a policy for `spec` can act there."""
+    """Returns the env to evaluate in, after checking that a policy for `spec` can act there.
+
+    `count` is how many copies of a single gymnasium env share the episodes out.
+    """
     env: Any
     if env_sources.is_hosted(source):
-        env = closing.enter_context(env_sources.open_envs(source, like=spec))
+        env = closing.enter_context(env_sources.open_envs(source, None, spec, lambda _: count))
+        if count > 1:
+            on_trial(env).are_spare = True
         members = [member for envs in (*in_use, env) for member in envs.members]
         env_sources.check_apart(members, "evaluation needs an eval_env that is not trained in")
     else:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jaxrl.data.fingerprints import Fingerprint
 from jaxrl.data.mixtures import aligned, as_read
 from jaxrl.envs import infos
 from jaxrl.envs.host import conventions, copies, env_sources, goals
-from jaxrl.envs.host.live import HostEnvs, TeamEnvs, name_of
+from jaxrl.envs.host.live import HostEnvs, SingleEnvs, TeamEnvs, name_of
 from jaxrl.envs.registry import current, identify, time_limit_of
 from jaxrl.experiment.engine import inheritance, resolution
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
@@ -28,6 +28,7 @@ from jaxrl.experiment.engine.held_out import HeldOut, split
 from jaxrl.experiment.engine.resolution import Stored
 from jaxrl.experiment.engine.runners import OfflineRunners, OnlineRunners, Runners
 from jaxrl.experiment.engine.scorer import open_eval_env
+from jaxrl.experiment.engine.workers.trial import on_trial
 from jaxrl.experiment.history.sweeps import Members, check_same_batches, checked_sweep
 from jaxrl.experiment.storage import descriptions
 from jaxrl.loops import learner, prefill, prior, staleness
@@ -38,7 +39,7 @@ from jaxrl.loops.online import Online
 from jaxrl.settings import as_arrays
 from jaxrl.types import Spec
 
-# The most copies of a gymnasium env that are made from its id, to evaluate an offline run.
+# The most copies of a gymnasium env that are made for evaluation.
 _EVAL_ENVS = 16
 
 
@@ -55,6 +56,7 @@ class Setup:
         runners: A function from the devices to the members' Runners.
         described: The stored form of the env, the data and the loop.
         live: One of the envs that it trains in, if they step on the host.
+        stepped: The host envs that were made from `env`, in lists of those that step together.
         info_keys: The entries of `info` that the user chose.
         num_envs: The steps that one turn of the loop counts for.
         idle_turns: The turns before the first update, as far as the settings tell.
@@ -73,6 +75,7 @@ class Setup:
     runners: Callable[[Devices], Runners]
     described: dict[str, Any]
     live: Any = None
+    stepped: Sequence[Sequence[HostEnvs]] = ()
     info_keys: tuple[str, ...] = ()
     num_envs: int = 1
     idle_turns: int = 0
@@ -124,7 +127,9 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     if hosts and len(members) > 1:
         check_host_envs(len(members) * len(hosts[0].members), "seeds × sweep × num_envs")
         hosts += (
-            closing.enter_context(env_sources.open_envs(env, loop.num_envs, loop.env.spec))
+            on_trial(
+                closing.enter_context(env_sources.open_envs(env, loop.num_envs, loop.env.spec))
+            )
             for _ in members.numbers[1:]
         )
         why = f"the sweep has {len(members)} members" if members.sweep else f"seeds is {call.seeds}"
@@ -134,18 +139,21 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     for envs in hosts if is_built_in and not configs.has_network(vars(config)) else ():
         envs.insist_on_finite()
 
+    apart = call.episodes is not None and len(members) > 1
+    stepped = [[envs] for envs in hosts] if apart else [hosts] * bool(hosts)
     source, eval_env = call.eval_env, None
     if call.eval_episodes and source is None:
         source = copies.another(env)
     if call.eval_episodes and source is not None:
-        eval_env = open_eval_env(source, loop.env.spec, hosts, closing)
+        count = _eval_copies(call, hosts) if source is env and hosts else 1
+        eval_env = open_eval_env(source, loop.env.spec, hosts, count, closing)
+        stepped += [[eval_env]] * (count > 1)
         if call.eval_env is not None:
             _check_wrappers(eval_env, stored, is_trained_in=False)
     start = staleness.initialized(algorithm.init, loop.env.spec, config)
     staleness.notice_online(loop, config, start)
     starts = _starts(call, loop.env.spec, config, members)
     data = _given_data(call, loop, config)
-    apart = call.episodes is not None and len(members) > 1
     return Setup(
         config=config,
         notes=resolved.notes,
@@ -161,6 +169,7 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
             "given": resolved.given,
         },
         live=hosts[0].members[0] if hosts else None,
+        stepped=stepped,
         info_keys=info_keys,
         num_envs=loop.num_envs,
         idle_turns=learner.turns(loop, max(loop.warmup, getattr(config, "batch_size", 0))),
@@ -181,7 +190,7 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         eval_env = closing.enter_context(
             env_sources.open_envs(env, count, descriptions.spec_in(stored))
         )
-        _check_wrappers(eval_env, stored, is_trained_in=False)
+        _check_wrappers(on_trial(eval_env), stored, is_trained_in=False)
     elif env is not None:
         eval_env = env = current(env)
     if eval_env is not None:
@@ -220,6 +229,7 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         eval_env=eval_env if call.eval_episodes else None,
         runners=functools.partial(OfflineRunners, algorithm.init, loop, spec, starts),
         described={**where, "data": source, "loop": {}, "given": resolved.given},
+        stepped=[[eval_env]] if isinstance(eval_env, HostEnvs) else (),
         info_keys=tuple(call.info_keys),
         held_out=held_out,
         learned_from=fingerprint,
@@ -237,7 +247,7 @@ def _open_host(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -
 
     env, like = call.env, descriptions.spec_in(stored)
     count = call.num_envs if env_sources.is_instance(env) else resolution.num_envs(call, stored)
-    envs = closing.enter_context(env_sources.open_envs(env, count, like, suited))
+    envs = on_trial(closing.enter_context(env_sources.open_envs(env, count, like, suited)))
     if isinstance(envs, TeamEnvs):
         envs.read_state(False)  # Until the config is known.
     if not envs.is_settled:
@@ -246,6 +256,14 @@ def _open_host(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -
     for name in envs.left_out:
         say(f"{name} is text, and is left out.")
     return envs
+
+
+def _eval_copies(call: Arguments, hosts: Sequence[HostEnvs]) -> int:
+    """How many envs share evaluation's episodes. `workers` must change no bit, so has no say."""
+    if not isinstance(first := hosts[0], SingleEnvs) or first.vector is not None:
+        return 1
+    most = _EVAL_ENVS if copies.is_standard(first.members[0]) else len(hosts) * first.num_envs
+    return min(most, call.eval_episodes, _EVAL_ENVS)
 
 
 def _from_clone(call: Arguments, spec: Spec, config: Any) -> Any:

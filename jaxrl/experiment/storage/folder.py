@@ -293,19 +293,32 @@ class Folder:
         return checkpoints.restore(checkpoint, part, arrays, template, **options)
 
     def save_checkpoint(
-        self, step: int, parts: Mapping[str, PyTree], notes: Mapping[str, Any]
+        self, step: int, parts: Mapping[str, PyTree], notes: Mapping[str, Any], hosts: int = 0
     ) -> None:
-        """Writes a checkpoint, and only then removes the earlier ones."""
+        """Writes a checkpoint, and only then removes the earlier ones.
+
+        It takes in what so many `hosts` have written with `save_shards`.
+        """
         earlier = self._saved()
         with self._history.open("ab") as history:
             os.fsync(history.fileno())
         self._remove_drafts()
-        checkpoints.save(self._checkpoints / str(step), parts, notes)
+        checkpoints.save(
+            self._checkpoints / str(step), parts, notes, [*map(self._shards, range(hosts))]
+        )
+        shutil.rmtree(self._shards(0).parent, ignore_errors=True)
         for _, path in earlier:
             shutil.rmtree(path)
         shutil.rmtree(self.diverged, ignore_errors=True)
         if not earlier:
             self._write_options()
+
+    def save_shards(self, host: int, loop: PyTree) -> None:
+        """Writes one host's part of the next checkpoint."""
+        checkpoints.save_shards(self._shards(host), loop)
+
+    def _shards(self, host: int) -> pathlib.Path:
+        return self._checkpoints / ".shards" / f"loop.{host}.npz"
 
     def kept(self, rows: int) -> pathlib.Path:
         """The place of the state that was kept when the history had so many rows."""

@@ -62,7 +62,7 @@ class Survey:
         inits = (vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base))
         codes = [x.__code__ for x in map(inspect.unwrap, inits) if inspect.isfunction(x)]
         arguments = {x for code in codes for x in inspect.getargs(code).args} - _IDLE_ARGUMENTS
-        is_looked_into = is_given and _is_users(kind.__module__)
+        is_looked_into = is_given and is_users(kind.__module__)
         numbers, state = conventions.numbers_of(layer), bytecode.assigned_after_init(kind)
         self.visit(kind.__name__, kind, counts=False)
         for key, value in own.items():
@@ -105,11 +105,11 @@ class Survey:
             yield from self._of_class(value, counts)
         elif isinstance(value, tuple | list):
             yield from ((f"{name}[{i}]", x, counts) for i, x in enumerate(value[:_MOST_ITEMS]))
-        elif not inspect.ismodule(value) or _is_users(value.__name__):
+        elif not inspect.ismodule(value) or is_users(value.__name__):
             own = value if isinstance(value, Mapping) else _attributes(value)
             yield from [(name, type(value), False), (name, own.get("__wrapped__"), False)]
             is_described = dataclasses.is_dataclass(value) or isinstance(value, Mapping)
-            if counts or (_is_users(type(value).__module__) and not is_described):
+            if counts or (is_users(type(value).__module__) and not is_described):
                 self._holders.append((name, value, depth))
             elif is_described:
                 yield from ((f"{name}.{k}", x, False) for k, x in list(own.items())[:_MOST_ITEMS])
@@ -117,7 +117,7 @@ class Survey:
     def _of_function(self, name: str, function: Any) -> Iterator[_Part]:
         code, inner, scope = function.__code__, enclosed(function), function.__globals__
         yield name, getattr(function, "__wrapped__", None), False
-        if not _is_users(scope.get("__name__", "__main__")):
+        if not is_users(scope.get("__name__", "__main__")):
             yield from ((name, value, False) for value in inner.values())
             return
         if code.co_name != "<lambda>":
@@ -145,11 +145,11 @@ class Survey:
     def _of_class(self, kind: type, is_called: bool) -> Iterator[_Part]:
         """A dataclass's defaults count only if code makes one, and is not just handed one."""
         state = bytecode.assigned_after_init(kind)
-        for base in (base for base in kind.__mro__ if _is_users(base.__module__)):
+        for base in (base for base in kind.__mro__ if is_users(base.__module__)):
             title, methods = base.__name__, bytecode.methods(base)
             fields = getattr(base, "__dataclass_fields__", {})
             idle = _IDLE_METHODS | (_GENERATED if dataclasses.is_dataclass(base) else set())
-            own = {k: x for k, x in methods.items() if k not in idle and _is_users(_module(x))}
+            own = {k: x for k, x in methods.items() if k not in idle and is_users(_module(x))}
             self._found[f"the list of {title}'s methods"] = digest(sorted(own))
             yield from ((f"{title}.{name}", method, False) for name, method in own.items())
             skipped = {*methods, *fields, *state, "metadata"}
@@ -165,14 +165,14 @@ class Survey:
             return [(f"{name}[{k!r}]", holder[k]) for k in kept if text_of(k) is not None]
         kind = type(holder)
         is_options = kind.__name__.endswith("Namespace") or dataclasses.is_dataclass(holder)
-        if is_options or inspect.ismodule(holder) or _is_users(kind.__module__):
+        if is_options or inspect.ismodule(holder) or is_users(kind.__module__):
             wanted = self._mentioned - bytecode.assigned_after_init(kind)
         else:
             wanted = {"args", "kwds"} if kind.__module__.startswith("scipy.stats") else set()
         return [(f"{name}.{k}", x) for k, x in _attributes(holder).items() if k in wanted]
 
 
-def _is_users(module: str) -> bool:
+def is_users(module: str) -> bool:
     """Whether a module is neither jaxrl's, nor Python's own, nor installed as a library."""
     package = module.partition(".")[0]
     if package != "__main__" and package in ("jaxrl", *sys.stdlib_module_names):

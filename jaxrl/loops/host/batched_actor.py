@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -205,7 +204,7 @@ def waves(
     actor = functools.cache(lambda: BatchedActor(single.spec, policy, policy_key))
 
     def wave(number: int) -> Iterator[Turn]:
-        going = number + np.arange(count) < (episodes or np.inf)
+        going = np.arange(count) < min(envs.playing, (episodes or np.inf) - number)
         shown, first = single.reset(seed + number, going.sum()), np.ones(count, bool)
         for step in range(max_steps):
             if step == _LONG and max_steps > 5 * _LONG and _may_be_endless(envs):
@@ -221,7 +220,12 @@ def waves(
                 if not going.any():
                     break
 
-    return map(wave, range(0, episodes, count) if episodes else itertools.count(0, count))
+    def every_wave(number: int = 0) -> Iterator[Iterator[Turn]]:
+        while number < (episodes or np.inf):
+            yield wave(number)
+            number += envs.playing
+
+    return every_wave()
 
 
 def _may_be_endless(envs: HostEnvs) -> bool:
@@ -232,22 +236,25 @@ def play(
     envs: HostEnvs, policy: Any, key: jax.Array, episodes: int, max_steps: int
 ) -> tuple[Any, ...]:
     """Returns the fields of an `Evaluation`."""
-    shape = -(-episodes // envs.num_envs), envs.num_envs
-    lengths, terminated = np.zeros(shape, np.int32), np.zeros(shape, bool)
-    info: dict[str, Any] = collections.defaultdict(lambda: np.full(shape, np.nan, np.float32))
-    returns = []
-    for i, wave in enumerate(waves(envs, policy, key, episodes, max_steps)):
+    played: list[Any] = []
+    for wave in waves(envs, policy, key, episodes, max_steps):
+        lengths, terminated = np.zeros(envs.num_envs, np.int32), np.zeros(envs.num_envs, bool)
+        info: dict[str, Any] = {}
         so_far: Any = np.float64(0)
         for rows, going, (reported, latest) in wave:
-            for name, values in latest.items():
-                np.copyto(info[name][i], values, where=going)
+            info = {k: np.where(going, x, info.get(k, x)) for k, x in latest.items()}
             total = np.where(np.isnan(reported), so_far + rows.reward, reported)
             so_far = np.where(padded(going, total), total, so_far)
-            lengths[i] += going
-            terminated[i] |= going & rows.terminated
-        returns.append(so_far)
-    played, spec = lengths > 0, envs.apart().spec
-    totals = np.array(returns, np.float32)[played]
-    last = {name: values[played] for name, values in info.items()}
-    of_team, of_agents = spec._team_reward(totals), spec._by_agent(totals)
-    return of_team, lengths[played], terminated[played], last, of_agents
+            lengths += going
+            terminated |= going & rows.terminated
+        if envs.are_spare and not played and _are_alike((lengths, so_far, rows.next_observation)):
+            envs.playing = 1  # They ignore their seeds, as one does that plays its days in turn.
+        counted = np.flatnonzero(lengths)[: envs.playing]
+        played.append(take((so_far.astype(np.float32), lengths, terminated, info), counted))
+    totals, *others = jax.tree.map(lambda *parts: np.concatenate(parts), *played)
+    spec = envs.apart().spec
+    return spec._team_reward(totals), *others, spec._by_agent(totals)
+
+
+def _are_alike(rows: PyTree) -> bool:
+    return all((x == x[0]).all() for x in jax.tree.leaves(rows))

@@ -13,8 +13,8 @@ from jaxrl._helpers.alerts import ignoring
 from jaxrl._helpers.trees import map_members, padded
 from jaxrl.loops import learner, update_steps
 from jaxrl.loops.host import batched_actor
-from jaxrl.loops.host.packed_trees import Message, PackedTree
 from jaxrl.loops.learner import Carry, Learner
+from jaxrl.loops.packed_trees import Message, PackedTree
 from jaxrl.loops.tally import exact_sum
 from jaxrl.types import PyTree, TimeStep, Transition
 

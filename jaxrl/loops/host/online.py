@@ -16,8 +16,8 @@ from jaxrl.envs.infos import SUCCESS
 from jaxrl.loops import learner, update_steps
 from jaxrl.loops.host import batched_actor, calls
 from jaxrl.loops.host.calls import ActRequest
-from jaxrl.loops.host.packed_trees import Alone, Message, PackedTree
 from jaxrl.loops.learner import Carry, Learner
+from jaxrl.loops.packed_trees import SMALL, Alone, Message, PackedTree
 from jaxrl.settings import Settings, static
 from jaxrl.types import PyTree, Spec, Transition
 
@@ -102,7 +102,7 @@ class HostRun:
         words, zero = self._keys.at(self.turn)[0], np.int32(0)
         request = ActRequest(shown, first, words, zero, zero, np.True_)
         messages = Message(rows), Message(request), Message((rows, request))
-        packed = PackedTree(carry, len(envs)) if envs[1:] else Alone(carry)
+        packed = PackedTree(carry, SMALL * len(envs)) if envs[1:] else Alone(carry)
         self._form = calls.form_of(loop, packed, *messages)
         # Packing a new carry outside a call that consumes it would copy the buffer.
         is_large = isinstance(carry.clock, jax.Array) and byte_count(carry) > _MOST_COPIED_BYTES
@@ -165,6 +165,8 @@ class HostRun:
 
     def _collect(self) -> list[Any]:
         """Each member's next turn. Its envs may take several steps for that, while others wait."""
+        for envs, choice in zip(self._envs[1:], self._choices[1:], strict=True):
+            envs.announce(choice.action)
         pairs = zip(self._collectors, self._choices, strict=True)
         turns = [collector.step(choice) for collector, choice in pairs]
         while any(waiting := [rows is None for rows in turns]):

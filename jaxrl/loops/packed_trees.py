@@ -1,7 +1,8 @@
-"""Pytrees as few arrays, for a compiled function that is called at every step.
+"""Pytrees as few arrays, for a compiled function or a loop's body that runs at every step.
 
 On a CPU a call costs a few microseconds for each array, more for one from NumPy or for a key, and
 more again to walk a pytree of dataclasses. For a small network that is more than the update.
+On an accelerator, each array that a step changes takes a kernel.
 """
 
 from collections.abc import Callable
@@ -16,14 +17,14 @@ from jaxrl._helpers.trees import take, through_words
 from jaxrl.data.buffers.layouts import fits_a_word
 from jaxrl.types import PyTree
 
-# A leaf that is larger, for each member, stays apart, so that it is updated in place.
-_MAX_JOINED_SIZE = 512
+# On a CPU, a member's leaf that is larger stays apart, so that it is updated in place.
+SMALL = 512
 
 
 class PackedTree:
-    """Joins the small leaves of pytrees like `example` into one vector for each dtype."""
+    """Joins the leaves of pytrees like `example`, up to a size, into one vector for each dtype."""
 
-    def __init__(self, example: PyTree, members: int = 1) -> None:
+    def __init__(self, example: PyTree, largest: int = SMALL) -> None:
         leaves, self._structure = jax.tree.flatten(example)
         self._leaves = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
         self._keys = [i for i, x in enumerate(leaves) if is_key(x)]
@@ -32,7 +33,7 @@ class PackedTree:
         ]
         groups: dict[Any, list[int]] = {}
         for i, x in enumerate(self._raw):
-            is_small = x.size <= _MAX_JOINED_SIZE * members
+            is_small = x.size <= largest
             groups.setdefault(self._kind(x.dtype) if is_small else i, []).append(i)
         self._groups = list(groups.values())
 

@@ -1,0 +1,1 @@
+"""Processes that step some of a run's gymnasium envs, while the caller steps the others."""
