@@ -21,13 +21,14 @@ export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 export UV
 
+INSTALL = $(if $(UV),$(UV) pip install --python $(VENV)/bin/python,$(VENV)/bin/pip install) --quiet
 INSTALL_NEWER = $(MAKE) PYTHON=$(NEWER) VENV=.venv-newer PINS=pins/newer.txt .venv-newer/.with-test
 # The processes that run tests; 0 for pytest's own.
 WORKERS ?= auto
 PYTEST = $(VENV)/bin/pytest -n $(WORKERS) --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow test-all test-newer test-gymnax test-wheel test-floors
-.PHONY: test-optimized test-latest pins
+.PHONY: test-optimized test-gpu-compile test-latest pins
 .PHONY: lint fuzz docs site notebooks bench bench-accelerator bench-learning
 
 demo: $(VENV)/.with-plot
@@ -45,6 +46,13 @@ test-optimized: $(VENV)/.with-dev
 	XLA_FLAGS=--xla_gpu_deterministic_ops=true $(PYTEST) -m optimized \
 		$$(grep -rl --include='test_*.py' mark.optimized tests)
 
+# The real GPU compiler, for a GPU that is only described. Nothing runs, so it needs no driver.
+test-gpu-compile: $(VENV)/cuda
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 PYTHONPATH=$(VENV)/cuda \
+		XLA_FLAGS="--xla_gpu_cuda_data_dir=$(VENV)/cuda/nvidia/cu13 \
+		--xla_gpu_disable_gpuasm_optimizations=true --xla_llvm_disable_expensive_passes=true" \
+		$(PYTEST) tests/test_gpu_compile.py
+
 # Ten minutes of damaged files for the readers. FLAGS may give --minutes and --seed.
 fuzz: $(VENV)/.with-dev
 	$(VENV)/bin/python -m tools.fuzz $(FLAGS)
@@ -57,7 +65,7 @@ test-newer:
 		tests/loops/test_rounds.py tests/experiment/test_quick_start.py tests/algorithms/test_contract.py
 
 # All that CI runs, and all that it leaves out. Tests that need PyTorch skip where it is absent.
-test-all: $(VENV)/.with-dev $(VENV)/.with-playground test-optimized test-gymnax test-floors
+test-all: $(VENV)/.with-dev $(VENV)/.with-playground test-optimized test-gpu-compile test-gymnax test-floors
 	$(PYTEST) --full-budgets
 	$(INSTALL_NEWER)
 	.venv-newer/bin/pytest -n auto --maxprocesses 4 --dist worksteal -k "not test_examples_run and not test_a_notebook_runs"
@@ -85,6 +93,8 @@ pins:
 	$(call pin,main,3.11,--extra dev)
 	$(call pin,newer,3.12,--extra test)
 	$(call pin,gymnax,3.11,--extra test --extra jaxmarl)
+	sed -i.old "s/^\(jax-.*\)==.*/\1==$$(sed -n 's/^jax==//p' pins/main.txt)/" pins/cuda.txt
+	rm pins/cuda.txt.old
 
 pin = $(UV) pip compile --quiet --no-header --no-annotate --python-version $(2) $(3) pyproject.toml \
 	> pins/$(1).new && sed 's/+.*//' pins/$(1).new > pins/$(1).txt && rm pins/$(1).new
@@ -111,7 +121,7 @@ site: $(VENV)/.with-dev
 notebooks: $(VENV)/.with-dev
 	$(VENV)/bin/python -m tools.notebooks
 
-bench: $(VENV)/.with-bench .venv-peers/.ready
+bench: $(VENV)/.with-bench $(VENV)/cuda .venv-peers/.ready
 	$(MAKE) VENV=.venv-gymnax PINS=pins/gymnax.txt .venv-gymnax/.with-gymnax
 	$(INSTALL_NEWER)
 	$(foreach venv,$(VENV) .venv-peers .venv-gymnax .venv-newer,$(call accelerate,$(venv)))
@@ -129,9 +139,13 @@ accelerate = $(if $(ACCELERATOR),$(1)/bin/pip install --quiet "jax[$(ACCELERATOR
 
 $(VENV)/.with-%: pyproject.toml $(PINS)
 	test -x $(VENV)/bin/pip || $(if $(UV),$(UV) venv --quiet --seed --python $(PYTHON),$(PYTHON) -m venv) $(VENV)
-	$(if $(UV),$(UV) pip install --python $(VENV)/bin/python,$(VENV)/bin/pip install) --quiet \
-		$(if $(PINS),--constraint $(PINS)) --editable ".[$*]"
+	$(INSTALL) $(if $(PINS),--constraint $(PINS)) --editable ".[$*]"
 	touch $@
+
+# JAX's CUDA plugin and ptxas, apart from the other packages so that nothing else loads them.
+$(VENV)/cuda: $(VENV)/.with-dev pins/cuda.txt
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ --requirement pins/cuda.txt
 
 .venv-peers/.ready: bench/speed/peers.txt
 	test -x .venv-peers/bin/pip || $(PYTHON) -m venv .venv-peers
