@@ -83,6 +83,7 @@ nav:
           - reference/benchmarks/README.md
           - reference/benchmarks/race.md
           - reference/benchmarks/speed.md
+          - reference/benchmarks/steps.md
           - reference/benchmarks/untuned.md
           - reference/benchmarks/learning.md
           - reference/benchmarks/offline.md

@@ -20,6 +20,7 @@ class Section(NamedTuple):
 
 _SB3 = "peers:stable-baselines3 peers:torch"
 _RACERS = f"{_SB3} peers:sb3-contrib peers:sbx-rl peers:rejax gymnasium"
+_LONG_RACE = "race --envs LunarLander-v3 HalfCheetah-v5 --libraries"
 _UNTUNED = "gymnasium mujoco minatar highway-env"
 SUITES = {
     "speed": {
@@ -27,7 +28,10 @@ SUITES = {
             "race --envs CartPole-v1 Acrobot-v1 Pendulum-v1 --figure docs/figures/race.png",
             f"{_RACERS} newer:jax",
         ),
-        "long-race": Section("race --envs LunarLander-v3 HalfCheetah-v5", _RACERS),
+        "long-race": Section(f"{_LONG_RACE} jaxrl equal", f"{_SB3} peers:sb3-contrib gymnasium"),
+        "zoo-race": Section(
+            f"{_LONG_RACE} Stable-Baselines3 sbx", f"{_SB3} peers:sbx-rl gymnasium"
+        ),
         "dqn": Section("speed.dqn --parts peers", f"{_SB3} peers:sbx-rl peers:rejax"),
         "buffer": Section("speed.dqn --parts capacity"),
         "train": Section("speed.dqn --parts train compile"),
@@ -38,11 +42,14 @@ SUITES = {
         "recurrent": Section("speed.memory", f"{_SB3} peers:sb3-contrib gymnasium"),
         "mujoco": Section("speed.tasks mujoco", f"{_SB3} gymnasium mujoco"),
         "pong": Section("speed.tasks pong", f"{_SB3} gymnasium ale-py"),
+        "workers": Section("speed.workers", "gymnasium mujoco"),
         "offline": Section("speed.baselines --parts offline", "peers:d3rlpy peers:torch"),
         "rollouts": Section("speed.baselines --parts rollouts", "gymnax:gymnax gymnasium"),
         "transformer": Section("speed.transformer", "torch"),
         "imitation": Section("speed.imitation", "torch"),
         "seeds": Section("speed.scaling --parts seeds", "peers:rejax"),
+        "devices": Section("speed.shards"),
+        "kernels": Section("speed.kernels"),
         "loading": Section("speed.loading", "numpy h5py minari"),
         "disk": Section("speed.disk", "numpy h5py"),
         "tables": Section("speed.tables", "numpy pyarrow"),

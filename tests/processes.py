@@ -20,13 +20,15 @@ from flax import linen as nn
 
 import jaxrl
 from jaxrl._helpers import builds
-from jaxrl.algorithms import decision_transformer, dqn
+from jaxrl._helpers.checks import is_key
+from jaxrl.algorithms import decision_transformer, dqn, ppo
 from jaxrl.experiment.engine import compiled, quick_start, saver
 from tests import probes
 from tests.datasets import random_episodes
 from tests.helpers import (
     TINY,
     TINY_DT,
+    TINY_PPO,
     assert_close,
     assert_identical,
     member,
@@ -34,6 +36,7 @@ from tests.helpers import (
     train,
     watching,
 )
+from tools import programs
 
 ROOT = pathlib.Path(__file__).parents[1]
 # With a rate of 1, an SGD step is the raw gradient. Adam would hide a wrong factor.
@@ -210,6 +213,48 @@ def four_devices(out):
     assert_close(train(split_batch=True, **hosted).state, train(devices=one, **hosted).state)
 
 
+def spread(**options):
+    """One seed in four envs, with replay that is large enough to be spread, and wraps round."""
+    config = TINY.replace(buffer_size=256, batch_size=8, replay="prioritized", n_step=2)
+    return train(**{"config": config, "num_envs": 4, "steps": 400, "eval_episodes": 0} | options)
+
+
+def one_run_on_four_devices(out):
+    devices, shares = jax.devices(), []
+
+    def note(jitted, loop, carry, *_):
+        large = (x for x in jax.tree.leaves(carry.buffer) if x.size >= 256)
+        leaves = *large, *(x for x in jax.tree.leaves(carry.episodes) if not is_key(x))
+        shares.extend(x.size / x.addressable_shards[0].data.size for x in leaves)
+
+    with watching(compiled.advance, note):
+        run = spread(split_batch=True, steps=300, out=out)
+    assert set(shares) == {4}
+    alone = spread(devices=devices[:1], steps=300)
+    assert_close(run.state, alone.state)
+    assert_close(*(x.history[-1]["training/episode_return_mean"] for x in (run, alone)))
+    on_two = spread(split_batch=True, devices=devices[:2], out=out)
+    assert_close(on_two.state, spread(devices=devices[:1]).state)
+
+    options = {"env": "CartPole-v1", "num_envs": 8, "steps": 96, "eval_episodes": 0}
+    options |= {"config": TINY_PPO, "tuned": False, "adapt": False, "progress": False}
+    split = jaxrl.train(ppo, split_batch=True, **options)
+    assert_close(split.state, jaxrl.train(ppo, devices=devices[:1], **options).state)
+
+
+def shares_of_four_devices():
+    """Each holds and computes about a quarter. Each has the networks and the draws whole."""
+    for algorithm, config in [
+        (dqn, dqn.Config(buffer_size=2**18, batch_size=4096)),
+        (ppo, ppo.Config(rollout_steps=32)),
+    ]:
+        one, four = (
+            programs.costs(programs.online(algorithm, "CartPole-v1", config, own, num_envs=1024))
+            for own in (jax.devices()[:1], jax.devices())
+        )
+        assert np.all(np.divide(four, one) < 0.3), (one, four)
+
+
 def host(index, port, out):
     """One of two processes, with two devices each."""
     address, index = f"127.0.0.1:{port}", int(index)
@@ -218,7 +263,7 @@ def host(index, port, out):
     logged = []
     logger = type("Logger", (), {"log": lambda *x: logged.append(x[2]), "close": lambda _: None})()
     stop = [lambda run: index == 1 and run.steps == 100]
-    assert train(seeds=3, out=out, loggers=[logger], callbacks=stop).steps == 100
+    assert train(seeds=3, out=f"{out}/seeds", loggers=[logger], callbacks=stop).steps == 100
     assert logged == ([] if index else [100] * 3)
 
     def terminate(run):
@@ -226,13 +271,15 @@ def host(index, port, out):
             os.kill(os.getpid(), signal.SIGTERM)
 
     try:
-        train(seeds=3, steps=1000, out=out, callbacks=[terminate])
+        train(seeds=3, steps=1000, out=f"{out}/seeds", callbacks=[terminate])
     except SystemExit as exit:
         print(exit.code)
     data = random_episodes(jaxrl.envs.make("CartPole-v1").spec, [5, 7])
     options = {"config": RAW.replace(replay="uniform"), "env": None, "data": data, "steps": 1}
     alone = train(devices=jax.local_devices()[:1], **options)
     assert_close(train(split_batch=True, **options).state, alone.state)
+    spread(split_batch=True, steps=200, out=f"{out}/spread")
+    spread(split_batch=True, steps=300, out=f"{out}/spread")
 
 
 def _assert_same(run, whole):

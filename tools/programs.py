@@ -1,7 +1,7 @@
 """The programs that `train` would compile, lowered for any devices from shapes alone."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -42,6 +42,20 @@ def evaluation(algorithm: Any, env: Any, config: Any, devices: Sequence[Any]) ->
     states = _shapes(layout, devices, jax.eval_shape(first, _starts(config, 1)))
     arguments = layout.mesh, algorithm.policy, env, states, zero, zero, {}, 10, 1000, ()
     return compiled.score.optimized.lower(*arguments)
+
+
+class Costs(NamedTuple):
+    """One device's, by XLA's own analysis, in which a loop's body counts once."""
+
+    held_bytes: int
+    temporary_bytes: int
+    operations: float
+
+
+def costs(lowered: Any) -> Costs:
+    program = lowered.compile()
+    memory, operations = program.memory_analysis(), program.cost_analysis()["flops"]
+    return Costs(memory.argument_size_in_bytes, memory.temp_size_in_bytes, operations)
 
 
 def _starts(config: Any, seeds: int) -> compiled.Start:

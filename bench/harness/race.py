@@ -11,8 +11,10 @@ import dataclasses
 import importlib
 import json
 import os
+import queue
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +24,7 @@ from bench.harness import machine
 Workload = tuple[Callable[[], Any], int]
 # For a call of `train` whose steps are timed once it is compiled.
 COMPILED = {"tuned": False, "adapt": False, "quick_start": False, "progress": False}
+_UNFINISHED: list[Callable[[], None]] = []  # What ends each call that waits for another round.
 
 
 @dataclasses.dataclass
@@ -82,17 +85,51 @@ def race(entries: dict[str, Entry], rounds: int, together: bool = False) -> dict
         return times
 
 
-def whole_train(algorithm: Any, config: Any, id: str, steps: int, idle: int) -> Workload:
-    """Calls of `jaxrl.train` on gymnasium's env, with all their setting up.
+def subprocesses(name: str, entry: Entry) -> dict[str, Entry]:
+    """Stable-Baselines3 on several envs: as `threaded`, and again with its `SubprocVecEnv`."""
+    apart = dataclasses.replace(entry, arguments=entry.arguments | {"are_apart": True})
+    return threaded(name, entry) | threaded(f"{name}, SubprocVecEnv", apart)
 
-    Each first takes `idle` steps with no update. Their time counts, and they do not.
+
+def sb3_envs(make: Callable[[], Any], count: int, are_apart: bool) -> Any:
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+    return (SubprocVecEnv if are_apart else DummyVecEnv)([make] * count)
+
+
+def in_rounds(algorithm: Any, steps: int, **options: Any) -> Workload:
+    """One call of `jaxrl.train`, which waits after every so many steps for its next round.
+
+    So it is set up once, in the first round, as a peer's model is.
     """
-    import gymnasium
-
     import jaxrl
 
-    settings = {"config": config, "steps": idle + steps, "eval_episodes": 0, **COMPILED}
-    return lambda: jaxrl.train(algorithm, env=lambda: gymnasium.make(id), **settings), steps
+    asked, done = queue.SimpleQueue[bool](), queue.SimpleQueue[BaseException | None]()
+
+    def wait(_: Any) -> bool:
+        done.put(None)
+        return not asked.get()
+
+    def train() -> None:
+        asked.get()
+        try:
+            budget = {"steps": 1000 * steps, "eval_every": steps, "eval_episodes": 0}
+            jaxrl.train(algorithm, callbacks=[wait], **budget, **COMPILED, **options)
+        except BaseException as error:
+            done.put(error)
+
+    def advance() -> None:
+        asked.put(True)
+        if error := done.get():
+            raise error
+
+    def finish() -> None:
+        asked.put(False)
+        thread.join()
+
+    (thread := threading.Thread(target=train, daemon=True)).start()
+    _UNFINISHED.append(finish)
+    return advance, steps
 
 
 def _turn(name: str, worker: Any) -> float:
@@ -113,6 +150,8 @@ def _serve(workload: str, arguments: str) -> None:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
             torch.cuda.synchronize()
         print((time.perf_counter() - start) / steps * 1e6, file=answers, flush=True)
+    for finish in _UNFINISHED:
+        finish()
 
 
 if __name__ == "__main__":

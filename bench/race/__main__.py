@@ -8,7 +8,7 @@ import tyro
 
 from bench.harness import machine, report
 from bench.race import timing
-from bench.race.tasks import ENTRIES, NEWER, TASKS, WARM
+from bench.race.tasks import ENTRIES, EQUAL, NEWER, TASKS, WARM
 from bench.race.timing import Final
 
 
@@ -59,10 +59,11 @@ def main(
 
     Args:
         envs: The envs to race in.
-        libraries: Those that take part.
+        libraries: Those that take part. "equal" is Stable-Baselines3 with jaxrl's settings.
         cores: How many runs go at once. Each has one core.
         figure: Where the plot of return against seconds goes, if anywhere.
     """
+    libraries = tuple(EQUAL if name == "equal" else name for name in libraries)
     jobs = [(env, library) for env in envs for library in libraries if env in ENTRIES[library]]
     finals = timing.finals(jobs, cores)
     print_table(finals)

@@ -3,10 +3,12 @@
 Each imports its own library and nothing more, since importing counts.
 """
 
+import json
+import os
 import sys
 from typing import Any
 
-from bench.race.tasks import EPISODES, ON_POLICY, REJAX, TASKS, ZOO
+from bench.race.tasks import EPISODES, ON_POLICY, REJAX, SETTINGS, TASKS, ZOO
 
 
 def announce(steps: int, score: float) -> None:
@@ -72,12 +74,12 @@ def _zoo(library: Any, name: str, env: str, seed: int, every: int) -> None:
     from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 
-    settings = dict(ZOO[env][name])
+    settings = _translated() if SETTINGS in os.environ else dict(ZOO[env][name])
     steps, count = settings.pop("steps"), settings.pop("envs", 1)
     envs, eval_env = make_vec_env(env, count, seed), make_vec_env(env, EPISODES, seed + 1000)
-    if settings.pop("normalize", False):
+    if normalize := settings.pop("normalize", False):
         envs, eval_env = (
-            VecNormalize(envs),
+            VecNormalize(envs, **{} if normalize is True else normalize),
             VecNormalize(eval_env, training=False, norm_reward=False),
         )
 
@@ -91,6 +93,21 @@ def _zoo(library: Any, name: str, env: str, seed: int, every: int) -> None:
 
     kind = getattr(library, "CrossQ" if name == "crossq" else name.upper())
     kind("MlpPolicy", envs, seed=seed, **settings).learn(steps, Scoring())
+
+
+def _translated() -> dict[str, Any]:
+    """What `translation.in_zoo_terms` gave, with the objects that JSON cannot hold."""
+    import numpy as np
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    settings: dict[str, Any] = json.loads(os.environ[SETTINGS])
+    first, last = settings["learning_rate"]
+    settings["learning_rate"] = lambda left: last + (first - last) * left
+    if deviations := settings.get("action_noise"):
+        settings["action_noise"] = NormalActionNoise(
+            np.zeros_like(deviations), np.array(deviations)
+        )
+    return settings
 
 
 PROGRAMS = {

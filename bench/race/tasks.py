@@ -1,13 +1,14 @@
 """What is raced, and with which settings.
 
 Stable-Baselines3, sb3-contrib and sbx have those of RL Baselines3 Zoo, and rejax those in its
-repository. jaxrl has its tuned ones.
+repository. jaxrl has its tuned ones, which Stable-Baselines3 also gets in an entry of its own.
 """
 
 from typing import Any, NamedTuple
 
 EPISODES = 10
 ON_POLICY = ("ppo", "pqn")
+SETTINGS = "RACE_SETTINGS"  # The variable in which a peer gets jaxrl's.
 
 
 class Task(NamedTuple):
@@ -127,12 +128,22 @@ JAXRL = {
     "HalfCheetah-v5": ("xqc", "crossq", "ppo"),
 }
 
+# Of those, the best that Stable-Baselines3 or sb3-contrib has too.
+SHARED = {
+    "CartPole-v1": ("ppo",),
+    "Acrobot-v1": ("ppo",),
+    "Pendulum-v1": ("td3",),
+    "LunarLander-v3": ("ppo",),
+    "HalfCheetah-v5": ("crossq",),
+}
+
 SBX = {env: [name for name in own if name != "qrdqn"] for env, own in ZOO.items()}
 
 # By library and env, the algorithms that enter.
 NEWER, WARM = "jaxrl, on the newest JAX", "jaxrl, with a warm cache"
+EQUAL = "Stable-Baselines3, with jaxrl's settings"
 ENTRIES: dict[str, Any] = {
     "jaxrl": JAXRL,
     **{variant: {"CartPole-v1": JAXRL["CartPole-v1"]} for variant in (NEWER, WARM)},
-    **{"Stable-Baselines3": ZOO, "sbx": SBX, "rejax": REJAX},
+    **{"Stable-Baselines3": ZOO, EQUAL: SHARED, "sbx": SBX, "rejax": REJAX},
 }

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.harness import machine, workers
-from bench.race.tasks import ENTRIES, NEWER, TASKS, WARM
+from bench.race.tasks import ENTRIES, EQUAL, NEWER, SETTINGS, TASKS, WARM
+from bench.race.translation import in_zoo_terms
 
 RESULTS = pathlib.Path("build/race")
 HEAT_SEED = 100
@@ -90,6 +91,8 @@ def timed(library: str, name: str, env: str, seed: int, limit: float = math.inf)
         command = [python, "-m", "bench.race.contestants", library, name, env]
         with tempfile.TemporaryDirectory() as cache:
             variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+            if library == EQUAL:  # Importing jaxrl for them would count against the peer.
+                variables[SETTINGS] = json.dumps(in_zoo_terms(name, env))
             if library == WARM:
                 variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
                 _watched([*command, str(HEAT_SEED)], variables, task.score, task.limit)

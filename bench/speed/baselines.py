@@ -5,7 +5,7 @@ from typing import Literal
 import tyro
 
 from bench.harness import report
-from bench.harness.race import Entry, on_cpu, race, threaded
+from bench.harness.race import Entry, on_cpu, race, subprocesses, threaded
 
 Part = Literal["ppo", "offline", "rollouts"]
 
@@ -39,7 +39,7 @@ def main(
         entries = {
             "jaxrl": ours,
             **on_cpu("jaxrl", ours),
-            **threaded("Stable-Baselines3", theirs),
+            **subprocesses("Stable-Baselines3", theirs),
             **on_cpu("Stable-Baselines3, 1 thread", theirs),
         }
         report.compare("PPO in 8 of gymnasium's CartPoles", race(entries, rounds))

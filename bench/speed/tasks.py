@@ -4,13 +4,13 @@ from typing import Literal
 
 import tyro
 
-from bench.harness import machine, report
-from bench.harness.race import Entry, race, threaded
+from bench.harness import report
+from bench.harness.race import Entry, race, subprocesses, threaded
 
 # Each race's algorithm, env, and steps in a round.
 RACES = {
     "mujoco": [
-        *(("ppo", f"{name}-v5", 4096) for name in ("Hopper", "HalfCheetah", "Walker2d")),
+        *(("ppo", f"{name}-v5", 4096) for name in ("Hopper", "HalfCheetah")),
         *((algorithm, "HalfCheetah-v5", 600) for algorithm in ("sac", "td3")),
     ],
     "pong": [("dqn", "Atari/Pong-v5", 800), ("ppo", "Atari/Pong-v5", 1024)],
@@ -28,10 +28,8 @@ def main(part: Literal["mujoco", "pong"], /, rounds: int = 3) -> None:
         arguments = {"algorithm": algorithm, "env": env, "steps": steps}
         ours = "bench.speed.workloads.tasks:jaxrl_train"
         entries = {"jaxrl": Entry(ours, arguments)}
-        if part == "pong" and (newer := machine.version("jax", "newer")) != machine.version("jax"):
-            entries[f"jaxrl, JAX {newer}"] = Entry(ours, arguments, "newer")
         theirs = Entry("bench.speed.workloads.tasks:sb3", arguments, "peers")
-        entries |= threaded("Stable-Baselines3", theirs)
+        entries |= (subprocesses if algorithm == "ppo" else threaded)("Stable-Baselines3", theirs)
         report.compare(f"{algorithm.upper()} in {env}", race(entries, rounds))
 
 

@@ -64,6 +64,7 @@ class Builds:
     def __init__(self, program: Program, switch: int) -> None:
         self._program, self._switch = program, switch
         self._tasks: dict[bool, concurrent.futures.Future[Any]] = {}
+        self._ready: dict[bool, Any] = {}
 
     def start(self, position: int, *args: Any) -> None:
         """Takes what the call will, or its shapes. It traces here, where JAX's settings hold."""
@@ -92,8 +93,10 @@ class Builds:
         return task.result() if task else self._program.optimized
 
     def __call__(self, position: int, *args: Any) -> Any:
-        self.start(position, *args)
-        return self.at(position)(*args)
+        if (is_cheap := position < self._switch) not in self._ready:
+            self.start(position, *args)
+            self._ready[is_cheap] = self.at(position)
+        return self._ready[is_cheap](*args)
 
 
 def _is_usable(lowered: Any) -> bool:

@@ -19,10 +19,14 @@ from jaxrl.types import PyTree
 
 # On a CPU, a member's leaf that is larger stays apart, so that it is updated in place.
 SMALL = 512
+_WORDS = np.bool_, np.int32, np.uint32
 
 
 class PackedTree:
-    """Joins the leaves of pytrees like `example`, up to a size, into one vector for each dtype."""
+    """Joins the leaves of pytrees like `example`, up to a size, into one vector for each dtype.
+
+    Flags, keys and 32-bit integers share one. Floats stay floats, so that gradients pass.
+    """
 
     def __init__(self, example: PyTree, largest: int = SMALL) -> None:
         leaves, self._structure = jax.tree.flatten(example)
@@ -71,14 +75,15 @@ class PackedTree:
         return np.asarray(leaf)
 
     def _kind(self, dtype: Any) -> str:
-        return str(dtype)
+        return "word" if dtype in _WORDS else str(dtype)
 
     def _join(self, leaves: list[Any]) -> Any:
+        leaves = [x.astype(np.uint32) if x.dtype in _WORDS else x for x in leaves]
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
         return (jnp if traced else np).concatenate(leaves, axis=None)
 
     def _restore(self, part: Any, like: Any) -> Any:
-        return part.reshape(like.shape)
+        return part.astype(like.dtype).reshape(like.shape)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(self) == vars(other)
@@ -88,10 +93,11 @@ class PackedTree:
 
 
 class Alone(PackedTree):
-    """A packed of one member, kept without its member axis. With it, XLA copies whole buffers."""
+    """For one member, kept without its member axis. With that, XLA copies whole buffers."""
 
     def __init__(self, example: PyTree) -> None:
-        super().__init__(jax.eval_shape(lambda tree: take(tree, 0), example))
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), example)
+        super().__init__(one)
 
     def pack(self, tree: PyTree) -> list[Any]:
         return super().pack(jax.tree.map(through_words(_only_member), tree))
@@ -109,7 +115,7 @@ def _only_member(leaf: Any) -> Any:
 
 
 class Message(PackedTree):
-    """A packed from the host to the device, whose flags and 32-bit numbers share one vector."""
+    """For a tree that goes to the device. Its flags and 32-bit numbers share one vector."""
 
     def blank(self, *leading: int) -> "HostBuffer":
         """Room for such messages along some leading axes."""

@@ -5,6 +5,7 @@ import functools
 import os
 import pathlib
 import shutil
+from unittest import mock
 
 import gymnasium
 import jax
@@ -107,6 +108,13 @@ def test_each_step_of_all_seeds_is_one_call_and_a_second_run_compiles_nothing(ca
     called.clear(), compilations.clear()
     train_spy(seed=3, seeds=2, steps=50, config=spy.Config(scale=2.0))
     assert (called, compilations) == (["act"] + ["update"] * 50, [])
+
+
+def test_nor_does_a_second_run_trace_the_policy_for_its_shapes():
+    options = {"env": "FrozenLake-v1", "steps": 30, "eval_episodes": 0}
+    train(**options)
+    with mock.patch.object(calls, "blank_turn", side_effect=AssertionError):
+        train(seed=3, **options)
 
 
 @pytest.mark.slow

@@ -59,6 +59,16 @@ def test_the_committed_sample_opens_whole_and_continues(sample):
 
 
 @pytest.mark.slow
+def test_the_sample_that_two_hosts_saved_opens_whole_on_one_device(tmp_path):
+    out = shutil.copytree(SAMPLE.with_name("run-v2-shards"), tmp_path / "run")
+    files = [np.load(out / f"checkpoints/300/loop.{host}.npz") for host in range(2)]
+    blocks = [file[name] for file in files for name in file if "storage.packed" in name]
+    assert jaxrl.load(out).resume(steps=304, progress=False).state.env_steps.tolist() == [304]
+    (name,) = (x for x in np.load(out / "checkpoints/304/loop.npz") if "storage.packed" in x)
+    before, after = np.concatenate(blocks, 1), np.load(out / "checkpoints/304/loop.npz")[name]
+    assert np.count_nonzero((before != after).any(axis=2)) == 4  # The new step of each env.
+
+
 def test_what_the_user_supplied_must_be_passed_again_but_history_needs_nothing(tmp_path):
     env = TimeLimit(probes.Team(), 4)
     config = TINY.replace(network=MLP((8,), 3, jnp.tanh))

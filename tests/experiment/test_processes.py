@@ -10,7 +10,7 @@ import pytest
 import jaxrl
 from tests import processes
 from tests.helpers import assert_close, assert_identical, timeless, train
-from tests.processes import SWITCH, counting, finish, learning
+from tests.processes import SWITCH, counting, finish, learning, spread
 
 pytestmark = pytest.mark.slow
 
@@ -81,7 +81,15 @@ def test_four_devices_agree_with_one_which_resumes_their_run(tmp_path):
     assert_close(train(seeds=7, out=tmp_path).state, train(seeds=7).state)
 
 
-def test_two_hosts_agree_with_one_and_one_of_them_writes(tmp_path):
+def test_one_run_over_four_devices_agrees_with_one_and_resumes_on_two(tmp_path):
+    finish(processes.start("one_run_on_four_devices", tmp_path, devices=4))
+
+
+def test_each_of_four_devices_holds_and_computes_about_a_quarter():
+    finish(processes.start("shares_of_four_devices", devices=4))
+
+
+def test_two_hosts_agree_with_one_and_each_saves_its_shards(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -90,6 +98,11 @@ def test_two_hosts_agree_with_one_and_one_of_them_writes(tmp_path):
         assert [finish(host).splitlines()[-1] for host in hosts] == ["143", "143"]
     finally:
         hosts[1].kill()
-    run = jaxrl.load(tmp_path)
+    run = jaxrl.load(tmp_path / "seeds")
     assert [row["step"] for row in run.history] == [100] * 3 + [200] * 3
     assert_close(run.state, train(seeds=3).state)
+
+    saved = [np.load(tmp_path / f"spread/checkpoints/300/loop{x}.npz") for x in ("", ".0", ".1")]
+    replay = [[x.rpartition(",")[2] for x in names if "storage.packed" in x] for names in saved]
+    assert replay == [[], ["0-64", "64-128"], ["128-192", "192-256"]]
+    assert_close(spread(out=tmp_path / "spread").state, spread().state)

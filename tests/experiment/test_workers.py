@@ -20,7 +20,7 @@ from gymnasium import spaces
 import jaxrl
 from jaxrl.algorithms import ppo
 from jaxrl.experiment.engine.workers import pool, worker
-from tests import gym_probes
+from tests import gym_probes, probes
 from tests.helpers import TINY_PPO, assert_identical, timeless, train
 
 pytestmark = pytest.mark.slow
@@ -121,6 +121,14 @@ def test_evaluation_and_an_id_that_was_registered_here_use_them(monkeypatch):
     for count in (0, 1):
         row = train(workers=count, **options).latest[0]
         assert [row[f"{x}/process_std"] > 0 for x in ("training", "evaluation")] == [count] * 2
+
+
+@pytest.mark.filterwarnings("ignore:the run ended before its first update")
+def test_a_worker_makes_an_atari_id(capsys):
+    pytest.importorskip("ale_py")
+    options = {"steps": 4, "eval_episodes": 0, "tuned": False, "adapt": False, "progress": False}
+    jaxrl.train(probes.spy, env="Atari/Pong-v5", num_envs=2, workers=1, warmup=8, **options)
+    assert "step in 2 processes" in capsys.readouterr().err
 
 
 def test_by_default_slow_envs_move_in_mid_episode_and_quick_ones_stay(capsys, request):

@@ -10,14 +10,19 @@ from typing import Any
 import numpy as np
 
 from bench.harness import machine
-from bench.harness.race import COMPILED, Workload
+from bench.harness.race import Workload, in_rounds, sb3_envs
 
 EPOCHS, MINIBATCHES = 10, 8
 
 
-def jaxrl_ppo(envs: int, length: int, rollouts: int, how: str) -> Workload:
-    """The bare loop, as rejax is timed; or whole calls of `train`, in either kind of env."""
+def _cartpole() -> Any:
     import gymnasium
+
+    return gymnasium.make("CartPole-v1")
+
+
+def jaxrl_ppo(envs: int, length: int, rollouts: int, how: str) -> Workload:
+    """The bare loop, as rejax is timed; or `train`, in either kind of env."""
     import jax
 
     import jaxrl
@@ -30,18 +35,19 @@ def jaxrl_ppo(envs: int, length: int, rollouts: int, how: str) -> Workload:
         loop = jaxrl.loops.Online(ppo, "CartPole-v1", num_envs=envs)
         carry = loop.init(jax.random.key(0), ppo.init(jax.random.key(1), loop.env.spec, config))
         return lambda: jax.block_until_ready(loop.run(carry, steps)), steps
-    env = gymnasium.make_vec("CartPole-v1", envs, "sync") if how == "hosted" else "CartPole-v1"
-    options = {"steps": steps, "eval_every": steps, "eval_episodes": 0, **COMPILED}
-    return lambda: jaxrl.train(ppo, env=env, config=config, num_envs=envs, **options), steps
+    env = _cartpole if how == "hosted" else "CartPole-v1"
+    return in_rounds(ppo, steps, env=env, config=config, num_envs=envs)
 
 
-def sb3_ppo(threads: int, envs: int, length: int, rollouts: int) -> Workload:
+def sb3_ppo(
+    threads: int, envs: int, length: int, rollouts: int, are_apart: bool = False
+) -> Workload:
     import stable_baselines3
-    from stable_baselines3.common.env_util import make_vec_env
 
     machine.torch_device(threads)
     sizes = {"n_steps": length, "n_epochs": EPOCHS, "batch_size": envs * length // MINIBATCHES}
-    model = stable_baselines3.PPO("MlpPolicy", make_vec_env("CartPole-v1", envs), seed=0, **sizes)
+    made = sb3_envs(_cartpole, envs, are_apart)
+    model = stable_baselines3.PPO("MlpPolicy", made, seed=0, **sizes)
     steps = envs * length * rollouts
     return lambda: model.learn(steps, reset_num_timesteps=False), steps
 

@@ -8,7 +8,7 @@ the squared error. Each function imports its own library, as they live in differ
 from typing import Any
 
 from bench.harness import machine
-from bench.harness.race import COMPILED, Workload, whole_train
+from bench.harness.race import COMPILED, Workload, in_rounds
 
 LEARNING_RATE, DISCOUNT, TARGET_PERIOD, MAX_GRAD_NORM = 1e-3, 0.99, 250, 10.0
 EPSILON = 0.05  # Constant and low, so that every library runs its network to act.
@@ -76,14 +76,14 @@ def jaxrl_loop(steps: int, seeds: int | None = None, full: bool = False, **sizes
 
 def jaxrl_host(steps: int, inline: bool = False, **sizes: int) -> Workload:
     """`train` on gymnasium's own env. With `inline`, JAX runs each call on the caller's thread."""
+    import gymnasium
     import jax
 
     from jaxrl.algorithms import dqn
 
     jax.config.update("jax_cpu_enable_async_dispatch", not inline)
-    return whole_train(
-        dqn, jaxrl_config(**sizes), "CartPole-v1", steps, idle=sizes["batch_size"] - 1
-    )
+    config = jaxrl_config(**sizes)
+    return in_rounds(dqn, steps, env=lambda: gymnasium.make("CartPole-v1"), config=config)
 
 
 def jaxrl_seeds(

@@ -7,7 +7,7 @@ tanh layer of 64 for each. jaxrl has a further layer before its LSTM.
 from typing import Any
 
 from bench.harness import machine
-from bench.harness.race import COMPILED, Workload
+from bench.harness.race import Workload, in_rounds
 
 ENVS, ROLLOUT_STEPS, EPOCHS, MINIBATCHES, WIDTH = 8, 128, 10, 4, 64
 
@@ -21,8 +21,6 @@ def _without_velocities() -> Any:
 
 
 def jaxrl_train(rollouts: int, is_hosted: bool) -> Workload:
-    """Whole calls of `train`."""
-    import jaxrl
     from jaxrl.algorithms import ppo
 
     config = ppo.Config(
@@ -32,8 +30,7 @@ def jaxrl_train(rollouts: int, is_hosted: bool) -> Workload:
     )
     env = _without_velocities if is_hosted else "jaxrl/CartPoleNoVelocity-v0"
     steps = ENVS * ROLLOUT_STEPS * rollouts
-    options = {"steps": steps, "eval_every": steps, "eval_episodes": 0, **COMPILED}
-    return lambda: jaxrl.train(ppo, env=env, config=config, num_envs=ENVS, **options), steps
+    return in_rounds(ppo, steps, env=env, config=config, num_envs=ENVS)
 
 
 def sb3(threads: int, rollouts: int) -> Workload:

@@ -7,7 +7,7 @@ Each function imports its own library, as they live in different environments.
 from typing import Any
 
 from bench.harness import machine
-from bench.harness.race import Workload, whole_train
+from bench.harness.race import Workload, in_rounds
 
 LEARNING_RATE, DISCOUNT, TARGET_RATE = 3e-4, 0.99, 0.005
 HIDDEN, BATCH_SIZE, BUFFER_SIZE = (256, 256), 256, 100_000
@@ -29,9 +29,11 @@ def jaxrl_config() -> Any:
 
 
 def jaxrl_host(env: str, steps: int) -> Workload:
+    import gymnasium
+
     from jaxrl.algorithms import sac
 
-    return whole_train(sac, jaxrl_config(), env, steps, idle=BATCH_SIZE - 1)
+    return in_rounds(sac, steps, env=lambda: gymnasium.make(env), config=jaxrl_config())
 
 
 def jaxrl_loop(env: str, steps: int) -> Workload:

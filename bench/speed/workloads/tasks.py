@@ -1,6 +1,6 @@
 """jaxrl's tuned settings for a MuJoCo task or an Atari game, in jaxrl and in Stable-Baselines3.
 
-Both step the same envs, one after another, and keep 20,000 steps for replay.
+Both step the same envs, and keep 20,000 steps for replay.
 """
 
 import functools
@@ -8,38 +8,28 @@ from typing import Any
 
 import jaxrl
 from bench.harness import machine
-from bench.harness.race import COMPILED, Workload
+from bench.harness.race import Workload, in_rounds, sb3_envs
 from jaxrl.algorithms import BUILT_IN, tuned
 
 BUFFER_SIZE, WARMUP = 20_000, 200
 
 
 def jaxrl_train(algorithm: str, env: str, steps: int) -> Workload:
-    """Whole calls of `train`. Their setting up and warm-up count as time, and not as steps."""
     preset = tuned(BUILT_IN[algorithm], env)
-    config, loop, idle = preset.config, dict(preset.loop), 0
+    config, loop = preset.config, dict(preset.loop)
     if algorithm != "ppo":
-        config, loop["warmup"], idle = config.replace(buffer_size=BUFFER_SIZE), WARMUP, WARMUP
-    made = [jaxrl.envs.make(env) for _ in range(loop.get("num_envs", 1))]
-    options = {"config": config, "steps": idle + steps, "eval_episodes": 0, **COMPILED}
-
-    def advance() -> None:
-        import gymnasium
-
-        envs = gymnasium.vector.SyncVectorEnv([lambda own=own: own for own in made], copy=False)
-        jaxrl.train(BUILT_IN[algorithm], env=envs if made[1:] else made[0], **options, **loop)
-
-    return advance, steps
+        config, loop["warmup"] = config.replace(buffer_size=BUFFER_SIZE), WARMUP
+    return in_rounds(BUILT_IN[algorithm], steps, env=env, config=config, **loop)
 
 
-def sb3(threads: int, algorithm: str, env: str, steps: int) -> Workload:
+def sb3(threads: int, algorithm: str, env: str, steps: int, are_apart: bool = False) -> Workload:
     import stable_baselines3
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+    from stable_baselines3.common.vec_env import VecNormalize
 
     machine.torch_device(threads)
     preset, is_atari = tuned(BUILT_IN[algorithm], env), env.startswith("Atari/")
     count = preset.loop.get("num_envs", 1)
-    envs: Any = DummyVecEnv([functools.partial(jaxrl.envs.make, env)] * count)
+    envs = sb3_envs(functools.partial(jaxrl.envs.make, env), count, are_apart)
     if getattr(preset.config, "normalize_observations", False):
         envs = VecNormalize(envs)
     model = getattr(stable_baselines3, algorithm.upper())(

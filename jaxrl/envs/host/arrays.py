@@ -1,5 +1,6 @@
 """Values from Python, such as a gymnasium env's, read as arrays in their spaces."""
 
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,7 +57,7 @@ def _leaf(
     if leading is None:
         leading = given.shape[1 : max(given.ndim - len(space.shape), 1)]
     given = _shaped(name, given, leading + space.shape)
-    if isinstance(space, Box) and getattr(values[0], "dtype", None) != space.dtype:
+    if getattr(values[0], "dtype", None) != space.dtype and isinstance(space, Box):
         _check_scale(name, space, given, getattr(values[0], "dtype", given.dtype))
     if is_float:
         return given
@@ -86,7 +87,7 @@ def _check_scale(name: str, space: Box, given: NDArray[Any], dtype: Any) -> None
 
 
 def _numbers(name: str, values: Sequence[Any], dtype: Any) -> NDArray[Any]:
-    if any(value is None for value in values):  # NumPy would make it NaN or False.
+    if types.NoneType in map(type, values):  # NumPy would make it NaN or False.
         raise ValueError(f"{name} is None")
     try:
         found = _stacked(values, dtype)

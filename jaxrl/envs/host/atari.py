@@ -36,6 +36,7 @@ def make(game: str, **options: Any) -> Any:
     import gymnasium
     from gymnasium import wrappers
 
+    register(game)
     need("cv2", "Atari games", "atari")
     env = gymnasium.make(game, frameskip=1, obs_type="grayscale", **options)
     env = wrappers.AtariPreprocessing(env, noop_max=0, screen_size=SHAPE[1])

@@ -1,5 +1,6 @@
 """Reading chosen entries of gymnasium's `info`."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,8 +29,8 @@ class InfoReader:
 
     def read(self, infos: Sequence[Any], ended: NDArray[np.bool_], *, is_vector: bool) -> Any:
         """Takes each single env's info, or the one of a vector env. Returns a dict of arrays."""
-        if not (self.keys or ended.any()):
-            return {SUCCESS: np.full(len(ended), np.nan, np.float32)}
+        if not (self.keys or np.count_nonzero(ended)):
+            return {SUCCESS: _absent(len(ended))}
         found = {}
         for key in dict.fromkeys([*self.keys, SUCCESS]):
             if is_vector:
@@ -63,6 +64,12 @@ class InfoReader:
             array[i] = value.reshape(shape)
             self._unseen.discard(key)
         return array
+
+
+@functools.cache
+def _absent(count: int) -> NDArray[np.float32]:
+    """It is read-only, so all steps can share it."""
+    return np.broadcast_to(np.float32(np.nan), count)
 
 
 def _of_one_env(info: Mapping[str, Any], key: str, i: int, is_last: bool) -> Any:

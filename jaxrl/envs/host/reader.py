@@ -87,6 +87,7 @@ class Reader:
         observation, self._given_actions = self._spaces(env)
         self.spec = self._declared = translation.spec_of(observation, self._given_actions, "env.")
         self.left_out = translation.text_parts(observation, "observation")
+        self._each_as_given = translation.each_as_given(self._given_actions)
         space = self.spec.action
         self._masks_observed = self._masks_asked = False
         if space._mask_size:
@@ -189,7 +190,7 @@ class Reader:
         space = self.spec.action
         if not space._mask_size:
             return None
-        is_given = any(MASK in info for info in infos)
+        is_given = True in [MASK in info for info in infos]
         if not self.spec.masked:
             if is_given:
                 raise ValueError(f"env gives info[{MASK!r}] now, so its first reset must do so too")
@@ -265,7 +266,7 @@ class Reader:
         space = self.spec.action
         if self._leading:
             return translation.as_given(self._given_actions, space._unpacked(actions))
-        return [translation.as_given(self._given_actions, space._unpacked(x)) for x in actions]
+        return self._each_as_given(space._unpacked, actions)
 
 
 def check_interface(env: Any) -> None:
@@ -286,7 +287,7 @@ def check_interface(env: Any) -> None:
 def check_reward(reader: Any, reward: NDArray[np.float32]) -> None:
     """Refuses rewards that are not all finite; or too large to learn from, if a reader insists."""
     largest = _LARGEST if reader.insists_on_finite else math.inf
-    if not all(abs(x) < largest for x in reward.ravel().tolist()):
+    if not float(np.vdot(reward, reward)) < largest and not (np.abs(reward) < largest).all():
         value = reward[~(np.abs(reward) < largest)][0]
         wanted = f"within ±{_LARGEST:g}" if np.isfinite(value) else "a finite float32"
         raise ValueError(f"the env's reward is {value:g}, but must be {wanted}; {_MEND}")
@@ -294,9 +295,11 @@ def check_reward(reader: Any, reward: NDArray[np.float32]) -> None:
 
 def check_finite(reader: Any, observations: PyTree, is_last: Any) -> None:
     """Warns of an observation that is not finite; or refuses one to act on, if a reader insists."""
-    largest = np.float32(_LARGEST if reader.insists_on_finite else math.inf)
     for leaf in jax.tree.leaves(observations):
-        if leaf.dtype.kind == "f" and not (is_sound := np.abs(leaf) < largest).all():
+        if leaf.dtype.kind != "f" or float(np.vdot(leaf, leaf)) < _LARGEST:  # The quickest test.
+            continue
+        largest = np.float32(_LARGEST if reader.insists_on_finite else math.inf)
+        if not (is_sound := np.abs(leaf) < largest).all():
             message = _NOT_FINITE.format(f"{leaf[~is_sound][0]:g}")
             if reader.insists_on_finite and not is_sound[~np.bool_(is_last)].all():
                 raise ValueError(f"{message}; {_MEND}")

@@ -1,5 +1,6 @@
 """Gymnasium's spaces as jaxrl's, and actions and spaces back again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -65,6 +66,17 @@ def as_given(space: Any, action: Any) -> Any:
     if isinstance(space, spaces.Discrete) and not action.ndim:
         return int(action)
     return np.array(action, space.dtype)
+
+
+def each_as_given(space: Any) -> Callable[[Callable[[Any], Any], Any], list[Any]]:
+    """`as_given` for several envs: a function of how to unpack an action, and an array of them."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Discrete):
+        return lambda _, actions: actions.tolist()
+    if isinstance(space, spaces.Box) and space.shape:
+        return lambda _, actions: list(actions.astype(space.dtype))
+    return lambda unpacked, actions: [as_given(space, unpacked(x)) for x in actions]
 
 
 def gymnasium_space(space: PyTree) -> Any:

@@ -61,7 +61,7 @@ class Layout:
         """Copies the members' arrays to their devices. `specs` spreads each member's over those."""
         if self.mesh is None:
             # A CPU device may use a NumPy array's own memory, so that has to be a copy.
-            return jax.tree.map(through_words(lambda x: jax.device_put(np.array(x))), tree)
+            return jax.device_put(jax.tree.map(through_words(np.array), tree))
         members = np.minimum(np.arange(self.padded), self.count - 1)
 
         def place(sharding: NamedSharding, leaf: Any) -> jax.Array:

@@ -10,7 +10,7 @@ from flax import struct
 
 from jaxrl._helpers import builds, control, draws
 from jaxrl._helpers.alerts import ignoring
-from jaxrl._helpers.trees import map_members, padded
+from jaxrl._helpers.trees import map_members, padded, take
 from jaxrl.loops import learner, update_steps
 from jaxrl.loops.host import batched_actor
 from jaxrl.loops.learner import Carry, Learner
@@ -102,6 +102,20 @@ def blank_turn(loop: Learner, state: Any) -> tuple[Transition, TimeStep, jax.Arr
     _, choice = batched_actor.act(spec, policy, memory, keys, shown, flags)
     extras = dict.fromkeys(loop.env.info_keys, jnp.zeros(count, jnp.float32)) or None
     return choice.linking(shown, shown, extras), shown, flags
+
+
+class Outline(struct.PyTreeNode):
+    """What `blank_turn` gives, and the turns in a round."""
+
+    turn: tuple[Transition, TimeStep, jax.Array]
+    period: int = struct.field(pytree_node=False)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def outline(loop: Learner, carries: Carry) -> Outline:
+    """Only its shapes are wanted, which `jit` keeps for the next run."""
+    carry = take(carries, 0)
+    return Outline(blank_turn(loop, carry.state), update_steps.update_schedule(loop, carry).period)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)

@@ -13,7 +13,7 @@ from jaxrl.envs.goals import Rule
 from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.infos import SUCCESS
-from jaxrl.loops import learner, update_steps
+from jaxrl.loops import learner
 from jaxrl.loops.host import batched_actor, calls
 from jaxrl.loops.host.calls import ActRequest
 from jaxrl.loops.learner import Carry, Learner
@@ -87,13 +87,8 @@ class HostRun:
             for program in (calls.act, calls.store, calls.turn, calls.turn)
         )
 
-        periods = []
-
-        def shapes(carry: Carry) -> Any:
-            periods.append(update_steps.update_schedule(loop, take(carry, 0)).period)
-            return calls.blank_turn(loop, take(carry.state, 0))
-
-        rows, shown, first = jax.eval_shape(shapes, carry)
+        outline = calls.outline.eval_shape(loop, carry)
+        rows, shown, first = outline.turn
         number = jax.ShapeDtypeStruct((loop.num_envs,), np.float32)
         names = dict.fromkeys([*loop.env.info_keys, SUCCESS], number)
         rows = rows.replace(extras=batched_actor.Report(rows.reward, names))
@@ -108,7 +103,7 @@ class HostRun:
         is_large = isinstance(carry.clock, jax.Array) and byte_count(carry) > _MOST_COPIED_BYTES
         self._arrays = place(calls.pack(self._form, carry) if is_large else packed.pack(carry))
 
-        self._period = periods[0]
+        self._period = outline.period
         room = min(self._period - 1, _MOST_HELD, _MOST_HELD_BYTES // byte_count(rows))
         self._room = room if room >= _LEAST_HELD and loop.algorithm.observe is None else 0
         self._rows = self._form.rows.blank(len(envs), self._room)
