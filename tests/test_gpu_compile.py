@@ -94,7 +94,10 @@ def test_an_update_from_data_waits_for_no_host_and_copies_no_data(name):
     data = random_episodes(env_for(name).spec, [DATA // 64] * 64)
     if hasattr(BUILT_IN[name], "DATASETS"):
         data = {"offline": jaxrl.data.mix(data, expert=data), "expert": data}
-    lowered = programs.on_data(BUILT_IN[name], data, TINY_CONFIGS[name], gpu.devices())
+    config = TINY_CONFIGS[name]
+    if name == "decision_transformer":  # With no GPU to tune on, XLA finds no tiling for 12 rows.
+        config = config.replace(width=16, context=16)
+    lowered = programs.on_data(BUILT_IN[name], data, config, gpu.devices())
     assert_steady_and_lean(gpu.Program(lowered), DATA)
 
 

@@ -24,8 +24,8 @@ class Machine:
             default JAX's own setting, or else jaxrl in your cache folder.
         keep_compiled: Whether compiled programs are kept.
         distributed: Join the other processes of a SLURM, Open MPI or Cloud TPU job.
-        split_batch: With more devices than seeds, whether several share each batch; by default,
-            if it is large.
+        split_batch: With more devices than seeds, whether several share each one's envs, replay
+            and batches; by default, if those are large.
         workers: How many processes step gymnasium envs beside this one; by default as many as pay.
         quick_start: Whether a small run on a CPU begins on code that compiles quickly.
     """

@@ -125,8 +125,8 @@ def train(
         patience: With `keep_best`, training stops once no seed has beaten its best in this many
             evaluations.
         devices: Those to spread the seeds over; by default all of `jax.devices()`.
-        split_batch: With more devices than seeds, whether several share each batch. By default
-            they do if that leaves each of them 512 rows or more.
+        split_batch: With more devices than seeds, whether several share each one's envs, replay
+            and batches. By default they do if that leaves each 512 rows of a batch, or envs.
         workers: How many processes step gymnasium envs beside this one; 0 for none. By default, as
             many as pay, judged by the first steps. The results are the same.
         quick_start: Whether a small run on a CPU begins on code that compiles quickly and runs
