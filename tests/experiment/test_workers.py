@@ -2,14 +2,18 @@
 
 import functools
 import itertools
+import logging
+import multiprocessing
 import os
 import pathlib
+import random
 import re
 import signal
 import subprocess
 import sys
 import threading
 import time
+import warnings
 
 import gymnasium
 import numpy as np
@@ -157,7 +161,8 @@ REFUSED = {
         lambda: gymnasium.vector.SyncVectorEnv([Walk] * 3),
         {"workers": 1},
     ),
-    "did not repeat.*pass workers=[12]": (lambda: walk(lambda _: os.getpid() % 2**16), {}),
+    "does not repeat.*pass workers=[12]": (lambda: walk(lambda _: os.getpid() % 2**16), {}),
+    "something other than its np_random": (lambda: walk(lambda _: random.random() < 1e-9), {}),
     "change a variable outside": (lambda: walk(lambda env: LOG.append(env.time)), {}),
     "callbacks and evaluators": (walk, {"callbacks": [lambda _: None]}),
 }
@@ -170,6 +175,67 @@ def test_envs_that_a_worker_would_get_wrong_stay_and_it_says_why(why, capsys, ea
     run = walking(make(), **options)
     assert re.search(f"The envs step one after another: .*{why}", capsys.readouterr().err)
     assert_same(run, walking(make(), **options | {"workers": 0}))
+
+
+def test_an_env_that_writes_a_log_stays_so_that_no_line_is_written_twice(capsys, eager, tmp_path):
+    def note(env):
+        with open(tmp_path / "log", "a") as log:
+            log.write("step\n")
+
+    walking(walk(note), eval_episodes=0)
+    assert f"they write to {tmp_path / 'log'}" in capsys.readouterr().err
+    assert (tmp_path / "log").read_text() == "step\n" * 120
+
+
+@pytest.mark.parametrize("what", ["function", "constant"])
+def test_a_patch_to_an_envs_library_keeps_it_here(what, capsys, monkeypatch):
+    from gymnasium.envs.toy_text import frozen_lake
+
+    step, limit = gymnasium.wrappers.TimeLimit.step, gymnasium.wrappers.TimeLimit
+    patch = (limit, "step", lambda *x: step(*x)) if what == "function" else (frozen_lake, "UP", 9)
+    monkeypatch.setattr(*patch)
+    train(env="FrozenLake-v1", num_envs=2, workers=1, steps=20, eval_episodes=0)
+    assert f".{patch[1]} has been changed in this process" in capsys.readouterr().err
+
+
+def test_workers_that_are_insisted_on_warn_of_an_env_that_they_cannot_repeat():
+    class Drawing(Walk):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=random.getrandbits(30))
+
+    with pytest.warns(RuntimeWarning, match="results depend on the number of workers"):
+        walking(Drawing, workers=1, eval_episodes=0)
+
+
+def test_log_records_and_warnings_come_back(caplog):
+    caller = os.getpid()
+
+    def remark(env):
+        logging.getLogger("walk").info("at %d", env.time)
+        logging.getLogger("walk").debug("unwanted")
+        if os.getpid() != caller:
+            warnings.warn("from a worker", stacklevel=1)
+
+    with caplog.at_level(logging.INFO, "walk"), pytest.warns(UserWarning, match="from a worker"):
+        walking(walk(remark), workers=1, eval_episodes=0)
+    assert [record.getMessage()[:3] for record in caplog.records] == ["at "] * 120
+
+
+def test_a_worker_lets_its_envs_end_their_children_and_take_their_time_to_close(
+    tmp_path, monkeypatch
+):
+    caller = os.getpid()
+
+    class Tidy(Walk):
+        def close(self):
+            if os.getpid() != caller:
+                child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+                child.start(), time.sleep(0.3), child.terminate(), child.join()
+                (tmp_path / "status").write_text(f"{child.exitcode} {sys.stdin.read()!r}")
+
+    monkeypatch.setattr(worker, "CLOSING_SECONDS", 0.01)
+    walking(Tidy, workers=1, eval_episodes=0)
+    assert (tmp_path / "status").read_text() == f"{-signal.SIGTERM} ''"
 
 
 class Picky(Exception):
@@ -204,7 +270,9 @@ def throw(error):
 def test_an_error_or_a_death_in_a_worker_saves_the_run(how, kind, message, tmp_path):
     with pytest.raises(kind, match=message) as raised:
         walking(failing(how), workers=1, out=tmp_path)
-    assert "died" in message or "in at_step" in str(raised.value.__cause__)
+    assert "died" in message or re.search(
+        r"test_workers.py.*in at_step", str(raised.value.__cause__)
+    )
     assert jaxrl.load(tmp_path).steps == 29 * 3
 
 
@@ -255,8 +323,15 @@ def test_a_signal_to_a_script_with_no_main_guard_leaves_no_process(number, statu
         assert jaxrl.load(tmp_path / "run").steps >= 100
 
 
-def test_copies_that_ignore_their_seeds_leave_evaluation_to_one():
-    row = train(env=gym_probes.Days, num_envs=3, steps=99, eval_episodes=6).latest[0]
+class Noisy(gymnasium.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed)
+        return observation + np.float32(np.random.default_rng(seed).random()), info
+
+
+@pytest.mark.parametrize("env", [gym_probes.Days, lambda: Noisy(gym_probes.Days())])
+def test_copies_that_play_recorded_days_in_turn_leave_evaluation_to_one(env):
+    row = train(env=env, num_envs=3, steps=99, eval_episodes=6).latest[0]
     assert row["evaluation/return_mean"] == np.mean(range(6))
 
 

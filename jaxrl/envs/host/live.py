@@ -52,14 +52,15 @@ class HostEnvs(abc.ABC):
         has_ended: Whether `finish` has seen an episode end.
         info: What reads each step's `info`. By default none does.
         playing: How many play in each wave of episodes.
-        are_spare: Whether all but the first are there only to play its episodes sooner.
+        may_play_in_turn: Whether they are copies that share one env's episodes out, though it has
+            yet to show that an episode follows from its seed alone.
     """
 
     _reader: Any  # A Reader, or for PettingZoo's envs a TeamReader.
 
     def __init__(self, members: Sequence[Any], num_envs: int, owned: bool) -> None:
         self.members, self.num_envs, self._owned = members, num_envs, owned
-        self.has_ended, self.are_spare, self._to_close = False, False, members
+        self.has_ended, self.may_play_in_turn, self._to_close = False, False, members
         self.playing = num_envs
         self.info: InfoReader | None = None
         self._begun: tuple[int, TimeStep] | None = None

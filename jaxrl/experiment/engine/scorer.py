@@ -13,9 +13,9 @@ from jaxrl._helpers.builds import Builds
 from jaxrl._helpers.checks import check_number
 from jaxrl._helpers.trees import stack, take
 from jaxrl.envs import infos
-from jaxrl.envs.host import env_sources
+from jaxrl.envs.host import copies, env_sources
 from jaxrl.envs.host.infos import InfoReader
-from jaxrl.envs.host.live import HostEnvs
+from jaxrl.envs.host.live import HostEnvs, SingleEnvs
 from jaxrl.envs.registry import current
 from jaxrl.experiment.engine import compiled, quick_start
 from jaxrl.experiment.engine.devices import Layout
@@ -150,6 +150,13 @@ def check_target_returns(policy: Callable[..., Policy], targets: Any) -> tuple[f
     return given
 
 
+def as_copies(envs: HostEnvs) -> None:
+    """Marks envs that were made only to play one env's episodes sooner."""
+    is_single = isinstance(envs, SingleEnvs) and envs.vector is None
+    if is_single and envs.num_envs > 1 and not copies.is_standard(envs.members[0]):
+        envs.may_play_in_turn = True
+
+
 def open_eval_env(
     source: Any, spec: Spec, in_use: Sequence[HostEnvs], count: int, closing: contextlib.ExitStack
 ) -> Any:
@@ -161,7 +168,7 @@ def open_eval_env(
     if env_sources.is_hosted(source):
         env = closing.enter_context(env_sources.open_envs(source, None, spec, lambda _: count))
         if count > 1:
-            on_trial(env).are_spare = True
+            as_copies(on_trial(env))
         members = [member for envs in (*in_use, env) for member in envs.members]
         env_sources.check_apart(members, "evaluation needs an eval_env that is not trained in")
     else:

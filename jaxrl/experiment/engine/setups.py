@@ -27,7 +27,7 @@ from jaxrl.experiment.engine.devices import Devices
 from jaxrl.experiment.engine.held_out import HeldOut, split
 from jaxrl.experiment.engine.resolution import Stored
 from jaxrl.experiment.engine.runners import OfflineRunners, OnlineRunners, Runners
-from jaxrl.experiment.engine.scorer import open_eval_env
+from jaxrl.experiment.engine.scorer import as_copies, open_eval_env
 from jaxrl.experiment.engine.workers.trial import on_trial
 from jaxrl.experiment.history.sweeps import Members, check_same_batches, checked_sweep
 from jaxrl.experiment.storage import descriptions
@@ -140,14 +140,14 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
         envs.insist_on_finite()
 
     apart = call.episodes is not None and len(members) > 1
-    stepped = [[envs] for envs in hosts] if apart else [hosts] * bool(hosts)
+    stepped = [[envs] for envs in hosts] if apart else [hosts] if hosts else []
     source, eval_env = call.eval_env, None
     if call.eval_episodes and source is None:
         source = copies.another(env)
     if call.eval_episodes and source is not None:
         count = _eval_copies(call, hosts) if source is env and hosts else 1
         eval_env = open_eval_env(source, loop.env.spec, hosts, count, closing)
-        stepped += [[eval_env]] * (count > 1)
+        stepped += [[eval_env]] if count > 1 else []
         if call.eval_env is not None:
             _check_wrappers(eval_env, stored, is_trained_in=False)
     start = staleness.initialized(algorithm.init, loop.env.spec, config)
@@ -191,6 +191,7 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
             env_sources.open_envs(env, count, descriptions.spec_in(stored))
         )
         _check_wrappers(on_trial(eval_env), stored, is_trained_in=False)
+        as_copies(eval_env)
     elif env is not None:
         eval_env = env = current(env)
     if eval_env is not None:

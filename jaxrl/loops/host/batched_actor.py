@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -198,6 +199,14 @@ def waves(
     The envs start their episodes together, and those that end early wait until the last has ended.
     So each episode has its own seed, and short ones are not favoured.
     """
+    wave, count = _wave(envs, policy, key, episodes, max_steps), envs.playing
+    return map(wave, range(0, episodes, count) if episodes else itertools.count(0, count))
+
+
+def _wave(
+    envs: HostEnvs, policy: Any, key: jax.Array, episodes: int | None, max_steps: int
+) -> Callable[[int], Iterator[Turn]]:
+    """A function that plays the wave which starts with an episode of some number."""
     as_policy(policy)  # Refuses what is none, before the envs are touched.
     env_key, policy_key = draws.split(key)
     single, seed, count = envs.apart(), env_seed(env_key), envs.num_envs
@@ -220,12 +229,7 @@ def waves(
                 if not going.any():
                     break
 
-    def every_wave(number: int = 0) -> Iterator[Iterator[Turn]]:
-        while number < (episodes or np.inf):
-            yield wave(number)
-            number += envs.playing
-
-    return every_wave()
+    return wave
 
 
 def _may_be_endless(envs: HostEnvs) -> bool:
@@ -236,25 +240,35 @@ def play(
     envs: HostEnvs, policy: Any, key: jax.Array, episodes: int, max_steps: int
 ) -> tuple[Any, ...]:
     """Returns the fields of an `Evaluation`."""
-    played: list[Any] = []
-    for wave in waves(envs, policy, key, episodes, max_steps):
-        lengths, terminated = np.zeros(envs.num_envs, np.int32), np.zeros(envs.num_envs, bool)
-        info: dict[str, Any] = {}
-        so_far: Any = np.float64(0)
-        for rows, going, (reported, latest) in wave:
-            info = {k: np.where(going, x, info.get(k, x)) for k, x in latest.items()}
-            total = np.where(np.isnan(reported), so_far + rows.reward, reported)
-            so_far = np.where(padded(going, total), total, so_far)
-            lengths += going
-            terminated |= going & rows.terminated
-        if envs.are_spare and not played and _are_alike((lengths, so_far, rows.next_observation)):
-            envs.playing = 1  # They ignore their seeds, as one does that plays its days in turn.
-        counted = np.flatnonzero(lengths)[: envs.playing]
-        played.append(take((so_far.astype(np.float32), lengths, terminated, info), counted))
-    totals, *others = jax.tree.map(lambda *parts: np.concatenate(parts), *played)
+    wave, played, number = _wave(envs, policy, key, episodes, max_steps), [], 0
+    if envs.may_play_in_turn:
+        # If the same seeds give other episodes, as with recorded days, each copy would play the
+        # first few. One env then goes on alone.
+        played = [_outcomes(envs, wave(0)) for _ in range(2)]
+        envs.may_play_in_turn, (first, again) = False, ((*own[:3], own[4]) for own in played)
+        if all(map(np.array_equal, first, again)):
+            played, number = played[:1], envs.playing
+        else:
+            played, number, envs.playing = take(played, slice(1)), 2, 1
+    played += [_outcomes(envs, wave(at)) for at in range(number, episodes, envs.playing)]
+    totals, *others, _ = jax.tree.map(lambda *parts: np.concatenate(parts), *played)
     spec = envs.apart().spec
     return spec._team_reward(totals), *others, spec._by_agent(totals)
 
 
-def _are_alike(rows: PyTree) -> bool:
-    return all((x == x[0]).all() for x in jax.tree.leaves(rows))
+def _outcomes(envs: HostEnvs, wave: Iterator[Turn]) -> Any:
+    """Each episode's return, length, termination and last info; and its first observation's sum."""
+    lengths, terminated = np.zeros(envs.num_envs, np.int32), np.zeros(envs.num_envs, bool)
+    info: dict[str, Any] = {}
+    so_far: Any = np.float64(0)
+    shown = np.zeros(envs.num_envs)
+    for rows, going, (reported, latest) in wave:
+        info = {k: np.where(going, x, info.get(k, x)) for k, x in latest.items()}
+        total = np.where(np.isnan(reported), so_far + rows.reward, reported)
+        so_far = np.where(padded(going, total), total, so_far)
+        for leaf in jax.tree.leaves(rows.observation) if not lengths.any() else ():
+            shown += leaf.reshape(len(leaf), -1).sum(axis=1, dtype=np.float64)
+        lengths += going
+        terminated |= going & rows.terminated
+    outcomes = so_far.astype(np.float32), lengths, terminated, info, shown
+    return take(outcomes, np.flatnonzero(lengths))

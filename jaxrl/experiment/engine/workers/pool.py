@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -14,7 +15,7 @@ from jaxrl.envs.host.callers import Caller
 from jaxrl.envs.host.live import HostEnvs, SingleEnvs
 from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.devices import usable_cores
-from jaxrl.experiment.engine.workers import recipes
+from jaxrl.experiment.engine.workers import recipes, worker
 from jaxrl.experiment.engine.workers.processes import Share, SharedCaller, StandIn, Worker
 from jaxrl.experiment.engine.workers.trial import Trial
 
@@ -25,18 +26,20 @@ _MOST_WORKERS = 31
 _LEAST_TURNS, _TRIAL_SECONDS = 8, 1.0
 
 _NO_FUNCTION = "workers need an id, or a function that makes one env"
-_HOOKS = "callbacks and evaluators might change what the envs read; if they do not, pass workers={}"
+_HOOKS = "callbacks and evaluators might change what the envs read"
+_RENDERING = "they have a render_mode, and a worker would render their first steps again"
+_WRITING = "they write to {}, and a worker would write their first steps again"
+_PATCHED = "{} has been changed in this process, and a worker would import it as it was"
 _MAKING_CHANGES = (
     "making an env changes a variable, such as a counter or a list of the envs, of which each "
     "worker would have its own copy"
 )
 _STEPPING_CHANGES = (
-    "the envs change a variable outside them, of which each worker would have its own copy; if "
-    "that does no harm, pass workers={}"
+    "the envs change a variable outside them, of which each worker would have its own copy"
 )
 _UNREPEATABLE = (
-    "a worker's env did not repeat the steps of the one here, given the same seed and actions; if "
-    "the env draws from something other than its np_random, and that does no harm, pass workers={}"
+    "a worker's env does not repeat the steps of the one here from the same seed, or draws from "
+    "something other than its np_random"
 )
 _CHANGED_LATER = (
     "envs in workers have changed a variable outside them, such as a global list, and the one in "
@@ -46,6 +49,10 @@ _CHANGED_LATER = (
 
 class _Refusal(Exception):
     """Why the envs stay in this process."""
+
+
+class _Doubt(_Refusal):
+    """Why they do unless `workers` is given."""
 
 
 class _Part(NamedTuple):
@@ -109,7 +116,8 @@ class Pool:
             self._hand_over(trials, count)
         except _Refusal as refusal:
             self._closing.close()
-            say(f"The envs step one after another: {str(refusal).replace('{}', str(count))}.")
+            way = f"; if that does no harm, pass workers={count}"
+            say(f"The envs step one after another: {refusal}{way * isinstance(refusal, _Doubt)}.")
         else:
             say(f"The envs step in {count + 1} processes.")
 
@@ -118,8 +126,10 @@ class Pool:
 
     def __exit__(self, kind: Any, *_: object) -> None:
         with self._closing:
-            if kind is None and self._wanted is None and _have_changed_variables(self._shares):
-                Alerts()("variables", _CHANGED_LATER)
+            if kind is None:
+                if self._wanted is None and any(_ask(self._shares, "has_changed_variables")):
+                    Alerts()("variables", _CHANGED_LATER)
+                _ask(self._shares, "close")  # However long that takes, as it would here.
 
     def _end_trials(self) -> dict[Any, Trial]:
         trials, self._trials = self._trials, {}
@@ -134,17 +144,19 @@ class Pool:
             return None
         # An env that waits leaves its core to another.
         busy = max(float(np.mean([trial.busy_share for trial in trials])), 1e-3)
-        shares = min(self._count, int(usable_cores() / busy + 0.25), _MOST_WORKERS + 1)
-        moved = self._count - -(-self._count // shares)
-        requests = max(shares - 1, len(trials) * moved / self._count)
-        step = float(np.mean([trial.step_seconds for trial in trials]))
-        saved = moved * (step - _ENV_SECONDS) - requests * _REQUEST_SECONDS
-        start = _START_SECONDS * -(-(shares - 1) // usable_cores())
-        spent = sum(trial.seconds for trial in trials)
-        if saved * trials[0].turns * work_left < 2 * start + spent / shares:
+        processes = min(self._count, int(usable_cores() / busy + 0.25), _MOST_WORKERS + 1)
+        moved_envs = self._count - math.ceil(self._count / processes)
+        requests = max(processes - 1, len(trials) * moved_envs / self._count)
+        step_seconds = float(np.mean([trial.step_seconds for trial in trials]))
+        saved_each_turn = moved_envs * (step_seconds - _ENV_SECONDS) - requests * _REQUEST_SECONDS
+
+        trial_seconds = sum(trial.seconds for trial in trials)
+        starting = _START_SECONDS * math.ceil((processes - 1) / usable_cores())
+        repeating, turns_left = trial_seconds / processes, trials[0].turns * work_left
+        if saved_each_turn * turns_left < 2 * starting + repeating:
             return 0
-        is_enough = spent >= _TRIAL_SECONDS or any(trial.has_ended for trial in trials)
-        return shares - 1 if is_enough else None
+        is_enough = trial_seconds >= _TRIAL_SECONDS or any(trial.has_ended for trial in trials)
+        return processes - 1 if is_enough else None
 
     def _hand_over(self, trials: dict[Any, Trial], count: int) -> None:
         recipe = self._recipe()
@@ -154,21 +166,34 @@ class Pool:
             answers = [share.receive() for share in shares]
         except Exception as error:
             raise _Refusal(f"a worker could not make them ({_summary(error)})") from None
-        are_alike, repeat, facts = zip(*answers, strict=True)
-        if not all(are_alike):
-            raise _Refusal(_MAKING_CHANGES)
-        if self._wanted is None and _have_changed_variables(shares):
-            raise _Refusal(_STEPPING_CHANGES)
-        if self._wanted is None and not all(repeat):
-            raise _Refusal(_UNREPEATABLE)
-
+        opened = self._checked(shares, answers)
+        are_in_step = all(own.repeats for own in opened)
         self._shares = shares
         for envs in trials:
             if own := [i for i, part in enumerate(parts) if part.envs is envs]:
-                kept, known = parts[own[0]].places.start, (x for i in own for x in facts[i])
+                kept, known = parts[own[0]].places.start, (x for i in own for x in opened[i].facts)
                 moved = list(map(StandIn, envs.members[kept:], known))
                 caller = SharedCaller([*envs.members[:kept], *moved], [shares[i] for i in own])
-                envs.hand_over(caller, kept, are_in_step=all(repeat))
+                envs.hand_over(caller, kept, are_in_step=are_in_step)
+
+    def _checked(self, shares: Sequence[Share], answers: Sequence[Any]) -> list[worker.Opened]:
+        """What the workers have noticed, if their envs can stand for those here."""
+        if files := [answer for answer in answers if isinstance(answer, str)]:
+            raise _Doubt(_WRITING.format(files[0]))
+        classes = recipes.library_classes(self._groups[0][0].members[0])
+        here, (there,) = worker.library_code(classes), _ask(shares[:1], "library_code", classes)
+        if patched := [name for name, value in there.items() if here.get(name) != value]:
+            raise _Refusal(_PATCHED.format(min(patched)))
+        opened = list(itertools.starmap(worker.Opened, answers))
+        if any(own.making_changes for own in opened):
+            raise _Refusal(_MAKING_CHANGES)
+        if self._wanted is None and any(_ask(shares, "has_changed_variables")):
+            raise _Doubt(_STEPPING_CHANGES)
+        if not all(own.repeats for own in opened):
+            if self._wanted is None:
+                raise _Doubt(_UNREPEATABLE)
+            Alerts()("repeats", f"{_UNREPEATABLE}, so the results depend on the number of workers")
+        return opened
 
     def _recipe(self) -> bytes:
         first = self._groups[0][0]
@@ -177,7 +202,9 @@ class Pool:
         if env_sources.is_instance(self._source) or first.vector is not None:
             raise _Refusal(_NO_FUNCTION)
         if self._wanted is None and self._has_hooks and not isinstance(self._source, str):
-            raise _Refusal(_HOOKS)
+            raise _Doubt(_HOOKS)
+        if self._wanted is None and getattr(first.members[0], "render_mode", None):
+            raise _Doubt(_RENDERING)
         try:
             return recipes.pickled(self._source, first.members[0])
         except Exception as error:
@@ -190,14 +217,15 @@ class Pool:
         shares, workers = {}, []
         for number in range(1, count + 1):
             own = [i for i, part in enumerate(parts) if part.worker == number]
-            workers.append(worker := Worker(len(own), self._closing))
-            for i, channel in zip(own, worker.channels, strict=True):
+            workers.append(process := Worker(len(own), self._closing))
+            for i, channel in zip(own, process.channels, strict=True):
                 envs, places, _ = parts[i]
-                shares[i] = Share(worker, channel, places)
+                shares[i] = Share(process, channel, places)
                 calls = trials[envs].calls[places.start : places.stop]
-                shares[i].send(recipe if i == own[0] else None, calls, envs.needs(self._info_keys))
-        for worker in workers:  # So that all close their envs at once, before any is waited for.
-            self._closing.callback(worker.dismiss)
+                first, may_write = recipe if i == own[0] else None, self._wanted is not None
+                shares[i].send(first, may_write, calls, envs.needs(self._info_keys))
+        for process in workers:  # So that all close their envs at once, before any is waited for.
+            self._closing.callback(process.dismiss)
         return [shares[i] for i in range(len(parts))]
 
 
@@ -207,16 +235,16 @@ def _dealt(group: Sequence[SingleEnvs], workers: int) -> list[_Part]:
     owners, parts = iter(np.arange(total) * min(workers + 1, total) // total), []
     for envs in group:
         first = 0
-        for worker, run in itertools.groupby(itertools.islice(owners, envs.num_envs)):
+        for owner, run in itertools.groupby(itertools.islice(owners, envs.num_envs)):
             places = range(first, first := first + len(list(run)))
-            parts += [_Part(envs, places, int(worker))] if worker else []
+            parts += [_Part(envs, places, int(owner))] if owner else []
     return parts
 
 
-def _have_changed_variables(shares: Sequence[Share]) -> bool:
+def _ask(shares: Sequence[Share], *request: Any) -> list[Any]:
     for share in shares:
-        share.send("has_changed_variables")
-    return any([share.receive() for share in shares])  # noqa: C419  Each answer must be read.
+        share.send(*request)
+    return [share.receive() for share in shares]
 
 
 def _summary(error: Exception) -> str:

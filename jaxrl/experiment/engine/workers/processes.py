@@ -1,6 +1,7 @@
 """Workers as the caller sees them: starting them, calling their envs, and ending them."""
 
 import contextlib
+import logging
 import os
 import pickle
 import signal
@@ -8,11 +9,13 @@ import socket
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxrl.envs.host.callers import Caller
 from jaxrl.envs.host.faults import blame_env
+from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.engine.workers import worker
 
 # A process that an env has forked keeps its dead worker's socket open, so the worker is polled too.
@@ -26,8 +29,9 @@ class Worker:
         self.channels: list[worker.Channel] = []
         self._process: Any = None
         closing.callback(self._end)
-        descriptors = []
+        self._lifeline, end = socket.socketpair()  # It closes if this process dies.
         with contextlib.ExitStack() as passed:
+            descriptors = [passed.enter_context(end).fileno()]
             for _ in range(shares):
                 (near, far), memory = socket.socketpair(), _shared_file()
                 near.settimeout(_POLL_SECONDS)
@@ -38,7 +42,7 @@ class Worker:
             # In a session of its own, neither it nor what its envs start hears the user's Ctrl-C.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", worker.__file__, *map(str, descriptors)],
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env=os.environ | variables,
                 start_new_session=True,
@@ -52,11 +56,13 @@ class Worker:
         """Waits for an answer. What an env raised there is raised here."""
         while True:
             try:
-                answer, trace = channel.receive()
+                answer, trace, remarks = channel.receive()
             except (TimeoutError, EOFError, ConnectionError) as error:
                 if not isinstance(error, TimeoutError) or self._process.poll() is not None:
                     raise blame_env(RuntimeError(self._obituary())) from None
             else:
+                for remark in remarks:
+                    _repeat(remark)
                 if trace is None:
                     return answer
                 raise blame_env(_rebuilt(answer, trace)) from _InWorker(trace)
@@ -71,13 +77,14 @@ class Worker:
         if self._process is None:
             return
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(worker.CLOSING_SECONDS)
+            self._process.wait(worker.CLOSING_SECONDS)
+        except subprocess.TimeoutExpired:
+            say(f"A worker was killed, as its envs did not close in {worker.CLOSING_SECONDS} s.")
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
-            self._process.stdin.close()
+            self._lifeline.close()
 
     def _obituary(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -92,6 +99,14 @@ class Worker:
 
 class _InWorker(Exception):
     """The traceback of an error in a worker."""
+
+
+def _repeat(remark: Any) -> None:
+    """Gives a worker's warning or log record to this process's filters and handlers."""
+    if isinstance(remark, tuple):
+        warnings.warn_explicit(*remark)
+    else:
+        logging.getLogger(remark["name"]).handle(logging.makeLogRecord(remark))
 
 
 def _rebuilt(pickled: bytes, trace: str) -> Exception:

@@ -6,16 +6,19 @@ import functools
 import importlib
 import inspect
 import io
+import logging
+import marshal
 import sys
 from typing import Any
 
 import cloudpickle
 
+from jaxrl.envs.host import conventions
 from jaxrl.experiment.storage.survey import is_users
 
 
 def pickled(source: Any, env: Any) -> bytes:
-    """The function that made an env, and gymnasium's registration of it, as a dict by id.
+    """The function that made an env; gymnasium's registration of it, by id; and loggers' levels.
 
     The user's own code goes by value, with the variables that it reads as they are now. A worker
     that imported it would get the files as they are now, and none of the script's assignments.
@@ -37,14 +40,28 @@ def pickled(source: Any, env: Any) -> bytes:
             if is_new and is_users(name) and _is_source(name) and module.__name__ == name:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        _Pickler(file := io.BytesIO()).dump((make, registered))
+        _Pickler(file := io.BytesIO()).dump((make, registered, _levels()))
     return file.getvalue()
+
+
+def library_classes(env: Any) -> list[type]:
+    """Those of an env and its wrappers that a worker imports."""
+    kinds = {kind for layer in conventions.layers_of(env) for kind in type(layer).__mro__}
+    imported = (x for x in kinds if not is_users(x.__module__) and _is_source(x.__module__))
+    return [x for x in imported if getattr(sys.modules[x.__module__], x.__name__, None) is x]
+
+
+def _levels() -> dict[str, int]:
+    loggers = {"": logging.root, **logging.root.manager.loggerDict}
+    return {name: level for name, own in loggers.items() if (level := getattr(own, "level", 0))}
 
 
 class _Pickler(cloudpickle.Pickler):
     """A compiled extension can only be imported, even from within a user's package."""
 
     def reducer_override(self, value: Any) -> Any:
+        if inspect.iscode(value):  # With its file's name, for tracebacks.
+            return marshal.loads, (marshal.dumps(value),)
         if inspect.ismodule(value) and _is_compiled(value.__name__):
             return importlib.import_module, (value.__name__,)
         if isinstance(value, type) and _is_compiled(value.__module__):
