@@ -31,9 +31,11 @@ class _Ope(data_flags.Reading):
         json: Print the results as JSON.
         discount: γ.
         time_gaps: Discount a step by γ to the power of its time_diff.
-        metric: One of a table's metrics, to estimate in place of the reward.
+        metric: One of a table's metrics, to estimate in place of the reward. With --compare, put
+            max: or min: before it.
         estimators: Their names; by default all that the data allows.
         fit_propensities: Fit a logging policy, in place of any logged propensities.
+        allow_overlap: Score a policy even on rows that it learned from, which flatters it.
         threshold: λ of the clipped, switch and shrinkage estimators.
         bandwidth: The kernel's width, in standard deviations of the logged continuous actions.
         folds: Each of this many parts of the episodes is scored by models fitted on the others.
@@ -58,6 +60,7 @@ class _Ope(data_flags.Reading):
     metric: str | None = None
     estimators: tuple[str, ...] = ()
     fit_propensities: bool = False
+    allow_overlap: bool = False
     threshold: float | None = None
     bandwidth: float | None = None
     folds: int = 2

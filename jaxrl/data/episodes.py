@@ -14,7 +14,7 @@ from jaxrl.data import assembly, columns, labels, recoder, summaries
 from jaxrl.data.files.places import Place
 from jaxrl.data.files.writers import minari, native
 from jaxrl.data.record import Record
-from jaxrl.data.steps import UNKNOWN, Steps
+from jaxrl.data.steps import UNKNOWN, UNTRIED, Steps
 from jaxrl.data.trajectory import Trajectory
 from jaxrl.envs.host.env_sources import origin_of, spec_of
 from jaxrl.envs.host.reader import observed_mask
@@ -152,6 +152,14 @@ class Episodes:
         origins = {part._origin for part in parts}
         if any(part._steps.rows.log_prob is not None for part in parts):
             parts = [part._with_log_prob() for part in parts]
+        marks = [part._extra(UNTRIED) for part in parts]
+        if widths := [own.shape[1:] for own in marks if own is not None]:
+            parts = [
+                part._with_extra(UNTRIED, np.zeros((part.steps, *widths[0]), bool))
+                if own is None
+                else part
+                for part, own in zip(parts, marks, strict=True)
+            ]
         _check_alike("parts", [part._steps.rows for part in parts])
         steps = Steps.join([part._steps for part in parts])
         return Episodes(
@@ -407,6 +415,16 @@ class Episodes:
             mask, following = observed, observed_mask(self.spec, self.transitions.next_observation)
         following = self.spec.action._allowed(following)
         return self._with_rows(mask=mask, next_mask=following)
+
+    def _extra(self, key: str) -> Any:
+        return self.extras.get(key) if isinstance(self.extras, dict) else None
+
+    def _with_extra(self, key: str, value: Any) -> "Episodes":
+        """With one of a dict of extras replaced, or with None left out."""
+        if not isinstance(self.extras, dict | None):
+            return self
+        extras = (self.extras or {}) | {key: value}
+        return self._with_rows(extras={k: x for k, x in extras.items() if x is not None} or None)
 
     def _with_log_prob(self) -> "Episodes":
         if self._steps.rows.log_prob is not None:

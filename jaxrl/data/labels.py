@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrl.data import columns
 from jaxrl.spaces import Discrete, Spec, label_of, labels_of, listed, natural
@@ -127,3 +128,15 @@ def _are_positions(values: Any, spec: Spec | None) -> bool:
         return not isinstance(space, Discrete) or space.start <= low <= high < space.start + space.n
     # From 0 with a few left out, they are an env's, of which the policy never took some.
     return low == 0 and high < max(2 * len(values) - 1, _FEW_ACTIONS)
+
+
+def are_from_a_list(actions: NDArray[Any], propensities: NDArray[Any]) -> bool:
+    """Whether these numbers' propensities are probabilities, and not densities.
+
+    The numbers then repeat. Rounded draws do too, but the mean of 1 / p tells them apart: it is the
+    number of choices for probabilities, and the width of the range for densities.
+    """
+    count, known = len(np.unique(actions)), propensities[propensities > 0]
+    if 3 * count > len(actions) or not len(known) or known.max() > 1 + 1e-6:
+        return False
+    return count <= 20 or bool(np.mean(1 / known) > count / 2)

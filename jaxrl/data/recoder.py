@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.data import columns
-from jaxrl.data.steps import Steps
+from jaxrl.data.steps import UNTRIED, Steps
 from jaxrl.spaces import Box, Discrete, Features, Space, Spec, labels_of, listed
 
 
@@ -59,6 +59,9 @@ def recoded(steps: Steps, old: Spec, new: Spec) -> tuple[Steps, list[str]]:
                 n: _mask(getattr(rows, n), places, new.action.n) for n in ("mask", "next_mask")
             }
             rows = rows.replace(action=places[index] + np.int32(new.action.start), **masks)
+            if isinstance(rows.extras, dict) and UNTRIED in rows.extras:
+                untried = ~_mask(~rows.extras[UNTRIED].astype(bool), places, new.action.n)
+                rows = rows.replace(extras=rows.extras | {UNTRIED: untried})
         elif isinstance(new.action, Box):
             if (numbers := _numbers(old.action)) is None:
                 raise ValueError(f"its actions are {old.action}, but the spec's are {new.action}")

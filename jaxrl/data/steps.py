@@ -14,6 +14,8 @@ from jaxrl.types import PyTree, Transition
 
 # A step's link, where it is not the number of a spare observation.
 NEXT_ROW, UNKNOWN = -1, -2
+# The key of the extras that marks the actions to which the logging policy gave no chance.
+UNTRIED = "untried"
 
 
 class Steps(struct.PyTreeNode):

@@ -13,13 +13,15 @@ KINDS = ("continuous", "binary", "probability", "enum", "boxcox", "quantile")
 CONTINUOUS, BINARY, PROBABILITY, ENUM, BOXCOX, QUANTILE = range(len(KINDS))
 # The pieces of a quantile map.
 PIECES = 20
+# The value of the slot that says that a number is missing.
+MISSING = np.inf
 
 
 class FeatureTypes(struct.PyTreeNode):
     """Gives (f(x) − mean) / std for each feature, and then the one-hot slots.
 
     The shapes depend on the space alone, so that fitting changes only values. A missing feature
-    gives zeros, and so does an enum in all but the slot of its value.
+    gives zeros in all but a slot for that, and so does an enum in all but the slot of its value.
 
     Attributes:
         kind: Which f each feature has, as a position in KINDS.
@@ -60,8 +62,8 @@ class FeatureTypes(struct.PyTreeNode):
     def __call__(self, space: Features, x: jax.Array) -> jax.Array:
         """Takes features with one batch axis."""
         own = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], self)
-        one_hot = x[:, np.repeat(np.arange(len(space.slots)), space.slots)] == own.values
-        absent = jnp.isnan(x)
+        absent, owners = jnp.isnan(x), np.repeat(np.arange(len(space.slots)), space.slots)
+        one_hot = jnp.where(absent, MISSING, x)[:, owners] == own.values
         x = jnp.where(absent, 0, x)
         logarithm = jnp.log(jnp.maximum(x - own.origin, 1e-6) / own.unit)
         forms = {

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxrl._helpers.checks import check_number
-from jaxrl.ope import means, support, weighted
+from jaxrl.ope import means, support, unsupported, weighted
 from jaxrl.ope.estimate import Bootstrap, Resampled
 from jaxrl.ope.log import Log, check_log
 
@@ -76,8 +78,14 @@ def resampled(
     check_threshold(threshold)
     bootstrap = Bootstrap(len(log.lengths), resamples, confidence, seed)
     found = entry.function(log, bootstrap, *[threshold] * entry.has_threshold)
-    warnings = support.of_value(log, name, float(found.values[0]), entry.unit == PER_EPISODE)
-    return found.replace(warnings=[*found.warnings, *warnings])
+    value, is_per_episode = float(found.values[0]), entry.unit == PER_EPISODE
+    warnings = support.of_value(log, name, value, is_per_episode)
+    # Where there is no model, plain weights count nothing, and normalised ones the mean.
+    guesses = np.nan_to_num(value) if entry.function is means.self_normalized_ips else 0
+    for model in entry.needs - _WEIGHTS:
+        guesses = getattr(log, model)
+    guessed, doubts = unsupported.of(log, guesses, is_per_episode=is_per_episode)
+    return found.replace(warnings=[*doubts, *found.warnings, *warnings], guessed=guessed)
 
 
 def check_threshold(threshold: float | None) -> None:

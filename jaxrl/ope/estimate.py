@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers.checks import check_number, check_size
 from jaxrl.ope.log import Floats
+from jaxrl.ope.unsupported import Unsupported
 
 # With more episodes than this, they are dealt at random into this many groups, which are then
 # resampled. That has the same variance, and its cost does not grow with the episodes.
 _GROUPS = 2000
-# The margins of an estimate whose interval is known to be too narrow, and so is not shown.
-NO_INTERVAL = math.nan, math.nan
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -70,6 +69,7 @@ class Resampled:
         warnings: Reasons to doubt it.
         margins: What the interval gains below and above, for outcomes too rare to be resampled.
         are_refits: Whether each resample had a model of its own. Those are too few for quantiles.
+        guessed: The part of it that the logs cannot speak for.
     """
 
     values: Floats
@@ -80,6 +80,7 @@ class Resampled:
     warnings: Sequence[str] = ()
     margins: tuple[float, float] = (0.0, 0.0)
     are_refits: bool = False
+    guessed: Unsupported | None = None
 
     def estimate(self) -> Estimate:
         """A percentile interval, widened as a t interval is; or from refits, a t interval."""
@@ -96,7 +97,8 @@ class Resampled:
                 ends = interval(drawn, self.confidence)
                 stretch = unbiased * stdtrit(count - 1, level) / ndtri(level)
                 below, above = stretch * np.maximum([value - ends[0], ends[1] - value], 0)
-            low, high = value - below - self.margins[0], value + above + self.margins[1]
+            room = np.add(self.margins, self.guessed.margins if self.guessed else 0)
+            low, high = value - below - room[0], value + above + room[1]
         figures = value, float(low), float(high), error, float(self.logged[0]), self.size
         return Estimate(*figures, tuple(dict.fromkeys(self.warnings)))
 
@@ -111,9 +113,13 @@ class Resampled:
         """The difference from another policy's answer, or from what the logging policy earned."""
         if other is None:
             return self.replace(values=_gap(self.values, self.logged), logged=0 * self.logged)
+        count = min(len(self.values), len(other.values))  # Refits are of the first resamples.
+        mine, theirs = self.guessed, other.guessed and other.guessed.negated()
         return self.replace(
-            values=_gap(self.values, other.values),
-            logged=0 * self.logged,
+            values=_gap(self.values[:count], other.values[:count]),
+            logged=0 * self.logged[:count],
+            are_refits=self.are_refits or other.are_refits,
+            guessed=mine.plus(theirs) if mine and theirs else mine or theirs,
             size=min(self.size, other.size),
             warnings=[*self.warnings, *other.warnings],
             margins=(self.margins[0] + other.margins[1], self.margins[1] + other.margins[0]),

@@ -26,6 +26,7 @@ def evaluate(
     metric: str | None = None,
     estimators: Sequence[str] | None = None,
     fit_propensities: bool = False,
+    allow_overlap: bool = False,
     threshold: float | None = None,
     bandwidth: float | None = None,
     folds: int = 2,
@@ -48,6 +49,7 @@ def evaluate(
         metric: One of a table's metrics, to estimate in place of the reward.
         estimators: Their names; by default all that the data allows, but those with a `threshold`.
         fit_propensities: Whether a logging policy is fitted, in place of any logged propensities.
+        allow_overlap: Whether to score a policy on rows that it learned from, which flatters it.
         threshold: λ of the clipped, switch and shrinkage estimators; by default, by the rows.
         bandwidth: For continuous actions and a policy with no density, the width of the kernel,
             in standard deviations of the logged actions; by default, by the rows.
@@ -74,6 +76,7 @@ def fitted_q_evaluation(
     *,
     discount: float = 1.0,
     time_gaps: bool = False,
+    allow_overlap: bool = False,
     folds: int = 2,
     updates: int | None = None,
     refits: int = 10,
@@ -98,6 +101,7 @@ def compare(
     time_gaps: bool = False,
     metric: str | None = None,
     fit_propensities: bool = False,
+    allow_overlap: bool = False,
     threshold: float | None = None,
     bandwidth: float | None = None,
     folds: int = 2,
@@ -109,16 +113,19 @@ def compare(
 ) -> Ranking:
     """Ranks policies by what they would earn, with paired intervals on their differences.
 
-    All are scored by one estimator, on the same resamples of the episodes. The arguments that are
+    All are scored on the same resamples of the episodes. The arguments that are
     not listed here are those of `evaluate`.
 
     Args:
         policies: A Run, for its seeds and its sweep; or a dict from names to policies or Runs, such
             as `run.checkpoints`. A policy is anything that `evaluate` takes.
         data: Episodes that no policy has learned from.
-        estimator: By default the doubly robust one, if the logs overlap enough with every policy,
-            and otherwise the one that rests on a model alone.
+        estimator: By default the doubly robust one for each policy that the logs overlap enough
+            with, and for the others the one that rests on a model alone.
+        metric: One of a table's metrics, after "max:" or "min:" to say which way is better.
     """
+    is_cost = _is_cost(metric)
+    metric = metric and metric.partition(":")[2]
     options, problems = _options(locals()), {}
     if estimator is not None:
         check_choice("estimator", estimator, ESTIMATORS)
@@ -130,10 +137,10 @@ def compare(
         except (TypeError, ValueError) as error:
             error.add_note(f"This is about the policy {name!r}.")
             raise
-    estimator = estimator or _suited(list(problems.values()))
-    found = {name: own.estimates([estimator])[estimator] for name, own in problems.items()}
+    chosen = {name: estimator or _suited(own) for name, own in problems.items()}
+    found = {name: problems[name].estimates([own])[own] for name, own in chosen.items()}
     notes = dict.fromkeys(note for problem in problems.values() for note in problem.notes)
-    ranking = Ranking(found, tuple(notes), confidence, metric, estimator)
+    ranking = Ranking(found, tuple(notes), confidence, metric, chosen, is_cost)
     _warn(ranking.warnings)
     return ranking
 
@@ -164,10 +171,19 @@ def _named(policies: Any) -> dict[Any, Any]:
     return named
 
 
-def _suited(problems: Sequence[Problem]) -> str:
-    if problems[0].data.lengths.max() == 1:
-        return "direct_method" if problems[0].log.propensity is None else "doubly_robust"
-    return "weighted_doubly_robust" if all(own.has_overlap() for own in problems) else FQE
+def _is_cost(metric: Any) -> bool:
+    if metric is not None and not str(metric).startswith(("max:", "min:")):
+        raise ValueError(
+            f'metric is {metric!r}, and may be best high or low; give "max:{metric}" or '
+            f'"min:{metric}"'
+        )
+    return metric is not None and metric.startswith("min:")
+
+
+def _suited(problem: Problem) -> str:
+    if problem.data.lengths.max() == 1:
+        return "direct_method" if problem.log.propensity is None else "doubly_robust"
+    return "weighted_doubly_robust" if problem.has_overlap() else FQE
 
 
 def _warn(messages: Sequence[str]) -> None:

@@ -149,7 +149,9 @@ class Findings(Mapping[Any, Estimate]):
         return f"{name}{' *' * self._is_model_only(name)}"
 
     def _footnotes(self) -> list[str]:
-        starred = [f"* {sentence(MODEL_ONLY)}"] * any(map(self._is_model_only, self))
+        lows = [self[name].low for name in self if self._is_model_only(name)]
+        remark = MODEL_ONLY.partition(".")[0] if all(map(math.isnan, lows)) else MODEL_ONLY
+        starred = [f"* {sentence(remark)}"] * bool(lows)
         return [*starred, *map(sentence, self.notes)]
 
     def _remarks(self) -> list[str]:
@@ -158,15 +160,15 @@ class Findings(Mapping[Any, Estimate]):
     def _against_logged(self, name: Any) -> str:
         """What a policy would earn, and whether that is surely more than the logging policy did."""
         own, gain = self[name], self._differences(name)["logged"]
+        about = f"{self._unit(name)} is about {number_text(own.value)}"
+        logged = f"the logging policy's {number_text(own.logged)}"
+        if math.isnan(own.low):
+            return f"{about} (by {self._estimator(name)}), with no interval to set against {logged}"
         relation = "these logs cannot tell from"
         if is_clear(gain, own):
             relation = "is more than" if gain.low > 0 else "is less than"
-        range_ = "" if math.isnan(own.low) else f"{self._interval_name} {interval_text(own)}, "
-        return (
-            f"{self._unit(name)} is about {number_text(own.value)} ({range_}by "
-            f"{self._estimator(name)}), which {relation} the logging policy's "
-            f"{number_text(own.logged)}"
-        )
+        method = f"{self._interval_name} {interval_text(own)}, by {self._estimator(name)}"
+        return f"{about} ({method}), which {relation} {logged}"
 
     @property
     def _interval_name(self) -> str:
@@ -259,7 +261,16 @@ _GLOSSARY = (
 
 def sentence(text: str) -> str:
     """A remark with a full stop, and a capital unless it starts with a name from code or data."""
-    is_plain = text.partition(" ")[0] in ("the", "there", "few", "every", "only", "none", "these")
+    is_plain = text.partition(" ")[0] in (
+        "the",
+        "there",
+        "few",
+        "every",
+        "only",
+        "none",
+        "these",
+        "in",
+    )
     return f"{text[0].upper() if is_plain else text[0]}{text[1:]}."
 
 

@@ -24,6 +24,8 @@ class Log:
         target: The evaluated policy's probability of each action, of shape (rows, actions), or
             (rows, actions, 1) as in Open Bandit Pipeline. They may be rounded to three places.
         propensity: The logging policy's probability of the action that it took.
+        untried: 1 for the actions to which it gave no chance, in the shape of `target`. Where the
+            propensity is 1, all others count so unasked.
         model_reward: A model's reward for each action, in the shape of `target`.
         model_value: A model's Q for each action, under the evaluated policy, likewise.
         lengths: Each episode's rows. Without it, each row is an episode, as in a bandit log.
@@ -38,6 +40,7 @@ class Log:
     model_value: Any = None
     lengths: Any = None
     discount: Any = 1.0
+    untried: Any = None
 
     def __post_init__(self) -> None:
         names = "target", "model_reward", "model_value"
@@ -47,7 +50,7 @@ class Log:
         rows, actions = np.shape(self.target)
         shapes: dict[str, Any] = dict.fromkeys(["action", "reward", "target"], (rows,))
         shapes |= {"target": (rows, actions), "discount": (rows,) * bool(np.ndim(self.discount))}
-        optional = {"model_reward": (rows, actions), "model_value": (rows, actions)}
+        optional = dict.fromkeys(["model_reward", "model_value", "untried"], (rows, actions))
         optional |= {"propensity": (rows,), "lengths": (np.size(self.lengths),)}  # type: ignore[dict-item]
         shapes |= {name: x for name, x in optional.items() if getattr(self, name) is not None}
         vars(self).update({n: _floats(n, getattr(self, n), shape) for n, shape in shapes.items()})
@@ -82,6 +85,15 @@ class Log:
     def _ratio(self) -> Floats:
         """ρ = π(a) / p."""
         return np.asarray(self._taken(self.target) / self.propensity)
+
+    @functools.cached_property
+    def _untried(self) -> NDArray[np.bool_] | None:
+        """The actions that the logging policy is known not to take in each row, if any."""
+        found = np.zeros(self.target.shape, bool) if self.untried is None else self.untried > 0
+        if self.propensity is not None:
+            found[self.propensity == 1] = True
+        found[np.arange(len(found)), self.action] = False
+        return found if found.any() else None
 
     @functools.cached_property
     def _log_weight(self) -> Floats:
@@ -122,6 +134,7 @@ class DensityLog(Log):
 
     log_ratio: Any
     share_beyond: float
+    _untried = None
 
     @classmethod
     def of(cls, log_ratio: Any, share_beyond: float, **arrays: Any) -> Self:

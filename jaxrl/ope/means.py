@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from jaxrl.ope import support
-from jaxrl.ope.estimate import NO_INTERVAL, Bootstrap, Resampled
+from jaxrl.ope.estimate import Bootstrap, Resampled
 from jaxrl.ope.log import Floats, Log
+from jaxrl.ope.support import NO_INTERVAL
 
 
 def direct_method(log: Log, bootstrap: Bootstrap) -> Resampled:

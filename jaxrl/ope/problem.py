@@ -12,6 +12,7 @@ from jaxrl._helpers.checks import check_choice, check_number, check_scalars, che
 from jaxrl.data import Episodes
 from jaxrl.data.episodes import check_episodes
 from jaxrl.data.sampling import decisions
+from jaxrl.data.steps import UNTRIED
 from jaxrl.ope import catalogue, densities, fitted_q, models, support, targets
 from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.ope.estimate import Bootstrap, Resampled, check_resampling
@@ -40,6 +41,7 @@ class Options:
     time_gaps: bool = False
     metric: str | None = None
     fit_propensities: bool = False
+    allow_overlap: bool = False
     threshold: float | None = None
     bandwidth: float | None = None
     folds: int = 2
@@ -54,6 +56,7 @@ class Options:
         check_scalars("discount", self.discount)
         check_choice("time_gaps", self.time_gaps, (True, False))
         check_choice("fit_propensities", self.fit_propensities, (True, False))
+        check_choice("allow_overlap", self.allow_overlap, (True, False))
         catalogue.check_threshold(self.threshold)
         check_number("bandwidth", 1 if self.bandwidth is None else self.bandwidth, above=0)
         check_size("folds", self.folds, low=2)
@@ -95,6 +98,9 @@ class Problem:
 
         self._policy, self._options, self._given = policy, options, data
         self.data, self.notes = targets.matched(policy, data), list[str]()
+        self._leaks = targets.leaks(getattr(policy, "_learned_from", None), self.data)
+        if self._leaks and not options.allow_overlap:
+            raise ValueError(f"{self._leaks[0]}; or to see them anyway, pass allow_overlap=True")
         self.has_converged = True
         self._folds = models.Folds(self.data, options.folds, options.seed)
         self.reward = np.asarray(decisions.outcome(self.data._steps.rows, metric), np.float64)
@@ -164,7 +170,8 @@ class Problem:
             actions = models.Actions.of(data, self._choices)
             propensity = models.propensities(self._folds, actions, options.updates)
         action = data.action - space.start
-        return Log(action=action, target=self._choices, propensity=propensity, **arrays)
+        logged = {"propensity": propensity, "untried": data._extra(UNTRIED)}
+        return Log(action=action, target=self._choices, **logged, **arrays)
 
     @functools.cached_property
     def _choices(self) -> Any:
@@ -178,8 +185,7 @@ class Problem:
 
     def _warnings(self) -> list[str]:
         """Those that do not depend on the estimator."""
-        warnings = targets.leaks(getattr(self._policy, "_learned_from", None), self.data)
-        warnings += [_NO_PROPENSITIES] * (self._is_discrete and not self._has_weights)
+        warnings = self._leaks + [_NO_PROPENSITIES] * (self._is_discrete and not self._has_weights)
         return warnings + targets.mismatches(self._policy, self._given, self.data)
 
     def _refitted(self, found: Resampled, model: models.Model, *, is_per_row: bool) -> Resampled:

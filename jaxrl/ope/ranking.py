@@ -12,7 +12,7 @@ from jaxrl.ope.estimate import Estimate, Resampled
 from jaxrl.ope.findings import Findings, Table, interval_text, number_text
 
 _LUCK = (
-    "the best of several estimates is partly the luckiest, so it tends to be too high. For a "
+    "the best of several estimates is partly the luckiest, so it tends to be too good. For a "
     "figure to report, evaluate that policy on episodes that played no part in choosing it"
 )
 # A page shows the difference between each two of this many of the best.
@@ -23,7 +23,8 @@ class Ranking(Findings):
     """What `compare` returns: a mapping from policies' names to Estimates, the best first.
 
     Attributes:
-        estimator: The name of the estimator that scored them.
+        estimators: The name of the estimator that scored each.
+        estimator: The best one's.
         notes: Remarks on the method, which are no reasons for doubt.
         confidence: How often an interval should hold the true value.
         metric: The metric that stood in for the reward, if any.
@@ -37,18 +38,21 @@ class Ranking(Findings):
         notes: tuple[str, ...],
         confidence: float,
         metric: str | None,
-        estimator: str,
+        estimators: Mapping[Any, str],
+        is_cost: bool = False,
     ) -> None:
         def rank(name: Any) -> float:
-            return math.inf if math.isnan(value := found[name].values[0]) else -value
+            value = found[name].values[0]
+            return math.inf if math.isnan(value) else value if is_cost else -value
 
         ordered = {name: found[name] for name in sorted(found, key=rank)}
         super().__init__(ordered, (*notes, *[_LUCK] * (len(found) > 1)), confidence, metric)
-        self.estimator = estimator
+        self.estimators = {name: estimators[name] for name in ordered}
+        self.estimator = self.estimators[self.best]
 
     @property
     def best(self) -> Any:
-        """The name of the policy with the highest estimate."""
+        """The name of the policy with the highest estimate, or for a "min:" metric the lowest."""
         return next(iter(self))
 
     @property
@@ -70,7 +74,7 @@ class Ranking(Findings):
         return self._found[name].minus(None if other is None else self._found[other]).estimate()
 
     def _estimator(self, name: Any) -> str:
-        return self.estimator
+        return self.estimators[name]
 
     def _differences(self, name: Any) -> dict[str, Estimate]:
         return {"logged": self.difference(name), "best": self.difference(name, self.best)}
@@ -79,7 +83,9 @@ class Ranking(Findings):
         best, *others = self
         close = [x for x in others if not findings.is_clear(self.difference(x, best), self[best])]
         lead = "is ahead of every other policy"
-        if close:
+        if any(math.isnan(self.difference(x, best).low) for x in close):
+            lead = "ranks first, with no interval to say whether that is chance"
+        elif close:
             rivals = close[0] if len(close) == 1 else f"{len(close)} others"
             lead = f"ranks first, though these logs cannot tell it from {rivals}"
         first = f"{best} {lead}, and its" if others else f"For {best}, the"
@@ -87,7 +93,8 @@ class Ranking(Findings):
 
     def _tables(self) -> list[Table]:
         header = "estimate", self._interval_name, "less the logging policy", "less the best"
-        rows: Table = [(f"{self._unit(self.best)}, by {self.estimator}", *header, "effective size")]
+        used = " or ".join(dict.fromkeys(self.estimators.values()))
+        rows: Table = [(f"{self._unit(self.best)}, by {used}", *header, "effective size")]
         for name, own in self.items():
             logged, best = map(interval_text, self._differences(name).values())
             cells = interval_text(own), logged, best * (name != self.best), findings.size_text(own)

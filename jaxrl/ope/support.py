@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl.ope.estimate import NO_INTERVAL
 from jaxrl.ope.log import DensityLog, Floats, Log
 
 # A weight is kept below this, so that sums and squares stay finite.
 MAX_WEIGHT = 1e100
 # With fewer rows or episodes than this, a bootstrap's interval is unreliable.
 _FEW, _FEW_REWARDS = 30, 10
+# The margins of an estimate whose interval is known to be too narrow, and so is not shown.
+NO_INTERVAL = math.nan, math.nan
 
 
 class Support(NamedTuple):

@@ -129,7 +129,8 @@ class Features(Box):
     Attributes:
         names: Each entry's name.
         categories: The labels of each categorical feature. Its entry is a label's position.
-        slots: For each feature, the most values that a one-hot encoding of it may need.
+        slots: For each feature, the most values that a one-hot encoding of it may need. A number
+            that can be missing has at least one, to say so.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """Tables of logged decisions: in every format, as people save them, and with every mistake."""
 
 import bz2
+import dataclasses
 import gzip
 import json
 import lzma
@@ -278,7 +279,12 @@ def test_tables_are_joined_and_saved_by_name(read, tmp_path):
 
 
 def test_the_saved_sample_of_a_table(read):
-    assert_same(load(pathlib.Path(__file__).parents[1] / "samples" / "table-v1.npz"), read(CLEAN))
+    saved, now = load(pathlib.Path(__file__).parents[1] / "samples" / "table-v1.npz"), read(CLEAN)
+    own, fresh = saved.spec.observation, now.spec.observation
+    has_blanks = np.isnan(now.observation).any(axis=0)  # It keeps its slots, with none for those.
+    assert (own.names, own.categories) == (fresh.names, fresh.categories)
+    assert tuple(np.maximum(own.slots, has_blanks)) == fresh.slots
+    assert_same(saved, now._replace(spec=dataclasses.replace(now.spec, observation=own)))
 
 
 def test_reagents_logs(public_data):

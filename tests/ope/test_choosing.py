@@ -118,14 +118,15 @@ def test_a_sketch_finds_overlap_and_is_not_fooled_by_rows_that_are_equal_by_chan
 
 
 @pytest.mark.slow
-def test_it_warns_of_rows_that_the_run_learned_from_and_ranks_a_runs_parts(tmp_path, capsys):
+def test_it_refuses_rows_that_the_run_learned_from_and_ranks_a_runs_parts(tmp_path, capsys):
     data, out = jaxrl.data.load(table := bandit()), tmp_path / "run"
     options = {"config": TINY_LOGGED, "seeds": 2, "epochs": 3, "keep_at": [1, 2], "out": out}
     with pytest.warns(ope.SupportWarning, match="held_out, the policy learned from about 50%"):
         run = jaxrl.train(logged_dqn, data=data[:200], held_out=data[100:300], **options)
 
     def leaks(policy, rows):
-        found = ope.evaluate(policy, jaxrl.data.load(rows.iloc[:, ::-1]), estimators=["ips"])
+        data = jaxrl.data.load(rows.iloc[:, ::-1])
+        found = ope.evaluate(policy, data, estimators=["ips"], allow_overlap=True)
         return [warning.partition(",")[0] for warning in found.warnings if "learned" in warning]
 
     for own in (run, jaxrl.load(out).checkpoints[50]):
@@ -135,6 +136,9 @@ def test_it_warns_of_rows_that_the_run_learned_from_and_ranks_a_runs_parts(tmp_p
         ]
         assert leaks(own.policy(), table[200:]) == []
 
+    for score, scored in [(ope.evaluate, run.policy()), (ope.compare, run)]:
+        with pytest.raises(ValueError, match=r"learned from about 20% .* allow_overlap=True"):
+            score(scored, data[150:])
     assert set(ope.compare(run, data[200:], estimator="ips")) == {"seed 0", "seed 1"}
     assert set(ope.compare(run.select(seed=1).checkpoints, data[200:], estimator="ips")) == {
         50,

@@ -188,12 +188,16 @@ def test_a_table_is_matched_to_the_policy_by_name(tmp_path, capsys):
     run = jaxrl.train(logged_dqn, data=data, config=config, steps=200, out=out, progress=False)
     table = table[table.city == "Rome"].iloc[:, ::-1]
     other = jaxrl.data.load(table, actions=["mail", "call"])
-    found = ope.evaluate(run.policy(), other, estimators=["self_normalized_ips"])
+    found = ope.evaluate(
+        run.policy(), other, estimators=["self_normalized_ips"], allow_overlap=True
+    )
     assert found["self_normalized_ips"].value == 1
 
     table.rename(columns={"action": "channel"}).to_csv(tmp_path / "later.csv")
     flags = f"--data {tmp_path}/later.csv --columns action=channel --plot {tmp_path}/a.svg"
-    main(["ope", str(out), *flags.split(), "--estimators", "self_normalized_ips"])
+    main(
+        ["ope", str(out), *flags.split(), "--allow-overlap", "--estimators", "self_normalized_ips"]
+    )
     assert capsys.readouterr().out.startswith(str(found))
     assert (tmp_path / "a.svg").exists()
 

@@ -46,6 +46,8 @@ def fit(spec: Spec, data: Episodes) -> FeatureTypes | None:
         if distinct is not None and (name in space.categories or _is_enum(distinct, slots[i])):
             types.kind[i], slots[i][: len(distinct)] = kinds.ENUM, distinct
             continue
+        if 0 < len(present) < len(column):
+            slots[i][:1] = kinds.MISSING
         for field, value in _typed(present, rng).items():
             getattr(types, field)[i] = value
     return jax.tree.map(jnp.array, types.replace(limit=np.float32(_LIMIT)))

@@ -13,6 +13,7 @@ from jaxrl._helpers.trees import in_pieces
 from jaxrl.data import Episodes, OnDisk
 from jaxrl.data.episodes import check_episodes
 from jaxrl.data.fingerprints import Fingerprint
+from jaxrl.data.steps import UNTRIED
 from jaxrl.ope import Estimate, Log, catalogue, targets
 from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.ope.problem import Options, Problem, logged_propensities
@@ -113,7 +114,7 @@ class HeldOut:
         action = data.action - data.spec.action.start  # type: ignore[union-attr]
         fixed = {"action": action, "propensity": logged_propensities(data), "lengths": data.lengths}
         for outcome, arrays in outcomes.items():
-            log = Log(**fixed, **arrays)
+            log = Log(**fixed, **arrays, untried=data._extra(UNTRIED))
             given = [name for name, array in vars(log).items() if array is not None]
             for name in catalogue.possible(given, log.lengths.max()):
                 needs_q = "model_value" in ESTIMATORS[name].needs

@@ -37,7 +37,7 @@ from jaxrl.loops.learner import Learner
 from jaxrl.loops.offline import Offline, check_data, notice_edits
 from jaxrl.loops.online import Online
 from jaxrl.settings import as_arrays
-from jaxrl.types import Spec
+from jaxrl.types import Features, Spec
 
 # The most copies of a gymnasium env that are made for evaluation.
 _EVAL_ENVS = 16
@@ -184,6 +184,7 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
     check_data(data)
     if isinstance(data, Mapping):
         data = as_read(data, getattr(algorithm, "DATASETS", {}))
+    data = _with_slots(data, descriptions.spec_in(stored))
     eval_env: Any = None
     if env is not None and env_sources.is_hosted(env):
         count = min(max(call.eval_episodes, 1), _EVAL_ENVS) if isinstance(env, str) else None
@@ -330,6 +331,20 @@ def _with_masks(data: Any) -> Any:
     if isinstance(data, Episodes):
         return data._with_masks()
     return data if isinstance(data, OnDisk) else {k: _with_masks(own) for k, own in data.items()}
+
+
+def _with_slots(data: Any, begun: Spec | None) -> Any:
+    """A table with the inputs for its features that the run began with."""
+    if isinstance(data, Mapping):
+        return {key: _with_slots(own, begun) for key, own in data.items()}
+    own, kept = data.spec.observation, begun and begun.observation
+    if not (
+        isinstance(data, Episodes) and isinstance(own, Features) and isinstance(kept, Features)
+    ):
+        return data
+    if (own.names, own.categories) != (kept.names, kept.categories):
+        return data
+    return data._replace(spec=dataclasses.replace(data.spec, observation=kept))
 
 
 def _with_spec(name: str, data: Any, spec: Spec, owner: str = "env") -> Any:

@@ -24,6 +24,7 @@ from flax import linen as nn
 from jaxrl import algorithms, envs
 from jaxrl._helpers.checks import is_key
 from jaxrl.data import Episodes, OnDisk, stored_spaces
+from jaxrl.data.steps import UNTRIED
 from jaxrl.envs.gymnax_adapter import Gymnax
 from jaxrl.envs.host import atari
 from jaxrl.envs.host.live import HostEnvs
@@ -125,7 +126,8 @@ def describe_data(data: Episodes | OnDisk | Mapping[str, Episodes], spec: Spec) 
     def measured(part: Episodes) -> dict[str, Any]:
         digest = hashlib.sha256()
         columns = part.lengths, part.observation, part.action, part.reward, part.terminated
-        for array in jax.tree.leaves((columns, part._steps.spare, part._steps.others)):
+        others = part._with_extra(UNTRIED, None)._steps.others  # No learner reads that.
+        for array in jax.tree.leaves((columns, part._steps.spare, others)):
             digest.update(np.ascontiguousarray(array).data)
         return {"episodes": len(part), "steps": part.steps, "fingerprint": digest.hexdigest()[:16]}
 

@@ -5,21 +5,15 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-import numpy as np
 import pyarrow as pa
 
-from jaxrl.data.files.tables import cells, roles
-from jaxrl.data.files.tables.features import MAX_LABELS
 from jaxrl.data.files.tables.roles import ColumnMapping, Roles
-from jaxrl.data.files.tables.row_order import Order
 from jaxrl.data.files.tables.table import Table, is_list
 from jaxrl.spaces import Discrete, Features, Spec, listed
 
-_COUNTER = re.compile(r"t|(.*_)?(time_?)?(steps?|frames?|ticks?|iter|iteration)(_.*)?")
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 _LIST_ACTIONS = "list all the actions, as actions=[...]"
 _MARKS = "\"'."
-_CHOOSE = 'list the features, as in columns={"features": ["age", "city"]}'
 
 
 def about_labels(spec: Spec, named: list[str], *, has_actions: bool) -> Iterator[str]:
@@ -70,35 +64,3 @@ def about_unread(
             f"it has no rewards; if {alike[0]} holds them, give "
             f'columns={{"reward": "{alike[0]}"}}, and if not, columns={{"reward": None}}'
         )
-
-
-def about_spare_columns(
-    table: Table, spare: list[str], found: Roles, order: Order
-) -> Iterator[str]:
-    """Columns that would be features only because they have no other role."""
-    chosen = set(found["features"]) - set(found["categorical"])
-    for name in filter(chosen.__contains__, spare):
-        array = table.columns[name]
-        if cells.is_code(array) and len(array.unique()) > MAX_LABELS:
-            yield (
-                f"{name} has leading zeros, but too many values to be labels, so it would be "
-                f"numbers; to settle it, {_CHOOSE}"
-            )
-        elif _COUNTER.fullmatch(name) and not found["step"] and _counts_steps(table, name, order):
-            step = f'give columns={{"step": "{name}"}}'
-            yield f"{name} counts steps, and would be a feature; to settle it, {step}, or {_CHOOSE}"
-        elif role := roles.resembled(name):
-            yield (
-                f"{name} would be a feature, though its name suggests the role {role}; to settle "
-                f'it, give columns={{"{role}": "{name}"}}, or {_CHOOSE}'
-            )
-
-
-def _counts_steps(table: Table, name: str, order: Order) -> bool:
-    """Whether a column rises by one amount from each row to its successor."""
-    if not cells.is_numeric(table.columns[name]):
-        return False
-    values, successors = cells.numbers(table, name), order.successors
-    rises = (values[successors] - values)[successors >= 0]
-    rises = rises if len(rises) else np.diff(values)  # A bandit log's rows follow one another.
-    return len(rises) > 1 and bool(rises[0] >= 1 and (rises == rises[0]).all())

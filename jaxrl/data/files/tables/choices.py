@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jaxrl.data.files.tables import cells, features
 from jaxrl.data.files.tables.roles import ColumnMapping, Roles
 from jaxrl.data.files.tables.table import Table, check_cells, flatten, is_list, owner
-from jaxrl.data.labels import space_of
+from jaxrl.data.labels import are_from_a_list, space_of
 from jaxrl.spaces import Box, Discrete, labels_of, listed, natural, plain_name
 
 _MASKS = ("possible_actions", "possible_next_actions")
@@ -86,7 +86,8 @@ def read(
     is_key = is_entry and isinstance(asked, str) and owner(name) not in table.vectors
     is_vector = not isinstance(asked, str) or (is_entry and cells.is_numeric(table.columns[name]))
     if not (others or is_vector):
-        if known is not None or not _has_fractions(table, name):
+        is_discrete = known is not None or not _has_fractions(table, name)
+        if is_discrete or (not has_env and _has_probabilities(table, name, roles["propensity"])):
             return _discrete(table, roles, *cells.labels(table, name), known, closing, count)
     elif hot := _one_hot(table, roles["action"]):
         if is_key and (others or known):
@@ -103,7 +104,14 @@ def read(
             f"{name} has whole numbers, and may be a continuous action; if it is discrete, "
             f'give columns={{"action": "{name}"}}, and if not, columns={{"action": ["{name}"]}}'
         )
-    return _continuous(table, roles, known)
+    is_unasked_list = owner(name) in table.vectors and isinstance(asked, str) and not has_env
+    chosen = _continuous(table, roles, known)
+    if is_unasked_list and not (chosen.action % 1).any():
+        raise ValueError(
+            f"{owner(name)} has lists of whole numbers, such as ids. Give a row for each choice; "
+            f'or if they are amounts, give columns={{"action": ["{owner(name)}"]}}'
+        )
+    return chosen
 
 
 def respelled(keys: list[str], labels: Iterable[str]) -> list[str]:
@@ -145,6 +153,13 @@ def _has_fractions(table: Table, name: str) -> bool:
         return bool((cells.numbers(table, name) % 1 > 0).any())
     except ValueError:  # A few names among numbers, or a mistake among fractions.
         return any(re.fullmatch(r"-?\d*[.,]\d+", x) for x in cells.labels(table, name)[1])
+
+
+def _has_probabilities(table: Table, name: str, propensities: list[str]) -> bool:
+    """Whether numbers, such as prices, were drawn from a list and not from a density."""
+    if len(propensities) != 1:
+        return bool(propensities)
+    return are_from_a_list(cells.numbers(table, name), cells.numbers(table, propensities[0]))
 
 
 def _discrete(

@@ -13,7 +13,7 @@ from jaxrl.spaces import Features, listed, natural
 
 MAX_LABELS = 1000
 # A feature of whole numbers is one-hot encoded if it has no more values than this.
-_ENUM_VALUES = 10
+ENUM_VALUES = 10
 _HINT = '; if the column holds labels, name it in columns={"categorical": …}'
 
 
@@ -74,7 +74,7 @@ def read(table: Table, roles: Roles) -> tuple[Features, NDArray[np.float32], Any
         else:
             for side, name in sides.items():
                 values[side, i] = cells.numbers(table, name, _HINT)
-            slots.append(_slots(values[0, i]))
+            slots.append(max(_slots(values[0, i]), np.isnan(values[0, i]).any()))
     return Features(list(now), categories, slots), values[0].T, values[1].T if later else None
 
 
@@ -118,4 +118,4 @@ def _has_labels(array: Any) -> bool:
 
 def _slots(values: NDArray[np.float32]) -> int:
     whole = np.unique(values[(values >= 0) & (values == np.floor(values))])
-    return min(len(whole), _ENUM_VALUES) if len(whole) > 1 and whole[-1] > 1 else 0
+    return min(len(whole), ENUM_VALUES) if len(whole) > 1 and whole[-1] > 1 else 0

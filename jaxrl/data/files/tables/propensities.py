@@ -67,11 +67,23 @@ def read(table: Table, names: list[str], chosen: Choices, closing: Any) -> Any:
     return np.log(values).astype(np.float32)
 
 
-def _of_the_chosen(table: Table, names: list[str], chosen: Choices) -> NDArray[np.float64]:
+def untried(table: Table, names: list[str], chosen: Choices) -> NDArray[np.bool_] | None:
+    """The possible actions that had a probability of 0, if the table tells of any."""
+    if len(names) < 2:
+        return None
+    matrix = _matrix(table, names)
+    chances = np.pad(matrix, [(0, 0), (0, 1)])[:, _columns(table, names, chosen)]
+    found = ~(chances > 0) & ~np.isnan(matrix).all(axis=1, keepdims=True)
+    found &= True if chosen.mask is None else chosen.mask
+    return found if found.any() else None
+
+
+def _columns(table: Table, names: list[str], chosen: Choices) -> NDArray[np.int64]:
+    """Which of these has each action's probability, or −1."""
     space, name = chosen.space, owner(names[0])
     if not isinstance(space, Discrete):
         raise ValueError(f"{name} has several entries, but the actions are continuous; {_WAY_OUT}")
-    labels, matrix = list(labels_of(space)), _matrix(table, names)
+    labels = list(labels_of(space))
     if not listed_count(table, names):
         # The keys of a map; or of columns such as p_mail and p_call, what follows their prefix.
         starts = (names[0][: found.end()] for found in re.finditer("_", names[0]))
@@ -82,14 +94,18 @@ def _of_the_chosen(table: Table, names: list[str], chosen: Choices) -> NDArray[n
             x for x in map(labels.__getitem__, np.unique(chosen.index)) if x not in places
         ]:
             raise ValueError(f"{name} has no entry for {listed(missing)}; {_WAY_OUT}")
-        column = np.array([places.get(label, -1) for label in labels])[chosen.index]
-    elif len(names) != space.n or not chosen.is_ordered:
+        return np.array([places.get(label, -1) for label in labels])
+    if len(names) != space.n or not chosen.is_ordered:
         raise ValueError(
             f"{name} lists {len(names)} probabilities, and the actions are {listed(labels)}; list "
             f'the actions in the same order, as in actions=["left", "right"], or {_WAY_OUT}'
         )
-    else:
-        column = chosen.index
+    return np.arange(space.n)
+
+
+def _of_the_chosen(table: Table, names: list[str], chosen: Choices) -> NDArray[np.float64]:
+    column, matrix = _columns(table, names, chosen)[chosen.index], _matrix(table, names)
+    name, labels = owner(names[0]), labels_of(chosen.space)  # type: ignore[arg-type]
     if (row := columns.first(_unsummed(matrix))) is not None:
         raise ValueError(
             f"{name} has {listed([f'{x:g}' for x in matrix[row]])} at {table.at(row)}, but every "

@@ -24,10 +24,11 @@ from jaxrl.data.files.tables import (
     roles,
     row_order,
     sources,
+    suspects,
 )
 from jaxrl.data.files.tables.roles import ColumnMapping, Roles
 from jaxrl.data.files.tables.table import Table, owner
-from jaxrl.data.steps import UNKNOWN, gather
+from jaxrl.data.steps import UNKNOWN, UNTRIED, gather
 from jaxrl.spaces import Spec
 from jaxrl.types import Transition
 
@@ -75,6 +76,8 @@ def read(
         given["reward"] = cells.required(table, found["reward"][0])
     if found["propensity"]:
         given["log_prob"] = propensities.read(table, found["propensity"], chosen, closes)
+        if (untried := propensities.untried(table, found["propensity"], chosen)) is not None:
+            given["extras"] = (given["extras"] or {}) | {UNTRIED: untried}
     cells.check_marks(table)
 
     rows = Transition(observation=observation, next_observation=following, terminated=None, **given)
@@ -90,7 +93,7 @@ def read(
 
     doubts = [
         *ambiguities.about_labels(spec, found["categorical"], has_actions=actions is not None),
-        *ambiguities.about_spare_columns(table, spare, found, order),
+        *suspects.doubts(table, spare, found, order, chosen),
     ]
     if doubts:
         raise ValueError(".\n".join(doubts))
