@@ -134,13 +134,17 @@ class TestTheSwitch:
         [({}, True), ({"steps": 13}, False), ({"callbacks": [lambda _: False]}, False)],
     )
     def test_what_is_sure_to_be_needed_is_compiled_ahead(self, options, is_ahead, monkeypatch):
-        started, start = [], builds.Builds.start
+        started = []
 
-        def noting(builds, position, *arguments):
-            started.extend([position] * (builds._program is compiled.advance))
-            start(builds, position, *arguments)
+        def noting(method):
+            def noted(builds, position, *arguments):
+                started.extend([position] * (builds._program is compiled.advance))
+                return method(builds, position, *arguments)
 
-        monkeypatch.setattr(builds.Builds, "start", noting)
+            return noted
+
+        for name in ("start", "__call__"):
+            monkeypatch.setattr(builds.Builds, name, noting(getattr(builds.Builds, name)))
         train_spy(**options)()
         assert (13 in started[: started.index(10)]) == is_ahead
 
