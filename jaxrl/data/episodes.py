@@ -152,14 +152,8 @@ class Episodes:
         origins = {part._origin for part in parts}
         if any(part._steps.rows.log_prob is not None for part in parts):
             parts = [part._with_log_prob() for part in parts]
-        marks = [part._extra(UNTRIED) for part in parts]
-        if widths := [own.shape[1:] for own in marks if own is not None]:
-            parts = [
-                part._with_extra(UNTRIED, np.zeros((part.steps, *widths[0]), bool))
-                if own is None
-                else part
-                for part, own in zip(parts, marks, strict=True)
-            ]
+        if marks := [own for part in parts if (own := part._extra(UNTRIED)) is not None]:
+            parts = [part._with_untried(marks[0].shape[1:]) for part in parts]
         _check_alike("parts", [part._steps.rows for part in parts])
         steps = Steps.join([part._steps for part in parts])
         return Episodes(
@@ -425,6 +419,11 @@ class Episodes:
             return self
         extras = (self.extras or {}) | {key: value}
         return self._with_rows(extras={k: x for k, x in extras.items() if x is not None} or None)
+
+    def _with_untried(self, shape: tuple[int, ...]) -> "Episodes":
+        if self._extra(UNTRIED) is not None:
+            return self
+        return self._with_extra(UNTRIED, np.zeros((self.steps, *shape), bool))
 
     def _with_log_prob(self) -> "Episodes":
         if self._steps.rows.log_prob is not None:

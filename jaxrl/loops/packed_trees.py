@@ -139,8 +139,7 @@ class Message(PackedTree):
         return "word" if fits_a_word(dtype) else str(dtype)
 
     def _restore(self, part: Any, like: Any) -> Any:
-        part = part.view(like.dtype) if like.dtype.kind == "f" else part.astype(like.dtype)
-        return part.reshape(like.shape)
+        return super()._restore(part.view(like.dtype) if like.dtype.kind == "f" else part, like)
 
 
 class HostBuffer(NamedTuple):

@@ -105,7 +105,8 @@ def _columns(table: Table, names: list[str], chosen: Choices) -> NDArray[np.int6
 
 def _of_the_chosen(table: Table, names: list[str], chosen: Choices) -> NDArray[np.float64]:
     column, matrix = _columns(table, names, chosen)[chosen.index], _matrix(table, names)
-    name, labels = owner(names[0]), labels_of(chosen.space)  # type: ignore[arg-type]
+    assert isinstance(chosen.space, Discrete)
+    name, labels = owner(names[0]), labels_of(chosen.space)
     if (row := columns.first(_unsummed(matrix))) is not None:
         raise ValueError(
             f"{name} has {listed([f'{x:g}' for x in matrix[row]])} at {table.at(row)}, but every "

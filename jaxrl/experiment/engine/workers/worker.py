@@ -118,10 +118,8 @@ def _global_generators() -> bytes:
 def _without_writing() -> Iterator[None]:
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and is_on and not isinstance(path := arguments[0], int):
-            writes, is_temporary = (
-                arguments[2] & (os.O_WRONLY | os.O_RDWR),
-                arguments[2] & os.O_EXCL,
-            )
+            flags = arguments[2]
+            writes, is_temporary = flags & (os.O_WRONLY | os.O_RDWR), flags & os.O_EXCL
             if writes and not is_temporary and not os.fsdecode(path).startswith("/dev/"):
                 raise WouldWrite(os.fsdecode(path))
 
