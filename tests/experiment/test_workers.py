@@ -154,6 +154,14 @@ def locked():
     return lambda: Walk(lambda _: lock.locked())
 
 
+TALLY = {"rare": [0]}
+
+
+def count_the_impossible(env):
+    if env.time < 0:
+        TALLY["rare"][0] += 1
+
+
 REFUSED = {
     "a counter or a list": (counting, {"workers": 1}),
     "cannot be sent to a worker .TypeError: cannot pickle": (locked, {"workers": 1}),
@@ -164,6 +172,8 @@ REFUSED = {
     "does not repeat.*pass workers=[12]": (lambda: walk(lambda _: os.getpid() % 2**16), {}),
     "something other than its np_random": (lambda: walk(lambda _: random.random() < 1e-9), {}),
     "change a variable outside": (lambda: walk(lambda env: LOG.append(env.time)), {}),
+    "their code may change LOG": (lambda: walk(lambda env: env.time < 0 and LOG.append(1)), {}),
+    "may change TALLY": (lambda: walk(count_the_impossible), {}),
     "callbacks and evaluators": (walk, {"callbacks": [lambda _: None]}),
 }
 

@@ -37,6 +37,7 @@ _MAKING_CHANGES = (
 _STEPPING_CHANGES = (
     "the envs change a variable outside them, of which each worker would have its own copy"
 )
+_MAY_CHANGE = "their code may change {}, of which each worker would have its own copy"
 _UNREPEATABLE = (
     "a worker's env does not repeat the steps of the one here from the same seed, or draws from "
     "something other than its np_random"
@@ -159,7 +160,7 @@ class Pool:
         return processes - 1 if is_enough else None
 
     def _hand_over(self, trials: dict[Any, Trial], count: int) -> None:
-        recipe = self._recipe()
+        recipe, changeable = self._recipe()
         parts = [part for group in self._groups for part in _dealt(group, count)]
         try:
             shares = self._started(parts, count, recipe, trials)
@@ -167,6 +168,8 @@ class Pool:
         except Exception as error:
             raise _Refusal(f"a worker could not make them ({_summary(error)})") from None
         opened = self._checked(shares, answers)
+        if changeable and self._wanted is None:
+            raise _Doubt(_MAY_CHANGE.format(changeable[0]))
         are_in_step = all(own.repeats for own in opened)
         self._shares = shares
         for envs in trials:
@@ -195,7 +198,7 @@ class Pool:
             Alerts()("repeats", f"{_UNREPEATABLE}, so the results depend on the number of workers")
         return opened
 
-    def _recipe(self) -> bytes:
+    def _recipe(self) -> tuple[bytes, list[str]]:
         first = self._groups[0][0]
         if os.name != "posix":
             raise _Refusal("workers need Linux or macOS")

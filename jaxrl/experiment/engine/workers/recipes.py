@@ -14,14 +14,18 @@ from typing import Any
 import cloudpickle
 
 from jaxrl.envs.host import conventions
+from jaxrl.experiment.engine.workers import mutations
 from jaxrl.experiment.storage.survey import is_users
 
 
-def pickled(source: Any, env: Any) -> bytes:
+def pickled(source: Any, env: Any) -> tuple[bytes, list[str]]:
     """The function that made an env; gymnasium's registration of it, by id; and loggers' levels.
 
     The user's own code goes by value, with the variables that it reads as they are now. A worker
     that imported it would get the files as they are now, and none of the script's assignments.
+
+    Returns:
+        Those, and the names of the variables outside the env that its code may change.
     """
     import gymnasium
     from gymnasium.envs.registration import load_env_creator
@@ -40,8 +44,8 @@ def pickled(source: Any, env: Any) -> bytes:
             if is_new and is_users(name) and _is_source(name) and module.__name__ == name:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        _Pickler(file := io.BytesIO()).dump((make, registered, _levels()))
-    return file.getvalue()
+        (pickler := _Pickler(file := io.BytesIO())).dump((make, registered, _levels()))
+    return file.getvalue(), pickler.changeable
 
 
 def library_classes(env: Any) -> list[type]:
@@ -59,7 +63,12 @@ def _levels() -> dict[str, int]:
 class _Pickler(cloudpickle.Pickler):
     """A compiled extension can only be imported, even from within a user's package."""
 
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.changeable: list[str] = []
+
     def reducer_override(self, value: Any) -> Any:
+        self.changeable += mutations.names_in(value)
         if inspect.iscode(value):  # With its file's name, for tracebacks.
             return marshal.loads, (marshal.dumps(value),)
         if inspect.ismodule(value) and _is_compiled(value.__name__):
