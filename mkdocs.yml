@@ -48,6 +48,7 @@ nav:
       - Learn from it:
           - guides/offline.md
           - guides/imitation.md
+          - guides/decisions.md
           - guides/ope.md
       - Use a policy:
           - guides/episodes.md
@@ -74,6 +75,7 @@ nav:
       - algorithms/iql.md
       - algorithms/cql.md
       - algorithms/logged_dqn.md
+      - algorithms/bandit.md
       - algorithms/decision_transformer.md
       - algorithms/bc.md
       - algorithms/dilo.md
@@ -87,6 +89,7 @@ nav:
           - reference/benchmarks/untuned.md
           - reference/benchmarks/learning.md
           - reference/benchmarks/offline.md
+          - reference/benchmarks/decisions.md
           - reference/benchmarks/estimates.md
           - reference/benchmarks/costs.md
           - reference/benchmarks/parity.md

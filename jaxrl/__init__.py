@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxrl.experiment.comparison import Comparison, Score, compare
     from jaxrl.experiment.exporter import export
     from jaxrl.experiment.loader import load
+    from jaxrl.experiment.predictor import predict
     from jaxrl.experiment.recorder import record
     from jaxrl.experiment.run import Run
     from jaxrl.experiment.training import train
@@ -62,6 +63,7 @@ __all__ = [
     "loops",
     "networks",
     "ope",
+    "predict",
     "random_policy",
     "record",
     "run_episode",
@@ -77,6 +79,7 @@ _HOMES = {
     "experiment.comparison": ("Comparison", "Score", "compare"),
     "experiment.exporter": ("export",),
     "experiment.loader": ("load",),
+    "experiment.predictor": ("predict",),
     "experiment.recorder": ("record",),
     "experiment.run": ("Run",),
     "experiment.training": ("train",),

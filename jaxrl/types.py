@@ -174,6 +174,10 @@ class Policy(struct.PyTreeNode):
         """The next memory, if `action` is taken. One that holds actions overrides this."""
         return self.act(memory, key, timestep)[0]
 
+    def _values(self, observation: PyTree) -> jax.Array | None:
+        """What it takes each discrete action to be worth, in the reward's unit, if anything."""
+        return None
+
     def distribution(self, memory: PyTree, timestep: TimeStep) -> Distribution:
         """The distribution from which `act` draws."""
         raise NotImplementedError(f"{type(self).__name__} gives no action distribution")
@@ -313,6 +317,9 @@ class OfflineAlgorithm(Algorithm, Protocol):
     and `forecast(state, transitions)`, for `train` to estimate its value on held-out episodes. That
     returns, for each outcome by name, the arguments of `jaxrl.ope.Log` that depend on the state:
     `reward`, `discount`, `target`, `model_reward` and `model_value`.
+
+    With `shortlist(config, data, steps) -> jaxrl.algorithms.parts.Shortlist`, `train` chooses some
+    settings from the data. `steps` is the caller's budget of updates, or None.
     """
 
     def sampler(self, config: Any, data: Any) -> Sampler: ...

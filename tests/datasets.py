@@ -62,11 +62,16 @@ def random_episodes(spec, lengths, seed=0):
     )
 
 
+def lengths_for(name, lengths):
+    """Those lengths; or for an algorithm that takes only one-step logs, as many steps."""
+    return [1] * sum(lengths) if name == "bandit" else lengths
+
+
 def tiny_case(name, **changes):
     """A built-in algorithm's tiny config, a spec that it can act in, and a batch that it takes."""
     algorithm, config = BUILT_IN[name], TINY_CONFIGS[name].replace(**changes)
     spec = jaxrl.envs.make("CartPole-v1" if name in ONLY_DISCRETE else "Pendulum-v1").spec
-    data = random_episodes(spec, [5, 1, 7, 3])
+    data = random_episodes(spec, lengths_for(name, [5, 1, 7, 3]))
     if name in ("ppo", "pqn"):
         return config, spec, data.transitions.replace(log_prob=np.zeros(data.steps, np.float32))
     config = config.replace(replay="uniform") if name == "rainbow" else config

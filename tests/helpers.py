@@ -12,6 +12,7 @@ import optax
 import jaxrl
 from jaxrl._helpers.builds import Builds
 from jaxrl.algorithms import (
+    bandit,
     bc,
     cql,
     crossq,
@@ -61,7 +62,7 @@ TINY_DT = decision_transformer.Config(
 TINY_BC = bc.Config(hidden=(8,), batch_size=4)
 TINY_DILO = dilo.Config(hidden=(8,), batch_size=4)
 TINY_RECOIL = recoil.Config(hidden=(8,), batch_size=4)
-ONLY_DISCRETE = {"discrete_sac", "dqn", "logged_dqn", "pqn", "qr_dqn", "rainbow"}
+ONLY_DISCRETE = {"bandit", "discrete_sac", "dqn", "logged_dqn", "pqn", "qr_dqn", "rainbow"}
 _REPLAY = {"hidden": (8,), "batch_size": 4, "buffer_size": 50}
 TINY_CONFIGS = {
     "cql": cql.Config(**_REPLAY, samples=2),
@@ -73,6 +74,7 @@ TINY_CONFIGS = {
     "rainbow": rainbow.Config(**_REPLAY, num_atoms=5, target_period=2),
     "tqc": tqc.Config(**_REPLAY, num_quantiles=5),
     "xqc": xqc.Config(**_REPLAY, critic_hidden=(6,), num_atoms=5),
+    "bandit": bandit.Config(hidden=(8,), batch_size=4),
     "bc": TINY_BC,
     "decision_transformer": TINY_DT,
     "dilo": TINY_DILO,

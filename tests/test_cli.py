@@ -37,7 +37,10 @@ def test_the_command_is_train_and_nothing_more(tmp_path):
 def test_help_does_not_wait_for_jax():
     command = [sys.executable, "-X", "importtime", "-m", "jaxrl", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "{train,evaluate,compare,plot,collect,record,export,inspect,ope}" in done.stdout
+    assert (
+        "{train,evaluate,compare,plot,collect,record,export,inspect,ope,split,predict}"
+        in done.stdout
+    )
     assert not {"jax", "numpy", "tyro"} & set(done.stderr.split())
 
 
@@ -139,7 +142,7 @@ def test_it_imitates_from_two_files_as_train_does(tmp_path, monkeypatch):
         ("train dqn --env CartPole-v1 --endings 5", "need --data"),
         ("train dqn --data a.csv --columns action", "pairs such as"),
         ("ope uniform", "--data"),
-        ("ope absent --data a.csv", "absent"),
+        ("ope runs/absent --data a.csv", "absent"),
         ("train recoil --steps 5 --data a.npz", "--expert"),
         ("train bc --steps 5 --data a.npz --expert b.npz", "--expert"),
         ("inspect", "PATH"),

@@ -12,7 +12,7 @@ from jaxrl._helpers import platforms
 from jaxrl.algorithms import BUILT_IN, dqn
 from tests import probes
 from tests.algorithms.test_contract import CASES
-from tests.datasets import random_episodes
+from tests.datasets import lengths_for, random_episodes
 from tests.helpers import ONLY_DISCRETE, TINY, TINY_CONFIGS
 from tools import gpu, programs
 
@@ -91,7 +91,7 @@ def test_a_step_in_an_env_waits_for_no_host_and_copies_no_replay(name):
 
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ONLINE])
 def test_an_update_from_data_waits_for_no_host_and_copies_no_data(name):
-    data = random_episodes(env_for(name).spec, [DATA // 64] * 64)
+    data = random_episodes(env_for(name).spec, lengths_for(name, [DATA // 64] * 64))
     if hasattr(BUILT_IN[name], "DATASETS"):
         data = {"offline": jaxrl.data.mix(data, expert=data), "expert": data}
     config = TINY_CONFIGS[name]

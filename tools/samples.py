@@ -13,6 +13,7 @@ import pandas as pd
 
 import jaxrl
 from jaxrl.algorithms import BUILT_IN
+from jaxrl.spaces import Candidates
 
 SAMPLES = pathlib.Path(__file__).parents[1] / "tests" / "samples"
 _SMALL = {"hidden": (4,), "batch_size": 8, "learning_rate": 0.01}
@@ -23,6 +24,7 @@ _VDN = {"mixer": "vdn", "agent_weights": "with_id", "discount": 0.0}
 _SPREAD = "simple_spread_v4"
 # Each algorithm's settings, its env, its data's files, and further arguments of `train`.
 _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
+    "bandit": (_SMALL | {"learning_rate": 0.1}, None, "items", {}),
     "bc": (_SMALL | {"context": 2}, "Pendulum-v1", "pendulum", {}),
     "cql": (
         _REPLAY
@@ -70,6 +72,7 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
     "xqc": (_REPLAY | {"critic_hidden": (4,), "num_atoms": 5}, "Pendulum-v1", None, {}),
     # Settings that change what a state holds. The algorithm's name comes before the hyphen.
     "bc-memory": (_SMALL | _MEMORY | {"hidden": ()}, "Pendulum-v1", "pendulum", {}),
+    "logged_dqn-candidates": (_SMALL, None, "candidates", {}),
     "sac-prior": (_REPLAY | {"cloning_updates": 9}, "Pendulum-v1", "pendulum", {}),
     "ppo-team": (
         _ROLLOUTS
@@ -90,8 +93,9 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
 
 def actions(policy: jaxrl.Policy, observations: Any) -> list[Any]:
     """What a policy does in one episode of these observations, with a reward of −1 for each."""
-    act = jaxrl.Actor(policy)
-    return [act(np.float32(observation), -1.0).tolist() for observation in observations]
+    act, spec = jaxrl.Actor(policy), policy.spec  # type: ignore[attr-defined]
+    mask = np.ones(spec.action.n, bool) if isinstance(spec.action, Candidates) else None
+    return [act(np.float32(observation), -1.0, mask=mask).tolist() for observation in observations]
 
 
 def algorithm_of(name: str) -> Any:
@@ -126,7 +130,16 @@ def _datasets(rng: np.random.Generator) -> dict[str, jaxrl.data.Episodes]:
     table = pd.DataFrame({"age": rng.uniform(20, 80, 48), "city": rng.choice(["Oslo", "Rome"], 48)})
     table = table.assign(action=rng.choice(["call", "mail"], 48), propensity=0.5)
     table = table.assign(reward=(table.age > 50) == (table.action == "call"))
-    return {"pendulum": played[:3], "demonstration": played[3], "offers": jaxrl.data.load(table)}
+    items = pd.DataFrame({"action": ["call", "mail", "post"], "price": [9, 1, 2.5]})
+    listed = [[{"price": x} for x in rng.uniform(1, 9, 3).round(1)] for _ in range(len(table))]
+    among = table.assign(possible_actions=listed, action=[own[0] for own in listed])
+    return {
+        "pendulum": played[:3],
+        "demonstration": played[3],
+        "offers": jaxrl.data.load(table),
+        "items": jaxrl.data.load(table, action_features=items),
+        "candidates": jaxrl.data.load(among),
+    }
 
 
 def main() -> None:

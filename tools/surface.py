@@ -37,6 +37,7 @@ _RETURNED += (
 _PLUMBING = ("name", "parent", "tree_flatten", "tree_unflatten", "scope")
 # A state's bookkeeping, which the manual leaves out.
 _BOOKKEEPING = ("default_conservatism", "global_preprocessor", "metric_units", "until_target")
+_BOOKKEEPING += ("is_binary", "items", "least_support", "offsets", "wariness")
 _OPERATORS = ("__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__")
 
 

@@ -170,3 +170,12 @@ def check_key(key: Any) -> None:
     """Checks an argument named `key`."""
     if not (hasattr(key, "dtype") and (is_key(key) or key.dtype == np.uint32)):
         raise TypeError(f"key must come from jax.random.key(seed), got {key!r}")
+
+
+def direction(name: str, rule: Any) -> tuple[str, bool]:
+    """What an argument names after "max:" or "min:", and whether less of that is better."""
+    if not str(rule).startswith(("max:", "min:")):
+        raise ValueError(
+            f'{name} is {rule!r}, and may be best high or low; give "max:{rule}" or "min:{rule}"'
+        )
+    return rule[4:], rule.startswith("min:")

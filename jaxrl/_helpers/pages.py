@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jaxrl._helpers import figures
+
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse; margin: 1.5rem 0; font-variant-numeric: tabular-nums }
@@ -35,8 +37,9 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def picture(figure: Any, description: str) -> str:
-    """A Matplotlib figure as an image that needs no file."""
+    """A Matplotlib figure as an image that needs no file. The figure is closed."""
     figure.savefig(content := io.BytesIO(), format="png", dpi=150)
+    figures.pyplot().close(figure)
     encoded = base64.b64encode(content.getvalue()).decode()
     return f'<img alt="{html.escape(description)}" src="data:image/png;base64,{encoded}">'
 

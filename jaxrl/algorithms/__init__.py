@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from jaxrl.algorithms import (
+    bandit,
     bc,
     cql,
     crossq,
@@ -29,6 +30,7 @@ from jaxrl.algorithms.tuning import Tuned, tuned
 
 __all__ = [
     "Tuned",
+    "bandit",
     "bc",
     "cql",
     "crossq",
@@ -54,6 +56,7 @@ __all__ = [
 
 # By the names that the command line and saved runs use.
 BUILT_IN: dict[str, Any] = {
+    "bandit": bandit,
     "bc": bc,
     "cql": cql,
     "crossq": crossq,

@@ -19,6 +19,8 @@ _COMMANDS = {
     "export": ("policy_commands", "write a policy as ONNX, to run without jaxrl"),
     "inspect": ("data_flags", "print what a data file holds"),
     "ope": ("ope_command", "estimate what a policy would earn, from logged data"),
+    "split": ("table_commands", "deal a table's episodes into several files"),
+    "predict": ("table_commands", "write a policy's decision for each row of a table"),
 }
 
 

@@ -12,7 +12,11 @@ import tyro
 import jaxrl
 from jaxrl.cli import compile_cache, results
 from jaxrl.data import stored_spaces, summaries
+from jaxrl.data.files import loader, locations
 from jaxrl.experiment.engine.console import say
+from jaxrl.experiment.storage import descriptions
+from jaxrl.experiment.storage.folder import Folder
+from jaxrl.spaces import Items
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,12 +26,14 @@ class Reading:
     Attributes:
         columns: A table's columns, by role, as in: action=item_id reward=click features=age,city.
         actions: All of a table's discrete actions, in their order.
+        action_features: A table with a row for each action: its name, and its features.
         endings: How episodes ended, where the file cannot tell: the env's time limit, or a word.
         out_of_bounds: What to do with actions beyond the bounds of --env.
     """
 
     columns: tuple[str, ...] = ()
     actions: tuple[str, ...] = ()
+    action_features: pathlib.Path | None = None
     endings: int | Literal["terminated", "truncated"] | None = None
     out_of_bounds: Literal["clip", "keep"] | None = None
 
@@ -73,7 +79,23 @@ def _facts(data: jaxrl.data.Episodes) -> dict[str, Any]:
 def pop_reading(options: dict[str, Any]) -> dict[str, Any]:
     """Takes the flags of Reading out of a command's options, as arguments of `data.load`."""
     how = {field.name: options.pop(field.name, None) for field in dataclasses.fields(Reading)}
-    return how | {"columns": _roles(how["columns"] or ()), "actions": how["actions"] or None}
+    return how | {"columns": roles(how["columns"] or ()), "actions": how["actions"] or None}
+
+
+def as_in_run(folder: Any, path: pathlib.Path, how: dict[str, Any]) -> dict[str, Any]:
+    """Those arguments for a table, with a saved run's wherever no flag was given."""
+    if folder is None or not (run := Folder(folder)).holds_run():
+        return how
+    if not loader.is_table(locations.locate(path)[0]):
+        return how
+    kept, spec = run.read_reading(), descriptions.spec_in(run.read_settings())
+    kept = {name: kept.get(name) for name in ("columns", "actions", "endings")}
+    if spec and isinstance(spec.action, Items) and how["action_features"] is None:
+        kept["action_features"] = spec.action
+    elif how["action_features"] is not None:  # Its actions are those of another table.
+        kept["actions"] = None
+    given = {name: x for name, x in how.items() if x is not None}
+    return how | kept | given | {"columns": (kept["columns"] or {}) | how["columns"]}
 
 
 def load(path: pathlib.Path, **options: Any) -> jaxrl.data.Episodes:
@@ -82,9 +104,11 @@ def load(path: pathlib.Path, **options: Any) -> jaxrl.data.Episodes:
         return jaxrl.data.load(path, **options)
 
 
-def on_disk(path: pathlib.Path, columns: Any, actions: Any, **options: Any) -> jaxrl.data.OnDisk:
+def on_disk(
+    path: pathlib.Path, columns: Any, actions: Any, action_features: Any, **options: Any
+) -> jaxrl.data.OnDisk:
     """`jaxrl.data.OnDisk`, with plain warnings."""
-    if columns or actions:
+    if columns or actions or action_features:
         raise ValueError("--columns and --actions are for tables, which cannot stay --on-disk")
     with plain_warnings():
         return jaxrl.data.OnDisk(path, **options)
@@ -105,7 +129,8 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
         say(f"jaxrl: warning: {message}")
 
 
-def _roles(pairs: Sequence[str]) -> dict[str, Any]:
+def roles(pairs: Sequence[str]) -> dict[str, Any]:
+    """The flag --columns, as `data.load` takes it."""
     roles: dict[str, Any] = {}
     for pair in pairs:
         role, equals, names = pair.partition("=")

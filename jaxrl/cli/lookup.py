@@ -19,6 +19,7 @@ from jaxrl.envs.host import env_sources
 from jaxrl.envs.host.faults import call_env
 from jaxrl.experiment.history.sweeps import name_of
 from jaxrl.experiment.storage.folder import Folder
+from jaxrl.spaces import listed
 
 _WRAPPERS = "wrappers.txt"
 
@@ -42,9 +43,19 @@ def algorithm(name: str) -> Any:
     return found
 
 
-def run(folder: str | pathlib.Path, best: bool, algorithm: Any = None) -> jaxrl.Run:
-    """A saved run, or with `best` the states that it kept as its best."""
+def run(
+    folder: str | pathlib.Path, best: bool, algorithm: Any = None, checkpoint: int | None = None
+) -> jaxrl.Run:
+    """A saved run; or the states that it kept as its best, or at some step."""
     found = jaxrl.load(folder, algorithm=algorithm)
+    if checkpoint is not None:
+        if best or checkpoint not in (kept := found.checkpoints):
+            steps = listed([str(step) for step in found.checkpoints]) or "none"
+            raise ValueError(
+                f"--checkpoint takes a step that --keep-at kept, and no --best; {folder} has "
+                f"{steps}"
+            )
+        return kept[checkpoint]
     if best and not Folder(folder).read_options().get("keep_best"):
         raise ValueError(f"--best needs a run that was trained with --keep-best; {folder} was not")
     return found.best if best else found
@@ -76,6 +87,21 @@ def numbers(
             raise ValueError(f"{flag} takes pairs such as {example}, got {pair!r}")
         found[name if as_is else name.removeprefix("config.").replace("-", "_")] = own
     return found
+
+
+def amounts(flag: str, pairs: Sequence[str]) -> dict[str, float]:
+    """A number for each of some metrics."""
+    found = numbers(flag, pairs, "cost=12", as_is=True)
+    if any(len(values) > 1 for values in found.values()):
+        raise ValueError(f"{flag} takes one number for each metric, as in cost=12")
+    return {name: values[0] for name, values in found.items()}
+
+
+def prices(run: jaxrl.Run, pairs: Sequence[str]) -> dict[str, Any]:
+    """The flag --price, as options of the run's policy."""
+    if pairs and "prices" not in inspect.signature(run.algorithm.policy).parameters:
+        raise ValueError("--price is for a run of logged_dqn or bandit")
+    return {"prices": amounts("--price", pairs)} if pairs else {}
 
 
 def env(name: str | None, wrappers: Sequence[str] = (), *, draws: bool = False) -> Any:

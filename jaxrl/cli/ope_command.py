@@ -2,9 +2,10 @@
 
 import dataclasses
 import pathlib
+import shlex
 import sys
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import tyro
 
@@ -12,7 +13,9 @@ import jaxrl
 from jaxrl._helpers import figures
 from jaxrl._helpers.checks import check_choice
 from jaxrl.cli import data_flags, lookup
+from jaxrl.experiment.history.sweeps import name_of
 from jaxrl.ope.findings import SUFFIXES
+from jaxrl.spaces import Discrete, labels_of, listed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,19 +23,24 @@ class _Ope(data_flags.Reading):
     """Estimates what a policy would earn, from episodes that it has not learned from.
 
     Attributes:
-        policy: The folder of a run, or the word uniform.
-        data: The logs.
+        policy: The folder of a run, the word uniform, or an action to take always.
+        data: The logs. A table is read as the run's was, but for any flags that you give.
         select: Which of the run's members, as in: seed=2 learning_rate=0.001. By default the first.
         best: Take the states that --keep-best kept, and not the last ones.
-        compare: Rank it among others: further folders, the word uniform, or the words members or
-            checkpoints for the run's own.
+        checkpoint: Take the states that --keep-at kept at this step.
+        price: The reward that a unit of a metric is to cost, as in cost=0.5.
+        budget: Find the price that keeps a metric's mean in an episode within this, as in cost=12.
+        compare: Rank it among others: further folders or actions, the word uniform, or the words
+            members or checkpoints for the run's own.
+        export: A file to write the policy to, or with --compare the best one. See jaxrl export.
         plot: An image file for the estimates.
         report: Files to write the results to, each ending in .html, .json or .csv.
         json: Print the results as JSON.
         discount: γ.
         time_gaps: Discount a step by γ to the power of its time_diff.
-        metric: One of a table's metrics, to estimate in place of the reward. With --compare, put
-            max: or min: before it.
+        metric: One of a table's metrics, to estimate in place of the reward; or several, as in:
+            reward cost. With --compare, put max: or min: before it.
+        segment: A feature, by which the report shows the mix of actions.
         estimators: Their names; by default all that the data allows.
         fit_propensities: Fit a logging policy, in place of any logged propensities.
         allow_overlap: Score a policy even on rows that it learned from, which flatters it.
@@ -51,13 +59,18 @@ class _Ope(data_flags.Reading):
     out_of_bounds: tyro.conf.Suppress[None] = None
     select: tuple[str, ...] = ()
     best: bool = False
+    checkpoint: int | None = None
+    price: tuple[str, ...] = ()
+    budget: tuple[str, ...] = ()
     compare: tuple[str, ...] = ()
+    export: pathlib.Path | None = None
     plot: pathlib.Path | None = None
     report: tuple[pathlib.Path, ...] = ()
     json: bool = False
     discount: float = 1.0
     time_gaps: bool = False
-    metric: str | None = None
+    metric: tuple[str, ...] = ()
+    segment: str | None = None
     estimators: tuple[str, ...] = ()
     fit_propensities: bool = False
     allow_overlap: bool = False
@@ -71,65 +84,137 @@ class _Ope(data_flags.Reading):
     seed: int = 0
 
 
+class _Entrant(NamedTuple):
+    """A policy, and if it is a saved run's, the words that name it to the other commands."""
+
+    policy: Any
+    words: tuple[str, ...] = ()
+
+
+_OWN = ("members", "checkpoints")
+_OF_THE_BUDGET = ("discount", "time_gaps", "seed")
+_OPTIONS = (
+    *_OF_THE_BUDGET,
+    *("fit_propensities", "threshold", "bandwidth", "folds", "updates", "refits", "resamples"),
+    *("allow_overlap", "confidence"),
+)
+
+
 def ope(argv: list[str]) -> None:
     """Runs the command."""
-    options = dataclasses.asdict(tyro.cli(_Ope, args=argv, prog="jaxrl ope"))
-    names = "policy", "select", "compare", "plot", "report", "estimators"
-    first, select, others, plot, files, estimators = map(options.pop, names)
-    best, as_json = options.pop("best"), options.pop("json")
-    if plot is not None:
-        figures.check_format("--plot", plot)
-    for file in files:
+    flags = tyro.cli(_Ope, args=argv, prog="jaxrl ope")
+    _check(flags)
+    entrants, how = _entrants(flags), data_flags.pop_reading(dataclasses.asdict(flags))
+    # Every estimate stops where an episode does, however it ended.
+    how["endings"] = how["endings"] or "truncated"
+    folder = next((own.words[0] for own in entrants.values() if own.words), None)
+    data = data_flags.load(flags.data, **data_flags.as_in_run(folder, flags.data, how))
+    known = [
+        "uniform",
+        *(labels_of(space) if isinstance(space := data.spec.action, Discrete) else ()),
+    ]
+    for name in (name for name, own in entrants.items() if not own.words and name not in known):
+        raise ValueError(f"{name} is no run's folder, nor one of {listed(known)}")
+    if budget := lookup.amounts("--budget", flags.budget):
+        entrants = {name: _within(budget, own, data, flags) for name, own in entrants.items()}
+
+    found: Any
+    options: Any = {name: getattr(flags, name) for name in _OPTIONS}
+    with warnings.catch_warnings(action="ignore", category=jaxrl.ope.SupportWarning):
+        if flags.compare:
+            policies = {name: own.policy for name, own in entrants.items()}
+            options |= {
+                "estimator": (*flags.estimators, None)[0],
+                "metric": (*flags.metric, None)[0],
+            }
+            found = jaxrl.ope.compare(policies, data, **options)
+        else:
+            metrics = list(flags.metric or ("reward", *budget) * bool(budget))
+            options["metric"] = metrics if metrics[1:] else (*metrics, None)[0]
+            options |= {"segment": flags.segment, "estimators": flags.estimators or None}
+            found = jaxrl.ope.evaluate(entrants[flags.policy].policy, data, **options)
+    print(found._json().rstrip() if flags.json else found)
+    _hand_over(flags, found, entrants[found.best if flags.compare else flags.policy])
+
+
+def _check(flags: _Ope) -> None:
+    if flags.plot is not None:
+        figures.check_format("--plot", flags.plot)
+    for file in flags.report:
         check_choice("the suffix of --report", file.suffix.lower(), SUFFIXES)
         if file.suffix.lower() == ".html":
             figures.pyplot()  # If it is missing, that shows before the work.
-    if others and estimators[1:]:
+    if flags.compare and flags.estimators[1:]:
         raise ValueError("--compare takes one of --estimators, by which it ranks")
-    policies = _policies(first, select, others, best)
-    how = data_flags.pop_reading(options)
-    # Every estimate stops where an episode does, however it ended.
-    how["endings"] = how["endings"] or "truncated"
-    data = data_flags.load(options.pop("data"), **how)
-    found: Any
-    with warnings.catch_warnings(action="ignore", category=jaxrl.ope.SupportWarning):
-        if others:
-            estimator = estimators[0] if estimators else None
-            found = jaxrl.ope.compare(policies, data, estimator=estimator, **options)
-        else:
-            found = jaxrl.ope.evaluate(
-                policies[first], data, estimators=estimators or None, **options
-            )
-    print(found._json().rstrip() if as_json else found)
-    notices = sys.stderr if as_json else sys.stdout
-    if plot is not None:
-        found.plot(path=plot)
-        print(f"Plot: {plot}", file=notices)
-    for file in files:
+    if flags.compare and (flags.metric[1:] or flags.segment):
+        raise ValueError("--segment, and more than one --metric, are for a report on one policy")
+
+
+def _hand_over(flags: _Ope, found: Any, chosen: _Entrant) -> None:
+    notices = sys.stderr if flags.json else sys.stdout
+    if chosen.words and (flags.compare or flags.budget):
+        print(f"For jaxrl predict, export or ope, it is: {shlex.join(chosen.words)}", file=notices)
+    if flags.plot is not None:
+        found.plot(path=flags.plot)
+        print(f"Plot: {flags.plot}", file=notices)
+    for file in flags.report:
         found.save(file)
         print(f"Report: {file}", file=notices)
+    if flags.export is not None:
+        if not chosen.words:
+            raise ValueError(f"nothing is exported, since {chosen.policy} is no run's policy")
+        jaxrl.export(chosen.policy, flags.export, action_features=flags.action_features)
+        print(f"Policy: {flags.export}", file=notices)
 
 
-def _policies(
-    first: str, select: tuple[str, ...], others: tuple[str, ...], best: bool
-) -> dict[str, Any]:
-    """Each policy, or Run of them, by the name that it is shown under."""
-    own = [word for word in others if word in ("members", "checkpoints")]
-    if first == "uniform" and own:
-        raise ValueError(f"--compare {own[0]} needs the folder of a run, and not uniform")
-    policies: dict[str, Any] = {
-        name: name
-        if name == "uniform"
-        else lookup.member(lookup.run(name, best), select if name == first else ()).policy()
-        for name in (first, *others)
-        if name not in own
-    }
-    if "members" in own:
-        policies[first] = lookup.run(first, best)
+def _within(budget: Any, entrant: _Entrant, data: Any, flags: _Ope) -> _Entrant:
+    if not entrant.words:
+        return entrant
+    options = {name: getattr(flags, name) for name in _OF_THE_BUDGET}
+    policy: Any = jaxrl.ope.within_budget(entrant.policy, data, budget, **options)
+    words = entrant.words[: (*entrant.words, "--price").index("--price")]
+    prices = [f"{metric}={price}" for metric, price in policy.prices.items()]
+    return _Entrant(policy, (*words, *["--price"] * bool(prices), *prices))
+
+
+def _entrants(flags: _Ope) -> dict[str, _Entrant]:
+    """Each policy, by the name that it is shown under."""
+    first, own = flags.policy, [word for word in flags.compare if word in _OWN]
+    if not _is_run(first) and own:
+        raise ValueError(f"--compare {own[0]} needs the folder of a run, and not {first}")
+    entrants: dict[str, _Entrant] = {}
+    for name in (name for name in (first, *flags.compare) if name not in own):
+        if not _is_run(name):
+            entrants[name] = _Entrant(name)
+            continue
+        step = flags.checkpoint if name == first else None
+        words = (name, *["--best"] * flags.best, *["--checkpoint", str(step)] * (step is not None))
+        run = lookup.run(name, flags.best, checkpoint=step)
+        entrants |= _members(name, run, words, flags if name == first else None)
     if "checkpoints" in own:
         if not (kept := jaxrl.load(first).checkpoints):
             raise ValueError(f"{first} has no checkpoints to compare; train it with --keep-at")
-        for steps, run in kept.items():
-            policies[f"step {steps}"] = (
-                run if "members" in own else lookup.member(run, select).policy()
-            )
-    return policies
+        for step, run in kept.items():
+            entrants |= _members(f"step {step}", run, (first, "--checkpoint", str(step)), flags)
+    return entrants
+
+
+def _members(name: str, run: jaxrl.Run, words: Any, flags: _Ope | None) -> dict[str, _Entrant]:
+    """The member that the flags select, or all; of a further run, the first."""
+    if flags is None:
+        return {name: _Entrant(lookup.member(run, ()).policy(), words)}
+    prices, priced = lookup.prices(run, flags.price), ("--price",) * bool(flags.price) + flags.price
+    if "members" not in flags.compare or len(run.members) == 1:
+        selected = ("--select",) * bool(flags.select) + flags.select
+        policy = lookup.member(run, flags.select).policy(**prices)
+        return {name: _Entrant(policy, (*words, *selected, *priced))}
+    labels = {name_of(label): [f"{k}={x}" for k, x in label.items()] for label in run.members}
+    return {
+        f"{name}, {member}": _Entrant(policy, (*words, "--select", *labels[member], *priced))
+        for member, policy in run.policies(**prices).items()
+    }
+
+
+def _is_run(name: str) -> bool:
+    """Whether a word is a folder, or is meant for one."""
+    return name != "uniform" and (pathlib.Path(name).expanduser().is_dir() or "/" in name)

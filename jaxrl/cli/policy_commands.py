@@ -29,6 +29,7 @@ class _Saved:
         run: The run's folder.
         algorithm: Its file or module, if the algorithm was your own.
         best: Take the states that --keep-best kept, and not the last ones.
+        checkpoint: Take the states that --keep-at kept at this step.
         target_return: The return to ask of a policy that takes one.
         json: Print the results as JSON.
     """
@@ -36,6 +37,7 @@ class _Saved:
     run: tyro.conf.Positional[pathlib.Path]
     algorithm: str | None = None
     best: bool = False
+    checkpoint: int | None = None
     target_return: float | None = None
     json: bool = False
 
@@ -48,10 +50,24 @@ class _OnePolicy(_Saved):
         select: The seed, and in a sweep the values, as in: seed=2 discount=0.99. By default the
             first of each.
         explore: Take the policy that explores, and not the greedy one.
+        price: The reward that a unit of a metric is to cost, as in cost=0.5. `jaxrl ope --budget`
+            finds it.
     """
 
     select: tuple[str, ...] = ()
     explore: bool = False
+    price: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OnItems(_OnePolicy):
+    """The flags of a policy that may choose among items.
+
+    Attributes:
+        action_features: A table of items to choose among, in place of those that it learned with.
+    """
+
+    action_features: pathlib.Path | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,7 +137,7 @@ class _Record(_InEnv, _OnePolicy):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Export(_OnePolicy):
+class _Export(OnItems):
     """Writes a policy as a file that runs without jaxrl.
 
     Attributes:
@@ -189,12 +205,19 @@ def export(argv: list[str]) -> None:
     flags = tyro.cli(_Export, args=argv, prog="jaxrl export")
     out, run = results.file(flags.out, "policy.onnx"), _opened(flags)
     policy = _policy(flags, run)
-    jaxrl.export(policy, out, env=None if hasattr(policy, "spec") else run.env)
+    env = None if hasattr(policy, "spec") else run.env
+    jaxrl.export(policy, out, env=env, action_features=flags.action_features)
     results.show(f"Policy: {out}", {"policy": out}, as_json=flags.json)
 
 
+def policy_of(flags: _OnePolicy) -> jaxrl.Policy:
+    """The policy that the flags name."""
+    return _policy(flags, _opened(flags))
+
+
 def _opened(flags: _Saved) -> jaxrl.Run:
-    run = lookup.run(flags.run, flags.best, flags.algorithm and lookup.algorithm(flags.algorithm))
+    algorithm = flags.algorithm and lookup.algorithm(flags.algorithm)
+    run = lookup.run(flags.run, flags.best, algorithm, flags.checkpoint)
     run._check_policy()
     return run
 
@@ -206,14 +229,15 @@ def _options(flags: _Saved, run: jaxrl.Run) -> dict[str, Any]:
 
 
 def _policy(flags: _OnePolicy, run: jaxrl.Run) -> jaxrl.Policy:
-    return lookup.member(run, flags.select).policy(explore=flags.explore, **_options(flags, run))
+    options = _options(flags, run) | lookup.prices(run, flags.price)
+    return lookup.member(run, flags.select).policy(explore=flags.explore, **options)
 
 
 def _env_and_policy(flags: _Collect | _Record) -> tuple[Any, Any]:
     draws = isinstance(flags, _Record)
     if str(flags.run) != "random" or flags.run.exists():
         return _env(flags, flags.run, run := _opened(flags), draws), _policy(flags, run)
-    for name in ("algorithm", "best", "select", "target_return"):
+    for name in ("algorithm", "best", "checkpoint", "select", "price", "target_return"):
         if getattr(flags, name):
             raise ValueError(f"--{name.replace('_', '-')} needs a run's folder, and not random")
     if (env := lookup.env(flags.env, flags.wrappers, draws=draws)) is None:

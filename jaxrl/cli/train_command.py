@@ -33,7 +33,7 @@ class _Train(machine.Machine):
         wrappers: Wrappers for it, innermost first, as in: FlattenObservation 'TimeLimit(200)'
             mine.py:Shaped. A bare name is gymnasium's.
         tuned: Whether to use the tuned settings for the env, if there are any.
-        adapt: Whether, where none are used, settings follow the env's time limit and the budget.
+        adapt: Whether, where none are used, settings follow the env or the data, and the budget.
         steps: Total env steps per seed; with --data, updates. With the same --out, a larger total
             continues the run.
         seed: The first seed.
@@ -217,6 +217,7 @@ def _train(name: str, argv: list[str]) -> None:
         figures.check_format("--plot", plot)
     options["sweep"] = lookup.numbers("--sweep", sum(options["sweep"], ()), "discount=0.9,0.99")
     machine.set_up(options, options["seeds"] * math.prod(map(len, options["sweep"].values())))
+    earlier = options["state"] or options["out"]
     if options["state"] is not None:
         options["state"] = _state_in(options["state"], best, algorithm)
     wrappers = options.pop("wrappers")
@@ -227,10 +228,13 @@ def _train(name: str, argv: list[str]) -> None:
     how = data_flags.pop_reading(options)
     read = data_flags.on_disk if options.pop("on_disk", False) else data_flags.load
     if options.get("data") is not None:
-        options["data"] = read(options["data"], env=options["env"], **how)
+        is_whole = read is data_flags.load
+        own = data_flags.as_in_run(earlier, options["data"], how) if is_whole else how
+        options["data"] = read(options["data"], env=options["env"], **own)
     for other in ("held_out", "prefill", "prior"):
         if isinstance(options.get(other), pathlib.Path):
-            options[other] = data_flags.load(options[other], env=options["env"], **how)
+            own = data_flags.as_in_run(earlier, options[other], how)
+            options[other] = data_flags.load(options[other], env=options["env"], **own)
     if expert:
         # Actions that are not read need not fit the env.
         fit = {"env": options["env"]} if expert == "actions" else {"out_of_bounds": None}

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jaxrl._helpers.checks import check_choice, check_number, check_size
-from jaxrl.data import assembly, columns, labels, recoder, summaries
+from jaxrl.data import assembly, columns, frames, labels, recoder, summaries
 from jaxrl.data.files.places import Place
 from jaxrl.data.files.writers import minari, native
 from jaxrl.data.record import Record
 from jaxrl.data.steps import UNKNOWN, UNTRIED, Steps
+from jaxrl.data.table_rows import TableRows
 from jaxrl.data.trajectory import Trajectory
 from jaxrl.envs.host.env_sources import origin_of, spec_of
 from jaxrl.envs.host.reader import observed_mask
@@ -25,9 +26,6 @@ Endings = int | Literal["terminated", "truncated"]
 OutOfBounds = Literal["clip", "keep"]
 
 _FIELDS = [field.name for field in dataclasses.fields(Transition)]
-
-# A note on data from a table.
-SORTED = "its rows were sorted into episodes, so they are not in the table's order"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -54,6 +52,8 @@ class Episodes:
     _notes: tuple[str, ...] = ()
     _warnings: tuple[str, ...] = ()
     _origin: str | None = None
+    _table: TableRows | None = None
+    _name: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self._steps, Steps):
@@ -275,9 +275,14 @@ class Episodes:
             raise ValueError("episodes selects no episode")
         lengths = self.lengths[chosen]
         shifts = self.starts[chosen] - (np.cumsum(lengths) - lengths)
-        steps = self._steps.select(np.repeat(shifts, lengths) + np.arange(lengths.sum()))
+        rows = np.repeat(shifts, lengths) + np.arange(lengths.sum())
         return self._replace(
-            lengths=lengths, undecided=self.undecided[chosen], _steps=steps, _notes=(), _warnings=()
+            lengths=lengths,
+            undecided=self.undecided[chosen],
+            _steps=self._steps.select(rows),
+            _table=self._table and self._table.select(rows),
+            _notes=(),
+            _warnings=(),
         )
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Episodes", "Episodes"]:
@@ -363,6 +368,13 @@ class Episodes:
         check_choice("format", format, ("jaxrl", "minari"))
         (native if format == "jaxrl" else minari).write(self._record, path)
 
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each step, in which features and actions have their labels.
+
+        Its index, `table_row`, is each step's position in the table that it was loaded from.
+        """
+        return frames.of_episodes(self._record)
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -385,6 +397,10 @@ class Episodes:
     @property
     def _ends(self) -> NDArray[np.int64]:
         return np.cumsum(self.lengths) - 1
+
+    def _aligned(self, name: str, column: Any) -> Any:
+        """An argument that is a column of the user's table or of `to_pandas`, step by step."""
+        return (self._table or TableRows.in_order(self.steps)).aligned(name, column)
 
     def _rewards(self) -> NDArray[np.float32]:
         if self.reward is None:
@@ -499,7 +515,7 @@ def _under_all_names(parts: list[Episodes]) -> tuple[list[Episodes], Spec | None
     found: list[str] = []
     for part in parts:
         space = part.spec.action
-        if not isinstance(space, Discrete) or part.action is None or part.mask is not None:
+        if type(space) is not Discrete or part.action is None or part.mask is not None:
             return parts, None
         found += space.names or map(str, np.unique(part.action))
     if not parts:

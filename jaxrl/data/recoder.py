@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.data import columns
+from jaxrl.data.labels import space_of
 from jaxrl.data.steps import UNTRIED, Steps
-from jaxrl.spaces import Box, Discrete, Features, Space, Spec, labels_of, listed
+from jaxrl.spaces import Box, Candidates, Discrete, Features, Items, Space, Spec, labels_of, listed
 
 
 def adopted(own: Spec, wanted: Spec) -> Spec:
@@ -32,6 +33,12 @@ def adopted(own: Spec, wanted: Spec) -> Spec:
                 "env's each is. List them in the env's order: for a table as actions=[...] "
                 "(--actions), and otherwise as the names of a Discrete in a Spec"
             )
+    if isinstance(items := own.action, Items) and type(action) is Discrete:
+        places = items._positions(labels_of(action))
+        if places.min() >= 0:
+            action = Items.of(action, items.features, items.values[places], items.key)
+    if isinstance(own.action, Candidates) != isinstance(action, Candidates):
+        raise ValueError(f"its actions are {own.action}, but the spec's are {action}")
     return dataclasses.replace(wanted, observation=observation, action=action)
 
 
@@ -52,6 +59,7 @@ def recoded(steps: Steps, old: Spec, new: Spec) -> tuple[Steps, list[str]]:
         index = rows.action - old.action.start
         if isinstance(new.action, Discrete) and old.action != new.action:
             places = _places(old.action, new.action)
+            _check_items(old.action, new.action, places)
             if (row := columns.first(places[index] < 0)) is not None:
                 label = labels_of(old.action)[index[row]]
                 raise ValueError(f"action is {label} at row {row}, which is outside {new.action}")
@@ -71,6 +79,10 @@ def recoded(steps: Steps, old: Spec, new: Spec) -> tuple[Steps, list[str]]:
 
 def widened(spec: Spec, other: Spec) -> Spec:
     """`spec`, with each space stretched over the other's, where the two are of one kind."""
+    if isinstance(a := spec.action, Candidates) and isinstance(b := other.action, Candidates):
+        both = Candidates(max(a.n, b.n), features=_widened(a.features, b.features), key=a.key)
+        own = _widened(a._own(spec.observation), b._own(other.observation))
+        return Spec(both._beside(own), both, masked=True)
     observation, structure = spec.observation, jax.tree.structure(spec.observation)
     if structure == jax.tree.structure(other.observation):  # type: ignore[operator]
         observation = jax.tree.map(_widened, observation, other.observation)
@@ -95,7 +107,33 @@ def _named(space: Discrete, own: Discrete) -> Discrete:
     return space
 
 
-def _widened(a: Any, b: Any) -> Box | Discrete:
+def items_as(items: Items, features: Features) -> Items:
+    """The same items, with their features in another space."""
+    if lacking := [name for name in features.names if name not in items.features.names]:
+        raise ValueError(f"its action_features lack {listed(lacking)}")
+    return Items.of(items, features, _features(items.values, items.features, features), items.key)
+
+
+def _check_items(old: Discrete, new: Discrete, places: NDArray[np.int32]) -> None:
+    if isinstance(old, Items) and isinstance(new, Items):
+        own, theirs = _features(old.values, old.features, new.features), new.values[places]
+        differs = ~np.isclose(own, theirs, equal_nan=True) & (places >= 0)[:, None]
+        if (item := columns.first(differs)) is not None:
+            raise ValueError(f"its item {labels_of(old)[item]} has other features than the spec's")
+
+
+def _all_items(a: Items, b: Items) -> Items:
+    features, labels = _widened(a.features, b.features), _union(labels_of(a), labels_of(b))
+    values = np.concatenate([_features(x.values, x.features, features) for x in (a, b)])
+    firsts = np.append(np.arange(a.n), a.n + np.flatnonzero(a._positions(labels_of(b)) < 0))
+    return Items.of(space_of(labels), features, values[firsts], a.key)
+
+
+def _widened(a: Any, b: Any) -> Any:
+    if isinstance(a, Items | Candidates) or isinstance(b, Items | Candidates):
+        if type(a) is not type(b):
+            raise ValueError(f"one part's actions are {a}, and another's are {b}")
+        return _all_items(a, b)
     if isinstance(a, Features) and isinstance(b, Features):
         categories = {n: _union(a.categories.get(n, ()), own) for n, own in b.categories.items()}
         categories = {**a.categories, **categories}

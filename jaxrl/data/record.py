@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.data.steps import Steps
+from jaxrl.data.table_rows import TableRows
 from jaxrl.types import Spec
 
 
@@ -18,6 +19,8 @@ class Record(NamedTuple):
         notes: What reading found, for the summary.
         warnings: What the user should decide, or look into.
         origin: The env's id, or its gymnasium `EnvSpec` as JSON, if that is known.
+        table: Where the steps were in a table, if they came from one.
+        name: The file that they came from, without its folder.
     """
 
     spec: Spec
@@ -29,3 +32,5 @@ class Record(NamedTuple):
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     origin: str | None
+    table: TableRows | None
+    name: str | None

@@ -1,7 +1,11 @@
 """A Spec as JSON, so that saved data and runs open without their env."""
 
+import base64
 from typing import Any
 
+import numpy as np
+
+from jaxrl.spaces import Candidates, Items
 from jaxrl.spaces.hybrid import described
 from jaxrl.types import Box, Discrete, Features, Hybrid, MultiDiscrete, PyTree, Spec
 
@@ -54,8 +58,15 @@ def _rebuild(stored: dict[str, Any]) -> PyTree:
         return Hybrid(_rebuild(stored["hybrid"]))
     if "counts" in stored:
         return MultiDiscrete(stored["counts"], stored["start"])
+    if "candidates" in stored:
+        return Candidates(stored["n"], features=_rebuild(stored["candidates"]), key=stored["key"])
     if "n" in stored:
-        return Discrete(stored["n"], stored["start"], stored.get("names"))
+        space = Discrete(stored["n"], stored["start"], stored.get("names"))
+        if "items" not in stored:
+            return space
+        features, raw = _rebuild(stored["items"]), base64.b64decode(stored["values"])
+        values = np.frombuffer(raw, "<f4").reshape(space.n, *features.shape)
+        return Items.of(space, features, values, stored["key"])
     if "features" in stored:
         return Features(stored["features"], stored["categories"], stored["slots"])
     return Box(stored["low"], stored["high"], tuple(stored["shape"]), stored["dtype"])

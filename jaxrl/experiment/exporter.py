@@ -13,6 +13,7 @@ from jaxrl._helpers.extras import need
 from jaxrl.data.files.places import Place, as_path, drafting
 from jaxrl.envs.host.env_sources import spec_of
 from jaxrl.experiment.onnx import converter
+from jaxrl.experiment.predictor import offering
 from jaxrl.loops.host import batched_actor
 from jaxrl.loops.policies import as_policy, notice_edits
 from jaxrl.settings import as_arrays
@@ -26,6 +27,7 @@ def export(
     path: Place | None = None,
     *,
     env: Any = None,
+    action_features: Any = None,
     platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
 ) -> jax.export.Exported:
     """Compiles a policy for batches of any size, with its weights and all its scaling inside.
@@ -42,9 +44,10 @@ def export(
         path: A file to write. ONNX needs the `onnx` extra. Any other suffix gives a file that
             `jax.export.deserialize` reads, and needs the `export` extra.
         env: An env or a Spec, for a policy that has no `spec` of its own.
+        action_features: A table of items to choose among, in place of those that it learned with.
         platforms: Those that JAX's form can run on.
     """
-    policy = as_policy(policy)
+    policy = offering(as_policy(policy), action_features)
     spec = getattr(policy, "spec", None) if env is None else spec_of(env)
     if not isinstance(spec, Spec):
         raise TypeError("env is needed, since this policy has no `spec` to tell its inputs")
@@ -70,6 +73,8 @@ def export(
 
 def _check_finite(policy: Policy) -> None:
     for path, leaf in jax.tree.leaves_with_path(policy):
+        if jax.tree_util.keystr(path).endswith(".types.values"):  # NaN marks a slot that is free.
+            continue
         if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and np.isnan(leaf).any():
             raise ValueError(
                 f"policy{jax.tree_util.keystr(path)} has NaN, as after a run has diverged; export "

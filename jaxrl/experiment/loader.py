@@ -70,7 +70,7 @@ def load(
 
     steps, _ = folder.latest_checkpoint() or (0, None)
     found = {"algorithm": algorithm, "config": config, "env": env}
-    found["learned_from"] = folder.read_fingerprint()
+    found["learned_from"], found["reading"] = folder.read_fingerprint(), folder.read_reading()
     found["steps"] = steps // len(history.members)
     try:
         _rebuild(found, folder, history)

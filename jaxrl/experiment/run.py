@@ -38,6 +38,7 @@ class Result:
         best: What `keep_best` has kept, if it is in use.
         kept: What `keep_at` has kept.
         learned_from: A fingerprint of the data that it learned from, if any.
+        reading: The arguments with which that was loaded, if it was a table.
         problem: Why `load` could not rebuild the state. Any `state` is then fit only to act.
         writer: The run's loggers.
         resume: Trains on, given `train`'s changed arguments. None for a part of a run.
@@ -54,6 +55,7 @@ class Result:
     best: Best | None = None
     kept: Kept = dataclasses.field(default_factory=dict)
     learned_from: Fingerprint | None = None
+    reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     problem: Exception | None = None
     writer: Writer = dataclasses.field(default_factory=Writer)
     resume: Callable[[Mapping[str, Any], Deliver], "Run"] | None = None
@@ -283,9 +285,11 @@ class Run:
 
     def _policy(self, place: int, options: Mapping[str, Any]) -> Policy:
         policy: Policy = self.algorithm.policy(take(self._result.state, place), **options)
-        if self._result.learned_from is not None and isinstance(policy, Policy):
-            # No field, so no program depends on it. Off-policy evaluation looks for it.
-            vars(policy)["_learned_from"] = self._result.learned_from
+        if isinstance(policy, Policy):  # These are no fields, so no program depends on them.
+            result, member = self._result, sweeps.name_of(self.members[place])
+            name = f"{result.history.settings['algorithm']['name']}, {member}, step {self.steps:,}"
+            vars(policy).update(_learned_from=result.learned_from, _reading=result.reading)
+            vars(policy)["_name"] = name if self.out is None else f"{self.out.name} ({name})"
         return policy
 
     def _check_policy(self) -> None:

@@ -72,9 +72,11 @@ def train(
         tuned: Whether to use the tuned settings for this env, if there are any. They cover the
             config, `steps` and the loop's settings, and their schedules follow the budget.
         adapt: Whether, where none are used, the discount follows the env's time limit, and the
-            schedules, the buffer and the loop's settings follow the budget.
+            schedules, the buffer and the loop's settings follow the budget; and whether a learner
+            of logs chooses some settings on held-out episodes.
         steps: The total per seed of env steps, summed over envs; or with `data`, of updates. With
-            the same `out`, the same call resumes and a larger total continues.
+            the same `out`, the same call resumes and a larger total continues. `logged_dqn` and
+            `bandit` have a budget that suits the data.
         episodes: A total of episodes per seed, in place of `steps`. Each episode then gets a row
             of history, and `eval_every` and `checkpoint_every` count episodes.
         epochs: With `data`, a total of passes over it, in place of `steps`. `eval_every`, which is

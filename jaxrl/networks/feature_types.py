@@ -63,7 +63,9 @@ class FeatureTypes(struct.PyTreeNode):
         """Takes features with one batch axis."""
         own = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], self)
         absent, owners = jnp.isnan(x), np.repeat(np.arange(len(space.slots)), space.slots)
-        one_hot = jnp.where(absent, MISSING, x)[:, owners] == own.values
+        slots = []  # ONNX cannot reshape an empty array.
+        if len(owners):
+            slots.append((jnp.where(absent, MISSING, x)[:, owners] == own.values).astype(x.dtype))
         x = jnp.where(absent, 0, x)
         logarithm = jnp.log(jnp.maximum(x - own.origin, 1e-6) / own.unit)
         forms = {
@@ -76,4 +78,4 @@ class FeatureTypes(struct.PyTreeNode):
             x = jnp.where(own.kind == kind, form, x)
         x = jnp.clip((x - own.mean) / own.std, -self.limit, self.limit)
         x = jnp.where(absent | (own.kind == ENUM), 0, x)
-        return jnp.concatenate([x, one_hot.astype(x.dtype)], axis=1)
+        return jnp.concatenate([x, *slots], axis=1)

@@ -1,5 +1,6 @@
 """Off-policy evaluation: what a policy would earn, estimated from another policy's logs."""
 
+from jaxrl.ope.budgets import within_budget
 from jaxrl.ope.estimate import Estimate
 from jaxrl.ope.estimators import (
     clipped_doubly_robust,
@@ -41,4 +42,5 @@ __all__ = [
     "shrinkage_doubly_robust",
     "switch_doubly_robust",
     "weighted_doubly_robust",
+    "within_budget",
 ]

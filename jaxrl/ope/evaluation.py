@@ -4,10 +4,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxrl._helpers.checks import check_choice, suggesting
+from jaxrl._helpers.checks import check_choice, direction, suggesting
 from jaxrl.data import Episodes
+from jaxrl.data.sampling import decisions
+from jaxrl.data.summaries import counted
+from jaxrl.ope import rules
 from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.ope.estimate import Estimate
+from jaxrl.ope.explanation import Explanation, Segments
 from jaxrl.ope.problem import FQE, Options, Problem
 from jaxrl.ope.ranking import Ranking
 from jaxrl.ope.report import Report
@@ -23,7 +27,8 @@ def evaluate(
     *,
     discount: float = 1.0,
     time_gaps: bool = False,
-    metric: str | None = None,
+    metric: str | Sequence[str] | None = None,
+    segment: Any = None,
     estimators: Sequence[str] | None = None,
     fit_propensities: bool = False,
     allow_overlap: bool = False,
@@ -41,12 +46,15 @@ def evaluate(
     Each reason to doubt the answer is in the report, and is also raised as a `SupportWarning`.
 
     Args:
-        policy: A Policy with no memory; a function from an observation to an action; "uniform";
-            or an array of action probabilities, or continuous actions, for each step of `data`.
+        policy: A Policy with no memory; "uniform"; an action's name; a column of actions, or
+            columns of their probabilities, from the table that `data` came from; a function from a
+            DataFrame of features to those; or a JAX function from an observation to an action.
         data: Episodes that the policy has not learned from.
         discount: γ. Rows that have a discount of their own use that.
         time_gaps: Whether a step is discounted by γ to the power of its `time_diff`.
-        metric: One of a table's metrics, to estimate in place of the reward.
+        metric: One of a table's metrics, to estimate in place of the reward; or a list, such as
+            `["reward", "cost"]`, for one report on them all.
+        segment: A feature's name or a column of the table, by which the mix of actions is shown.
         estimators: Their names; by default all that the data allows, but those with a `threshold`.
         fit_propensities: Whether a logging policy is fitted, in place of any logged propensities.
         allow_overlap: Whether to score a policy on rows that it learned from, which flatters it.
@@ -62,10 +70,21 @@ def evaluate(
         confidence: How often an interval should hold the true value.
         seed: The source of the folds, the models' weights and the resamples.
     """
-    options = _options(locals())
+    options, outcomes = _options(locals() | {"metric": None}), _outcomes(metric)
     problem = Problem(policy, data, options)
-    found = problem.estimates(problem.chosen(estimators))
-    report = Report(found, tuple(problem.notes), confidence, metric)
+    decisions.check_data(data, metrics=[name for name in outcomes.values() if name])
+    names, segments = (
+        problem.chosen(estimators),
+        None if segment is None else Segments.of(segment, data),
+    )
+    found = {
+        prefix + name: own
+        for prefix, outcome in outcomes.items()
+        for name, own in problem.about(outcome).estimates(names).items()
+    }
+    about = {"policy": rules.name_of(policy)} | _about(data, options)
+    explanation = Explanation.of(problem.policy, problem.data, problem.choices, segments)
+    report = Report(found, tuple(problem.notes), confidence, outcomes.get(""), about, explanation)
     _warn(report.warnings)
     return report
 
@@ -124,8 +143,7 @@ def compare(
             with, and for the others the one that rests on a model alone.
         metric: One of a table's metrics, after "max:" or "min:" to say which way is better.
     """
-    is_cost = _is_cost(metric)
-    metric = metric and metric.partition(":")[2]
+    metric, is_cost = (None, False) if metric is None else direction("metric", metric)
     options, problems = _options(locals()), {}
     if estimator is not None:
         check_choice("estimator", estimator, ESTIMATORS)
@@ -137,10 +155,12 @@ def compare(
         except (TypeError, ValueError) as error:
             error.add_note(f"This is about the policy {name!r}.")
             raise
-    chosen = {name: estimator or _suited(own) for name, own in problems.items()}
+    chosen = {name: estimator or own.suited() for name, own in problems.items()}
     found = {name: problems[name].estimates([own])[own] for name, own in chosen.items()}
     notes = dict.fromkeys(note for problem in problems.values() for note in problem.notes)
-    ranking = Ranking(found, tuple(notes), confidence, metric, chosen, is_cost)
+    ranking = Ranking(
+        found, tuple(notes), confidence, metric, _about(data, options), chosen, is_cost
+    )
     _warn(ranking.warnings)
     return ranking
 
@@ -171,19 +191,27 @@ def _named(policies: Any) -> dict[Any, Any]:
     return named
 
 
-def _is_cost(metric: Any) -> bool:
-    if metric is not None and not str(metric).startswith(("max:", "min:")):
-        raise ValueError(
-            f'metric is {metric!r}, and may be best high or low; give "max:{metric}" or '
-            f'"min:{metric}"'
-        )
-    return metric is not None and metric.startswith("min:")
+def _outcomes(metric: Any) -> dict[str, str | None]:
+    """Each metric, or None for the reward, by what its estimators' names start with."""
+    if metric is None or isinstance(metric, str):
+        return {"": metric and metric.removeprefix("max:").removeprefix("min:")}
+    if (
+        not isinstance(metric, Sequence)
+        or not metric
+        or not all(isinstance(x, str) for x in metric)
+    ):
+        raise TypeError(f"metric must be a name or a list of names, got {metric!r}")
+    return {"" if x == "reward" else f"{x}/": None if x == "reward" else x for x in metric}
 
 
-def _suited(problem: Problem) -> str:
-    if problem.data.lengths.max() == 1:
-        return "direct_method" if problem.log.propensity is None else "doubly_robust"
-    return "weighted_doubly_robust" if problem.has_overlap() else FQE
+def _about(data: Episodes, options: Options) -> dict[str, str]:
+    sizes = f"{counted(len(data), 'episode')}, {counted(data.steps, 'row')}"
+    gaps = ", to the power of each row's time_diff" * options.time_gaps
+    is_own = data._steps.rows.discount is not None
+    return {
+        "data": f"{data._name}: {sizes}" if data._name else sizes,
+        "discount": "each row's own" if is_own else f"{options.discount:g}{gaps}",
+    }
 
 
 def _warn(messages: Sequence[str]) -> None:

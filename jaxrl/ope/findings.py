@@ -14,6 +14,7 @@ from jaxrl._helpers import figures, pages
 from jaxrl._helpers.checks import check_choice
 from jaxrl._helpers.extras import need
 from jaxrl.data.files.places import as_path, drafting
+from jaxrl.ope import plots
 from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.ope.estimate import Estimate, Resampled
 
@@ -26,7 +27,6 @@ MODEL_ONLY = (
     "of the model where the policy leaves them"
 )
 _FIGURES = ("value", "low", "high", "std_error", "logged", "ratio", "effective_size")
-_PLOT_WIDTH = 100
 
 # Rows of text, the first of which is the header.
 Table = list[tuple[str, ...]]
@@ -39,6 +39,7 @@ class Findings(Mapping[Any, Estimate]):
         notes: Remarks on the method, which are no reasons for doubt.
         confidence: How often an interval should hold the true value.
         metric: The metric that stood in for the reward, if any.
+        about: In words, what was evaluated, on which data, and at which discount.
     """
 
     _TITLE: str
@@ -50,9 +51,11 @@ class Findings(Mapping[Any, Estimate]):
         notes: tuple[str, ...],
         confidence: float,
         metric: str | None,
+        about: Mapping[str, str],
     ) -> None:
         self._found, self._estimates = found, {k: own.estimate() for k, own in found.items()}
         self.notes, self.confidence, self.metric = notes, confidence, metric
+        self.about = dict(about)
 
     def __getitem__(self, name: Any) -> Estimate:
         return self._estimates[name]
@@ -80,11 +83,14 @@ class Findings(Mapping[Any, Estimate]):
         blank = [("",) * len(tables[0][0])]
         lines = aligned([row for table in tables for row in blank + table][1:])
         remarks = [textwrap.fill(x, 96, subsequent_indent="  ") for x in self._remarks()]
-        return "\n".join([*lines, "", textwrap.fill(self.verdict, 96), *remarks])
+        return "\n".join([self._heading, "", *lines, "", textwrap.fill(self.verdict, 96), *remarks])
 
     def _repr_html_(self) -> str:
         tables = map(pages.table, self._all_tables())
-        return pages.for_notebook([pages.element("p", self.verdict), *tables], self._remarks())
+        return pages.for_notebook(
+            [pages.element("p", self._heading), pages.element("p", self.verdict), *tables],
+            self._remarks(),
+        )
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each estimate."""
@@ -136,7 +142,14 @@ class Findings(Mapping[Any, Estimate]):
 
     def _unit(self, name: Any) -> str:
         unit = ESTIMATORS[self._estimator(name)].unit
-        return unit if self.metric is None else f"{self.metric} {unit.partition(' ')[2]}"
+        return unit if (own := self._metric(name)) is None else f"{own} {unit.partition(' ')[2]}"
+
+    def _metric(self, name: Any) -> str | None:
+        return self.metric
+
+    @property
+    def _heading(self) -> str:
+        return " ".join(f"{name.capitalize()}: {text}." for name, text in self.about.items())
 
     def _by_unit(self) -> dict[str, list[Any]]:
         units = dict.fromkeys(map(self._unit, self))
@@ -186,18 +199,19 @@ class Findings(Mapping[Any, Estimate]):
         return records
 
     def _json(self) -> str:
-        def plain(value: Any) -> Any:
-            return None if isinstance(value, float) and not math.isfinite(value) else value
-
         document = {
             "verdict": self.verdict,
             "confidence": self.confidence,
             "metric": self.metric,
-            "estimates": [{k: plain(v) for k, v in row.items()} for row in self._records()],
+            **self.about,
+            "estimates": self._records(),
             "warnings": self.warnings,
             "notes": self._footnotes(),
         }
-        return json.dumps(document, indent=2, ensure_ascii=False, default=str) + "\n"
+        return (
+            json.dumps(_finite(document | self._more()), indent=2, ensure_ascii=False, default=str)
+            + "\n"
+        )
 
     def _csv(self) -> str:
         records, text = self._records(), io.StringIO()
@@ -209,54 +223,54 @@ class Findings(Mapping[Any, Estimate]):
         return text.getvalue()
 
     def _html(self) -> str:
-        figure = self._drawn([])[0].figure
-        parts = [pages.element("p", self.verdict, "verdict")]
+        parts = [
+            pages.element("p", self._heading, "note"),
+            pages.element("p", self.verdict, "verdict"),
+        ]
         parts += [
             pages.element("p", f"Warning: {warning}.", "warning") for warning in self.warnings
         ]
-        parts += [*map(pages.table, self._all_tables()), pages.picture(figure, self._TITLE)]
+        parts += [pages.picture(self._drawn([])[0].figure, self._TITLE), *self._explained()]
+        parts += [pages.element("h2", "The estimates"), *map(pages.table, self._all_tables())]
         parts += [pages.element("p", note, "note") for note in [*self._footnotes(), _GLOSSARY]]
-        figures.pyplot().close(figure)
         return pages.page(self._TITLE, parts)
+
+    def _explained(self) -> list[str]:
+        """Further parts of a page."""
+        return []
+
+    def _more(self) -> dict[str, Any]:
+        """Further entries of a JSON file."""
+        return {}
 
     def _all_tables(self) -> list[Table]:
         """Those of a page, which has more room than a terminal."""
         return self._tables()
 
     def _drawn(self, remarks: Sequence[str]) -> "tuple[Axes, ...]":
-        parts = self._by_unit()
-        lines = [line for remark in remarks for line in textwrap.wrap(remark, _PLOT_WIDTH)]
-        figure, panels = figures.pyplot().subplots(
-            len(parts),
-            figsize=(7.2, 0.3 * len(self) + 0.85 * len(parts) + 0.15 * len(lines) + 0.4),
-            height_ratios=[len(part) for part in parts.values()],
-            layout="constrained",
-            squeeze=False,
-        )
-        for axes, (unit, names) in zip(panels[:, 0], parts.items(), strict=True):
-            for y, name in enumerate(names):
-                own, face = self[name], "white" if self._is_model_only(name) else "C0"
-                axes.plot([own.low, own.high], [y, y], color="C0", linewidth=2)
-                axes.plot(own.value, y, "o", color="C0", markerfacecolor=face)
-            axes.axvline(own.logged, color="0.3", linestyle="--", linewidth=1)
-            labels = [textwrap.shorten(self._label(name), 44, placeholder="…") for name in names]
-            axes.set_yticks(range(len(names)), labels, parse_math=False)
-            axes.set(xlabel=unit, ylim=(len(names) - 0.5, -0.5))
-            axes.locator_params(axis="x", nbins=6)
-            axes.spines[["top", "right"]].set_visible(False)
-            axes.grid(axis="x", alpha=0.25)
-        figures.as_written(*panels[:, 0])
-        figure.suptitle(f"Estimates and {self._interval_name}s; dashed is the logging policy")
-        if lines:
-            figure.supxlabel("\n".join(lines), x=0.01, ha="left", size="small", parse_math=False)
-        return tuple(panels[:, 0])
+        parts = {
+            unit: [(self._label(name), self[name], self._is_model_only(name)) for name in names]
+            for unit, names in self._by_unit().items()
+        }
+        title = f"Estimates and {self._interval_name}s; dashed is the logging policy"
+        return tuple(plots.estimates(parts, title, remarks))
 
 
 _GLOSSARY = (
     "The logging policy is the one that made the logs. A difference has an interval of its own, "
     "from the same resamples of the episodes. The effective size is how many equally weighted "
-    "rows or episodes would be as informative. A dash stands for a figure that is not known."
+    "rows or episodes would be as informative. A dash stands for a figure that is not known, and "
+    "an arrow for one that lies far off the plot."
 )
+
+
+def _finite(value: Any) -> Any:
+    """A document with None for each number that JSON lacks."""
+    if isinstance(value, dict):
+        return {key: _finite(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def sentence(text: str) -> str:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl.ope.log import Floats, Log
+from jaxrl.ope.log import Floats, Log, Timeline
 from jaxrl.ope.models import ROUND, Actions, Fitted, Fold, Folds, Model, refit_rounds
 from jaxrl.types import PyTree
 
@@ -44,9 +44,8 @@ def model(folds: Folds, actions: Actions, log: Log, updates: int | None) -> Mode
     """Each action's Q in each row."""
     line, reward, longest = log._timeline, log.reward, log.lengths.max()
     left = longest - line.steps
-    time = np.stack([line.steps / longest, *np.log1p([line.steps, left]) / np.log1p(longest)], 1)
     discount = np.where(np.roll(line.steps, -1) > 0, log.discount, 0)
-    logged = _returns_to_go(reward, discount, longest)
+    logged = returns_to_go(reward, discount, longest)
     most = discount.max()
     reach = left if most == 1 else (1 - most**left) / (1 - most)
     bounds = np.outer(reach, [min(reward.min(), 0), max(reward.max(), 0)])
@@ -68,7 +67,7 @@ def model(folds: Folds, actions: Actions, log: Log, updates: int | None) -> Mode
         std = max((logged - base)[fold.rows].std(), 1e-6 * np.abs(logged).max()) or 1.0
         shifted = (reward + discount * np.roll(base, -1) - base) / std
         scaled = shifted, discount, (logged - base) / std, (bounds - base[:, None]) / std
-        rows = fold.padded(_Rows((folds.inputs, 4 * time - 2), actions, *scaled))
+        rows = fold.padded(_Rows((folds.inputs, clock(line)), actions, *scaled))
         params = rows.actions.first_params(fold.key, rows.inputs)
         params = fold.fit(_logged_loss, rows, params, _FIRST_ROUNDS, stop=False)
         params = fold.fit(_bellman_loss, rows, params, rounds, stop=False)
@@ -88,7 +87,15 @@ def _horizon(discount: Floats, longest: int) -> int:
     return math.ceil(min(longest, 3 / max(1 - typical, 1e-9)))
 
 
-def _returns_to_go(reward: Floats, discount: Floats, longest: int) -> Floats:
+def clock(line: Timeline) -> Floats:
+    """Inputs that tell each row's step, and the steps that may be left."""
+    longest = line.lengths.max()
+    logs = np.log1p([line.steps, longest - line.steps]) / np.log1p(longest)
+    return np.asarray(4 * np.stack([line.steps / longest, *logs], 1) - 2)
+
+
+def returns_to_go(reward: Floats, discount: Floats, longest: int) -> Floats:
+    """Each row's, given discounts that are 0 at an episode's end."""
     sums, factors, span = reward.copy(), discount.copy(), 1
     while span < longest:  # Each pass doubles the steps that a sum spans.
         sums[:-span] += factors[:-span] * sums[span:]

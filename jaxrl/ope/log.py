@@ -95,6 +95,17 @@ class Log:
         found[np.arange(len(found)), self.action] = False
         return found if found.any() else None
 
+    @property
+    def _unseen(self) -> float:
+        """The share of the policy's choices that are actions which the logs never take."""
+        is_unseen = np.bincount(self.action, minlength=self.target.shape[1]) == 0
+        return float(self.target[:, is_unseen].sum() / len(self.target))
+
+    @property
+    def _numbering(self) -> NDArray[np.int64]:
+        """Two logs in which this is equal mean the same actions by their columns."""
+        return np.asarray(self.action)
+
     @functools.cached_property
     def _log_weight(self) -> Floats:
         """The logarithm of the product of ρ up to each row."""
@@ -198,13 +209,15 @@ def without_position(array: Any) -> Any:
     return np.asarray(array)[..., 0] if np.shape(array)[2:] == (1,) else array
 
 
-def checked_probabilities(name: str, values: Floats) -> Floats:
+def checked_probabilities(name: str, values: Floats, first_row: int = 0) -> Floats:
     """An array with a distribution in each row, made to add up to 1 if it was rounded."""
     totals = values.sum(axis=1, dtype=np.float64)
-    is_rounded = (np.abs(values - values.round(3)) < 1e-7).all(axis=1)
+    is_rounded = np.abs(totals - 1) > 1e-3  # Only there does it matter.
+    off = values[is_rounded]
+    is_rounded[is_rounded] = (np.abs(off - off.round(3)) < 1e-7).all(axis=1)
     slack = np.where(is_rounded, min(5e-4 * values.shape[1], 0.5), 0).clip(1e-3) + 1e-6
     wrong = (values < 0).any(axis=1) | ~(np.abs(totals - 1) < slack)
-    _refuse(name, values, wrong, "probabilities that add up to 1")
+    _refuse(name, values, wrong, "probabilities that add up to 1", first_row)
     return np.asarray(values / totals[:, None])
 
 
@@ -218,7 +231,7 @@ def _floats(name: str, value: Any, shape: tuple[int, ...]) -> Floats:
     return array.astype(np.float64)
 
 
-def _refuse(name: str, values: NDArray[Any], wrong: Any, rule: str) -> None:
+def _refuse(name: str, values: NDArray[Any], wrong: Any, rule: str, first_row: int = 0) -> None:
     if (row := columns.first(np.atleast_1d(wrong))) is not None:
-        found = f"{values[row]} at row {row}" if values.ndim else values
+        found = f"{values[row]} at row {first_row + row}" if values.ndim else values
         raise ValueError(f"{name} is {found}, but must be {rule}")

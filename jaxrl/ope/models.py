@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.trees import in_pieces
+from jaxrl.algorithms.parts.items import own_data
 from jaxrl.algorithms.parts.preprocessor import Normalizer, bytes_as_numbers, inputs
 from jaxrl.data import Episodes
 from jaxrl.data.steps import gather
 from jaxrl.networks import MLP, Encoder
-from jaxrl.ope.log import Floats, Log
+from jaxrl.ope.items import Drawn, describer
+from jaxrl.ope.log import Floats
 from jaxrl.spaces.distributions import pick
 from jaxrl.types import Discrete, PyTree
 
@@ -52,20 +54,29 @@ class Actions(struct.PyTreeNode):
     Attributes:
         taken: The logged actions: indices, or standardised vectors.
         choices: The policy's probabilities, or its draws of such vectors.
+        copies: How many of a model's columns stand for those draws.
     """
 
     taken: Any
     choices: Any
+    copies: int = struct.field(pytree_node=False, default=1)
 
     @classmethod
-    def of(cls, data: Episodes, choices: NDArray[Any]) -> "Actions":
+    def blind(cls, rows: int) -> "Actions":
+        """For a model of the observation alone."""
+        return cls(np.zeros(rows, np.int32), np.ones((rows, 1), np.float32))
+
+    @classmethod
+    def of(cls, data: Episodes, choices: Any) -> "Actions":
+        if isinstance(choices, Drawn):
+            typed, index = describer(data), data.action - data.spec.action.start  # type: ignore[union-attr]
+            return cls(typed(index[:, None])[:, 0], typed(choices.draws), copies=2)
         if isinstance(data.spec.action, Discrete):
             return cls(data.action - data.spec.action.start, choices.astype(np.float32))
         taken = data.action.reshape(data.steps, -1)
         centre, spread = taken.mean(axis=0), taken.std(axis=0)
-        return cls(
-            *(np.float32((x - centre) / np.where(spread, spread, 1)) for x in (taken, choices))
-        )
+        spread = np.where(spread, spread, 1)
+        return cls(np.float32((taken - centre) / spread), np.float32((choices - centre) / spread))
 
     @property
     def is_discrete(self) -> bool:
@@ -93,12 +104,12 @@ class Actions(struct.PyTreeNode):
         return self._outputs(params, inputs, rows, self.choices[rows, draw])[:, 0]
 
     def of_all(self, params: PyTree, inputs: PyTree, rows: jax.Array) -> jax.Array:
-        """A model's columns, as a Log or a DensityLog has them."""
+        """A model's columns, as a Log, a DensityLog or an ItemLog has them."""
         if self.is_discrete:
             return self._outputs(params, inputs, rows)
         outputs = functools.partial(self._outputs, params, inputs, rows)
         of_policy = jax.vmap(outputs, 1)(self.choices[rows]).mean(axis=0)
-        return jnp.concatenate([outputs(self.taken[rows]), of_policy], axis=1)
+        return jnp.concatenate([outputs(self.taken[rows]), *[of_policy] * self.copies], axis=1)
 
     def _outputs(self, params: PyTree, inputs: PyTree, rows: Any, action: Any = None) -> jax.Array:
         given = gather(inputs, rows), None if self.is_discrete else action
@@ -132,9 +143,10 @@ class Folds:
 
     @functools.cached_property
     def inputs(self) -> PyTree:
-        spec = bytes_as_numbers(self.data.spec)
-        encode = functools.partial(_encode, Normalizer._fit(self.data.spec, spec, self.data), spec)
-        return jax.device_put(in_pieces(encode, self.data.observation))
+        data = own_data(self.data)
+        spec = bytes_as_numbers(data.spec)
+        encode = functools.partial(_encode, Normalizer._fit(data.spec, spec, data), spec)
+        return jax.device_put(in_pieces(encode, data.observation))
 
     def fold(self, number: int, rows: NDArray[np.int64]) -> "Fold":
         return Fold(rows, self.rank, draws.fold_in(jax.random.key(self.seed), number))
@@ -215,14 +227,15 @@ class Fold:
         return int(count + -count % 2 ** max(count.bit_length() - 3, 0))
 
 
-def rewards(folds: Folds, actions: Actions, log: Log, updates: int | None) -> Model:
-    """Each action's reward in each row, by least squares."""
+def rewards(
+    folds: Folds, actions: Actions, reward: Floats, updates: int | None, inputs: PyTree = None
+) -> Model:
+    """Each action's reward in each row, by least squares; on `inputs`, if not on the folds'."""
+    inputs = folds.inputs if inputs is None else inputs
 
     def fit(fold: Fold) -> Fitted:
-        mean, std = log.reward[fold.rows].mean(), log.reward[fold.rows].std() or 1.0
-        arrays = fold.padded(
-            _Labelled(folds.inputs, actions, np.float32((log.reward - mean) / std))
-        )
+        mean, std = reward[fold.rows].mean(), reward[fold.rows].std() or 1.0
+        arrays = fold.padded(_Labelled(inputs, actions, np.float32((reward - mean) / std)))
 
         def predict(params: PyTree, rows: Any) -> Any:
             return mean + std * np.asarray(_outputs(params, arrays, rows), np.float64)
@@ -232,8 +245,10 @@ def rewards(folds: Folds, actions: Actions, log: Log, updates: int | None) -> Mo
     return Model(folds, fit)
 
 
-def propensities(folds: Folds, actions: Actions, updates: int | None) -> Floats:
+def propensities(folds: Folds, updates: int | None) -> Floats:
     """The probability of each row's action, under a classifier of the logged actions."""
+    space: Any = folds.data.spec.action
+    actions = Actions(folds.data.action - space.start, np.zeros((1, space.n), np.float32))
 
     def fit(fold: Fold) -> Fitted:
         counts = np.bincount(actions.taken[fold.rows], minlength=actions.width) + 0.5

@@ -1,5 +1,6 @@
 """One log, with its checked options: from a policy to its estimates, fitting models on the way."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -13,11 +14,13 @@ from jaxrl.data import Episodes
 from jaxrl.data.episodes import check_episodes
 from jaxrl.data.sampling import decisions
 from jaxrl.data.steps import UNTRIED
-from jaxrl.ope import catalogue, densities, fitted_q, models, support, targets
+from jaxrl.ope import catalogue, densities, fitted_q, models, rules, support, targets
 from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.ope.estimate import Bootstrap, Resampled, check_resampling
+from jaxrl.ope.items import Drawn, ItemLog
 from jaxrl.ope.log import Floats, Log
-from jaxrl.types import Box, Discrete
+from jaxrl.spaces import Candidates
+from jaxrl.types import Box, Discrete, Policy
 
 FQE = "fitted_q_evaluation"
 _FITTED = (
@@ -73,6 +76,7 @@ class Problem:
     """A policy and the logs that it is evaluated on.
 
     Attributes:
+        policy: The policy, as a Policy or a Rule.
         data: The logs, in the policy's spaces.
         reward: Each row's reward, or its metric.
         discount: Each row's discount.
@@ -92,19 +96,29 @@ class Problem:
         self._is_discrete = isinstance(data.spec.action, Discrete)
         if options.fit_propensities and not self._is_discrete:
             raise ValueError("fit_propensities is for discrete actions, and data's are continuous")
+        if options.fit_propensities and isinstance(data.spec.action, Candidates):
+            raise ValueError("fit_propensities needs the same actions in each row, not candidates")
         discount, metric, by_gaps = float(options.discount), options.metric, options.time_gaps
         metrics = [] if metric is None else [metric]
         decisions.check_data(data, gap_discount=discount if by_gaps else None, metrics=metrics)
 
-        self._policy, self._options, self._given = policy, options, data
-        self.data, self.notes = targets.matched(policy, data), list[str]()
-        self._leaks = targets.leaks(getattr(policy, "_learned_from", None), self.data)
+        self._options, self._given, self.notes = options, data, list[str]()
+        self.policy, self.data = targets.matched(rules.resolved(policy, data), data)
+        learned_from = vars(policy).get("_learned_from") if isinstance(policy, Policy) else None
+        self._leaks = targets.leaks(learned_from, targets.as_learned(policy, self.data))
         if self._leaks and not options.allow_overlap:
             raise ValueError(f"{self._leaks[0]}; or to see them anyway, pass allow_overlap=True")
         self.has_converged = True
         self._folds = models.Folds(self.data, options.folds, options.seed)
         self.reward = np.asarray(decisions.outcome(self.data._steps.rows, metric), np.float64)
         self.discount = np.asarray(decisions.discounts(self.data._steps.rows, discount, by_gaps))
+
+    def about(self, metric: str | None) -> "Problem":
+        """The same for another metric, or for the reward. The policy is not asked again."""
+        other, log = copy.copy(self), self.log
+        other.reward = np.asarray(decisions.outcome(self.data._steps.rows, metric), np.float64)
+        vars(other)["log"] = log.replace(reward=other.reward)
+        return other
 
     def chosen(self, names: Any) -> list[str]:
         """The estimators to run, given an argument named `estimators`."""
@@ -122,17 +136,21 @@ class Problem:
                 raise ValueError(f"{name} is refused: {why}")
         return [name for name in ESTIMATORS if name in names]
 
-    def has_overlap(self) -> bool:
-        """Whether importance weights can tell the policy's return."""
-        return self._has_weights and support.has_overlap(self.log)
+    def suited(self) -> str:
+        """The doubly robust estimator, or where the weights fail, the one on a model alone."""
+        if self.data.lengths.max() == 1:
+            return "direct_method" if self.log.propensity is None else "doubly_robust"
+        has_overlap = self._has_weights and support.has_overlap(self.log)
+        return "weighted_doubly_robust" if has_overlap else FQE
 
     def estimates(self, names: Sequence[str]) -> dict[str, Resampled]:
         """Runs these estimators. Each answer has all the warnings about it."""
         options, log, warnings = self._options, self.log, self._warnings()
         needs, fitted = {need for name in names for need in ESTIMATORS[name].needs}, {}
-        actions = models.Actions.of(self.data, self._choices)
+        actions = models.Actions.of(self.data, self.choices)
         if "model_reward" in needs:
-            fitted["model_reward"] = models.rewards(self._folds, actions, log, options.updates)
+            model = models.rewards(self._folds, actions, log.reward, options.updates)
+            fitted["model_reward"] = model
         if "model_value" in needs:
             fitted["model_value"] = fitted_q.model(self._folds, actions, log, options.updates)
         log = log.replace(**{name: model.predictions() for name, model in fitted.items()})
@@ -161,21 +179,23 @@ class Problem:
         arrays = {"reward": self.reward, "lengths": data.lengths, "discount": self.discount}
         if not isinstance(space, Discrete):
             log, notes = densities.log_of(
-                self._policy, data, self._choices, options.bandwidth, **arrays
+                self.policy, data, self.choices, options.bandwidth, **arrays
             )
             self.notes += notes if self._has_weights else [_NO_DENSITIES]
             return log
         propensity = logged_propensities(data)
         if options.fit_propensities:
-            actions = models.Actions.of(data, self._choices)
-            propensity = models.propensities(self._folds, actions, options.updates)
+            propensity = models.propensities(self._folds, options.updates)
+        if isinstance(self.choices, Drawn):
+            return ItemLog.of(data, self.choices, propensity, **arrays)
         action = data.action - space.start
         logged = {"propensity": propensity, "untried": data._extra(UNTRIED)}
-        return Log(action=action, target=self._choices, **logged, **arrays)
+        return Log(action=action, target=self.choices, **logged, **arrays)
 
     @functools.cached_property
-    def _choices(self) -> Any:
-        return targets.choices(self._policy, self.data, jax.random.key(self._options.seed))
+    def choices(self) -> Any:
+        """What the policy would do in each row."""
+        return targets.choices(self.policy, self.data, jax.random.key(self._options.seed))
 
     @functools.cached_property
     def _has_weights(self) -> bool:
@@ -186,7 +206,8 @@ class Problem:
     def _warnings(self) -> list[str]:
         """Those that do not depend on the estimator."""
         warnings = self._leaks + [_NO_PROPENSITIES] * (self._is_discrete and not self._has_weights)
-        return warnings + targets.mismatches(self._policy, self._given, self.data)
+        is_matched = hasattr(self.policy, "spec")
+        return warnings + (targets.lost_features(self._given, self.data) if is_matched else [])
 
     def _refitted(self, found: Resampled, model: models.Model, *, is_per_row: bool) -> Resampled:
         """A model's own estimate, with its value in each resample that it is refitted to."""

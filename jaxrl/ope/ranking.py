@@ -28,6 +28,7 @@ class Ranking(Findings):
         notes: Remarks on the method, which are no reasons for doubt.
         confidence: How often an interval should hold the true value.
         metric: The metric that stood in for the reward, if any.
+        about: In words, the data and the discount.
     """
 
     _TITLE, _KEY = "Policies ranked by what they would earn, estimated from logs", "policy"
@@ -38,6 +39,7 @@ class Ranking(Findings):
         notes: tuple[str, ...],
         confidence: float,
         metric: str | None,
+        about: Mapping[str, str],
         estimators: Mapping[Any, str],
         is_cost: bool = False,
     ) -> None:
@@ -46,7 +48,8 @@ class Ranking(Findings):
             return math.inf if math.isnan(value) else value if is_cost else -value
 
         ordered = {name: found[name] for name in sorted(found, key=rank)}
-        super().__init__(ordered, (*notes, *[_LUCK] * (len(found) > 1)), confidence, metric)
+        notes = (*notes, *[_LUCK] * (len(found) > 1))
+        super().__init__(ordered, notes, confidence, metric, about)
         self.estimators = {name: estimators[name] for name in ordered}
         self.estimator = self.estimators[self.best]
 

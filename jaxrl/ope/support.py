@@ -142,9 +142,7 @@ def _of_log(log: Log) -> list[str]:
         share, which = log.share_beyond, "lie beyond the range of the logged ones"
         tolerated = 0.05  # Even the logging policy's own draws sometimes do.
     else:
-        unseen = np.bincount(log.action, minlength=log.target.shape[1]) == 0
-        share = log.target[:, unseen].sum() / len(log.target)
-        which = "are actions that the logs never take"
+        share, which = log._unseen, "are actions that the logs never take"
         tolerated = 0.01
     if share > tolerated:
         warnings.append(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,45 +11,52 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl._helpers import draws
-from jaxrl._helpers.trees import in_pieces
-from jaxrl.data import Episodes, columns
-from jaxrl.data.episodes import SORTED
+from jaxrl._helpers.trees import in_pieces, take
+from jaxrl.algorithms.parts.items import have_features
+from jaxrl.algorithms.parts.logged import Served
+from jaxrl.data import Episodes, columns, recoder
 from jaxrl.data.fingerprints import Fingerprint
-from jaxrl.loops.policies import RandomPolicy, as_policy, notice_edits
-from jaxrl.ope.log import checked_probabilities, without_position
-from jaxrl.spaces import labels_of, listed
+from jaxrl.loops.policies import notice_edits
+from jaxrl.ope.items import Drawn
+from jaxrl.ope.log import Floats, checked_probabilities
+from jaxrl.ope.rules import Rule
+from jaxrl.spaces import Candidates, Items, labels_of, listed, own_features
 from jaxrl.types import Discrete, Features, Policy, Spec, TimeStep
 
 # The draws that stand in for a distribution that is continuous, or that a policy does not give.
 _CONTINUOUS_DRAWS, _DISCRETE_DRAWS = 8, 100
+# The most rows that are asked about at once, and the most probabilities.
+_MOST_ROWS, _MOST_ENTRIES = 4096, 2**21
 
 
-def matched(policy: Any, data: Episodes) -> Episodes:
-    """The data, with its features and actions in the order that the policy learned them in."""
+def matched(policy: Policy | Rule, data: Episodes) -> tuple[Policy | Rule, Episodes]:
+    """The policy among the data's items, and the data in the order that the policy learned in."""
     if not isinstance(spec := getattr(policy, "spec", None), Spec) or spec == data.spec:
-        return data
+        return policy, data
+    own, theirs = spec.action, data.spec.action
     try:
-        return data.with_spec(
-            dataclasses.replace(spec, masked=data.spec.masked), out_of_bounds="keep"
-        )
+        if isinstance(policy, Served) and isinstance(own, Items) and isinstance(theirs, Items):
+            spec = (policy := policy._offered(recoder.items_as(theirs, own.features))).spec
+        elif isinstance(policy, Served) and isinstance(own, Candidates):
+            more = dataclasses.replace(own, n=max(own.n, theirs._mask_size))
+            spec = (policy := policy._offered(more)).spec
+        wanted = dataclasses.replace(spec, masked=data.spec.masked)
+        return policy, data.with_spec(wanted, out_of_bounds="keep")
     except ValueError as error:
         raise ValueError(f"data does not fit the policy: {error}") from None
 
 
-def mismatches(policy: Any, data: Episodes, fitted: Episodes) -> list[str]:
-    """Reasons to think that the policy is not asked what was meant. `fitted` is from `matched`."""
-    if isinstance(policy, np.ndarray | jax.Array | list | tuple):
-        if SORTED not in data._notes or np.ndim(policy) < 2:
-            return []
-        return [
-            "policy is an array, and the table's rows were sorted into episodes: it must follow "
-            "the order of data, and not the table's"
-        ]
-    return lost_features(data, fitted) if hasattr(policy, "spec") else []
+def as_learned(policy: Any, data: Episodes) -> Episodes:
+    """Matched data, with its items numbered as in the policy's training, for a fingerprint."""
+    own, theirs = getattr(getattr(policy, "spec", None), "action", None), data.spec.action
+    if not (isinstance(own, Items) and isinstance(theirs, Items)):
+        return data
+    places = own._positions(labels_of(theirs)) + np.int32(own.start)
+    return data._with_rows(action=places[data.action - theirs.start])
 
 
 def leaks(learned_from: Fingerprint | None, data: Episodes) -> list[str]:
-    """The warning about scoring a policy on rows that it learned from."""
+    """What is wrong with scoring a policy on rows that it learned from."""
     if learned_from is None or not (share := learned_from.share_in(data)):
         return []
     which = "these rows" if share > 0.995 else f"about {share:.0%} of these rows"
@@ -60,11 +68,11 @@ def leaks(learned_from: Fingerprint | None, data: Episodes) -> list[str]:
 
 def lost_features(data: Episodes, fitted: Episodes) -> list[str]:
     """Doubts about the features that a policy reads, but finds missing in `fitted`."""
-    own, wanted = data.spec.observation, fitted.spec.observation
+    own, wanted = (own_features(x.spec.observation, x.spec.action) for x in (data, fitted))
     if not (isinstance(own, Features) and isinstance(wanted, Features)):
         return []
-    before = dict(zip(own.names, np.isnan(data.observation).mean(axis=0), strict=True))
-    after = dict(zip(wanted.names, np.isnan(fitted.observation).mean(axis=0), strict=True))
+    before = dict(zip(own.names, np.isnan(data.observation).mean(axis=0), strict=False))
+    after = dict(zip(wanted.names, np.isnan(fitted.observation).mean(axis=0), strict=False))
     warnings = []
     if absent := [name for name, share in after.items() if share == 1]:
         warnings.append(f"the policy reads {listed(absent)}, of which the data has no known value")
@@ -76,32 +84,78 @@ def lost_features(data: Episodes, fitted: Episodes) -> list[str]:
     return warnings
 
 
-def choices(policy: Any, data: Episodes, key: jax.Array) -> NDArray[Any]:
-    """Probabilities, of shape (rows, actions); or continuous actions, (rows, draws, entries)."""
-    space, mask, policy = data.spec.action, data.mask, _named(policy, data)
-    if isinstance(policy, np.ndarray | jax.Array | list | tuple):
-        found = _from_array(np.asarray(policy, np.float64), data)
-    else:
-        notice_edits(policy := as_policy(policy), data.spec)
-        found = asked(policy, data, key)
+def choices(
+    policy: Policy | Rule, data: Episodes, key: jax.Array, *, is_checked: bool = True
+) -> Any:
+    """Probabilities, (rows, actions); continuous actions, (rows, draws, entries); or `Drawn` items.
 
-    if not isinstance(space, Discrete):
-        found = found.reshape(*found.shape[:2], -1)
-        if (row := columns.first(np.asarray(~np.isfinite(found).all(axis=(1, 2))))) is not None:
-            raise ValueError(f"policy gives the action {found[row, 0]} at row {row}")
-        return found
-    if found.shape[1:] != (space.n,):
-        raise ValueError(f"policy has {found.shape[1]} actions, but data has {space}")
-    found = checked_probabilities("the policy's distribution over the data's actions", found)
-    if mask is not None and (row := columns.first((found * ~mask).sum(axis=1) > 0)) is not None:
-        label = labels_of(space)[np.argmax(found[row] * ~mask[row])]
-        raise ValueError(f"policy may take the action {label} at row {row}, where it is impossible")
+    Unless it `is_checked`, a policy may take impossible actions.
+    """
+    space = data.spec.action
+    if isinstance(policy, Policy) and is_checked:
+        notice_edits(policy, data.spec)
+    if isinstance(space, Discrete):
+        pieces = _pieces(policy, data, key)
+        pieces = (_checked(*piece, data) for piece in pieces) if is_checked else pieces
+        if have_features(space):
+            return Drawn.of(pieces, data)
+        return np.concatenate([probs for _, probs in pieces])
+    found = policy.of(data)[:, None] if isinstance(policy, Rule) else asked(policy, data, key)
+    found = found.reshape(*found.shape[:2], -1)
+    if (row := columns.first(np.asarray(~np.isfinite(found).all(axis=(1, 2))))) is not None:
+        raise ValueError(f"policy gives the action {found[row, 0]} at row {row}")
     return found
+
+
+def chances(policy: Policy, data: Episodes) -> Floats:
+    """A policy's probability of each logged discrete action."""
+    index = data.action - data.spec.action.start  # type: ignore[union-attr]
+    pieces = _pieces(policy, data, jax.random.key(0))
+    return np.concatenate([x[np.arange(len(x)), index[rows]] for rows, x in pieces])
+
+
+def rows_at_once(spec: Spec) -> int:
+    """How many rows a policy can be asked about at a time, in little memory."""
+    width = max(spec.action._mask_size, 1) * (64 if isinstance(spec.action, Candidates) else 1)
+    return int(np.clip(_MOST_ENTRIES // width, 16, _MOST_ROWS))
+
+
+def _pieces(
+    policy: Policy | Rule, data: Episodes, key: jax.Array
+) -> Iterator[tuple[slice, Floats]]:
+    """Yields some rows, and each action's probability in them."""
+    size, count = min(rows_at_once(data.spec), data.steps), data.spec.action._mask_size
+    _check_forgetful(policy)
+    given = policy.of(data) if isinstance(policy, Rule) else _shown(data)
+    for start in range(0, data.steps, size):
+        rows = slice(start, min(start + size, data.steps))
+        if isinstance(given, TimeStep):
+            index = np.minimum(np.arange(size) + start, data.steps - 1)  # For one compilation.
+            found = np.asarray(_ask(data.spec, policy, key, (index, take(given, index))))
+            found = found[: rows.stop - start]
+        else:
+            found = given[rows] if given.ndim > 1 else given[rows, None] == np.arange(count)
+        if found.shape[1:] != (count,):
+            raise ValueError(
+                f"policy has {found.shape[1]} actions, but data has {data.spec.action}"
+            )
+        yield rows, found.astype(np.float64)
+
+
+def _checked(rows: slice, found: Floats, data: Episodes) -> tuple[slice, Floats]:
+    name = "the policy's distribution over the data's actions"
+    found = checked_probabilities(name, found, first_row=rows.start)
+    impossible = 0 * found if data.mask is None else found * ~data.mask[rows]
+    if (row := columns.first(impossible > 0)) is not None:
+        label = labels_of(data.spec.action)[np.argmax(impossible[row])]  # type: ignore[arg-type]
+        raise ValueError(
+            f"policy may take the action {label} at row {rows.start + row}, where it is impossible"
+        )
+    return rows, found
 
 
 def log_densities(policy: Any, data: Episodes, draws: NDArray[Any]) -> NDArray[np.float64] | None:
     """The policy's log-density of each logged action, or None if it has none, given its draws."""
-    policy = _named(policy, data)
     is_random = isinstance(policy, Policy) and (draws != draws[:, :1]).any()
     if not is_random or type(policy).distribution is Policy.distribution:
         return None
@@ -115,14 +169,6 @@ def _log_density(policy: Policy, row: tuple[TimeStep, jax.Array]) -> jax.Array:
     return policy.distribution(policy.initial_memory(), row[0]).log_prob(row[1])
 
 
-def _named(policy: Any, data: Episodes) -> Any:
-    if not isinstance(policy, str):
-        return policy
-    if policy != "uniform":
-        raise ValueError(f"policy must be 'uniform' if it is a word, got {policy!r}")
-    return RandomPolicy(data.spec)
-
-
 def _shown(data: Episodes) -> TimeStep:
     reward, never = np.zeros(data.steps, np.float32), np.zeros(data.steps, bool)
     if data.reward is not None:
@@ -131,27 +177,18 @@ def _shown(data: Episodes) -> TimeStep:
     return TimeStep(data.observation, reward, never, never, data.mask)
 
 
-def _from_array(array: NDArray[np.float64], data: Episodes) -> NDArray[np.float64]:
-    space = data.spec.action
-    shape = (space.n,) if isinstance(space, Discrete) else space.shape
-    array = without_position(array) if isinstance(space, Discrete) else array
-    if array.shape not in (shape, (data.steps, *shape)):
-        kind = "probabilities" if isinstance(space, Discrete) else "actions"
-        raise ValueError(
-            f"policy has shape {array.shape}, but {kind} need {(data.steps, *shape)}, or {shape}"
-        )
-    array = np.broadcast_to(array, (data.steps, *shape))
-    return array if isinstance(space, Discrete) else array[:, None]
-
-
 def asked(policy: Policy, data: Episodes, key: jax.Array) -> NDArray[Any]:
-    """A Policy's probabilities in each row, or its draws of continuous actions, unchecked."""
-    if jax.tree.leaves(policy.initial_memory()):
+    """A Policy's draws of continuous actions in each row, unchecked."""
+    _check_forgetful(policy)
+    ask = functools.partial(_ask, data.spec, policy, key)
+    return np.asarray(in_pieces(ask, (np.arange(data.steps), _shown(data))))
+
+
+def _check_forgetful(policy: Policy | Rule) -> None:
+    if isinstance(policy, Policy) and jax.tree.leaves(policy.initial_memory()):
         raise ValueError(
             "policy has a memory, and the estimators need one that acts on the observation alone"
         )
-    ask = functools.partial(_ask, data.spec, policy, key)
-    return np.asarray(in_pieces(ask, (np.arange(data.steps), _shown(data))))
 
 
 @jax.jit

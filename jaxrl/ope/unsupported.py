@@ -47,7 +47,8 @@ class Unsupported:
 
     def plus(self, other: Self) -> Self:
         """In a difference, what both policies do alike cancels."""
-        is_paired = len(self.weights) == len(other.weights) and all(self.action == other.action)
+        is_paired = len(self.weights) == len(other.weights)
+        is_paired &= np.array_equal(self.action, other.action)
         weights = (np.add if is_paired else np.append)(self.weights, other.weights)
         return dataclasses.replace(self, weights=weights, guess=self.guess + other.guess)
 
@@ -76,7 +77,7 @@ def of(log: Log, guesses: Any, *, is_per_episode: bool) -> tuple[Unsupported | N
         "gave no chance. The logs cannot speak for those, so the intervals allow for any "
         f"{outcome} there from {least:.4g} to {most:.4g}"
     )
-    return Unsupported(weights, guess, least, most, log.action), [warning]
+    return Unsupported(weights, guess, least, most, log._numbering), [warning]
 
 
 def _reach(log: Log, leaving: Floats) -> Floats:

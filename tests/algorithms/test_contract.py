@@ -58,9 +58,9 @@ class Case:
     data: Any = None
 
 
-def on_data(algorithm, config, id):
+def on_data(algorithm, config, id, lengths=(5, 1, 7, 2)):
     env = jaxrl.envs.make(id)
-    data = random_episodes(env.spec, [5, 1, 7, 2])
+    data = random_episodes(env.spec, list(lengths))
     if hasattr(algorithm, "DATASETS"):
         expert = random_episodes(env.spec, [4], seed=1)
         data = {"offline": jaxrl.data.mix(data, expert=expert), "expert": expert}
@@ -131,6 +131,12 @@ CASES = {
         logged_dqn,
         TINY_LOGGED.replace(n_step=2, bcq_threshold=0.3, reward_boost={1: 2}, optimizer=optax.sgd),
         "CartPole-v1",
+    ),
+    "bandit": on_data(
+        BUILT_IN["bandit"],
+        TINY_CONFIGS["bandit"].replace(optimizer=optax.sgd),
+        "CartPole-v1",
+        [1] * 15,
     ),
     # With weights in the thousands, rounding in sums that cancel would pass an absolute tolerance.
     "dilo": on_data(dilo, TINY_DILO.replace(max_weight=2), "CartPole-v1"),

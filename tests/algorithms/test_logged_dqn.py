@@ -207,7 +207,7 @@ def test_the_command_trains_by_epochs(tmp_path, monkeypatch, capsys):
         ({"held_out": 1.0}, "leaves none"),
         ({"held_out": "a.csv"}, "held_out, unless it is a share"),
         ({"held_out": counter()}, "held_out does not fit data"),
-        ({"data": counter()}, "logged_dqn needs one agent with Discrete actions"),
+        ({"data": counter()}, "logged_dqn and bandit need one agent with Discrete actions"),
         ({"algorithm": dqn, "config": TINY.replace(replay="prioritized")}, "must be 'uniform'"),
         ({"algorithm": dqn, "config": TINY.replace(target_unit="steps")}, "must be 'updates'"),
         ({"metrics": ["cost"]}, "there is no metric 'cost'"),

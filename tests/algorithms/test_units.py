@@ -14,7 +14,7 @@ from jaxrl.algorithms import BUILT_IN, bc, cql, dqn, iql, pqn, rainbow, sac, td3
 from jaxrl.algorithms.parts import Batch, Preprocessor
 from jaxrl.algorithms.parts.return_size import ReturnSize
 from jaxrl.envs import TimeLimit
-from tests.datasets import random_episodes
+from tests.datasets import lengths_for, random_episodes
 from tests.helpers import (
     ONLY_DISCRETE,
     RAW,
@@ -106,7 +106,7 @@ def test_so_are_those_on_data(name):
     config = stepping_plainly(name, **{"calibrate": True} if algorithm is cql else {})
 
     def learned(units):
-        data = in_units(random_episodes(spec, [5, 1, 7, 3]), units)
+        data = in_units(random_episodes(spec, lengths_for(name, [5, 1, 7, 3])), units)
         data = dict.fromkeys(algorithm.DATASETS, data) if hasattr(algorithm, "DATASETS") else data
         state, sampler = algorithm.prepare(first, data), algorithm.sampler(config, data)
         for step in range(4):

@@ -223,3 +223,13 @@ def test_a_model_that_the_converter_got_wrong_is_refused(tmp_path, monkeypatch):
     )
     with pytest.raises(ValueError, match="the converted model gives a wrong action"):
         jaxrl.export(lambda x: jnp.tanh(x[:2]), tmp_path / "a.onnx", env=Spec(VECTOR, PUSH))
+
+
+@pytest.mark.parametrize("x", [[0.5, 1.5, 2.5], [0.5, 2, 3]], ids=["no slots", "free slots"])
+def test_a_table_of_plain_numbers_is_exported(x, tmp_path):
+    data = jaxrl.data.load(pd.DataFrame({"x": x, "action": [0, 1, 0], "reward": 1}))
+    state = logged_dqn.init(jax.random.key(0), data.spec, TINY_CONFIGS["logged_dqn"])
+    policy = logged_dqn.policy(logged_dqn.prepare(state, data), temperature=1)
+    (found,) = opened(policy, tmp_path)[1]({"x": np.float32(x)})["probabilities"][:1]
+    expected = jaxrl.predict(policy, pd.DataFrame({"x": x})).filter(like="probability_")
+    np.testing.assert_allclose(found, expected.iloc[0], rtol=1e-5)

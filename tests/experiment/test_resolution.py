@@ -14,7 +14,7 @@ from jaxrl.algorithms import BUILT_IN, dqn, logged_dqn, ppo, pqn, rainbow, sac, 
 from jaxrl.algorithms.tuning import tables
 from jaxrl.envs import TimeLimit
 from jaxrl.networks import MLP
-from tests.datasets import random_episodes
+from tests.datasets import lengths_for, random_episodes
 from tests.helpers import ONLY_DISCRETE, TINY, TINY_TD3, assert_identical, member, train
 from tests.probes import Grid
 
@@ -52,7 +52,7 @@ def test_every_algorithm_convolves_a_grid(chosen, name):
     env = GRID if name in ONLY_DISCRETE else TimeLimit(Grid(jaxrl.Box(-1, 1, (1,))), 5)
     source = {"env": env}
     if not hasattr(algorithm, "buffer"):
-        data = random_episodes(env.spec, [4, 4])
+        data = random_episodes(env.spec, lengths_for(name, [4, 4]))
         source = {
             "data": dict.fromkeys(algorithm.DATASETS, data)
             if hasattr(algorithm, "DATASETS")

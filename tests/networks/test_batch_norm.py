@@ -136,7 +136,7 @@ NETWORKS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "bandit"])  # It takes none.
 def test_each_network_of_every_algorithm_moves_its_statistics_once_in_each_of_its_steps(name):
     networks = {field: Counting(outputs) for field, outputs in NETWORKS[name].items()}
     algorithm, (config, spec, batch) = BUILT_IN[name], tiny_case(name, **networks)

@@ -83,8 +83,8 @@ def test_without_propensities_it_refuses_or_fits_them():
 def test_a_model_never_sees_the_episodes_that_it_scores():
     folds, actions = models.Folds(DATA, 2, seed=0), models.Actions.of(DATA, TARGET)
     own, log = np.arange(DATA.steps) < DATA.lengths[0], tabular.exact_log(DATA, POLICY)
-    logs = log, log.replace(reward=log.reward + 100 * own)
-    before, after = (models.rewards(folds, actions, x, 50).predictions() for x in logs)
+    rewards = log.reward, log.reward + 100 * own
+    before, after = (models.rewards(folds, actions, x, 50).predictions() for x in rewards)
     np.testing.assert_array_equal(before[own], after[own])
     assert not np.allclose(before, after)
 
@@ -260,7 +260,7 @@ def test_the_open_bandit_sample(public_data):
         ({"data": DATA.without_actions()}, "data has no actions"),
         ({"data": DATA[0], "policy": "uniform"}, "data has one episode"),
         ({"policy": "greedy"}, "policy must be 'uniform'"),
-        ({"policy": np.ones(2) / 2}, r"policy has shape \(2,\)"),
+        ({"policy": np.ones(2) / 2}, "policy has 2 rows, but data has"),
         ({"policy": lambda state: state + 3}, "probabilities that add up to 1"),
         ({"estimators": "ips"}, "estimators must be a list"),
         ({"estimators": ["snips"]}, "each of estimators must be one of"),

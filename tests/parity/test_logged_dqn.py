@@ -102,6 +102,7 @@ def test_golden(name, trainer):
         policy_temperature=given["temperature"],
         bcq_threshold=given["bcq_threshold"],
         conservatism=0,
+        supported_only=False,
         imitator_learning_rate=0,
         hidden=(len(initial["q"]["b0"]),),
         dueling=False,
@@ -136,6 +137,7 @@ def test_losses_and_parameters_over_50_updates(settings):
     config = logged_dqn.Config(
         normalize_observations=False,
         discount=0.9,
+        supported_only=False,
         policy_temperature=0.3,
         imitator_learning_rate=3e-3,
         reward_boost={0: 0.5, 2: -0.25},

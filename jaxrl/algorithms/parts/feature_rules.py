@@ -36,11 +36,16 @@ def fit(spec: Spec, data: Episodes) -> FeatureTypes | None:
             f"data has {data.spec.observation}, but the state was made for {space}; match them "
             "with data.with_spec(state.spec)"
         )
+    return of_values(space, data.observation)
+
+
+def of_values(space: Features, values: NDArray[np.float32]) -> FeatureTypes:
+    """The types that some rows of features suggest."""
     types, rng = FeatureTypes.neutral(space), np.random.default_rng(0)
     types.values[:] = np.nan
     slots = np.split(types.values, np.cumsum(space.slots)[:-1])
     for i, name in enumerate(space.names):
-        column = data.observation[:, i]
+        column = values[:, i]
         present = column[~np.isnan(column)].astype(np.float64)
         distinct = np.unique(present) if space.slots[i] else None
         if distinct is not None and (name in space.categories or _is_enum(distinct, slots[i])):
@@ -50,7 +55,8 @@ def fit(spec: Spec, data: Episodes) -> FeatureTypes | None:
             slots[i][:1] = kinds.MISSING
         for field, value in _typed(present, rng).items():
             getattr(types, field)[i] = value
-    return jax.tree.map(jnp.array, types.replace(limit=np.float32(_LIMIT)))
+    fitted: FeatureTypes = jax.tree.map(jnp.array, types.replace(limit=np.float32(_LIMIT)))
+    return fitted
 
 
 def _is_enum(distinct: NDArray[np.float64], slots: NDArray[Any]) -> bool:

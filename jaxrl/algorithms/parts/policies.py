@@ -81,6 +81,14 @@ class EpsilonGreedy(Policy):
         values = self.values(timestep.observation)
         return epsilon_greedy(self.spec, values, self.epsilon, timestep.mask)
 
+    def _values(self, observation: PyTree) -> jax.Array | None:
+        model = getattr(self.values, "model", self.values)
+        return (
+            model.preprocessor.values(self.values(observation))
+            if isinstance(model, Model)
+            else None
+        )
+
 
 class TeamEpsilonGreedy(EpsilonGreedy):
     """ε-greedy with one coin for all agents: either all act at random, or none does."""

@@ -1,5 +1,6 @@
 """`jaxrl.data.load`: telling a file's layout from its contents."""
 
+import dataclasses
 import pathlib
 import warnings
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from jaxrl.data.files import (
 )
 from jaxrl.data.files.tables import roles
 from jaxrl.envs.host import env_sources
+from jaxrl.spaces import label_of
 
 # From protocol 2 on; and a list or a dict in protocols 0 and 1.
 _PICKLE = (b"\x80", b"(lp", b"(dp", b"]q", b"}q")
@@ -35,6 +37,7 @@ def load(
     *,
     columns: roles.ColumnMapping | None = None,
     actions: Sequence[Any] | None = None,
+    action_features: Any = None,
     env: Any = None,
     endings: Endings | None = None,
     out_of_bounds: OutOfBounds | None = None,
@@ -49,6 +52,8 @@ def load(
         columns: For a table whose names are not recognised, a mapping from roles, such as "action"
             and "features", to columns' names. See the manual's page on tables.
         actions: For a table, all the discrete actions, in their order.
+        action_features: For a table, another with a row for each action: its name, in a column
+            named as the log's, and its features. It may have actions that were never logged.
         env: An env in any form that `train` takes, or a Spec. Its spaces replace the data's.
         endings: How episodes ended where the file cannot tell: the env's time limit, "terminated"
             or "truncated". A flat file that does not mark time limits needs it: a limit splits its
@@ -59,17 +64,19 @@ def load(
         ValueError: If the file is damaged, ragged, not finite, too large or of no known layout.
     """
     roles.check(columns, actions)
+    actions = None if actions is None else list(actions)
     if endings is not None:
         check_endings(endings)
     check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
     source, file = locations.locate(path)
     spec = None if env is None else env_sources.spec_of(env)
     try:
-        data = _read(source, endings)
-        if data is None:
-            data = _read_table(source, columns or {}, actions, has_env=spec is not None)
-        elif columns or actions is not None:
+        if is_table(source):
+            data = _read_table(source, columns or {}, actions, action_features, spec, endings)
+        elif columns or actions is not None or action_features is not None:
             raise ValueError("it is not a table, so it takes neither columns nor actions")
+        else:
+            data = _read(source, endings)
         if endings is not None:
             data = data.with_endings(endings)
         if spec is None and out_of_bounds is not None and data._inferred:
@@ -84,40 +91,50 @@ def load(
         raise ValueError(f"{file}: it contains itself, or is nested too deeply") from None
     for warning in summaries.warnings(data._record):
         warnings.warn(f"{file}: {warning}", DataWarning, stacklevel=2)
-    return data
+    return data._replace(_name=pathlib.PurePath(file).name)
 
 
-def _read(path: Any, endings: Endings | None) -> Episodes | None:
-    """Reads what `locations.locate` found, unless it can only be a table."""
+def is_table(source: Any) -> bool:
+    """Whether what `locations.locate` found can only be a table."""
+    if not isinstance(source, pathlib.Path) or source.is_dir():
+        return not isinstance(source, minari.Dataset)
+    if (start := _start(source)) == hdf5.MAGIC or start.startswith(_PICKLE):
+        return False
+    if not start.startswith(archives.MAGIC):
+        return True
+    with archives.open_file(source) as file:
+        return not archives.Archive(file).names
+
+
+def _read(path: Any, endings: Endings | None) -> Episodes:
     if isinstance(path, minari.Dataset):
         return minari.read(path)
-    if not isinstance(path, pathlib.Path) or path.is_dir():
-        return None
-    with path.open("rb") as file:
-        start = file.read(len(hdf5.MAGIC))
-    if start == hdf5.MAGIC:
+    if (start := _start(path)) == hdf5.MAGIC:
         return hdf5.read(path, endings)
-    if start.startswith(archives.MAGIC):
-        return _read_archive(path, endings)
     if start.startswith(_PICKLE):
         return pickles.read(path, endings)
-    return None
+    with archives.open_file(path) as file:
+        archive = archives.Archive(file)
+        is_ours = native.HEADER in archive.names
+        return native.read(archive) if is_ours else demonstrations.read(archive, endings)
+
+
+def _start(path: pathlib.Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(len(hdf5.MAGIC))
 
 
 def _read_table(
-    source: Any, columns: roles.ColumnMapping, actions: Any, *, has_env: bool
+    source: Any, columns: roles.ColumnMapping, actions: Any, items: Any, spec: Any, endings: Any
 ) -> Episodes:
     need("pyarrow", "tables", "tables")
     from jaxrl.data.files.tables import timeline
 
-    if isinstance(source, pathlib.Path) and source.is_dir():
-        source = locations.parts_in(source)
-    return timeline.read(source, columns, actions, has_env=has_env)
-
-
-def _read_archive(path: pathlib.Path, endings: Endings | None) -> Episodes | None:
-    with archives.open_file(path) as file:
-        archive = archives.Archive(file)
-        if native.HEADER in archive.names:
-            return native.read(archive)
-        return demonstrations.read(archive, endings) if archive.names else None
+    data = timeline.read(source, columns, actions, items, has_env=spec is not None)
+    reading = {
+        "columns": {k: x if isinstance(x, str | None) else [*x] for k, x in columns.items()},
+        "actions": actions and list(map(label_of, actions)),
+        "endings": endings if isinstance(endings, str | None) else int(endings),
+    }
+    assert data._table is not None
+    return data._replace(_table=dataclasses.replace(data._table, reading=reading))

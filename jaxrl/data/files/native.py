@@ -9,8 +9,9 @@ import numpy as np
 from jaxrl.data import assembly, columns, stored_spaces
 from jaxrl.data.episodes import Episodes
 from jaxrl.data.files.archives import Archive
-from jaxrl.data.files.writers.native import FORMAT, HEADER, VERSION
+from jaxrl.data.files.writers.native import FORMAT, HEADER, TABLE_ROWS, VERSION
 from jaxrl.data.steps import NEXT_ROW, UNKNOWN, Steps
+from jaxrl.data.table_rows import TableRows
 from jaxrl.types import PyTree, Spec, Transition
 
 
@@ -21,13 +22,18 @@ class Header(NamedTuple):
     inferred: bool
     kept: bool
     origin: str | None
+    table: dict[str, Any] | None
 
 
 def read(archive: Archive) -> Episodes:
     """Reads what `Episodes.save` wrote."""
     archive.check_fits(archive.names, can_stay=True)
     told, names = header(archive)
-    return episodes(told, jax.tree.map(archive.__getitem__, names))
+    data = episodes(told, jax.tree.map(archive.__getitem__, names))
+    if told.table is None:
+        return data
+    places = columns.scalars(TABLE_ROWS, archive[TABLE_ROWS], data.steps).astype(np.int64)
+    return data._replace(_table=TableRows(places, **told.table))
 
 
 def header(archive: Archive) -> tuple[Header, dict[str, PyTree]]:
@@ -44,10 +50,13 @@ def header(archive: Archive) -> tuple[Header, dict[str, PyTree]]:
         spec = stored_spaces.rebuild(found["spec"])
         inferred, kept = bool(found["inferred"]), bool(found["kept_out_of_bounds"])
         names = {name: _rebuild(tree) for name, tree in found["fields"].items()}
+        kinds = {"count": int, "features": dict, "reading": dict}
+        table = found.get("table") and {k: kind(found["table"][k]) for k, kind in kinds.items()}
         _parts(names)  # Refuses fields that are missing or unknown.
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError, UnicodeError) as error:
         raise ValueError(f"its header is damaged: {error!r}") from None
-    return Header(spec, inferred, kept, str(found["env"]) if "env" in found else None), names
+    origin = str(found["env"]) if "env" in found else None
+    return Header(spec, inferred, kept, origin, table or None), names
 
 
 def episodes(told: Header, stored: dict[str, PyTree]) -> Episodes:

@@ -14,13 +14,15 @@ from jaxrl.data import Episodes, OnDisk
 from jaxrl.data.episodes import check_episodes
 from jaxrl.data.fingerprints import Fingerprint
 from jaxrl.data.steps import UNTRIED
-from jaxrl.ope import Estimate, Log, catalogue, targets
+from jaxrl.ope import Estimate, Log, catalogue, rules, targets
 from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.ope.problem import Options, Problem, logged_propensities
 from jaxrl.types import Box, Discrete, Sampler
 
 # The losses are averaged over an epoch, or over this many batches if that is fewer.
 _BATCHES = 64
+# A forecast has several numbers for each row and action, so it is for no more actions than this.
+_MOST_FORECAST = 1000
 _ENDINGS = "", "_low", "_high", "_ratio", "_effective_size"
 
 
@@ -56,15 +58,19 @@ class HeldOut:
         self._algorithm, self.data = algorithm, data
         self._warnings: list[str] = []
         if isinstance(given, Episodes):
-            self._warnings = targets.lost_features(given, data) + targets.leaks(learned_from, data)
+            self._warnings = targets.lost_features(given, data)
+            for leak in targets.leaks(learned_from, data):
+                raise ValueError(f"held_out: {leak}, or give held_out a share, such as 0.2")
         self._forecast = getattr(algorithm, "forecast", None)
+        if data.spec.action._mask_size > _MOST_FORECAST:
+            self._forecast = None
         self._wanted = _estimate_in(keep_best or "")
         if self._wanted and not self._forecast:  # What it refuses is refused before any training.
-            self._problem(None, config).chosen([self._wanted[1]])
+            self._problem(rules.Rule.fixed(data.action), config).chosen([self._wanted[1]])
 
     def __call__(self, state: Any) -> tuple[dict[str, float], list[str]]:
         """Returns entries for a row of history, and the warnings about them."""
-        row, warnings = self._losses(state) | self._action_error(state), list(self._warnings)
+        row, warnings = self.losses(state) | self._action_error(state), list(self._warnings)
         for (outcome, name), found in self._estimates(state).items():
             key = name if outcome == "reward" else f"{outcome}/{name}"
             figures = [math.nan] * len(_ENDINGS)
@@ -75,7 +81,8 @@ class HeldOut:
             row |= {key + ending: x for ending, x in zip(_ENDINGS[:count], figures, strict=False)}
         return row, warnings
 
-    def _losses(self, state: Any) -> dict[str, float]:
+    def losses(self, state: Any) -> dict[str, float]:
+        """The means of those of the update's metrics that are losses."""
         count = min(math.ceil(self.data.steps / getattr(self._sampler, "batch_size", 1)), _BATCHES)
         update = functools.partial(_losses, self._algorithm.update, state)
         each = jax.device_get([update(_batch(self._sampler, i)) for i in range(count)])
@@ -89,10 +96,10 @@ class HeldOut:
         is_plain = data.spec.num_agents is None and isinstance(space, Box | Discrete)
         if not is_plain or data.action is None or jax.tree.leaves(policy.initial_memory()):
             return {}
-        chosen = targets.asked(policy, data, jax.random.key(0))
         if isinstance(space, Discrete):
-            error = 1 - chosen[np.arange(data.steps), data.action - space.start]
+            error = 1 - targets.chances(policy, data)
         else:
+            chosen = targets.asked(policy, data, jax.random.key(0))
             radius = np.where(
                 space.bounded & (space.low < space.high), space.high / 2 - space.low / 2, 1
             )
@@ -122,7 +129,7 @@ class HeldOut:
                     None if needs_q else catalogue.resampled(name, log).estimate()
                 )
             if self._wanted and self._wanted[0] == outcome and not found.get(self._wanted):
-                problem = Problem(log.target, data, Options(refits=0))
+                problem = Problem(rules.Rule.fixed(log.target), data, Options(refits=0))
                 problem.reward, problem.discount = log.reward, log.discount
                 found[self._wanted] = _fitted(problem, self._wanted[1])
         return found

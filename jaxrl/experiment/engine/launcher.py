@@ -118,8 +118,9 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
         with hosts.together():
             start = _starting_point(folder, earlier, runners, setup.config)
             _check_start(call, folder, start, hosts)
+        reading = setup.reading or (folder.read_reading() if folder else {})
         if folder and hosts.is_writer:
-            folder.keep_options(_options(call, plan), setup.learned_from)
+            folder.keep_options(_options(call, plan) | {"reading": reading}, setup.learned_from)
             folder.keep_code(settings["code"])
         if not hosts.agree(-1 if start is None else start.steps):
             raise ValueError("out must be on a file system that all hosts share")
@@ -133,6 +134,7 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
             best=(start and start.best) or (Best(call.keep_best) if call.keep_best else None),
             kept=start.kept if start else {},
             learned_from=setup.learned_from,
+            reading=reading,
             writer=closing.enter_context(writer if hosts.is_writer else Writer()),
         )
         if hosts.is_writer:

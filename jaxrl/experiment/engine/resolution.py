@@ -5,7 +5,7 @@ Each layer replaces those before it:
 1. the algorithm's defaults;
 2. what the env's spaces imply;
 3. what the budget and the env's time limit imply; or in place of that any tuned table, with its
-   schedules fitted to the real budget and number of envs;
+   schedules fitted to the real budget and number of envs; or on data, the algorithm's shortlist;
 4. the settings of the run that is resumed;
 5. what the caller gave.
 
@@ -23,11 +23,11 @@ import numpy as np
 
 from jaxrl._helpers import platforms
 from jaxrl.algorithms import Tuned, tuning
-from jaxrl.algorithms.parts import configs
+from jaxrl.algorithms.parts import Shortlist, configs
 from jaxrl.algorithms.tuning import rules, tables
 from jaxrl.data import Episodes
 from jaxrl.envs.host import atari
-from jaxrl.experiment.engine import inheritance
+from jaxrl.experiment.engine import inheritance, trials
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.storage import descriptions
 from jaxrl.networks.cnn import has_image, is_in_scale
@@ -55,7 +55,7 @@ class Resolved:
     Attributes:
         config: The whole config.
         loop: The loop's settings; none for a run on data.
-        steps: The budget that is known for this env, if there is one.
+        steps: The budget that is known for this env or data, if there is one.
         given: The names of the settings that the caller gave.
         notes: A sentence or two on the others, for a new run.
     """
@@ -81,8 +81,10 @@ class Known(NamedTuple):
     num_envs: int | None = None
 
 
-def resolve(call: Arguments, stored: Stored, spec: Spec, env: Known | None = None) -> Resolved:
-    """Chooses the settings for an env, or for data."""
+def resolve(
+    call: Arguments, stored: Stored, spec: Spec, env: Known | None = None, data: Any = None
+) -> Resolved:
+    """Chooses the settings for an env, or for the data that is learned from."""
     env = env or Known()
     id, num_envs = env.id, env.num_envs
     table, budget = _table(call, id), _budget(call, id)
@@ -110,8 +112,20 @@ def resolve(call: Arguments, stored: Stored, spec: Spec, env: Known | None = Non
         if configs.has_network(given):
             wanted = _changes(kind, _without(implied | of_table, given))
             unsuited = [name for name in wanted if name in _FOR_DEFAULT_NETWORKS]
-    chosen = _without(implied | of_table, unsuited) | _kept(kind, stored)
-    config, left_out = _built(kind, chosen, given)
+    chosen, on_trials = _without(implied | of_table, unsuited), []
+    if shortlist := _shortlist(call, _built(kind, chosen | _kept(kind, stored), given)[0], data):
+        budget, shortlist = (
+            shortlist.steps,
+            trials.without(shortlist, {*given, *(call.sweep or ())}),
+        )
+        if call.adapt and call.state is None:
+            chosen |= (of_table := dict(shortlist.settings))
+            if shortlist.choices and not stored and trials.are_possible(shortlist, data):
+                best, note = trials.best(
+                    call.algorithm, _built(kind, chosen, given)[0], shortlist, data
+                )
+                chosen, on_trials = chosen | best, [note]
+    config, left_out = _built(kind, chosen | _kept(kind, stored), given)
     left_out += unsuited
 
     kept_loop = _without(stored.get("loop", {}), stored.get("given", ()))
@@ -123,7 +137,9 @@ def resolve(call: Arguments, stored: Stored, spec: Spec, env: Known | None = Non
     if table:
         notes.append(f"Using the tuned settings for {id}{': ' * bool(chosen)}{_listed(chosen)}.")
     elif chosen := {name: x for name, x in chosen.items() if x != _PLAIN_LOOP.get(name)}:
-        notes.append(f"Chosen for this env and budget: {_listed(chosen)}.")
+        source, chosen = ("env", chosen) if data is None else ("data", _changes(kind, chosen))
+        notes += [f"Chosen for this {source} and budget: {_listed(chosen)}."] * bool(chosen)
+    notes += on_trials
     if left_out:
         notes.append(f"Left out, as they do not go with your settings: {', '.join(left_out)}.")
     if _is_continued(call) and (decayed := _decayed(call.state, config)):
@@ -166,6 +182,17 @@ def suited_envs(call: Arguments, env: Known) -> int:
     settled = (vars(call.state.config) if _is_continued(call) else {}) | given
     task = rules.Task(_steps(call, env.id), env.time_limit, is_compiled=False, settled=settled)
     return rules.num_envs(kind, task)
+
+
+def _shortlist(call: Arguments, config: Any, data: Any) -> Shortlist | None:
+    if not hasattr(call.algorithm, "shortlist") or not isinstance(data, Episodes):
+        return None
+    size = getattr(call.algorithm.sampler(config, data), "size", data.steps)  # It checks the data.
+    epoch = -(-size // getattr(config, "batch_size", size))
+    found: Shortlist = call.algorithm.shortlist(
+        config, data, call.steps or (call.epochs and call.epochs * epoch)
+    )
+    return found
 
 
 def _kind_and_given(call: Arguments, id: str | None) -> tuple[Any, Layer]:

@@ -60,9 +60,10 @@ class Setup:
         info_keys: The entries of `info` that the user chose.
         num_envs: The steps that one turn of the loop counts for.
         idle_turns: The turns before the first update, as far as the settings tell.
-        tuned_steps: The budget of the tuned settings, if those are used.
+        tuned_steps: The budget of the tuned settings, or the one that suits the data, if any.
         held_out: What scores a state on the episodes that are not learned from.
         learned_from: A fingerprint of the episodes that are.
+        reading: How their table was loaded, if they came from one.
         batch_size: The examples in an update from data, if the sampler tells.
         epoch: The updates that it takes to go through the data once, likewise.
     """
@@ -82,6 +83,7 @@ class Setup:
     tuned_steps: int | None = None
     held_out: HeldOut | None = None
     learned_from: Fingerprint | None = None
+    reading: Mapping[str, Any] | None = None
     batch_size: int | None = None
     epoch: int | None = None
 
@@ -204,11 +206,11 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
     if isinstance(data, Mapping):
         data = aligned("data", data)
     spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
-    resolved = resolution.resolve(call, stored, spec)
-    config, members = _members(call, resolved.config)
     held_out = scored = None
     if call.held_out is not None:
         data, scored = split(data, call.held_out)
+    resolved = resolution.resolve(call, stored, spec, data=_with_masks(data))
+    config, members = _members(call, resolved.config)
     fingerprint = Fingerprint.of(data) if isinstance(data, Episodes) else None
     if scored is not None:
         scored = _with_masks(scored)
@@ -234,7 +236,9 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         stepped=[[eval_env]] if isinstance(eval_env, HostEnvs) else (),
         info_keys=tuple(call.info_keys),
         held_out=held_out,
+        tuned_steps=resolved.steps,
         learned_from=fingerprint,
+        reading=data._table.reading if isinstance(data, Episodes) and data._table else None,
         batch_size=batch_size,
         epoch=loop._shards.epoch if loop._shards else epoch,
     )

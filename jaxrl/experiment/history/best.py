@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._helpers.checks import nearest
+from jaxrl._helpers.checks import direction, nearest
 from jaxrl._helpers.trees import take
 from jaxrl.experiment.history.history import Row
 from jaxrl.ope.catalogue import ESTIMATORS
@@ -109,9 +109,7 @@ def is_cost(rule: str) -> bool | None:
 def check_direction(name: str, rule: str) -> None:
     """Refuses an argument whose key may be better high or low."""
     if is_cost(rule) is None:
-        raise ValueError(
-            f'{name} is {rule!r}, and may be best high or low; give "max:{rule}" or "min:{rule}"'
-        )
+        direction(name, rule)
 
 
 @jax.jit

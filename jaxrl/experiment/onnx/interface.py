@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl._helpers.extras import need
 from jaxrl._version import __version__
 from jaxrl.data import stored_spaces
+from jaxrl.spaces import Candidates, own_features
 from jaxrl.types import Discrete, Features, Spec
 
 _FORMAT = 1
@@ -43,7 +44,7 @@ def with_labels(model: Any, spec: Spec) -> Any:
     """Adds a table's features by name, its action's label, and the spaces as metadata."""
     onnx = _onnx()
     if isinstance(spec.observation, Features) and spec.num_agents is None:
-        _take_features(model, spec.observation)
+        _take_features(model, spec)
     if isinstance(spec.action, Discrete) and spec.action.names:
         _give_labels(model.graph, spec.action, spec.agent_shape)
     model.producer_name, model.producer_version = "jaxrl", __version__
@@ -52,28 +53,35 @@ def with_labels(model: Any, spec: Spec) -> Any:
     return model
 
 
-def _take_features(model: Any, space: Features) -> None:
+def _take_features(model: Any, spec: Spec) -> None:
     """Puts an input for each feature in the place of `observation`. A category is text."""
     onnx, graph = _onnx(), model.graph
     node, kinds = onnx.helper.make_node, onnx.TensorProto
     others = [value for value in graph.input if value.name != "observation"]
     taken = {"observation", "action_label", "", *(x.name for x in (*others, *graph.output))}
+    space, each = own_features(spec.observation, spec.action), list[tuple[str, Any, list[int]]]()
+    for feature in space.names:
+        is_ours = feature.startswith((_INNER, "observation/", "candidates/")) or feature in taken
+        each.append(("observation/" * is_ours + feature, space.categories.get(feature), []))
+    if isinstance(offered := spec.action, Candidates):
+        names, labelled = offered.features.names, offered.features.categories
+        each += [(f"candidates/{name}", labelled.get(name), [offered.n]) for name in names]
+
     inputs, nodes, columns, axis = [], [], [], _constant(graph, "axis", np.array([1]))
-    for i, feature in enumerate(space.names):
-        is_free = feature not in taken and not feature.startswith((_INNER, "observation/"))
-        name = number = feature if is_free else f"observation/{feature}"
-        if labels := space.categories.get(feature):
+    for i, (name, labels, shape) in enumerate(each):
+        number = name
+        if labels:
             number, places = f"{_INNER}code {i}", np.arange(len(labels), dtype=float).tolist()
             table = {"keys_strings": labels, "values_floats": places, "default_float": math.nan}
             nodes.append(node("LabelEncoder", [name], [number], domain=_ML, **table))
         kind = kinds.STRING if labels else kinds.FLOAT
-        inputs.append(onnx.helper.make_tensor_value_info(name, kind, ["batch"]))
-        columns.append(f"{_INNER}column {i}")
-        nodes.append(node("Unsqueeze", [number, axis], columns[-1:]))
+        inputs.append(onnx.helper.make_tensor_value_info(name, kind, ["batch", *shape]))
+        columns.append(number if shape else f"{_INNER}column {i}")
+        nodes += [] if shape else [node("Unsqueeze", [number, axis], columns[-1:])]
     _prepend(graph, [*nodes, node("Concat", columns, ["observation"], axis=1)])
     del graph.input[:]
     graph.input.extend([*inputs, *others])
-    if any(space.categories.values()):
+    if any(labels for _, labels, _ in each):
         model.opset_import.append(onnx.helper.make_opsetid(_ML, 2))
 
 

@@ -126,7 +126,7 @@ def describe_data(data: Episodes | OnDisk | Mapping[str, Episodes], spec: Spec) 
     def measured(part: Episodes) -> dict[str, Any]:
         digest = hashlib.sha256()
         columns = part.lengths, part.observation, part.action, part.reward, part.terminated
-        others = part._with_extra(UNTRIED, None)._steps.others  # No learner reads that.
+        others = part._with_extra(UNTRIED, None)._steps.others  # Version 1 left that out.
         for array in jax.tree.leaves((columns, part._steps.spare, others)):
             digest.update(np.ascontiguousarray(array).data)
         return {"episodes": len(part), "steps": part.steps, "fingerprint": digest.hexdigest()[:16]}
@@ -235,9 +235,9 @@ def differences(stored: Any, given: Any, name: str = "") -> Iterator[str]:
             yield from differences(stored.get(key), given.get(key), f"{name}.{key}".lstrip("."))
     else:
         was, now = (
-            s.get("described", s) if isinstance(s, dict) else repr(s) for s in (stored, given)
+            str(s.get("described", s)) if isinstance(s, dict) else repr(s) for s in (stored, given)
         )
-        yield f"{name} was {was}, and is now {now}"
+        yield f"{name} was {was:.500}, and is now {now:.500}"
 
 
 def _describe(value: Any, exact: bool = False) -> Any:

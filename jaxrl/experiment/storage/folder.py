@@ -209,6 +209,11 @@ class Folder:
             options["keep_best"] = migrations.rule(options.get("keep_best"), self._family)
         return options
 
+    def read_reading(self) -> dict[str, Any]:
+        """The arguments with which the run's table was loaded, if it learned from one."""
+        found = self._read_options().get("reading")
+        return found if isinstance(found, dict) else {}
+
     def _read_options(self) -> dict[str, Any]:
         try:
             return dict(json.loads(self._options.read_bytes()))

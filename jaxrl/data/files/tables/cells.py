@@ -128,6 +128,17 @@ def without_missing(array: Any) -> Any:
     return pc.if_else(pc.is_in(pc.utf8_lower(array), _MISSING), None, array)
 
 
+def dtype(table: Table, name: str) -> str:
+    """What pandas would make of a column, if that is "bool" or "int64"; or else nothing."""
+    if (array := table.columns[name]).null_count:
+        return ""
+    if is_text(array):
+        kinds = {"bool": r"(?i)^(true|false)$", "int64": r"^(0|-?[1-9]\d{0,17})$"}
+        fits = (k for k, x in kinds.items() if not pc.match_substring_regex(array, x).false_count)
+        return next(fits, "")
+    return "bool" if pa.types.is_boolean(array.type) else "int64" * pa.types.is_integer(array.type)
+
+
 def is_time(array: Any) -> bool:
     """Whether a column holds dates or times."""
     if is_text(array):

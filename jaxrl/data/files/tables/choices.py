@@ -24,6 +24,7 @@ class Choices:
 
     Attributes:
         is_ordered: Whether the actions' order is the author's, and not just the alphabet's.
+        candidates: The features of each row's own, of shape (rows, candidates, features).
     """
 
     space: Box | Discrete
@@ -31,6 +32,8 @@ class Choices:
     mask: Any = None
     next_mask: Any = None
     is_ordered: bool = True
+    candidates: Any = None
+    next_candidates: Any = None
 
     @property
     def index(self) -> NDArray[np.int32]:
@@ -47,10 +50,15 @@ class _Lists:
     labels: list[str]
     lengths: NDArray[np.int64]
     are_keys: bool = False
+    are_flags: bool = False
 
     @property
     def rows(self) -> NDArray[np.int64]:
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    @property
+    def is_empty(self) -> NDArray[np.bool_]:
+        return (self.lengths == 0) & (not self.are_flags)
 
     def as_mask(self, width: int) -> NDArray[np.bool_]:
         mask = np.zeros((len(self.lengths), width), bool)
@@ -86,7 +94,8 @@ def read(
     is_key = is_entry and isinstance(asked, str) and owner(name) not in table.vectors
     is_vector = not isinstance(asked, str) or (is_entry and cells.is_numeric(table.columns[name]))
     if not (others or is_vector):
-        is_discrete = known is not None or not _has_fractions(table, name)
+        is_listed = known is not None or bool(roles["possible_actions"])
+        is_discrete = is_listed or not _has_fractions(table, name)
         if is_discrete or (not has_env and _has_probabilities(table, name, roles["propensity"])):
             return _discrete(table, roles, *cells.labels(table, name), known, closing, count)
     elif hot := _one_hot(table, roles["action"]):
@@ -120,6 +129,50 @@ def respelled(keys: list[str], labels: Iterable[str]) -> list[str]:
     return [spellings.get(key) or cells.label(re.sub(r"^_(?=\d)", "-", key)) for key in keys]
 
 
+def one_hot_maps(lists: Any) -> tuple[NDArray[np.int64], list[str]] | None:
+    """Like `cells.labels` for all entries of some lists, if each is a map like `{"7": 1}`."""
+    maps = Table(flatten([("map", entries := lists.flatten())]), len(entries))
+    if any(is_list(x) or not cells.is_numeric(x) for x in maps.columns.values()):
+        return None
+    return _one_hot(maps, list(maps.columns))
+
+
+def possible(table: Table, names: list[str], space: Discrete) -> NDArray[np.bool_]:
+    """Which of a space's actions are possible in each row. Others that it lists are passed over."""
+    own, labels = _lists(table, names), list(labels_of(space))
+    check_cells(table.rows, space.n)
+    # Without an action to go by, [0, 1] names both of two numbered actions.
+    width = _mask_width({"": own}, own.codes, labels, labels, names[0].endswith("mask"))
+    if width == space.n:
+        mask = own.as_mask(width)
+    else:
+        places = {label: i for i, label in enumerate(labels)}
+        spelled = respelled(own.labels, labels) if own.are_keys else own.labels
+        index = np.array([*(places.get(label, -1) for label in spelled), -1])[own.codes]
+        mask = np.zeros((table.rows, space.n), bool)
+        mask[own.rows[index >= 0], index[index >= 0]] = True
+        if unknown := [label for label in spelled if label not in places]:
+            table.warnings.append(f"{names[0]} has {listed(unknown)}, which the policy never takes")
+    table.refuse(names[0], ~mask.any(axis=1), f"which allows none of the actions, {listed(labels)}")
+    return mask
+
+
+def fill_unrecorded(chosen: Choices, successors: NDArray[np.int64], goes_on: Any) -> None:
+    """An empty list in mid-episode, or beside an action, was not recorded.
+
+    The row next to it may tell; and otherwise all actions count as possible.
+    """
+    mask, next_mask, inner = chosen.mask, chosen.next_mask, np.flatnonzero(successors >= 0)
+    if mask is not None:
+        if next_mask is not None:
+            before = inner[~mask[successors[inner]].any(axis=1)]
+            mask[successors[before]] = next_mask[before]
+        mask[~mask.any(axis=1)] = True
+    if next_mask is not None:
+        empty = np.flatnonzero(goes_on & ~next_mask.any(axis=1))
+        next_mask[empty] = True if mask is None else mask[successors[empty]]
+
+
 def _continuous(table: Table, roles: Roles, known: list[str] | None) -> Choices:
     if known is not None:
         raise ValueError(
@@ -127,8 +180,8 @@ def _continuous(table: Table, roles: Roles, known: list[str] | None) -> Choices:
         )
     for role in filter(roles.get, _MASKS):
         raise ValueError(
-            f"it has {role}, but its actions are vectors or fractions. Actions that have features "
-            f"are not supported; if they are continuous, give columns={{{role!r}: None}}"
+            f"it has {role}, but its actions are vectors or fractions. Candidates must be lists "
+            f"of maps or vectors; if the actions are continuous, give columns={{{role!r}: None}}"
         )
     action = np.stack([cells.required(table, name) for name in roles["action"]], axis=1)
     action = action.astype(np.float32)
@@ -222,10 +275,10 @@ def _discrete(
                     f"of {role}; give theirs as actions=[...], or log each as a map from actions"
                 )
     if (mask := masks.get("possible_actions")) is not None:
-        wrong = ~mask[np.arange(table.rows), index] & ~closing
+        is_unrecorded = listings["possible_actions"].is_empty
+        wrong = ~mask[np.arange(table.rows), index] & ~closing & ~is_unrecorded
         why = "which is not among that row's possible actions"
         _refuse_action(table, roles["action"], codes, wrong, why)
-        mask[closing & ~mask.any(axis=1)] = True
     mask, next_mask = map(masks.get, _MASKS)
     return Choices(space, index + np.int32(space.start), mask, next_mask, is_ordered)
 
@@ -247,14 +300,12 @@ def _lists(table: Table, names: list[str]) -> _Lists:
     if len(names) > 1 or is_flag:  # A flag for each action.
         keys = features.keyed(names)
         flags = np.stack([cells.flags(table, name) for name in names], axis=1)
-        return _Lists(np.nonzero(flags)[1], list(keys), flags.sum(axis=1), are_keys=True)
+        return _Lists(np.nonzero(flags)[1], list(keys), flags.sum(axis=1), True, True)
     entries, lengths = cells.lists(table, names[0])
     if pa.types.is_nested(entries.type):
-        maps = Table(flatten([(names[0], entries)]), len(entries))
-        are_flat = not any(map(is_list, maps.columns.values()))
-        if are_flat and (hot := _one_hot(maps, list(maps.columns))):
+        if hot := one_hot_maps(first):
             return _Lists(*hot, lengths, are_keys=True)
-        table.refuse(names[0], lengths > 0, "but actions that have features are not supported")
+        table.refuse(names[0], lengths > 0, "but possible_actions has no such candidates")
     return _Lists(*cells.encoded(entries), lengths)
 
 

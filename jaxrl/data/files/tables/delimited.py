@@ -81,7 +81,7 @@ def read(content: bytes, is_known: IsKnown) -> Table:
         len(kept),
         lambda row: f"line {next(itertools.islice(records(), kept[row], None))[0]}",
         semicolons=delimiter == ";",
-        dotted=table.dotted(names),
+        header=names,
     )
 
 

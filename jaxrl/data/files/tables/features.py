@@ -14,6 +14,7 @@ from jaxrl.spaces import Features, listed, natural
 MAX_LABELS = 1000
 # A feature of whole numbers is one-hot encoded if it has no more values than this.
 ENUM_VALUES = 10
+NO_FEATURES = Features(["constant"], {}, [0])
 _HINT = '; if the column holds labels, name it in columns={"categorical": …}'
 
 
@@ -30,7 +31,7 @@ def choose(table: Table, roles: Roles, mapping: ColumnMapping) -> list[str]:
         free = {n for n in table.columns if n not in taken and not is_set_aside(mapping, n)}
         copies = {f"next_{name}" for name in free}
         spare = [name for name in table.columns if name in free and name not in copies]
-        suited = [n for n in spare if n in roles["categorical"] or _suits(table, n)]
+        suited = [n for n in spare if n in roles["categorical"] or suits(table, n)]
         rest = [name for name in suited if name not in roles["features"]]
         if rest and len(roles["features"]) > 1:
             raise ValueError(
@@ -53,7 +54,7 @@ def read(table: Table, roles: Roles) -> tuple[Features, NDArray[np.float32], Any
     """The space, each row's features, and its next features if the table has them."""
     now, later = _paired(roles["features"], roles["next_features"])
     if not now:
-        return Features(["constant"], {}, [0]), np.ones((table.rows, 1), np.float32), None
+        return NO_FEATURES, np.ones((table.rows, 1), np.float32), None
     values = np.full((1 + bool(later), len(now), table.rows), np.nan, np.float32)
     categories, slots = {}, []
     for i, key in enumerate(now):
@@ -76,6 +77,44 @@ def read(table: Table, roles: Roles) -> tuple[Features, NDArray[np.float32], Any
                 values[side, i] = cells.numbers(table, name, _HINT)
             slots.append(max(_slots(values[0, i]), np.isnan(values[0, i]).any()))
     return Features(list(now), categories, slots), values[0].T, values[1].T if later else None
+
+
+def as_in(table: Table, space: Features) -> NDArray[np.float32]:
+    """Each row's features, as a space has them. A label that it lacks counts as missing."""
+    if space == NO_FEATURES:
+        return np.ones((table.rows, 1), np.float32)
+    values = np.full((len(space.names), table.rows), np.nan, np.float32)
+    for i, (feature, name) in enumerate(zip(space.names, _columns_of(table, space), strict=True)):
+        if name is None:
+            continue
+        if feature not in space.categories:
+            values[i] = cells.numbers(table, name)
+            continue
+        places = {label: place for place, label in enumerate(space.categories[feature])}
+        codes, labels = cells.labels(table, name)
+        values[i] = np.array([*(places.get(x, np.nan) for x in labels), np.nan])[codes]
+        if (is_new := np.isnan(values[i]) & (codes >= 0)).any():
+            new = listed([x for x in labels if x not in places], 4)
+            table.warnings.append(
+                f"{name} has labels that the policy never saw, {new}, which count as missing "
+                f"({is_new.sum():,} of {table.rows:,} rows)"
+            )
+    return values.T
+
+
+def _columns_of(table: Table, space: Features) -> list[str | None]:
+    """The column of each feature. Only the keys of a map may be absent, as a map may be sparse."""
+    if not (lacking := [name for name in space.names if name not in table.columns]):
+        return list(space.names)
+    maps = dict.fromkeys(owner(name) for name in table.columns if "." in name)
+    entries = ([f"{own}.{key}" for key in space.names] for own in maps if own[:5] != "next_")
+    best = max(entries, key=lambda names: len(table.columns.keys() & names), default=[])
+    if not table.columns.keys() & best:
+        raise ValueError(
+            f"it lacks the features {listed(lacking)}, and has {listed(list(table.columns))}; if "
+            "one is not known, add it as a blank column"
+        )
+    return [name if name in table.columns else None for name in best]
 
 
 def keyed(names: list[str]) -> dict[str, str]:
@@ -102,7 +141,7 @@ def _paired(features: list[str], following: list[str]) -> tuple[dict[str, Any], 
     return now, dict(zip(now, following, strict=True))
 
 
-def _suits(table: Table, name: str) -> bool:
+def suits(table: Table, name: str) -> bool:
     """Whether a column could be a feature, as a time, an id or free text cannot."""
     array = table.columns[name]
     if pa.types.is_nested(array.type) or array.null_count == len(array) or cells.is_date(array):

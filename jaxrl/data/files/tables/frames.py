@@ -7,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from jaxrl._helpers.extras import need
 from jaxrl.data.files import memory
 from jaxrl.data.files.tables import compression, table
 from jaxrl.data.files.tables.table import Table
+from jaxrl.data.table_rows import INDEX
 
 _BATCH_ROWS = 2**16
 
@@ -20,25 +22,29 @@ def from_frame(frame: Any) -> Table:
         whole = pa.table(frame)
         table.check_cells(*whole.shape)
         named = zip(whole.column_names, whole.columns, strict=True)
-        return Table(table.flatten(named), len(whole), dotted=table.dotted(whole.column_names))
+        return Table(table.flatten(named), len(whole), header=whole.column_names)
     table.check_cells(*frame.shape)
     levels = [name for name in frame.index.names if name is not None and name not in frame]
-    frame = frame.reset_index(levels) if levels else frame
-    dotted = table.dotted(name for name in frame.columns if isinstance(name, str))
-    return _without_headers(
-        table.flatten(_pandas_columns(frame)), frame.columns, len(frame), dotted
-    )
+    levels = [name for name in levels if name != INDEX]
+    index, frame = frame.index, frame.reset_index(levels) if levels else frame
+    columns = table.flatten(_pandas_columns(frame))
+    return _without_headers(Table(columns, len(frame), header=list(frame.columns), index=index))
 
 
-def _without_headers(columns: table.Columns, names: Any, rows: int, dotted: set[str]) -> Table:
+def _without_headers(whole: Table) -> Table:
     """A DataFrame of joined files has any header that they repeat as a row."""
-    if len(names) != len(columns) or not columns:
-        return Table(columns, rows, dotted=dotted)
-    kept = np.flatnonzero(~table.header_rows(names, list(columns.values())))
-    if len(kept) == rows:
-        return Table(columns, rows, dotted=dotted)
-    columns = {name: array.take(kept) for name, array in columns.items()}
-    return Table(columns, len(kept), lambda row: f"row {kept[row]} of the frame", dotted=dotted)
+    if len(whole.header) != len(whole.columns) or not whole.columns:
+        return whole
+    kept = np.flatnonzero(~table.header_rows(whole.header, list(whole.columns.values())))
+    if len(kept) == whole.rows:
+        return whole
+    return Table(
+        {name: array.take(kept) for name, array in whole.columns.items()},
+        len(kept),
+        lambda row: f"row {kept[row]} of the frame",
+        header=whole.header,
+        index=whole.index[kept],
+    )
 
 
 def from_parquet(source: Any) -> Table:
@@ -68,11 +74,15 @@ def _pandas_columns(frame: Any) -> Iterator[tuple[Any, Any]]:
             if hasattr(categories, "left"):  # The bins of pd.cut are labels.
                 categories = categories.astype(str)
             yield name, _values(categories.to_series(), name).take(_codes(series))
-        elif series.dtype == object:
+        elif series.dtype == object and not _is_text(series):
             records = [{name: value} for value in series.where(series.notna(), None)]
             yield from table.from_records(records).items()
         else:
             yield name, _values(series, name)
+
+
+def _is_text(series: Any) -> bool:
+    return bool(need("pandas", "DataFrames", "tables").api.types.infer_dtype(series) == "string")
 
 
 def _codes(series: Any) -> Any:

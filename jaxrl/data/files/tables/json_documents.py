@@ -30,8 +30,7 @@ def read(content: bytes, is_known: IsKnown) -> Table | None:
     for row, record in enumerate(records):
         if not isinstance(record, dict):
             raise ValueError(f"row {row} is no object")
-    dotted = table.dotted(set().union(*records))
-    return Table(table.from_records(records), len(records), dotted=dotted)
+    return Table(table.from_records(records), len(records), header=list(set().union(*records)))
 
 
 def _records(document: dict[str, Any], is_known: IsKnown) -> list[Any] | None:

@@ -30,7 +30,7 @@ def read(content: bytes) -> Table:
         return f"line {number}"
 
     columns, rows, keys = _parsed(content, json.loads, line)
-    return Table(columns, rows, line, dotted=table.dotted(keys))
+    return Table(columns, rows, line, header=list(keys))
 
 
 def expand(whole: Table, name: str) -> None:

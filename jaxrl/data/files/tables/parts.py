@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from jaxrl.data.files.tables import sources, table
+from jaxrl.data.files.tables import files, table
 from jaxrl.data.files.tables.table import Columns, IsKnown, Table
 
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -29,7 +29,7 @@ def read(paths: Sequence[pathlib.Path], is_known: IsKnown) -> Table:
     for path, size, done in zip(paths, sizes, itertools.accumulate(sizes), strict=True):
         name = path.absolute().relative_to(root)
         try:
-            part = sources.from_file(path, is_known) if size else None
+            part = files.from_file(path, is_known) if size else None
         except table.NoRowsError:
             part = None
         except (ValueError, zipfile.BadZipFile) as error:
@@ -76,7 +76,7 @@ def _joined(names: list[str], parts: list[Table]) -> Table:
         starts[-1],
         place,
         semicolons=all(part.semicolons for part in parts),
-        dotted=set().union(*(part.dotted for part in parts)),
+        header=[name for part in parts for name in part.header],
         part_starts=starts[:-1],
     )
     whole.notes = list(dict.fromkeys(note for part in parts for note in part.notes))

@@ -119,6 +119,16 @@ def assign(names: Sequence[str], mapping: ColumnMapping) -> Roles:
     return roles
 
 
+def columns_of(role: str, names: Iterable[str], mapping: ColumnMapping) -> list[str]:
+    """The columns of one role, whatever others the table has or lacks."""
+    names = list(names)
+    if role in mapping:
+        return [
+            name for pattern in _patterns(mapping[role]) for name in _sought(names, role, pattern)
+        ]
+    return next(filter(None, (_matching(names, pattern) for pattern in ROLES[role])), [])
+
+
 def _patterns(given: Any) -> list[str]:
     if given is None:
         return []

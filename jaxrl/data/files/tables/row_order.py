@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from jaxrl.data import columns
-from jaxrl.data.episodes import SORTED
 from jaxrl.data.files.tables import cells
 from jaxrl.data.files.tables.roles import ColumnMapping, Roles
 from jaxrl.data.files.tables.table import Table, is_list, is_text
 
+_SORTED = "its rows were sorted into episodes, so they are not in the table's order"
 _NO_EPISODES = 'there is no episode column; name one, as in columns={"episode": "session"}'
 
 
@@ -55,7 +55,7 @@ def read(
         order = Order(np.argsort(episode, kind="stable"), np.bincount(episode))
     else:
         order = _by_step(table, roles, episode, step, unit)
-    table.notes += [SORTED] * bool((np.diff(order.rows) < 0).any())
+    table.notes += [_SORTED] * bool((np.diff(order.rows) < 0).any())
     return order
 
 

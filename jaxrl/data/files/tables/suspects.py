@@ -61,13 +61,23 @@ def doubts(
         )
 
 
+def check_episodes(table: Table, spare: list[str], found: Roles, order: Order) -> None:
+    """Refuses a table that seems to have episodes, though each row would be one."""
+    numbers = {
+        x: cells.numbers(table, x) for x in spare if x in found["features"] and _is_number(table, x)
+    }
+    for _, why, likely in _hidden_episodes(table, spare, numbers, found, order):
+        raise ValueError(f"{why}. If so, give columns={json.dumps(likely, ensure_ascii=False)}")
+
+
 def _hidden_episodes(
     table: Table, names: list[str], numbers: dict[str, Floats], found: Roles, order: Order
 ) -> Iterator[Suspicion]:
     """Where each row would be an episode: an id, and a column that numbers each id's rows."""
     if found["episode"] or order.lengths.max() > 1 or table.rows < _FEWEST_ROWS:
         return
-    for step, values in numbers.items():
+    # Where ids are numbered too, either could count the other. Steps are usually the fewer.
+    for step, values in sorted(numbers.items(), key=lambda item: _distinct(table, item[0])):
         if not _are_whole(values) or not 0 < np.ptp(values) < table.rows / 2:
             continue
         place = (values - values.min()).astype(np.int64)

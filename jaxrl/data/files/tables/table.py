@@ -1,6 +1,7 @@
 """A table in memory, whatever it came from: flat columns by name, and where each row was."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -35,7 +36,8 @@ class Table:
         marks: For each decimal mark that text has shown, a cell with it, and whether all such
             cells could as well have a thousands separator.
         semicolons: Whether those part the cells, as where a dot groups thousands.
-        dotted: The columns whose own names have a dot, and so may not be the entries of a map.
+        header: The columns' own names, as their author spelled them.
+        index: Any pandas index of its rows.
         vectors: The columns of lists whose entries have become columns, such as `action.0`.
         part_starts: The first row of each file that the table was joined from.
         notes: What the reader decided, for the data's summary.
@@ -47,11 +49,22 @@ class Table:
     place: Callable[[int], str] | None = None
     marks: dict[str, tuple[str, bool]] = dataclasses.field(default_factory=dict)
     semicolons: bool = False
-    dotted: set[str] = dataclasses.field(default_factory=set)
+    header: Sequence[Any] = ()
+    index: Any = None
     vectors: set[str] = dataclasses.field(default_factory=set)
     part_starts: Sequence[int] = (0,)
     notes: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def spellings(self) -> dict[str, str]:
+        """The header's names, by their plain ones."""
+        return {plain_name(name): name for name in self.header if isinstance(name, str)}
+
+    @functools.cached_property
+    def dotted(self) -> set[str]:
+        """The columns whose own names have a dot, and so may not be the entries of a map."""
+        return {name for name in self.spellings if "." in name}
 
     def at(self, row: Any) -> str:
         """A row, for a message."""
@@ -125,11 +138,6 @@ def flatten(named: Iterable[tuple[Any, Any]]) -> Columns:
 def owner(name: str) -> str:
     """The map or the vector that a column is an entry of, or else the column's own name."""
     return name.partition(".")[0]
-
-
-def dotted(names: Iterable[Any]) -> set[str]:
-    """Those of a header's names that have a dot, as `flatten` spells them."""
-    return {name for name in map(plain_name, names) if "." in name}
 
 
 def from_records(records: Sequence[Mapping[Any, Any]]) -> Columns:

@@ -1,7 +1,5 @@
 """From a table's rows, in any order, to episodes."""
 
-import functools
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +11,13 @@ from jaxrl.data.episodes import Episodes, build
 from jaxrl.data.files import fields
 from jaxrl.data.files.tables import (
     ambiguities,
+    candidates,
     cells,
     choices,
     closing_rows,
     features,
-    frames,
+    items,
     nested_values,
-    parts,
     propensities,
     roles,
     row_order,
@@ -29,44 +27,50 @@ from jaxrl.data.files.tables import (
 from jaxrl.data.files.tables.roles import ColumnMapping, Roles
 from jaxrl.data.files.tables.table import Table, owner
 from jaxrl.data.steps import UNKNOWN, UNTRIED, gather
-from jaxrl.spaces import Spec
+from jaxrl.data.table_rows import TableRows
+from jaxrl.spaces import Candidates, Discrete, Items, Spec, labels_of, listed
 from jaxrl.types import Transition
 
 _FLAGS = ("terminated", "truncated", "done")
 
 
 def read(
-    source: Any, mapping: ColumnMapping, actions: Sequence[Any] | None, *, has_env: bool
+    source: Any,
+    mapping: ColumnMapping,
+    actions: Sequence[Any] | None,
+    action_features: Any = None,
+    *,
+    has_env: bool,
 ) -> Episodes:
     """Reads a file, a list of files or a DataFrame. See `jaxrl.data.load`."""
-    actions = None if actions is None else list(actions)
-    table = _table(source, mapping)
-    nested_values.unnest(table, mapping, keeps_header=has_env)
-    found, spare = _roles(table, mapping)
-    flags = {role: cells.flags(table, found[role][0]) for role in _FLAGS if found[role]}
-    closes = closing_rows.find(table, found, actions)
-    if _is_rlds(table, found):
-        closes = closes | cells.flags(table, "is_last")
-        flags.setdefault("terminated", np.zeros(table.rows, bool))
-        flags.setdefault("truncated", closes & ~flags["terminated"])
-        found |= {role: found[role] or ["is_last"] for role in flags}
-    order = row_order.read(table, found, mapping, flags, closes)
+    table = sources.read(source, mapping)
+    found, spare, flags, closes, order = ordered(table, mapping, actions, has_env=has_env)
     closing_rows.fill(table, found, order, closes)
-    count = propensities.listed_count(table, found["propensity"])
-    chosen = choices.read(table, found, mapping, actions, closes, count, has_env=has_env)
-    space, observation, following = features.read(table, found)
-
     successors = order.successors
     goes_on = (successors >= 0) & ~closes[successors]
+    if candidates.are_in(table, found):
+        if actions is not None or action_features is not None:
+            raise ValueError("its rows list candidates, so it takes no actions or action_features")
+        chosen = candidates.read(table, found, successors, closes)
+    else:
+        described = None if action_features is None else _items(table, found, action_features)
+        known = labels_of(described) if described and actions is None else actions
+        count = propensities.listed_count(table, found["propensity"])
+        chosen = choices.read(table, found, mapping, known, closes, count, has_env=has_env)
+        choices.fill_unrecorded(chosen, successors, goes_on)
+        if described:
+            assert isinstance(chosen.space, Discrete)
+            chosen.space = items.in_order(described, chosen.space)
+    space, observation, following = features.read(table, found)
+    own = Spec(space, chosen.space)
+    if isinstance(chosen.space, Candidates):
+        space = chosen.space._beside(space)
+        observation, following = candidates.observations(chosen, observation, following)
+
     for role, flag in flags.items():
         table.refuse(found[role][0], flag & goes_on, "but its episode goes on")
-    if chosen.next_mask is not None:
-        is_empty = ~chosen.next_mask.any(axis=1) & ~closes
-        table.refuse(
-            found["possible_next_actions"][0], is_empty & goes_on, "but its episode goes on"
-        )
-        if is_empty.any():
-            flags.setdefault("done", is_empty)
+    if chosen.next_mask is not None and (is_empty := ~chosen.next_mask.any(axis=1) & ~closes).any():
+        flags.setdefault("done", is_empty)
 
     given: dict[str, Any] = {
         "action": chosen.action,
@@ -85,35 +89,61 @@ def read(
     flags = {role: flag[order.rows] for role, flag in flags.items()}
     if order.lengths.max() == 1 and flags.keys() <= {"done"}:  # A bandit log.
         flags = {"terminated": flags.get("done", np.ones(table.rows, bool))}
-    rows = _with_masks(rows, order.ends)
+    rows = _with_masks(rows, order.ends, is_needed=isinstance(chosen.space, Candidates))
     rows, lengths, flags = closing_rows.fold(rows, order.lengths, flags, closes[order.rows])
     is_unordered = not chosen.is_ordered and labels.need_order(chosen.space)
     spec = Spec(space, chosen.space, masked=rows.mask is not None, _is_unordered=is_unordered)
     data = _episodes(rows, lengths, spec, flags)
 
+    are_listed = actions is not None or action_features is not None
     doubts = [
-        *ambiguities.about_labels(spec, found["categorical"], has_actions=actions is not None),
+        *ambiguities.about_labels(own, found["categorical"], has_actions=are_listed),
         *suspects.doubts(table, spare, found, order, chosen),
     ]
     if doubts:
         raise ValueError(".\n".join(doubts))
     table.warnings += ambiguities.about_unread(table, spare, found, mapping)
     data = data._replace(_inferred=True, _notes=tuple(table.notes), _warnings=tuple(table.warnings))
+    as_written = {
+        key: [table.spellings.get(key, key), cells.dtype(table, name)]
+        for key, name in features.keyed(found["features"]).items()
+    }
+    places = order.rows[~closes[order.rows]]
+    data = data._replace(_table=TableRows(places, table.rows, as_written, index=table.index))
     read = {name for names in found.values() for name in names}
     return fields.noting(data, set(map(owner, table.columns.keys() - read)))
 
 
-def _table(source: Any, mapping: ColumnMapping) -> Table:
-    is_known = functools.partial(roles.is_known, mapping)
-    if isinstance(source, pathlib.Path):
-        table = sources.from_file(source, is_known)
-    elif isinstance(source, list):
-        table = parts.read(source, is_known)
-    else:
-        table = frames.from_frame(source)
+def ordered(
+    table: Table, mapping: ColumnMapping, actions: Sequence[Any] | None, *, has_env: bool
+) -> tuple[Roles, list[str], dict[str, Any], NDArray[np.bool_], row_order.Order]:
+    """A table's roles, its spare columns, its flags, its closing rows, and its rows' order."""
     if not table.rows:
         raise ValueError("it has no rows")
-    return table
+    nested_values.unnest(table, mapping, keeps_header=has_env)
+    found, spare = _roles(table, mapping)
+    flags = {role: cells.flags(table, found[role][0]) for role in _FLAGS if found[role]}
+    closes = closing_rows.find(table, found, actions)
+    if _is_rlds(table, found):
+        closes = closes | cells.flags(table, "is_last")
+        flags.setdefault("terminated", np.zeros(table.rows, bool))
+        flags.setdefault("truncated", closes & ~flags["terminated"])
+        found |= {role: found[role] or ["is_last"] for role in flags}
+    return found, spare, flags, closes, row_order.read(table, found, mapping, flags, closes)
+
+
+def _items(table: Table, found: Roles, action_features: Any) -> Items:
+    if isinstance(action_features, Items):  # Those of a saved run.
+        return action_features
+    if len(found["action"]) > 1:
+        raise ValueError(f"action_features needs one column of actions, not {found['action']}")
+    (name,) = found["action"]
+    described, unread = items.read(action_features, name)
+    table.notes += [f"of action_features, these are not read: {listed(unread)}"] * bool(unread)
+    codes, logged = cells.labels(table, name)
+    is_lacking = np.append(described._positions(logged) < 0, False)[codes]
+    table.refuse(name, is_lacking, "which has no row in action_features")
+    return described
 
 
 def _roles(table: Table, mapping: ColumnMapping) -> tuple[Roles, list[str]]:
@@ -150,7 +180,7 @@ def _extras(table: Table, found: Roles, gaps: Any, goes_on: NDArray[np.bool_]) -
     return extras or None
 
 
-def _with_masks(rows: Transition, ends: NDArray[np.int64]) -> Transition:
+def _with_masks(rows: Transition, ends: NDArray[np.int64], *, is_needed: bool) -> Transition:
     """Both masks, each from the other if need be; or neither, if all was always possible."""
     mask, next_mask = rows.mask, rows.next_mask
     if mask is None and next_mask is None:
@@ -162,7 +192,7 @@ def _with_masks(rows: Transition, ends: NDArray[np.int64]) -> Transition:
         mask = np.roll(next_mask, 1, axis=0)
         mask[(ends + 1) % len(mask)] = True
     next_mask = next_mask | ~next_mask.any(axis=1, keepdims=True)
-    if mask.all() and next_mask.all():
+    if mask.all() and next_mask.all() and not is_needed:
         mask = next_mask = None
     return rows.replace(mask=mask, next_mask=next_mask)
 

@@ -111,7 +111,10 @@ def _table(rows: list[list[Any]], header: int) -> Table:
         raise table.NoRowsError("it has a header, but no rows")
     columns = table.flatten(zip(names, (array.take(filled) for array in arrays), strict=True))
     return Table(
-        columns, len(filled), lambda i: f"line {header + 2 + filled[i]}", dotted=table.dotted(names)
+        columns,
+        len(filled),
+        lambda i: f"line {header + 2 + filled[i]}",
+        header=list(map(str, names)),
     )
 
 
