@@ -12,10 +12,11 @@ import tyro
 import jaxrl
 from jaxrl._helpers import figures
 from jaxrl._helpers.checks import check_choice
-from jaxrl.cli import data_flags, lookup
+from jaxrl.cli import data_flags, lookup, results
 from jaxrl.experiment.history.sweeps import name_of
+from jaxrl.ope import targets
 from jaxrl.ope.findings import SUFFIXES
-from jaxrl.spaces import Discrete, labels_of, listed
+from jaxrl.spaces import Discrete, Items, labels_of, listed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,10 +135,14 @@ def ope(argv: list[str]) -> None:
             options |= {"segment": flags.segment, "estimators": flags.estimators or None}
             found = jaxrl.ope.evaluate(entrants[flags.policy].policy, data, **options)
     print(found._json().rstrip() if flags.json else found)
-    _hand_over(flags, found, entrants[found.best if flags.compare else flags.policy])
+    _hand_over(flags, found, entrants[found.best if flags.compare else flags.policy], data)
 
 
 def _check(flags: _Ope) -> None:
+    results.check_apart(
+        {"--report": flags.report, "--plot": flags.plot, "--export": flags.export},
+        {"--data": flags.data, "--action-features": flags.action_features},
+    )
     if flags.plot is not None:
         figures.check_format("--plot", flags.plot)
     for file in flags.report:
@@ -150,7 +155,7 @@ def _check(flags: _Ope) -> None:
         raise ValueError("--segment, and more than one --metric, are for a report on one policy")
 
 
-def _hand_over(flags: _Ope, found: Any, chosen: _Entrant) -> None:
+def _hand_over(flags: _Ope, found: Any, chosen: _Entrant, data: Any) -> None:
     notices = sys.stderr if flags.json else sys.stdout
     if chosen.words and (flags.compare or flags.budget):
         print(f"For jaxrl predict, export or ope, it is: {shlex.join(chosen.words)}", file=notices)
@@ -162,8 +167,10 @@ def _hand_over(flags: _Ope, found: Any, chosen: _Entrant) -> None:
         print(f"Report: {file}", file=notices)
     if flags.export is not None:
         if not chosen.words:
-            raise ValueError(f"nothing is exported, since {chosen.policy} is no run's policy")
-        jaxrl.export(chosen.policy, flags.export, action_features=flags.action_features)
+            raise ValueError(f"nothing is exported, since {chosen.policy!r} is no run's policy")
+        has_items = isinstance(data.spec.action, Items)  # It was scored among the data's.
+        policy: Any = targets.matched(chosen.policy, data)[0] if has_items else chosen.policy
+        jaxrl.export(policy, flags.export)
         print(f"Policy: {flags.export}", file=notices)
 
 

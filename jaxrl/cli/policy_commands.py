@@ -204,6 +204,7 @@ def export(argv: list[str]) -> None:
     """Runs the command."""
     flags = tyro.cli(_Export, args=argv, prog="jaxrl export")
     out, run = results.file(flags.out, "policy.onnx"), _opened(flags)
+    results.check_apart({"--out": out}, {"--action-features": flags.action_features})
     policy = _policy(flags, run)
     env = None if hasattr(policy, "spec") else run.env
     jaxrl.export(policy, out, env=env, action_features=flags.action_features)

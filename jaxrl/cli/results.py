@@ -1,9 +1,11 @@
 """A command's results: printed for a person or for a program, and in files."""
 
+import itertools
 import json
 import math
 import pathlib
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -27,6 +29,14 @@ def file(out: pathlib.Path | None, default: str) -> pathlib.Path:
             f"it, --out {default}"
         )
     return out or pathlib.Path(default)
+
+
+def check_apart(written: Mapping[str, Any], read: Mapping[str, pathlib.Path | None]) -> None:
+    """Refuses to write a file that is read. Both are by flags; one that writes may have several."""
+    for (flag, files), (source, own) in itertools.product(written.items(), read.items()):
+        for file in files if isinstance(files, tuple) else [files]:
+            if file and own and file.exists() and own.exists() and file.samefile(own):
+                raise ValueError(f"{flag} would replace {source}, {own}; choose another name")
 
 
 def _plain(value: Any) -> Any:

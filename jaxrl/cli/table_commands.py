@@ -70,8 +70,9 @@ def split(argv: list[str]) -> None:
         check_number("each of --shares", share, above=0)
     if len(flags.out) < 2 or len(shares) != len(flags.out) or not np.isclose(sum(shares), 1):
         raise ValueError("--out takes two files or more, and --shares one for each, adding up to 1")
-    if len({file.resolve() for file in (flags.table, *flags.out)}) <= len(flags.out):
-        raise ValueError("--out must name different files, and not the table")
+    if len({file.resolve() for file in flags.out}) < len(flags.out):
+        raise ValueError("--out must name different files")
+    results.check_apart({"--out": flags.out}, {"the table": flags.table})
     for file in flags.out:
         _writer().check_place("--out", file)
         if file.exists() and not flags.force:
@@ -93,8 +94,8 @@ def predict(argv: list[str]) -> None:
     flags = tyro.cli(_Predict, args=argv, prog="jaxrl predict")
     arrow, out = need("pyarrow", "tables", "tables"), results.file(flags.out, "decisions.csv")
     _writer().check_place("--out", out)
-    if out.resolve() == flags.data.resolve():
-        raise ValueError("--out is the table itself; choose another name")
+    read = {"--data": flags.data, "--action-features": flags.action_features}
+    results.check_apart({"--out": out}, read)
     policy, keep = policy_commands.policy_of(flags), flags.keep
     how: Any = {"columns": data_flags.roles(flags.columns), "top": flags.top, "seed": flags.seed}
     with data_flags.plain_warnings():

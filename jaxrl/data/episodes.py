@@ -166,6 +166,9 @@ class Episodes:
                 p._kept or not assembly.beyond_bounds(p.action, p.spec.action) for p in parts
             ),
             _origin=origins.pop() if len(origins) == 1 else None,
+            _table=TableRows.join([p._rows for p in parts])
+            if any(p._table for p in parts)
+            else None,
         )
 
     @property
@@ -398,9 +401,9 @@ class Episodes:
     def _ends(self) -> NDArray[np.int64]:
         return np.cumsum(self.lengths) - 1
 
-    def _aligned(self, name: str, column: Any) -> Any:
-        """An argument that is a column of the user's table or of `to_pandas`, step by step."""
-        return (self._table or TableRows.in_order(self.steps)).aligned(name, column)
+    @property
+    def _rows(self) -> TableRows:
+        return self._table or TableRows.in_order(self.steps)
 
     def _rewards(self) -> NDArray[np.float32]:
         if self.reward is None:

@@ -1,6 +1,6 @@
 """Episodes and their parts as DataFrames, with labels in place of codes."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -31,34 +31,47 @@ def of_episodes(data: Record) -> Any:
         "step": np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths),
     }
     after = {} if rows.action is None else actions(spec, rows.action)
+    if after and table.candidates is not None:
+        codes = table.candidates[np.arange(len(rows.action)), rows.action]
+        after["action"] = _ids(table)[codes].tolist()
     after |= spread("reward", rows.reward)
     after |= spread("propensity", None if rows.log_prob is None else np.exp(rows.log_prob))
     if rows.mask is not None and isinstance(spec.action, Discrete) and not spec.agent_shape:
-        after["possible_actions"] = _possible(spec, rows.observation, rows.mask)
+        after["possible_actions"] = _possible(spec, rows.observation, rows.mask, table)
     for name, extra in extras.items():
         after |= spread(name, extra)
     after |= {"terminated": rows.terminated, "truncated": rows.truncated}
-    seen = observations(spec, rows.observation, table.features)
+    seen = observations(spec, rows.observation, table)
     taken = before.keys() | after.keys()
     seen = {f"observation.{name}" if name in taken else name: x for name, x in seen.items()}
-    return pandas().DataFrame(before | seen | after, pandas().Index(table.places, name=INDEX))
+    return pandas().DataFrame(before | seen | after, pandas().Index(table.labels, name=INDEX))
 
 
-def observations(spec: Spec, observation: PyTree, as_written: Mapping[str, Any]) -> Columns:
-    """A column for each of a row's own features, or for each entry of any other observation.
-
-    `as_written` is as in `TableRows.features`.
-    """
+def observations(spec: Spec, observation: PyTree, table: TableRows) -> Columns:
+    """A column for each of a row's own features as its table had it, or for each other entry."""
     space = own_features(spec.observation, spec.action)
     if not isinstance(space, Features) or spec.agent_shape:
         return spread("observation", observation)
     found = {}
     for name, column in features(space, observation).items():
-        spelling, dtype = as_written.get(name, (name, ""))
-        is_whole = dtype == "int64" or (dtype == "bool" and name not in space.categories)
-        column = column.astype(dtype) if is_whole and not pandas().isna(column).any() else column
-        found[spelling] = column
+        spelling, dtype, *words = table.features.get(name, (name, ""))
+        if name in space.categories:
+            column = _typed_labels(column, dtype)
+        elif words:
+            column = np.select(
+                [column == 0, column == 1], [*np.array(words, object)[:, None]], np.nan
+            )
+        elif (exact := table.exact.get(name)) is not None:
+            column = np.where(exact.astype(np.float32) == column, exact, column)
+        is_whole = dtype in ("bool", "int64") and not pandas().isna(column).any()
+        found[spelling] = column.astype(dtype) if is_whole else column
     return found
+
+
+def _typed_labels(column: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if dtype == "bool":
+        column = pandas().Series(column).str.lower().replace({"true": "1", "false": "0"})
+    return np.asarray(pandas().to_numeric(column, errors="coerce")) if dtype else column
 
 
 def features(space: Features, values: NDArray[np.float32]) -> Columns:
@@ -79,13 +92,21 @@ def actions(spec: Spec, action: NDArray[Any]) -> Columns:
 
 def action_labels(space: Discrete) -> NDArray[Any]:
     """Each action's label: as numbers if they all are, which a table's own column then equals."""
-    labels = labels_of(space)
+    return _as_numbers(labels_of(space))
+
+
+def _ids(table: TableRows) -> NDArray[Any]:
+    """The candidates' names, and last of all None, for one that has no name."""
+    return np.append(_as_numbers(table.ids).astype(object), [None])
+
+
+def _as_numbers(labels: Sequence[str]) -> NDArray[Any]:
     for kind in (np.int64, np.float64):
         try:
             numbers = np.array(labels).astype(kind)
         except (ValueError, OverflowError):
             continue
-        if tuple(map(label_of, numbers.tolist())) == labels:
+        if tuple(map(label_of, numbers.tolist())) == tuple(labels):
             return numbers
     return np.array(labels, object)
 
@@ -100,16 +121,18 @@ def spread(name: str, tree: PyTree) -> Columns:
     return found
 
 
-def candidates(space: Candidates, observation: Any, mask: Any) -> list[list[dict[str, Any]]]:
-    """Each row's list of candidates, as maps of their features."""
+def candidates(space: Candidates, observation: Any, mask: Any, table: TableRows) -> list[Any]:
+    """Each row's list of candidates, as maps of their names and features."""
     listed = pandas().DataFrame(features(space.features, space._parted(observation)[1][mask]))
+    if (codes := table.candidates) is not None:
+        listed.insert(0, space.key, _ids(table)[codes[mask[:, : codes.shape[1]]]])
     maps, ends = listed.to_dict("records"), np.cumsum(mask.sum(axis=1)).tolist()
     return [maps[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def _possible(spec: Spec, observation: Any, mask: Any) -> list[Any]:
+def _possible(spec: Spec, observation: Any, mask: Any, table: TableRows) -> list[Any]:
     if isinstance(spec.action, Candidates):
-        return candidates(spec.action, observation, mask)
+        return candidates(spec.action, observation, mask, table)
     assert isinstance(spec.action, Discrete)
     labels = action_labels(spec.action)
     return [labels[row].tolist() for row in mask]

@@ -97,7 +97,10 @@ def offering(policy: Any, action_features: Any) -> Any:
         raise ValueError("action_features needs a policy that learned with action_features")
     from jaxrl.data.files.tables import items
 
-    return _offered(policy, items.read(action_features, own.key, like=own)[0])
+    space, doubts = items.read_like(action_features, own)
+    for doubt in doubts:
+        warnings.warn(f"action_features: {doubt}", DataWarning, stacklevel=4)
+    return _offered(policy, space)
 
 
 def _offered(policy: Policy, space: Any) -> Served:

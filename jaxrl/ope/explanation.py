@@ -32,7 +32,8 @@ class Segments(NamedTuple):
         """From the argument `segment`. Numbers with many values are cut at their quartiles."""
         pandas = frames.pandas()
         if isinstance(given, str):
-            seen = frames.observations(data.spec, data.observation, {})
+            written = frames.observations(data.spec, data.observation, data._rows)
+            seen = {plain_name(name): column for name, column in written.items()}
             if plain_name(given) not in seen:
                 raise ValueError(
                     f"segment is {given!r}, which is no feature{nearest(given, list(seen))}; for "
@@ -42,7 +43,7 @@ class Segments(NamedTuple):
         elif np.ndim(given) != 1:
             raise TypeError(f"segment must be a feature's name or a column, got {given!r}")
         else:
-            column = pandas.Series(data._aligned("segment", given))
+            column = pandas.Series(data._rows.aligned("segment", given))
         by = "segment" if column.name is None else str(column.name)
         if column.dtype.kind in "iuf" and column.nunique() > _MOST_SEGMENTS:
             codes, edges = pandas.qcut(column, 4, labels=False, retbins=True, duplicates="drop")
@@ -145,7 +146,7 @@ def _importance(policy: Any, data: Episodes) -> dict[str, float]:
         return {}
     order = rng.permutation(len(data))
     data = data.select(order[: np.searchsorted(data.lengths[order].cumsum(), _SHUFFLED_ROWS) + 1])
-    written = data._table.features if data._table else {}
+    written = data._rows.features
     own = own_features(whole, space).names
     columns: dict[str, Any] = {written.get(x, [x])[0]: [i] for i, x in enumerate(own)}
     for i, name in enumerate(space.features.names if isinstance(space, Candidates) else ()):

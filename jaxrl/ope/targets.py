@@ -47,8 +47,11 @@ def matched(policy: Policy | Rule, data: Episodes) -> tuple[Policy | Rule, Episo
 
 
 def as_learned(policy: Any, data: Episodes) -> Episodes:
-    """Matched data, with its items numbered as in the policy's training, for a fingerprint."""
+    """Matched data, with its items or lists as in the policy's training, for a fingerprint."""
     own, theirs = getattr(getattr(policy, "spec", None), "action", None), data.spec.action
+    if isinstance(own, Candidates) and isinstance(theirs, Candidates):
+        features, candidates = theirs._parted(data.observation)
+        return data._with_rows(observation=own._joined(features, candidates[:, : own.n]))
     if not (isinstance(own, Items) and isinstance(theirs, Items)):
         return data
     places = own._positions(labels_of(theirs)) + np.int32(own.start)
@@ -68,20 +71,34 @@ def leaks(learned_from: Fingerprint | None, data: Episodes) -> list[str]:
 
 def lost_features(data: Episodes, fitted: Episodes) -> list[str]:
     """Doubts about the features that a policy reads, but finds missing in `fitted`."""
-    own, wanted = (own_features(x.spec.observation, x.spec.action) for x in (data, fitted))
-    if not (isinstance(own, Features) and isinstance(wanted, Features)):
-        return []
-    before = dict(zip(own.names, np.isnan(data.observation).mean(axis=0), strict=False))
-    after = dict(zip(wanted.names, np.isnan(fitted.observation).mean(axis=0), strict=False))
-    warnings = []
-    if absent := [name for name, share in after.items() if share == 1]:
-        warnings.append(f"the policy reads {listed(absent)}, of which the data has no known value")
-    for name in [name for name in after if name not in absent]:
-        if (share := after[name] - before[name]) > 0.05:
+    warnings, had = [], _missing(data)
+    for things, after in _missing(fitted).items() if had else ():
+        if absent := [name for name, share in after.items() if share == 1]:
             warnings.append(
-                f"{name} has a label that the policy never saw in {share:.0%} of the rows"
+                f"the policy reads {listed(absent)}, of which the data has no known value"
             )
+        for name in [name for name in after if name not in absent]:
+            if (share := after[name] - had.get(things, after)[name]) > 0.05:
+                warnings.append(
+                    f"{name} has a label that the policy never saw in {share:.0%} of the {things}"
+                )
     return warnings
+
+
+def _missing(data: Episodes) -> dict[str, dict[str, float]]:
+    """For the rows, and any items or candidates, the share that lacks each feature."""
+    space = data.spec.action
+    if not isinstance(own := own_features(data.spec.observation, space), Features):
+        return {}
+    found = {"rows": (own, data.observation)}
+    if isinstance(space, Items):
+        found["items"] = space.features, space.values
+    elif isinstance(space, Candidates):
+        found["candidates"] = space.features, space._parted(data.observation)[1][data.mask]
+    return {
+        things: dict(zip(features.names, np.isnan(values).mean(axis=0), strict=False))
+        for things, (features, values) in found.items()
+    }
 
 
 def choices(

@@ -65,8 +65,10 @@ def test_an_items_name_is_no_feature_and_another_things_id_is_a_label():
         (pd.concat([ITEMS, ITEMS[:1]]), "item is 'hat' at row 3, as in an earlier row"),
         (ITEMS.rename(columns={"Item": "sku"}), "needs the column item, as in the log"),
         (ITEMS[["Item"]], "none of item can be an action's feature"),
+        (ITEMS.assign(kind=[*"aAb"]), "kind has labels that differ only in case"),
+        (ITEMS.assign(Item=["hat", "cap", "Total"], price=[30, 10, 40]), "sums the rows above"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_items_that_do_not_fit_the_log_are_refused(items, message):
     with pytest.raises(ValueError, match=message):

@@ -226,6 +226,41 @@ def test_q_learning_takes_the_best_of_the_next_rows_candidates(tmp_path):
         assert report[name].value == pytest.approx(best, abs=0.2)
     assert report.action_mix().policy.iloc[-1] == pytest.approx(best, abs=0.1)
     assert next(iter(report.importance)) == "a candidate's size"
+    decided = ope.evaluate(jaxrl.predict(policy, table, top=1), data[800:], estimators=["ips"])
+    assert decided["ips"].value == pytest.approx(report["ips"].value)
+    table.at[0, "possible_actions"] = table.possible_actions[0] + longer
+    with pytest.raises(ValueError, match="the policy learned from"):
+        ope.evaluate(policy, load(table[:1600], columns={"features": "late"}, endings="terminated"))
+
+
+def test_other_items_are_told_of_exported_and_never_written_over(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    items = pd.DataFrame({"action": ["call", "mail"], "by": ["phone", "post"]})
+    log = offers(0).drop(columns="city").assign(reward=lambda x: 1.0 * (x.action == "call"))
+    data = load(log[:1000], action_features=items)
+    jaxrl.train(bandit, data=data, config=SMALL, steps=100, adapt=False, out="run")
+    policy, renamed = jaxrl.load("run").policy(), items.assign(by=["phone", "letter"])
+    with pytest.warns(DataWarning, match="action_features: by has labels .* never saw, letter"):
+        jaxrl.predict(policy, log[:1], action_features=renamed)
+    report = ope.evaluate(policy, load(log[1000:], action_features=renamed), estimators=["ips"])
+    assert "by has a label that the policy never saw in 50% of the items" in report.warnings
+
+    load(log[1000:], action_features=items.assign(by=["post", "phone"])).save("swapped.npz")
+    main(["ope", "run", "--data", "swapped.npz", "--estimators", "ips", "--export", "p.jax"])
+    exported = jax.export.deserialize(bytearray((tmp_path / "p.jax").read_bytes()))
+    assert exported.call(np.float32([[40]]), 0)[0] == 1
+
+    log.to_csv("log.csv", index=False)
+    items.to_csv("items.csv", index=False)
+    for command in (
+        "ope run --data log.csv --report log.csv",
+        "predict run --data log.csv --out log.csv",
+        "predict run --data log.csv --action-features items.csv --out items.csv",
+        "export run --action-features items.csv --out items.csv",
+    ):
+        with pytest.raises(SystemExit):
+            main(command.split())
+        assert "would replace" in capsys.readouterr().err
 
 
 def test_estimates_on_items_are_those_on_plain_actions():

@@ -4,10 +4,11 @@ import json
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
-import jaxrl
 from jaxrl import ope
+from jaxrl.data import Episodes, load
 from jaxrl.ope import plots
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxrl.ope.SupportWarning")
@@ -26,7 +27,7 @@ TABLE = pd.DataFrame(
 )
 TABLE["reward"] = TABLE.Age * ((TABLE.action == "call") == (TABLE.Age > 50))
 TABLE["cost"] = np.where(TABLE.action == "call", 9.0, 1.0)
-DATA = jaxrl.data.load(TABLE, columns={"metrics": "cost"}, actions=["mail", "call"])
+DATA = load(TABLE, columns={"metrics": "cost"}, actions=["mail", "call"])
 
 
 def by_age(frame):
@@ -76,7 +77,13 @@ def test_an_actions_name_is_taken_always():
     assert list(ope.compare({"a": "mail", "b": COLUMN}, DATA, estimator="ips")) == ["b", "a"]
 
 
-def test_an_array_is_taken_where_only_one_order_fits():
+def test_a_column_with_no_index_is_taken_where_only_one_order_fits():
+    plain = TABLE.reset_index(drop=True)
+    for column in (
+        plain.apply(lambda row: by_age(row).item(), axis=1),
+        pa.table({"action": COLUMN}),
+    ):
+        assert ips(column, load(plain))["ips"].value == worth(plain, by_age(plain))
     assert ips(by_age(TABLE), DATA[:200])["ips"] == ips(COLUMN, DATA[:200])["ips"]
 
 
@@ -84,6 +91,7 @@ def test_an_array_is_taken_where_only_one_order_fits():
     ("policy", "message"),
     [
         (by_age(TABLE), "may follow the table or data"),
+        (pd.Series(by_age(DATA.to_pandas())), "may follow the table or data"),
         (COLUMN.sort_index(), "another index than the table of 600 rows"),
         (COLUMN[:300], "another index"),
         (COLUMN.replace("call", "Phone"), "gives Phone at step .*none of the actions, mail, call"),
@@ -91,11 +99,86 @@ def test_an_array_is_taken_where_only_one_order_fits():
         (TABLE[["Age", "vip"]], "must be named for the actions"),
         (lambda frame: by_age(frame)[:5], "gives 5 rows for a frame of 600"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_rule_that_may_be_misread_is_refused(policy, message):
     with pytest.raises(ValueError, match=message):
         ips(policy)
+
+
+def worth(table, actions):
+    return pytest.approx(np.mean(2 * table.reward * (table.action == actions)))
+
+
+def test_a_column_follows_its_table_through_joining_saving_and_loading_again(tmp_path):
+    other = TABLE.assign(episode=TABLE.episode + _ROWS).sample(frac=0.5, random_state=0)
+    both, again = pd.concat([TABLE, other], ignore_index=True), DATA.to_pandas()
+    DATA.save(tmp_path / "data.npz")
+    for table, data in (
+        (both, Episodes.concatenate([load(TABLE), load(other)])),
+        (TABLE, Episodes.concatenate(DATA.split(0.5))),
+        (TABLE, load(tmp_path / "data.npz")),
+        (again, load(again)),
+    ):
+        for frame in (table, data.to_pandas()):
+            column = frame.assign(rule=by_age(frame)).rule
+            assert ips(column, data)["ips"].value == worth(table, by_age(table))
+    with pytest.raises(ValueError, match="another index"):
+        ips(COLUMN.sort_index(), load(tmp_path / "data.npz"))
+
+
+@pytest.mark.parametrize("suffix", [None, "csv", "npz"])
+def test_a_function_gets_the_values_that_the_table_has(suffix, tmp_path):
+    features = {
+        "member": ["yes", "no", None, "no"],
+        "Store": [1, 3, np.nan, 2.5],
+        "day": [20240101, 20240103, 20240105, 20240107],
+        "zip": ["01", "02", "01", "10"],
+        "new": [True, False, True, True],
+    }
+    source = table = pd.DataFrame(features | {"action": [*"abab"], "reward": 1, "propensity": 0.5})
+    if suffix == "csv":
+        table.to_csv(source := tmp_path / "log.csv", index=False)
+    data, seen = load(source, columns={"categorical": ["Store", "new"]}), []
+    if suffix == "npz":
+        data.save(tmp_path / "log.npz")
+        data = load(tmp_path / "log.npz")
+    ips(lambda frame: seen.append(frame.set_axis(range(4))) or "a", data)
+    for frame in (seen[0], data.to_pandas()):
+        for name, values in features.items():
+            assert frame[name].dropna().tolist() == pd.Series(values).dropna().tolist()
+
+
+def test_an_action_is_not_taken_for_another_by_its_position_or_its_spelling():
+    table = TABLE.assign(action=np.resize([0, 2, 5], _ROWS))
+    assert ips(lambda frame: 5, load(table))["ips"].value == worth(table, 5)
+    with pytest.raises(ValueError, match="gives 2, which may be an action's name or its position"):
+        ips(lambda frame: 2, load(table))
+    table = TABLE.assign(action=np.resize(["10 off", "10-off"], _ROWS))
+    for name in ("10 off", "10-off"):
+        assert ips(table.assign(**{name: 1})[[name]], load(table))["ips"].value == worth(
+            table, name
+        )
+
+
+@pytest.mark.parametrize("ids", [[0, 1], ["van", "bike"]], ids=["numbers", "text"])
+def test_candidates_are_called_by_their_ids(ids, tmp_path):
+    rng, each = np.random.default_rng(0), [{"id": x, "fee": i + 0.5} for i, x in enumerate(ids)]
+    lists = [each[::step] for step in rng.choice([1, -1], _ROWS)]
+    table = TABLE.assign(action=rng.choice(ids, _ROWS), possible_actions=lists)
+    Episodes.concatenate(load(table).split(0.5)).save(tmp_path / "log.npz")
+    data, wanted = load(tmp_path / "log.npz"), worth(table, ids[1])
+
+    def dearest(frame):
+        return [max(own, key=lambda x: x["fee"])["id"] for own in frame.possible_actions]
+
+    for policy in (ids[1], table.assign(action=ids[1])[["action", "Age"]], dearest):
+        assert ips(policy, data)["ips"].value == wanted
+    frame = data.to_pandas().sort_index()
+    assert frame.action.tolist() == table.action.tolist()
+    assert frame.possible_actions.tolist() == lists
+    with pytest.raises(ValueError, match="gives 7 at step 0, whose candidates are"):
+        ips(7, data)
 
 
 def test_a_functions_own_error_says_what_it_was_given():
@@ -140,7 +223,7 @@ def test_only_the_features_that_a_rule_reads_matter():
 
 def test_a_page_names_what_it_is_about_and_keeps_text_as_text(tmp_path):
     TABLE.to_csv(tmp_path / "<i>logs.csv", index=False)
-    data = jaxrl.data.load(tmp_path / "<i>logs.csv", columns={"metrics": "cost"})
+    data = load(tmp_path / "<i>logs.csv", columns={"metrics": "cost"})
     report = ips(by_age, data, segment="city", discount=0.9)
     for suffix in ("html", "json"):
         report.save(tmp_path / f"report.{suffix}")

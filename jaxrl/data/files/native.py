@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl.data import assembly, columns, stored_spaces
 from jaxrl.data.episodes import Episodes
 from jaxrl.data.files.archives import Archive
-from jaxrl.data.files.writers.native import FORMAT, HEADER, TABLE_ROWS, VERSION
+from jaxrl.data.files.writers.native import FORMAT, HEADER, TABLE, VERSION
 from jaxrl.data.steps import NEXT_ROW, UNKNOWN, Steps
 from jaxrl.data.table_rows import TableRows
 from jaxrl.types import PyTree, Spec, Transition
@@ -32,8 +32,10 @@ def read(archive: Archive) -> Episodes:
     data = episodes(told, jax.tree.map(archive.__getitem__, names))
     if told.table is None:
         return data
-    places = columns.scalars(TABLE_ROWS, archive[TABLE_ROWS], data.steps).astype(np.int64)
-    return data._replace(_table=TableRows(places, **told.table))
+    arrays = {x.removeprefix(TABLE): archive[x] for x in archive.names if x.startswith(TABLE)}
+    if not {"places", "labels"} <= {k for k, x in arrays.items() if x.shape == (data.steps,)}:
+        raise ValueError("it is damaged: it lacks each step's row in its table")
+    return data._replace(_table=TableRows.from_stored(told.table, arrays))
 
 
 def header(archive: Archive) -> tuple[Header, dict[str, PyTree]]:
@@ -50,7 +52,8 @@ def header(archive: Archive) -> tuple[Header, dict[str, PyTree]]:
         spec = stored_spaces.rebuild(found["spec"])
         inferred, kept = bool(found["inferred"]), bool(found["kept_out_of_bounds"])
         names = {name: _rebuild(tree) for name, tree in found["fields"].items()}
-        kinds = {"count": int, "features": dict, "reading": dict}
+        kinds: Any = {"count": int, "features": dict, "reading": dict, "ids": list, "exact": list}
+        kinds["index"] = lambda digest: digest and str(digest)
         table = found.get("table") and {k: kind(found["table"][k]) for k, kind in kinds.items()}
         _parts(names)  # Refuses fields that are missing or unknown.
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError, UnicodeError) as error:

@@ -3,7 +3,7 @@
 import collections
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
@@ -30,15 +30,9 @@ def about_labels(spec: Spec, named: list[str], *, has_actions: bool) -> Iterator
         if not any(column == name or column.endswith(f".{name}") for column in named)
     }
     for name, labels in {**categories, "action": actions}.items():
-        folded = [unicodedata.normalize("NFKC", x).casefold().strip(_MARKS) or x for x in labels]
-        counts = collections.Counter(folded)
-        if twins := [x for x, key in zip(labels, folded, strict=True) if counts[key] > 1]:
-            marks = " or punctuation" * any(x != x.strip(_MARKS) for x in twins)
-            way = _LIST_ACTIONS if name == "action" else f'give columns={{"categorical": "{name}"}}'
-            yield (
-                f"{name} has labels that differ only in case{marks}, {listed(twins, 4)}; spell "
-                f"them alike, or if they are different ones, {way}"
-            )
+        way = _LIST_ACTIONS if name == "action" else f'give columns={{"categorical": "{name}"}}'
+        if doubt := about_twins(name, labels, way):
+            yield doubt
     for name, labels in categories.items():
         words = [label for label in labels if not _NUMBER.fullmatch(label)]
         if 0 < len(words) <= 2 and len(labels) > 2 * len(words):
@@ -47,6 +41,19 @@ def about_labels(spec: Spec, named: list[str], *, has_actions: bool) -> Iterator
                 f"holds numbers, leave those cells blank, and if not, give "
                 f'columns={{"categorical": "{name}"}}'
             )
+
+
+def about_twins(name: str, labels: Sequence[str], way: str) -> str | None:
+    """Labels that may be one another. `way` is what to do if they are not."""
+    folded = [unicodedata.normalize("NFKC", x).casefold().strip(_MARKS) or x for x in labels]
+    counts = collections.Counter(folded)
+    if not (twins := [x for x, key in zip(labels, folded, strict=True) if counts[key] > 1]):
+        return None
+    marks = " or punctuation" * any(x != x.strip(_MARKS) for x in twins)
+    return (
+        f"{name} has labels that differ only in case{marks}, {listed(twins, 4)}; spell them alike, "
+        f"or if they are different ones, {way}"
+    )
 
 
 def about_unread(

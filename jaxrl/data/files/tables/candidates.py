@@ -94,6 +94,7 @@ def read(
     is_unlike = (padded[places] != chosen) & ~(np.isnan(padded[places]) & np.isnan(chosen))
     is_unsure = (matches & is_unlike.any(axis=2)).any(axis=1) & ~closing
     table.refuse(roles["action"][0], is_unsure, f"which fits several of {name}")
+    codes, ids = cells.labels(every, key) if key else (None, [])
     return Choices(
         Candidates(count, features=described, key=key and key.partition(".")[2]),
         action,
@@ -101,6 +102,8 @@ def read(
         next_mask=next_places >= 0 if then else None,
         candidates=padded[places],
         next_candidates=padded[next_places],
+        id_codes=None if codes is None else np.append(codes, -1).astype(np.int32)[places],
+        ids=ids,
     )
 
 

@@ -129,14 +129,25 @@ def without_missing(array: Any) -> Any:
 
 
 def dtype(table: Table, name: str) -> str:
-    """What pandas would make of a column, if that is "bool" or "int64"; or else nothing."""
-    if (array := table.columns[name]).null_count:
-        return ""
-    if is_text(array):
-        kinds = {"bool": r"(?i)^(true|false)$", "int64": r"^(0|-?[1-9]\d{0,17})$"}
-        fits = (k for k, x in kinds.items() if not pc.match_substring_regex(array, x).false_count)
-        return next(fits, "")
-    return "bool" if pa.types.is_boolean(array.type) else "int64" * pa.types.is_integer(array.type)
+    """What pandas would make of a column, if that is "bool", "int64" or "float64"; or nothing."""
+    if not is_text(array := table.columns[name]):
+        kinds = {"bool": pa.types.is_boolean, "int64": pa.types.is_integer}
+        kinds["float64"] = pa.types.is_floating
+        return next((kind for kind, fits in kinds.items() if fits(array.type)), "")
+    patterns = {"bool": r"(?i)^(true|false)$", "int64": r"^(0|-?[1-9]\d{0,17})$"}
+    patterns["float64"] = r"^-?(0|[1-9]\d*)(\.\d+)?$"
+    fits = (k for k, x in patterns.items() if not pc.match_substring_regex(array, x).false_count)
+    return "" if table.is_typed else next(fits, "")
+
+
+def flag_words(table: Table, name: str) -> list[str]:
+    """In a column of words such as no and yes, the commonest for each of the two."""
+    if not is_text(array := table.columns[name]) or _has_digits(array):
+        return []
+    words, counts = array.value_counts().flatten()
+    words = words.take(np.argsort(np.asarray(counts)))
+    commonest = dict(zip(_plain(words).to_pylist(), words.to_pylist(), strict=True))
+    return [commonest.get(digit, "") for digit in "01"]
 
 
 def is_time(array: Any) -> bool:

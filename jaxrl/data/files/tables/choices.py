@@ -25,6 +25,7 @@ class Choices:
     Attributes:
         is_ordered: Whether the actions' order is the author's, and not just the alphabet's.
         candidates: The features of each row's own, of shape (rows, candidates, features).
+        id_codes: The position of each of those among `ids`, if they have names.
     """
 
     space: Box | Discrete
@@ -34,6 +35,8 @@ class Choices:
     is_ordered: bool = True
     candidates: Any = None
     next_candidates: Any = None
+    id_codes: Any = None
+    ids: Sequence[str] = ()
 
     @property
     def index(self) -> NDArray[np.int32]:

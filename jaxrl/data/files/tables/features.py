@@ -14,6 +14,8 @@ from jaxrl.spaces import Features, listed, natural
 MAX_LABELS = 1000
 # A feature of whole numbers is one-hot encoded if it has no more values than this.
 ENUM_VALUES = 10
+# Beyond this, float32 cannot hold every whole number.
+_MOST_WHOLE = 2**24
 NO_FEATURES = Features(["constant"], {}, [0])
 _HINT = '; if the column holds labels, name it in columns={"categorical": …}'
 
@@ -77,6 +79,20 @@ def read(table: Table, roles: Roles) -> tuple[Features, NDArray[np.float32], Any
                 values[side, i] = cells.numbers(table, name, _HINT)
             slots.append(max(_slots(values[0, i]), np.isnan(values[0, i]).any()))
     return Features(list(now), categories, slots), values[0].T, values[1].T if later else None
+
+
+def as_written(
+    table: Table, roles: Roles, space: Features, values: NDArray[np.float32]
+) -> tuple[dict[str, list[str]], dict[str, NDArray[np.float64]]]:
+    """What `read` loses of the columns: `TableRows.features`, and `exact` for all rows."""
+    told, exact = {}, {}
+    for i, (key, name) in enumerate(keyed(roles["features"]).items()):
+        told[key] = [table.spellings.get(key, key), dtype := cells.dtype(table, name)]
+        if key not in space.categories and not dtype:
+            told[key] += cells.flag_words(table, name)
+        if key not in space.categories and (np.abs(values[:, i]) >= _MOST_WHOLE).any():
+            exact[key] = cells.numbers(table, name)
+    return told, exact
 
 
 def as_in(table: Table, space: Features) -> NDArray[np.float32]:

@@ -22,13 +22,14 @@ def from_frame(frame: Any) -> Table:
         whole = pa.table(frame)
         table.check_cells(*whole.shape)
         named = zip(whole.column_names, whole.columns, strict=True)
-        return Table(table.flatten(named), len(whole), header=whole.column_names)
+        return Table(table.flatten(named), len(whole), header=whole.column_names, is_typed=True)
     table.check_cells(*frame.shape)
     levels = [name for name in frame.index.names if name is not None and name not in frame]
     levels = [name for name in levels if name != INDEX]
     index, frame = frame.index, frame.reset_index(levels) if levels else frame
     columns = table.flatten(_pandas_columns(frame))
-    return _without_headers(Table(columns, len(frame), header=list(frame.columns), index=index))
+    header = list(frame.columns)
+    return _without_headers(Table(columns, len(frame), header=header, index=index, is_typed=True))
 
 
 def _without_headers(whole: Table) -> Table:

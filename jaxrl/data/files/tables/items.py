@@ -1,29 +1,47 @@
 """A table of items: a row for each action, with its features."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxrl.data.files.tables import cells, features, nested_values, roles, sources
+from jaxrl.data.files.tables import ambiguities, cells, features, nested_values, roles, sources
 from jaxrl.data.files.tables.table import Table
 from jaxrl.data.labels import space_of
 from jaxrl.spaces import Discrete, Items, labels_of, listed
 
 _ID = re.compile(r"(.*[_.])?id")
+_TOTAL = re.compile(r"(?i)(grand )?(total|sum)s?:?")
 # Among more items than this, text that differs for each is a name, and tells nothing of another.
 _FEW_ITEMS = 10
 
 
-def read(source: Any, key: str, like: Items | None = None) -> tuple[Items, list[str]]:
-    """The items in the table's order, and the columns that are left out.
+def read(source: Any, key: str) -> tuple[Items, list[str]]:
+    """The items of `action_features`, named by the column `key`, and the columns left out."""
+    with _opened(source, key) as table:
+        space, chosen = _space(table, key), choose(table, key)
+        described, values, _ = features.read(table, chosen)
+        for name, labels in described.categories.items():
+            if doubt := ambiguities.about_twins(name, labels, "rename one"):
+                raise ValueError(doubt)
+        _check_no_total(table, space, values)
+    unread = [x for x in table.columns if x not in (key, *chosen["features"])]
+    unread = [name for name in unread if not roles.NEVER_FEATURES.fullmatch(name)]
+    return Items.of(space, described, values, key), unread
 
-    Args:
-        source: The argument `action_features`.
-        key: The column that names an item.
-        like: Other items, whose features these are to have.
-    """
+
+def read_like(source: Any, like: Items) -> tuple[Items, list[str]]:
+    """The items of `action_features` with the features of others, and warnings about that."""
+    with _opened(source, like.key) as table:
+        space, values = _space(table, like.key), features.as_in(table, like.features)
+        _check_no_total(table, space, values)
+    return Items.of(space, like.features, values, like.key), table.warnings
+
+
+@contextlib.contextmanager
+def _opened(source: Any, key: str) -> Iterator[Table]:
     try:
         table = sources.read(source, {"action": key})
         nested_values.unnest(table, {}, keeps_header=False)
@@ -31,18 +49,10 @@ def read(source: Any, key: str, like: Items | None = None) -> tuple[Items, list[
             raise ValueError(
                 f"it needs the column {key}, as in the log, but has {listed(list(table.columns))}"
             )
-        space = _space(table, key)
-        if like is None:
-            chosen = choose(table, key)
-            described, values, _ = features.read(table, chosen)
-            unread = [x for x in table.columns if x not in (key, *chosen["features"])]
-        else:
-            described, values, unread = like.features, features.as_in(table, like.features), []
+        yield table
         cells.check_marks(table)
     except ValueError as error:
         raise ValueError(f"action_features: {error}") from None
-    unread = [name for name in unread if not roles.NEVER_FEATURES.fullmatch(name)]
-    return Items.of(space, described, values, key), unread
 
 
 def choose(table: Table, key: str | None) -> roles.Roles:
@@ -67,6 +77,13 @@ def in_order(items: Items, space: Discrete) -> Items:
     if lacking := [label for label, place in zip(labels, places, strict=True) if place < 0]:
         raise ValueError(f"actions has {listed(lacking)}, which action_features lacks")
     return Items.of(space, items.features, items.values[places], items.key)
+
+
+def _check_no_total(table: Table, space: Discrete, values: Any) -> None:
+    """A spreadsheet's last row of sums would be an item, and an outstanding one."""
+    is_sum = np.isclose(np.nansum(values[:-1], axis=0), values[-1], rtol=1e-3).any()
+    if is_sum and _TOTAL.fullmatch(last := labels_of(space)[-1]):
+        raise ValueError(f"{last} at {table.at(table.rows - 1)} sums the rows above; remove it")
 
 
 def _space(table: Table, key: str) -> Discrete:

@@ -38,6 +38,7 @@ class Table:
         semicolons: Whether those part the cells, as where a dot groups thousands.
         header: The columns' own names, as their author spelled them.
         index: Any pandas index of its rows.
+        is_typed: Whether its text is meant as text, as in a DataFrame and unlike in a CSV file.
         vectors: The columns of lists whose entries have become columns, such as `action.0`.
         part_starts: The first row of each file that the table was joined from.
         notes: What the reader decided, for the data's summary.
@@ -51,6 +52,7 @@ class Table:
     semicolons: bool = False
     header: Sequence[Any] = ()
     index: Any = None
+    is_typed: bool = False
     vectors: set[str] = dataclasses.field(default_factory=set)
     part_starts: Sequence[int] = (0,)
     notes: list[str] = dataclasses.field(default_factory=list)

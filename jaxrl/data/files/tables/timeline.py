@@ -63,6 +63,13 @@ def read(
             chosen.space = items.in_order(described, chosen.space)
     space, observation, following = features.read(table, found)
     own = Spec(space, chosen.space)
+    told, exact = features.as_written(table, found, space, observation)
+    remembered = {
+        "features": told,
+        "exact": exact,
+        "candidates": chosen.id_codes,
+        "ids": chosen.ids,
+    }
     if isinstance(chosen.space, Candidates):
         space = chosen.space._beside(space)
         observation, following = candidates.observations(chosen, observation, following)
@@ -104,12 +111,9 @@ def read(
         raise ValueError(".\n".join(doubts))
     table.warnings += ambiguities.about_unread(table, spare, found, mapping)
     data = data._replace(_inferred=True, _notes=tuple(table.notes), _warnings=tuple(table.warnings))
-    as_written = {
-        key: [table.spellings.get(key, key), cells.dtype(table, name)]
-        for key, name in features.keyed(found["features"]).items()
-    }
     places = order.rows[~closes[order.rows]]
-    data = data._replace(_table=TableRows(places, table.rows, as_written, index=table.index))
+    whole = TableRows.of(np.arange(table.rows), table.rows, table.index, **remembered)
+    data = data._replace(_table=whole.select(places))
     read = {name for names in found.values() for name in names}
     return fields.noting(data, set(map(owner, table.columns.keys() - read)))
 

@@ -16,7 +16,7 @@ from jaxrl.data.record import Record
 from jaxrl.types import PyTree, Transition
 
 FORMAT, VERSION = "jaxrl.episodes", 1
-HEADER, TABLE_ROWS = "jaxrl_header", "table_rows"
+HEADER, TABLE = "jaxrl_header", "table."
 _OTHER_FORMATS = re.compile(
     r"(?i)\.([ct]sv|txt|jsonl?|ndjson|parquet|xlsx?|ods|h5|hdf5?|pkl|pickle|npy|gz|bz2|xz|zst)"
 )
@@ -64,8 +64,8 @@ def write(data: Record, path: places.Place) -> None:
         "fields": {k: _flatten(k, v, arrays) for k, v in stored.items() if v is not None},
     }
     if table := data.table:
-        arrays[TABLE_ROWS] = table.places
-        header["table"] = {name: vars(table)[name] for name in ("count", "features", "reading")}
+        header["table"], by_step = table.stored()
+        arrays |= {TABLE + name: array for name, array in by_step.items()}
     arrays[HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
     with places.drafting(file) as draft, draft.open("wb") as output:
         np.savez(output, **arrays)
