@@ -11,6 +11,7 @@ from jaxrl.envs.env_checker import check_env
 from jaxrl.envs.gymnax_adapter import from_gymnax
 from jaxrl.envs.host.env_sources import spec_of
 from jaxrl.envs.jaxmarl_adapter import from_jaxmarl
+from jaxrl.envs.randomized import randomize
 from jaxrl.envs.registry import make
 from jaxrl.envs.reset_pool import pool_resets
 from jaxrl.envs.time_limit import TimeLimit
@@ -32,5 +33,6 @@ __all__ = [
     "from_jaxmarl",
     "make",
     "pool_resets",
+    "randomize",
     "spec_of",
 ]
