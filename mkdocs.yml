@@ -6,6 +6,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
+extra_css: [site.css]
 markdown_extensions:
   - pymdownx.superfences
   - toc:

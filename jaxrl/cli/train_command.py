@@ -42,6 +42,8 @@ class _Train(machine.Machine):
         state: The folder of a run whose trained state to start from. Its config gives the defaults.
             A run of bc starts the actor of ppo or sac, which keep their own defaults.
         best: Start from the state that the run of --state kept as its best, and not its last.
+        fork: The folder of a run to go on from, with its replay and history, and its settings but
+            for those that you give.
         out: The folder for the settings, history and checkpoint.
         allow_edits: Go on with the run in --out although its code or its wrappers have changed.
         plot: An image file for the learning curve.
@@ -68,6 +70,7 @@ class _Train(machine.Machine):
     sweep: tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]] = ()
     state: pathlib.Path | None = None
     best: bool = False
+    fork: pathlib.Path | None = None
     out: pathlib.Path | None = None
     allow_edits: bool = False
     plot: pathlib.Path | None = None
@@ -210,14 +213,16 @@ def _train(name: str, argv: list[str]) -> None:
         tyro.cli(command, args=argv, default=default, prog=f"jaxrl train {name}")
     )
 
-    plot, as_json, best = map(options.pop, ("plot", "json", "best"))
+    plot, as_json, best, fork = map(options.pop, ("plot", "json", "best", "fork"))
+    if fork is not None and options["state"] is not None:
+        raise ValueError("give --fork or --state, and not both")
     if best and options["state"] is None:
         raise ValueError("--best needs --state; to keep this run's best state, give --keep-best")
     if plot is not None:
         figures.check_format("--plot", plot)
     options["sweep"] = lookup.numbers("--sweep", sum(options["sweep"], ()), "discount=0.9,0.99")
     machine.set_up(options, options["seeds"] * math.prod(map(len, options["sweep"].values())))
-    earlier = options["state"] or options["out"]
+    earlier = fork or options["state"] or options["out"]
     if options["state"] is not None:
         options["state"] = _state_in(options["state"], best, algorithm)
     wrappers = options.pop("wrappers")
@@ -254,13 +259,25 @@ def _train(name: str, argv: list[str]) -> None:
         options["loggers"].append(lookup.WrapperNote(wrappers))
     try:
         with data_flags.plain_warnings():
-            run = jaxrl.train(algorithm, **options)
+            run = (
+                _forked(fork, algorithm, options, argv)
+                if fork
+                else jaxrl.train(algorithm, **options)
+            )
     except OSError as error:
         if hasattr(error, "run") and not as_json and jax.process_index() == 0:
             _report(error.run, plot, as_json)
         raise
     if jax.process_index() == 0:
         _report(run, plot, as_json)
+
+
+def _forked(folder: pathlib.Path, algorithm: Any, options: Any, argv: list[str]) -> jaxrl.Run:
+    """The run keeps every option that has no flag."""
+    flags = (word[2:].partition("=")[0].replace("-", "_") for word in argv if word[:2] == "--")
+    names = {"config", "loggers", *(flag.removeprefix("no_") for flag in flags)}
+    changes = {name: value for name, value in options.items() if name in names}
+    return lookup.run(str(folder), False, algorithm).fork(**changes)
 
 
 def _typed(argv: list[str], command: Any, config: Any) -> set[str]:

@@ -1,6 +1,7 @@
-"""`jaxrl.compare`: runs side by side, as a table and a plot."""
+"""`jaxrl.compare`: runs side by side, as tables and plots."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -8,17 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from jaxrl._helpers import figures, pages
-from jaxrl._helpers.checks import check_number
+from jaxrl._helpers import figures, pages, typeset
+from jaxrl._helpers.checks import check_choice, check_number
 from jaxrl._helpers.extras import need
+from jaxrl.experiment import entrants
 from jaxrl.experiment.history import plots, statistics
 from jaxrl.experiment.history.best import check_direction, is_cost, key_of
-from jaxrl.experiment.history.history import History
-from jaxrl.experiment.history.sweeps import settings_text
-from jaxrl.experiment.run import Run, history_of
-from jaxrl.experiment.storage import descriptions, identity
+from jaxrl.experiment.run import Run
 from jaxrl.ope.estimate import check_resampling
 from jaxrl.ope.findings import aligned, number_text
 
@@ -30,6 +29,20 @@ _MOMENTS = 200
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
+_TITLES = {"iqm": "IQM", "optimality_gap": "optimality gap"}
+
+
+class Interval(NamedTuple):
+    """A figure, and the ends of its bootstrap interval, which are NaN if each env has one seed."""
+
+    value: Any
+    low: Any
+    high: Any
+
+    def __str__(self) -> str:
+        if np.ndim(self.value):
+            return repr(self)
+        return number_text(self.value) + (_ends(self) and f" ({_ends(self)})")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +55,7 @@ class Score:
         high: The upper end.
         seeds: How many scores there are.
         failed: How many of those seeds diverged.
-        steps: The least of the runs' lengths, in their budget's unit.
+        steps: The least of the runs' lengths, in their budget's unit; 0 for plain scores.
     """
 
     value: float
@@ -67,6 +80,10 @@ class Comparison(Mapping[str, Score]):
     _scores: Mapping[str, Score]
     _curves: Mapping[str, tuple[Any, Any]]
     _texts: Mapping[str, str]
+    _finals: Mapping[str, Mapping[str, NDArray[np.float64]]]  # By label and env, not normalised.
+    _scales: Mapping[str, tuple[float, float]] | None  # None if the scores have no 0 and 1.
+    _rule: str | None  # The metric, unless higher is known to be better.
+    _resampling: tuple[int, float, int]
 
     def __getitem__(self, label: str) -> Score:
         return self._scores[label]
@@ -83,17 +100,75 @@ class Comparison(Mapping[str, Score]):
     def _repr_html_(self) -> str:
         return pages.for_notebook([pages.table(self._table())], self._remarks())
 
+    @functools.cached_property
+    def aggregates(self) -> dict[str, dict[str, Interval]]:
+        """For each label its `iqm`, `median` and `mean`; and if normalised, `optimality_gap`."""
+        names = [x for x in statistics.AGGREGATES if self._scales or x != "optimality_gap"]
+        return {
+            label: {x: self._figure(self._tasks(label), statistics.AGGREGATES[x]) for x in names}
+            for label in self
+        }
+
+    def improvement(self, label: str, over: str) -> Interval:
+        """The probability that a seed of one label beats a seed of another, in a random env."""
+        check_choice("label", label, list(self))
+        check_choice("over", over, list(self))
+        tasks, others = ([self._sign * x for x in self._tasks(own)] for own in (label, over))
+        return Interval(*statistics.improvement(tasks, others, *self._resampling).tolist())
+
+    def profiles(self, thresholds: ArrayLike) -> dict[str, Interval]:
+        """For each label, arrays of the share of its scores that are better than each threshold."""
+        check_number("thresholds", bars := np.ravel(thresholds))
+        found = {}
+        for label in self:
+            beats = [self._sign * (x[:, None] - bars) > 0 for x in self._tasks(label)]
+            found[label] = Interval(
+                *statistics.stratified(beats, *self._resampling, statistics.mean)
+            )
+        return found
+
+    def to_markdown(self, *, by_env: bool = False) -> str:
+        """A table of each label's `aggregates`; or `by_env`, of its mean in each env's own unit."""
+        return typeset.markdown(self._for_paper(by_env))
+
+    def to_latex(self, *, by_env: bool = False) -> str:
+        """Like `to_markdown`, as a `tabular` that needs the package booktabs."""
+        return typeset.latex(self._for_paper(by_env))
+
+    @property
+    def _sign(self) -> int:
+        if self._rule is not None:
+            check_direction("metric", self._rule)
+        return -1 if self._rule and is_cost(self._rule) else 1
+
+    def _tasks(self, label: str) -> list[NDArray[np.float64]]:
+        return [_scaled(scores, env, self._scales) for env, scores in self._finals[label].items()]
+
+    def _figure(self, tasks: statistics.Tasks, aggregate: Any) -> Interval:
+        found = statistics.stratified([x[:, None] for x in tasks], *self._resampling, aggregate)
+        return Interval(*found[:, 0].tolist())
+
+    def _for_paper(self, by_env: bool) -> list[list[str]]:
+        corner, rows = self._texts["up"], self.aggregates
+        if by_env:
+            corner = plots.name_of(self.metric)
+            rows = {
+                env: {k: self._figure([x[env]], statistics.mean) for k, x in self._finals.items()}
+                for env in next(iter(self._finals.values()))
+            }
+        header = [x if by_env else _TITLES.get(x, x) for x in next(iter(rows.values()))]
+        body = [[name, *map(str, row.values())] for name, row in rows.items()]
+        return [[corner, *header], *body]
+
     def _table(self) -> list[tuple[str, ...]]:
         interval, texts = f"{100 * self.confidence:g}% interval", self._texts
-        rows: list[tuple[str, ...]] = [
-            (texts["up"], "IQM", interval, "seeds", "failed", texts["across"])
-        ]
+        others = list(statistics.AGGREGATES)[1:] if self._scales else []
+        titles = ("IQM", interval, *(_TITLES.get(x, x) for x in others))
+        rows: list[tuple[str, ...]] = [(texts["up"], *titles, "seeds", "failed", texts["across"])]
         for label, own in self.items():
-            ends = (
-                "–" if math.isnan(own.low) else " to ".join(map(number_text, (own.low, own.high)))
-            )
-            counts = (f"{count:,}" for count in (own.seeds, own.failed, own.steps))
-            rows.append((label, number_text(own.value), ends, *counts))
+            more = (number_text(self.aggregates[label][name].value) for name in others)
+            counts = f"{own.seeds:,}", f"{own.failed:,}", f"{own.steps:,}" if own.steps else "–"
+            rows.append((label, number_text(own.value), _ends(own) or "–", *more, *counts))
         return rows
 
     def _remarks(self) -> list[str]:
@@ -117,20 +192,22 @@ class Comparison(Mapping[str, Score]):
             The axes of each panel.
         """
         names = [f"{k} ({v.failed} failed)" if v.failed else k for k, v in self.items()]
-        size = 7.4 + 0.075 * max(map(len, names)), max(3.4, 1 + 0.28 * len(self))
-        figure, (curves, finals) = figures.pyplot().subplots(
-            1, 2, figsize=size, width_ratios=[5, 2], layout="constrained"
+        widths = [5, 2] if self._curves else [2]
+        size = 0.4 + sum(widths) + 0.075 * max(map(len, names)), max(3.4, 1 + 0.28 * len(self))
+        figure, panels = figures.pyplot().subplots(
+            1, len(widths), figsize=size, width_ratios=widths, layout="constrained", squeeze=False
         )
-        looks = itertools.cycle(itertools.product(_DASHES, _COLOURS))
-        for y, ((label, own), (dash, colour)) in enumerate(zip(self.items(), looks, strict=False)):
-            places, (middle, low, high) = self._curves[label]
-            marker = "o" if len(places) == 1 else None
-            curves.plot(places, middle, dash, color=colour, linewidth=1.8, marker=marker, zorder=3)
-            curves.fill_between(places, low, high, color=colour, alpha=0.16, linewidth=0)
+        curves, finals = panels[0, 0], panels[0, -1]
+        for y, ((label, own), (dash, colour)) in enumerate(
+            zip(self.items(), _looks(), strict=False)
+        ):
+            if label in self._curves:
+                _draw_band(curves, *self._curves[label], dash, colour)
             finals.plot([own.low, own.high], [y, y], dash, color=colour, linewidth=2.5)
             finals.plot(own.value, y, "o", color=colour)
-        plots.style(curves, self._texts["across"], self._texts["up"])
-        curves.set_title(self._texts["title"], fontsize="medium")
+        if self._curves:
+            plots.style(curves, self._texts["across"], self._texts["up"])
+            curves.set_title(self._texts["title"], fontsize="medium")
         finals.set_title(f"IQM, {100 * self.confidence:g}% interval", fontsize="medium")
         finals.set(xlabel=f"last {self._texts['up']}", ylim=(len(self) - 0.5, -0.5))
         finals.set_yticks(range(len(self)), names, parse_math=False)
@@ -138,22 +215,53 @@ class Comparison(Mapping[str, Score]):
         finals.locator_params(axis="x", nbins=4)
         finals.spines[["top", "right", "left"]].set_visible(False)
         finals.grid(axis="x", alpha=0.25)
-        figures.as_written(curves, finals)
+        figures.as_written(*panels[0])
         if path is not None:
             figures.save(figure, path, close=True)
-        return curves, finals
+        return tuple(panels[0])
+
+    def plot_profiles(self, *, path: str | os.PathLike[str] | None = None) -> "Axes":
+        """Draws `profiles` over the range of the scores, and saves the figure to any `path`."""
+        scores = np.concatenate([task for label in self for task in self._tasks(label)])
+        margin = 0.02 * (np.ptp(scores) or 1)
+        thresholds = np.linspace(scores.min() - margin, scores.max() + margin, _MOMENTS)
+        found = self.profiles(thresholds)
+        figure, axes = figures.pyplot().subplots(figsize=(6, 3.6), layout="constrained")
+        for own, look in zip(found.values(), _looks(), strict=False):
+            _draw_band(axes, thresholds, own, *look)
+        better = "above" if self._sign > 0 else "below"
+        axes.set(xlabel=self._texts["up"], ylabel=f"share of scores {better} that")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        for text in axes.legend(axes.lines, list(self), frameon=False).get_texts():
+            text.set_parse_math(False)
+        figures.as_written(axes)
+        if path is not None:
+            figures.save(figure, path, close=True)
+        return axes
 
 
-class _Curve(NamedTuple):
-    """One seed's scores, which are NaN once it has diverged."""
+def _looks() -> Iterator[tuple[str, str]]:
+    return itertools.cycle(itertools.product(_DASHES, _COLOURS))
 
-    env: str
-    places: NDArray[Any]
-    scores: NDArray[np.float64]
+
+def _draw_band(axes: Any, places: Any, band: Any, dash: str, colour: str) -> None:
+    (middle, low, high), marker = band, "o" if len(places) == 1 else None
+    axes.plot(places, middle, dash, color=colour, linewidth=1.8, marker=marker, zorder=3)
+    axes.fill_between(places, low, high, color=colour, alpha=0.16, linewidth=0)
+
+
+def _ends(own: Score | Interval) -> str:
+    return "" if math.isnan(own.low) else " to ".join(map(number_text, (own.low, own.high)))
+
+
+def _scaled(scores: Any, env: str, scales: Any) -> NDArray[np.float64]:
+    low, high = scales[env] if scales else (0, 1)
+    return np.asarray((np.asarray(scores) - low) / (high - low))
 
 
 def compare(
-    runs: Mapping[str, Run | Sequence[Run]] | Run,
+    runs: Mapping[str, Run | Sequence[Run] | Mapping[str, Any] | ArrayLike] | Run,
     metric: str | None = None,
     *,
     normalize: Mapping[str, tuple[float, float]] | None = None,
@@ -165,24 +273,32 @@ def compare(
 
     Args:
         runs: By label, a run, or a list of them: in several envs, or of more seeds. A sweep gets a
-            label for each combination of values, and may be passed alone.
+            label for each combination of values, and may be passed alone. Last scores from
+            elsewhere are an array of shape (seeds,) or (seeds, envs). A dict or a DataFrame gives
+            either kind by the name of its env, or of a variant of one.
         metric: A key of the history. By default the evaluation's return; failing that the
             training episodes', the held-out loss or the loss. If a seed has failed, a key of your
             own needs "max:" or "min:" before it, to say which way is better.
-        normalize: For each env's name, the scores that count as 0 and as 1. Several envs need it.
+        normalize: For each env's name, the scores that count as 0 and as 1. Several envs need it,
+            unless all scores are plain ones, which are then taken to be normalised.
         resamples: How often each env's seeds are resampled.
         confidence: The share of the resamples that an interval holds.
         seed: The source of the resamples.
     """
     check_resampling(resamples, confidence, seed)
-    labelled = _labelled(runs)
-    every = [run for own in labelled.values() for run in own]
-    shared = sorted(set.intersection(*(set(plots.keys_of(run)) for run in every)))
-    rule = plots.main_metric(shared) if metric is None else metric
-    plots.check_metric(metric := key_of(rule) if isinstance(rule, str) else rule, shared)
-    envs = _envs(labelled, normalize)
+    labelled = entrants.by_label(runs)
+    if every := entrants.histories(labelled):
+        shared = sorted(set.intersection(*(set(plots.keys_of(run)) for run in every)))
+        rule = plots.main_metric(shared) if metric is None else metric
+        plots.check_metric(metric := key_of(rule) if isinstance(rule, str) else rule, shared)
+    else:
+        metric = key_of(rule := metric or "max:score")
+    envs = entrants.envs(labelled, normalize)
 
-    curves = {k: [c for run in own for c in _curves(k, run, metric)] for k, own in labelled.items()}
+    curves = {
+        label: [curve for entry in own for curve in entrants.curves(label, entry, metric)]
+        for label, own in labelled.items()
+    }
     worst = {}
     for env in envs:
         seen = np.concatenate([c.scores for own in curves.values() for c in own if c.env == env])
@@ -191,19 +307,17 @@ def compare(
         pick = np.fmax if is_cost(rule) else np.fmin
         worst[env] = pick.reduce(seen)
 
-    def summary(own: list[_Curve], places: Any) -> NDArray[np.float64]:
-        tasks = []
-        for env in envs:
-            low, high = normalize[env] if normalize else (0, 1)
-            filled = [
-                np.interp(places, curve.places, np.nan_to_num(curve.scores, nan=worst[env]))
-                for curve in own
-                if curve.env == env
-            ]
-            tasks.append((np.array(filled) - low) / (high - low))
+    def at(own: list[entrants.Curve], places: Any) -> dict[str, NDArray[np.float64]]:
+        filled: dict[str, Any] = {env: [] for env in envs}
+        for env, known, seen in own:
+            filled[env].append(np.interp(places, known, np.nan_to_num(seen, nan=worst[env])))
+        return {env: np.array(rows) for env, rows in filled.items()}
+
+    def summary(own: list[entrants.Curve], places: Any) -> NDArray[np.float64]:
+        tasks = [_scaled(rows, env, normalize) for env, rows in at(own, places).items()]
         return statistics.stratified(tasks, resamples, confidence, seed)
 
-    scores, lines = {}, {}
+    scores, lines, finals = {}, {}, {label: at(own, np.inf) for label, own in curves.items()}
     for label, own in curves.items():
         failed = [bool(np.isnan(curve.scores[-1])) for curve in own]
         sound = [curve for curve, bad in zip(own, failed, strict=True) if not bad] or own
@@ -211,97 +325,16 @@ def compare(
         places = np.unique(np.concatenate([curve.places for curve in own]))
         places = places[(places >= min(max(c.places[0] for c in own), steps)) & (places <= steps)]
         places = places[np.unique(np.linspace(0, len(places) - 1, _MOMENTS).round().astype(int))]
-        lines[label] = places, summary(own, places)
+        if all(entry.history is not None for entry in labelled[label]):
+            lines[label] = places, summary(own, places)
         value, low, high = summary(own, [np.inf])[:, 0].tolist()
         scores[label] = Score(value, low, high, len(own), sum(failed), int(steps))
     texts = {
         "title": envs[0] if len(envs) == 1 else f"{len(envs)} envs",
-        "across": " or ".join(dict.fromkeys(run.unit_name for run in every)),
+        "across": " or ".join(dict.fromkeys(run.unit_name for run in every)) or "steps",
         "up": "normalised " * bool(normalize) + plots.name_of(metric),
     }
-    return Comparison(metric, confidence, scores, lines, texts)
-
-
-def _labelled(runs: Any) -> dict[str, list[History]]:
-    """Histories with no sweep, by label."""
-    if isinstance(runs, Run):
-        history = history_of(runs)
-        runs = {"" if len(history.members.points) > 1 else history.title: runs}
-    if not isinstance(runs, Mapping) or not runs:
-        raise TypeError(f"runs must map labels to runs, got {runs!r}")
-    labelled: dict[str, list[History]] = {}
-    for label, given in runs.items():
-        own = [given] if isinstance(given, Run) else given
-        if not (isinstance(own, Sequence) and own and all(isinstance(run, Run) for run in own)):
-            raise TypeError(f"runs[{label!r}] must be a Run or a list of them, got {given!r}")
-        for point, part in (pair for run in own for pair in history_of(run).by_point()):
-            name = ", ".join(filter(None, [str(label), settings_text(point)]))
-            labelled.setdefault(name, []).append(part)
-    for label, parts in labelled.items():
-        _check_pool(label, parts)
-    if len({run.unit for own in labelled.values() for run in own}) > 1:
-        raise ValueError("runs has budgets of steps and of episodes, which do not compare")
-    return labelled
-
-
-def _check_pool(label: str, parts: Sequence[History]) -> None:
-    """Refuses runs in one env that are not further seeds of one experiment."""
-    firsts: dict[str, History] = {}
-    seen = set()
-    for part in parts:
-        first = firsts.setdefault(part.place, part)
-        lines = list(descriptions.differences(_experiment(first), _experiment(part)))
-        for name in ("algorithm", "env"):
-            was, now = (own.settings.get("code", {}).get(name, {}) for own in (first, part))
-            lines += identity.differences(identity.shared_by_seeds(was), now)
-        if lines:
-            what = f"runs[{label!r}] has runs in {part.place} that differ in more than their seeds"
-            raise ValueError("\n  ".join([f"{what}; give each a label of its own:", *lines]))
-        for seed in part.members.seeds:
-            if (part.place, seed) in seen:
-                raise ValueError(
-                    f"runs[{label!r}] has seed {seed} twice with the same settings, which would "
-                    "narrow its interval; give each run other seeds"
-                )
-            seen.add((part.place, seed))
-
-
-def _experiment(run: History) -> dict[str, Any]:
-    """The settings that all seeds of an experiment share."""
-    swept = {name: float(str(np.float32(x[0]))) for name, x in run.members.sweep.items()}
-    shared = {name: run.settings.get(name) for name in ("algorithm", "env", "loop")}
-    return shared | {"config": run.settings["config"] | swept}
-
-
-def _envs(labelled: Mapping[str, Sequence[History]], normalize: Any) -> list[str]:
-    """The envs' names, after checking that the labels can be compared in them."""
-    envs = list(dict.fromkeys(run.place for own in labelled.values() for run in own))
-    for label, own in labelled.items():
-        for env in [env for env in envs if env not in {run.place for run in own}]:
-            raise ValueError(f"runs[{label!r}] has no run in {env}, but another label has")
-    if not isinstance(normalize, Mapping | None):
-        raise TypeError(f"normalize must map envs' names to pairs of scores, got {normalize!r}")
-    for env in envs if normalize is not None or len(envs) > 1 else ():
-        pair: Any = (normalize or {}).get(env)
-        if np.shape(pair) != (2,) or pair[0] == pair[1]:
-            raise ValueError(
-                f"normalize[{env!r}] must be the two scores that count as 0 and as 1, such as a "
-                f"random policy's and an expert's; got {pair!r}"
-            )
-        check_number(f"normalize[{env!r}]", np.asarray(pair))
-    return envs
-
-
-def _curves(label: str, run: History, metric: str) -> Iterator[_Curve]:
-    for i, seed in enumerate(run.members.seeds):
-        points = [
-            (row[run.unit], math.nan if row.get("diverged") else row[metric])
-            for row in run.of_member(i)
-            if row.get("diverged") or math.isfinite(row.get(metric, math.nan))
-        ]
-        if not points:
-            raise ValueError(
-                f"seed {seed} of runs[{label!r}] has no value of {metric} yet; train on, or give "
-                "another metric, such as training/episode_return_mean"
-            )
-        yield _Curve(run.place, *np.array(points, np.float64).T)
+    is_normalised = not every and len(envs) > 1 and not is_cost(rule)
+    scales = normalize or (dict.fromkeys(envs, (0, 1)) if is_normalised else None)
+    told = finals, scales, None if normalize else rule, (resamples, confidence, seed)
+    return Comparison(metric, confidence, scores, lines, texts, *told)

@@ -58,7 +58,7 @@ class Result:
     reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     problem: Exception | None = None
     writer: Writer = dataclasses.field(default_factory=Writer)
-    resume: Callable[[Mapping[str, Any], Deliver], "Run"] | None = None
+    resume: Callable[[Mapping[str, Any], Deliver, bool], "Run"] | None = None
 
 
 class Run:
@@ -203,14 +203,32 @@ class Run:
             **changes: Arguments of `train` that differ from the run's, such as a larger total of
                 `steps`, or a new `out`. After `load`, give any `data` and hooks again.
         """
+        return self._go_on(changes, self._show, as_fork=False)
+
+    def fork(self, **changes: Any) -> "Run":
+        """Returns a new run that goes on from this one's weights, optimiser, replay and history.
+
+        Args:
+            **changes: As for `resume`, and also some settings in `config`, or the `env` with other
+                numbers or code. `steps` is a total. The fork has only the `out` and the `loggers`
+                that you give it.
+        """
+        return self._go_on(changes, Run, as_fork=True)
+
+    @property
+    def forks(self) -> list[dict[str, Any]]:
+        """Each fork in the history: its `step`, its `changes` as text, and its `parent`'s id."""
+        return copy.deepcopy(self._result.history.settings.get("forks", []))
+
+    def _go_on(self, changes: Mapping[str, Any], deliver: Deliver, *, as_fork: bool) -> "Run":
         if self._result.resume is None:
             raise ValueError(
-                "only a whole run can be resumed; start another from this with "
+                "only a whole run can be resumed or forked; start another from this with "
                 "train(state=run.state)"
             )
         if self.algorithm is None or self.config is None:
             raise self._result.problem or ValueError("this run has no algorithm and config")
-        return self._result.resume(changes, self._show)
+        return self._result.resume(changes, deliver, as_fork)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """In a callback, gives numbers or arrays to the run's loggers, at the current step."""

@@ -200,6 +200,14 @@ class TestCompare:
         assert "A failed seed counts as the worst" in str(found)
         assert np.isnan(found["one"].low)
 
+    def test_an_envs_variants_have_names_and_plain_scores_fit_beside_runs(self):
+        ours = {"light": made_up([1, 3]), "heavy": made_up([10, 40])}
+        scales = {"light": (0, 2), "heavy": (0, 10)}
+        found = jaxrl.compare({"a": ours, "b": {"heavy": [20], "light": [0]}}, normalize=scales)
+        assert found.aggregates["a"]["mean"].value == 1.75
+        assert found.improvement("a", "b").value == 0.75
+        assert len(found.plot()[0].lines) == 1
+
     def test_a_sweep_gets_a_label_for_each_value(self):
         found = jaxrl.compare(train_spy(sweep={"scale": [1, 2]}), "training/train_loss_mean")
         assert {label: own.value for label, own in found.items()} == {"scale=1": 12, "scale=2": 24}

@@ -44,6 +44,12 @@ def test_dropout_is_on_in_updates_with_fresh_noise_and_off_when_acting():
     assert_dropout_only_in_updates(nnx.bridge.to_linen(Dropping), train=False)
 
 
+@pytest.mark.parametrize("is_built", [True, False])
+def test_one_without_the_bridge_is_told_of_it(is_built):
+    with pytest.raises(TypeError, match=r"flax\.nnx\.bridge\.to_linen\(Linear, "):
+        dqn.Config(network=nnx.Linear(5, 3, rngs=nnx.Rngs(0)) if is_built else nnx.Linear)
+
+
 def test_one_that_always_drops_is_refused():
     with pytest.raises(ValueError, match="draws random numbers when acting"):
         dqn.init(KEY, SPEC, TINY.replace(network=nnx.bridge.to_linen(AlwaysDropping)))

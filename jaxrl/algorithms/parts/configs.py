@@ -27,6 +27,12 @@ def _check_optimizer(name: str, value: Any) -> None:
 
 def _check_network(name: str, value: Any) -> None:
     if not isinstance(value, nn.Module):
+        kind = value if isinstance(value, type) else type(value)
+        if any(base.__module__.startswith("flax.nnx.") for base in kind.__mro__):
+            raise TypeError(
+                f"{name} is an NNX module; give its class and its arguments, without rngs, to the "
+                f"bridge: flax.nnx.bridge.to_linen({kind.__name__}, ...)"
+            )
         raise TypeError(f"{name} must be a flax.linen.Module instance, got {value!r}")
     if hasattr(value, "initialize_carry"):
         raise TypeError(

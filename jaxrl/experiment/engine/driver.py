@@ -325,13 +325,14 @@ class Driver:
         self._state_steps = self._first.writer.step = sum(self._steps) // len(self._steps)
 
     def _rows(self, figures: Mapping[str, Any]) -> list[Row]:
-        new = []
+        new, forks = [], self._first.history.settings.get("forks")
         for i, (label, step) in enumerate(zip(self._labels, self._steps, strict=True)):
             own = take(figures, i)
             counts = {name: int(count) for name, count in own["counts"].items()}
             if self._plan.epoch:
                 counts["epoch"] = step // self._plan.epoch
             row = {"step": step, **sweeps.row_of(label), **counts}
+            row |= {"fork": len(forks)} if forks else {}
             row |= {"diverged": int(not own["finite"]), **entries.training(own)}
             new.append(row | entries.UNEVALUATED if self._plan.scorer else row)
         return new
@@ -436,7 +437,8 @@ class Driver:
             sum(self._steps), carry.state, loop, list(self._history), self._best, dict(self._kept)
         )
 
-    def _save(self) -> bool:
+    def save(self) -> bool:
+        """Writes a checkpoint if there is a folder, and returns whether that has all."""
         is_sound = self._saver.folder is None or self._runners.figures()["finite"].any()
         is_saved = self._saver.save(sum(self._steps), self._history, self._progress, is_sound)
         self._saver.mark(self._position)
@@ -444,7 +446,7 @@ class Driver:
 
     def _save_if_due(self) -> None:
         if self._saver.is_due(self._position):
-            self._save()
+            self.save()
 
     def _close(self) -> None:
         """Saves. What no checkpoint holds stays in memory, for `resume`."""
@@ -452,7 +454,7 @@ class Driver:
         self._publish()
         is_saved = False
         try:
-            is_saved = self._save() and any(self._steps)
+            is_saved = self.save() and any(self._steps)
         finally:
             self.unsaved = None if is_saved else self._progress()
 

@@ -63,7 +63,7 @@ def continued(what: str, stored: Mapping[str, Any], code: Code, *, allow_edits: 
     if lines and not allow_edits:
         listed = "\n  ".join([f"{what} with other code or inputs:", *dict.fromkeys(lines)])
         raise ValueError(
-            f"{listed}\nIf that changes nothing, or you mean to mix both in one history, pass "
-            "allow_edits=True (--allow-edits)"
+            f"{listed}\nTo go on in a new run that notes the change, use run.fork (--fork). If it "
+            "changes nothing, pass allow_edits=True (--allow-edits)"
         )
     return {part: identity.updated(was.get(part, {}), own) for part, own in code.items()}

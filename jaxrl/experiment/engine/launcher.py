@@ -18,7 +18,7 @@ from jaxrl._helpers.trees import take
 from jaxrl.envs import registry
 from jaxrl.envs.host.conventions import time_limit_of
 from jaxrl.envs.host.live import HostEnvs
-from jaxrl.experiment.engine import edits, inheritance, setups
+from jaxrl.experiment.engine import edits, forks, inheritance, setups
 from jaxrl.experiment.engine.allowance import Allowance
 from jaxrl.experiment.engine.arguments import BUDGETS, Arguments, checked
 from jaxrl.experiment.engine.console import say
@@ -56,25 +56,36 @@ class Earlier:
         settings: Its stored settings.
         steps: Its steps per member.
         progress: All of its progress, if no checkpoint holds that.
+        is_forked: Whether another run is to go on from it.
     """
 
     call: Arguments
     settings: Mapping[str, Any]
     steps: int
     progress: Progress | None
+    is_forked: bool = False
 
 
-def resume(earlier: Earlier, changes: Mapping[str, Any], deliver: Deliver) -> Run:
-    """See `Run.resume`."""
-    call = earlier.call
-    check_keywords("resume", changes, vars(call).keys() - {"algorithm"})
+def resume(earlier: Earlier, changes: Mapping[str, Any], deliver: Deliver, as_fork: bool) -> Run:
+    """See `Run.resume` and `Run.fork`."""
+    call, verb = earlier.call, "fork" if as_fork else "resume"
+    check_keywords(verb, changes, vars(call).keys() - {"algorithm"})
+    if as_fork:
+        if not earlier.steps:
+            raise ValueError("this run has taken no step, so there is nothing to fork")
+        earlier, changes = (
+            dataclasses.replace(earlier, is_forked=True),
+            forks.arguments(call, changes),
+        )
     if "data" in changes and call.data is not None:
-        raise TypeError("resume goes on with the run's own data; for other data, use train(state=)")
+        raise TypeError(
+            f"{verb} goes on with the run's own data; for other data, use train(state=)"
+        )
     if "data" in earlier.settings and "data" not in changes and call.data is None:
-        raise TypeError("data is needed again, as run.resume(data=..., steps=...)")
+        raise TypeError(f"data is needed again, as run.{verb}(data=..., steps=...)")
     if "prior" in earlier.settings and call.prior is None:
         if "prior" not in changes:
-            raise TypeError("prior is needed again, as run.resume(prior=..., steps=...)")
+            raise TypeError(f"prior is needed again, as run.{verb}(prior=..., steps=...)")
         call = call.replace(prior_share=earlier.settings["prior"]["share"])
     if "env" not in changes and call.env is None:
         call = call.replace(env=descriptions.registered_env(earlier.settings))
@@ -107,16 +118,28 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
         )
         hosts, plan = Hosts(devices.span_hosts), _plan(call, setup, devices)
         settings = _settings(call, setup, plan) | {"code": edits.at_start(call, setup, code)}
-        if earlier:
+        parent, forked = earlier if earlier and earlier.is_forked else None, None
+        if parent:
+            settings = forks.settings(parent.settings, settings, parent.steps)
+        elif earlier:
             settings = _continued("this is a run", earlier.settings, settings, call, setup)
         with hosts.together(), collecting_rarely():
             runners = setup.runners(devices)
+            if parent and not (
+                folder and folder.latest_checkpoint()
+            ):  # Before anything is written.
+                source = parent.progress or Folder(parent.call.out or "", call.algorithm)
+                forked = forks.starting_point(
+                    source, parent.settings, settings, runners.template, setup.config
+                )
             if call.keep_best:
                 _check_best(Best(call.keep_best), runners, plan)
             if folder and hosts.is_writer:
                 settings = _claim(folder, settings, call, setup, closing)
         with hosts.together():
-            start = _starting_point(folder, earlier, runners, setup.config)
+            start = forked or _starting_point(
+                folder, None if parent else earlier, runners, setup.config
+            )
             _check_start(call, folder, start, hosts)
         reading = setup.reading or (folder.read_reading() if folder else {})
         if folder and hosts.is_writer:
@@ -139,13 +162,15 @@ def launch(call: Arguments, earlier: Earlier | None, deliver: Deliver) -> Run:
         )
         if hosts.is_writer:
             writer._begin(settings, first.out)
-            _announce(call, setup, plan, start)
+            _announce(call, setup, plan, start, is_fork=bool(forked))
         saver = Saver(folder, plan.checkpoint_every, hosts)
         with Signals() as signals, _pool(call, setup) as pool:
             driver = Driver(first, runners, plan, saver, hosts, signals, pool, began)
             with hosts.together():  # Each reads its own shards.
                 driver.open(start)
-            del start  # It holds a copy of the buffers.
+            if forked:  # Its folder is then whole without its parent's.
+                driver.save()
+            del start, forked  # They hold a copy of the buffers.
             try:
                 driver.drive()
             finally:
@@ -269,7 +294,7 @@ def _continued(
     compared = settings if is_comparable else settings | {"data": was.get("data")}
     descriptions.check_same(what, was, compared, setup.config)
     code = edits.continued(what, was, settings["code"], allow_edits=call.allow_edits)
-    kept = {name: was[name] for name in (*_ORIGINS, "given", "id") if name in was}
+    kept = {name: was[name] for name in (*_ORIGINS, "given", "id", "forks") if name in was}
     return settings | kept | {"code": code}
 
 
@@ -354,7 +379,9 @@ def _options(call: Arguments, plan: Plan) -> dict[str, Any]:
     return options | {"held_out": share}
 
 
-def _announce(call: Arguments, setup: setups.Setup, plan: Plan, start: Progress | None) -> None:
+def _announce(
+    call: Arguments, setup: setups.Setup, plan: Plan, start: Progress | None, *, is_fork: bool
+) -> None:
     for note in setup.notes:
         say(note)
     if call.eval_episodes and setup.eval_env is None and call.data is None:
@@ -368,6 +395,9 @@ def _announce(call: Arguments, setup: setups.Setup, plan: Plan, start: Progress 
             "This run has diverged, or its env has failed, so nothing is left to train. To start "
             "again, change out; to keep weights that are still finite, pass state=run.state too."
         )
+    elif is_fork:
+        is_done = min((row[plan.unit] for row in last), default=0) >= plan.total
+        say(f"Forked at step {steps:,}." + " To train on, give a larger total." * is_done)
     elif plan.unit == "step" and steps >= plan.total + plan.num_envs:
         say(f"This run is past that budget: it has {steps:,} steps.")
     elif last and min(row[plan.unit] for row in last) >= plan.total:

@@ -156,6 +156,17 @@ def config_as_stored(algorithm: Any, config: Any, stored: Stored) -> Any:
     return _built(kind, _kept(kind, stored), given)[0]
 
 
+def config_over(before: Any, algorithm: Any, config: Any) -> Any:
+    """A whole config, with whatever an argument named `config` gives in place of its own."""
+    if config is None:
+        return before
+    if isinstance(config, Mapping):
+        return complete(dataclasses.replace(before, **config))
+    kind, given = _given(algorithm, config, None, is_over_state=True)
+    kind = type(before) if isinstance(before, kind) else kind
+    return complete(kind(**_values(before) | given))
+
+
 def with_preprocessing(call: Arguments, stored: Stored) -> Arguments:
     """The call with an Atari game's preprocessed id, unless the run has learned on raw frames."""
     if not isinstance(call.env, str) or not (game := atari.preprocessed_id(call.env)):

@@ -111,7 +111,7 @@ def _opened(path: pathlib.Path, name: str) -> Iterator[Any]:
 
 
 def restore(
-    path: pathlib.Path,
+    path: pathlib.Path | str,
     part: str,
     arrays: Mapping[str, Any],
     template: PyTree,
@@ -160,6 +160,15 @@ def restore(
     if left:
         raise ValueError(f"the checkpoint {path} has {part}.{min(left)}, which is not expected")
     return _repacked(jax.tree.unflatten(jax.tree.structure(stored), leaves), Layout.from_words)
+
+
+def copied(part: str, tree: PyTree, template: PyTree, **options: Any) -> PyTree:
+    """What `restore` would give if the tree had been saved."""
+    arrays = {
+        name: leaf.blocks if isinstance(leaf, Pieces) else _stored(leaf).copy()
+        for name, leaf in by_name(_repacked(tree, _as_words)).items()
+    }
+    return restore("in memory", part, arrays, template, **options)
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
