@@ -50,9 +50,9 @@ def train_spy(env=Counter, **options):
 @pytest.fixture
 def last_buffer(monkeypatch):
     """A function that gives the first seed's buffer, as the latest `train` left it."""
-    carries, save = [], driver.Driver._save
+    carries, save = [], driver.Driver.save
     monkeypatch.setattr(
-        driver.Driver, "_save", lambda self: (carries.append(self._runners.carry()), save(self))
+        driver.Driver, "save", lambda self: (carries.append(self._runners.carry()), save(self))
     )
     return lambda: member(carries[-1].buffer, 0)
 

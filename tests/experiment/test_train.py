@@ -225,7 +225,7 @@ class TestResuming:
     def test_rows_past_the_checkpoint_are_made_again_and_not_doubled(self, tmp_path, monkeypatch):
         def die(run):
             if run.steps == 200:
-                monkeypatch.setattr(driver.Driver, "_save", lambda self: None)
+                monkeypatch.setattr(driver.Driver, "save", lambda self: None)
                 raise SystemExit
 
         with pytest.raises(SystemExit):
