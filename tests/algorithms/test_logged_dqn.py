@@ -118,11 +118,9 @@ def test_estimates_tell_when_the_policy_is_not_shown_what_it_learned_from():
         train(data=two_steps(size=np.arange(80.0)), epochs=1, held_out=other)
 
     backwards = two_steps(episode=np.arange(80)[::-1] // 2, propensity=0.5)
-    for data, count in ((backwards, 1), (other, 0)):
-        report = ope.evaluate(np.full((80, 2), 0.5), data, estimators=["ips"])
-        assert (
-            sum("must follow the order of data" in warning for warning in report.warnings) == count
-        )
+    assert ope.evaluate(np.full((80, 2), 0.5), other, estimators=["ips"])["ips"].value > 0
+    with pytest.raises(ValueError, match="may follow the table or data"):
+        ope.evaluate(np.full((80, 2), 0.5), backwards, estimators=["ips"])
 
 
 @pytest.mark.slow
@@ -151,15 +149,16 @@ def test_sac_learns_from_raw_features_and_discounts_by_time():
 
 @pytest.mark.slow
 def test_epochs_count_passes_and_resume_exactly(tmp_path, capsys):
-    whole = train(epochs=3, held_out=0.25, progress=True)
+    options = {"held_out": 0.25, "adapt": False}  # A chosen schedule would follow the first budget.
+    whole = train(epochs=3, progress=True, **options)
     assert [(row["epoch"], row["step"]) for row in whole.history] == [(1, 15), (2, 30), (3, 45)]
     row = whole.latest[0]
     assert row["time/examples_per_second"] == 4 * row["time/steps_per_second"]
     assert "180/180" in (bar := capsys.readouterr().err)
     assert "examples/s" in bar
 
-    train(epochs=1, held_out=0.25, out=tmp_path)
-    resumed = train(epochs=3, held_out=0.25, out=tmp_path)
+    train(epochs=1, out=tmp_path, **options)
+    resumed = train(epochs=3, out=tmp_path, **options)
     np.testing.assert_equal(timeless(resumed.history), timeless(whole.history))
     assert_identical(jaxrl.load(tmp_path).state, whole.state)
 

@@ -121,8 +121,9 @@ def test_a_sketch_finds_overlap_and_is_not_fooled_by_rows_that_are_equal_by_chan
 def test_it_refuses_rows_that_the_run_learned_from_and_ranks_a_runs_parts(tmp_path, capsys):
     data, out = jaxrl.data.load(table := bandit()), tmp_path / "run"
     options = {"config": TINY_LOGGED, "seeds": 2, "epochs": 3, "keep_at": [1, 2], "out": out}
-    with pytest.warns(ope.SupportWarning, match="held_out, the policy learned from about 50%"):
-        run = jaxrl.train(logged_dqn, data=data[:200], held_out=data[100:300], **options)
+    with pytest.raises(ValueError, match="held_out: the policy learned from about 50%"):
+        jaxrl.train(logged_dqn, data=data[:200], held_out=data[100:300], **options)
+    run = jaxrl.train(logged_dqn, data=data[:200], **options)
 
     def leaks(policy, rows):
         data = jaxrl.data.load(rows.iloc[:, ::-1])

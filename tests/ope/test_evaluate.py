@@ -198,7 +198,7 @@ def test_a_table_is_matched_to_the_policy_by_name(tmp_path, capsys):
     main(
         ["ope", str(out), *flags.split(), "--allow-overlap", "--estimators", "self_normalized_ips"]
     )
-    assert capsys.readouterr().out.startswith(str(found))
+    assert capsys.readouterr().out.startswith(str(found).replace("the DataFrame", "later.csv"))
     assert (tmp_path / "a.svg").exists()
 
 
