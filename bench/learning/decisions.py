@@ -164,7 +164,8 @@ def open_bandit(logs: pathlib.Path, seed: int) -> list[str]:
         jaxrl.data.load(
             logs / "obd" / name / "men/men.csv",
             columns=columns,
-            action_features=logs / "obd" / name / "men/item_context.csv",
+            # Both logs have the same items, but each table hashes their labels in its own way.
+            action_features=logs / "obd/bts/men/item_context.csv",
         )
         for name in ("bts", "random")
     )

@@ -22,6 +22,15 @@ def space_of(labels: Sequence[str]) -> Discrete:
     return plain if labels_of(plain) == tuple(labels) else Discrete(len(labels), 0, tuple(labels))
 
 
+def check_some_known(name: str, had: NDArray[np.bool_], known: NDArray[np.bool_]) -> None:
+    """Refuses a feature that had labels in several rows, if a policy knows none of them."""
+    if had.sum() > 1 and not known.any():
+        raise ValueError(
+            f"the policy never saw any of the labels of {name}, which may be spelled or coded "
+            "in another way here; if they are all truly new, leave that column blank"
+        )
+
+
 def united(labels: Iterable[str]) -> Discrete:
     """The space that `encode` would give to data with these actions."""
     ordered = sorted(set(labels), key=natural)

@@ -14,7 +14,7 @@ from jaxrl._helpers import draws
 from jaxrl._helpers.trees import in_pieces, take
 from jaxrl.algorithms.parts.items import have_features
 from jaxrl.algorithms.parts.logged import Served
-from jaxrl.data import Episodes, columns, recoder
+from jaxrl.data import Episodes, columns, labels, recoder
 from jaxrl.data.fingerprints import Fingerprint
 from jaxrl.loops.policies import notice_edits
 from jaxrl.ope.items import Drawn
@@ -41,7 +41,11 @@ def matched(policy: Policy | Rule, data: Episodes) -> tuple[Policy | Rule, Episo
             more = dataclasses.replace(own, n=max(own.n, theirs._mask_size))
             spec = (policy := policy._offered(more)).spec
         wanted = dataclasses.replace(spec, masked=data.spec.masked)
-        return policy, data.with_spec(wanted, out_of_bounds="keep")
+        fitted, had = data.with_spec(wanted, out_of_bounds="keep"), _blanks(data)
+        for things, after in _blanks(fitted).items():
+            for name in sorted(after.keys() & had.get(things, {}).keys()):
+                labels.check_some_known(name, ~had[things][name], ~after[name])
+        return policy, fitted
     except ValueError as error:
         raise ValueError(f"data does not fit the policy: {error}") from None
 
@@ -71,22 +75,22 @@ def leaks(learned_from: Fingerprint | None, data: Episodes) -> list[str]:
 
 def lost_features(data: Episodes, fitted: Episodes) -> list[str]:
     """Doubts about the features that a policy reads, but finds missing in `fitted`."""
-    warnings, had = [], _missing(data)
-    for things, after in _missing(fitted).items() if had else ():
-        if absent := [name for name, share in after.items() if share == 1]:
+    warnings, had = [], _blanks(data)
+    for things, after in _blanks(fitted).items() if had else ():
+        if absent := [name for name, blanks in after.items() if blanks.all()]:
             warnings.append(
                 f"the policy reads {listed(absent)}, of which the data has no known value"
             )
         for name in [name for name in after if name not in absent]:
-            if (share := after[name] - had.get(things, after)[name]) > 0.05:
+            if (share := after[name].mean() - had.get(things, after)[name].mean()) > 0.05:
                 warnings.append(
                     f"{name} has a label that the policy never saw in {share:.0%} of the {things}"
                 )
     return warnings
 
 
-def _missing(data: Episodes) -> dict[str, dict[str, float]]:
-    """For the rows, and any items or candidates, the share that lacks each feature."""
+def _blanks(data: Episodes) -> dict[str, dict[str, NDArray[np.bool_]]]:
+    """For the rows, and any items or candidates, those that lack each feature."""
     space = data.spec.action
     if not isinstance(own := own_features(data.spec.observation, space), Features):
         return {}
@@ -96,7 +100,7 @@ def _missing(data: Episodes) -> dict[str, dict[str, float]]:
     elif isinstance(space, Candidates):
         found["candidates"] = space.features, space._parted(data.observation)[1][data.mask]
     return {
-        things: dict(zip(features.names, np.isnan(values).mean(axis=0), strict=False))
+        things: dict(zip(features.names, np.isnan(values).T, strict=False))
         for things, (features, values) in found.items()
     }
 

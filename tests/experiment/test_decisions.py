@@ -145,6 +145,9 @@ def test_predict_tells_of_what_the_policy_cannot_read():
         jaxrl.predict(policy, pd.DataFrame({"age": ["30", "old"], "city": "Oslo"}))
     with pytest.warns(DataWarning, match="city has labels that the policy never saw, Paris"):
         jaxrl.predict(policy, pd.DataFrame({"age": [30], "city": "Paris"}))
+    with pytest.raises(ValueError, match="never saw any of the labels of city.*blank"):
+        jaxrl.predict(policy, pd.DataFrame({"age": [30, 40], "city": "OSL"}))
+    assert len(jaxrl.predict(policy, pd.DataFrame({"age": [30, 40], "city": None}))) == 2
     masked = load(offers(5, 40).assign(possible_actions=lambda x: x.action))
     other = dqn.policy(dqn.init(jax.random.key(0), masked.spec, TINY))
     with pytest.raises(ValueError, match="needs each row's possible_actions"):
@@ -244,6 +247,13 @@ def test_other_items_are_told_of_exported_and_never_written_over(tmp_path, monke
         jaxrl.predict(policy, log[:1], action_features=renamed)
     report = ope.evaluate(policy, load(log[1000:], action_features=renamed), estimators=["ips"])
     assert "by has a label that the policy never saw in 50% of the items" in report.warnings
+    recoded, lost = items.assign(by=["a1", "b2"]), "never saw any of the labels of by"
+    with pytest.raises(ValueError, match=lost):
+        jaxrl.predict(policy, log[:1], action_features=recoded)
+    with pytest.raises(ValueError, match=lost):
+        jaxrl.export(policy, "recoded.jax", action_features=recoded)
+    with pytest.raises(ValueError, match=lost):
+        ope.evaluate(policy, load(log[1000:], action_features=recoded))
 
     load(log[1000:], action_features=items.assign(by=["post", "phone"])).save("swapped.npz")
     main(["ope", "run", "--data", "swapped.npz", "--estimators", "ips", "--export", "p.jax"])

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from jaxrl.data.files.tables import cells
 from jaxrl.data.files.tables.roles import ColumnMapping, Roles, is_set_aside
 from jaxrl.data.files.tables.table import Table, owner
+from jaxrl.data.labels import check_some_known
 from jaxrl.spaces import Features, listed, natural
 
 MAX_LABELS = 1000
@@ -110,6 +111,7 @@ def as_in(table: Table, space: Features) -> NDArray[np.float32]:
         codes, labels = cells.labels(table, name)
         values[i] = np.array([*(places.get(x, np.nan) for x in labels), np.nan])[codes]
         if (is_new := np.isnan(values[i]) & (codes >= 0)).any():
+            check_some_known(name, codes >= 0, ~np.isnan(values[i]))
             new = listed([x for x in labels if x not in places], 4)
             table.warnings.append(
                 f"{name} has labels that the policy never saw, {new}, which count as missing "

@@ -75,7 +75,7 @@ def _pandas_columns(frame: Any) -> Iterator[tuple[Any, Any]]:
             if hasattr(categories, "left"):  # The bins of pd.cut are labels.
                 categories = categories.astype(str)
             yield name, _values(categories.to_series(), name).take(_codes(series))
-        elif series.dtype == object and not _is_text(series):
+        elif series.dtype == object and not _is_text(series) and series.notna().any():
             records = [{name: value} for value in series.where(series.notna(), None)]
             yield from table.from_records(records).items()
         else:
