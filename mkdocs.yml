@@ -33,6 +33,8 @@ nav:
           - guides/shell.md
           - guides/resuming.md
           - guides/sweeps.md
+          - guides/schedules.md
+          - guides/tuning.md
           - guides/logging.md
           - guides/scaling.md
       - Set up an env:
@@ -85,6 +87,7 @@ nav:
       - Benchmarks:
           - reference/benchmarks/README.md
           - reference/benchmarks/race.md
+          - reference/benchmarks/tuning.md
           - reference/benchmarks/speed.md
           - reference/benchmarks/steps.md
           - reference/benchmarks/untuned.md

@@ -32,6 +32,7 @@ SUITES = {
         "zoo-race": Section(
             f"{_LONG_RACE} Stable-Baselines3 sbx", f"{_SB3} peers:sbx-rl gymnasium"
         ),
+        "tuning": Section("tuning", f"optuna {_SB3} gymnasium"),
         "dqn": Section("speed.dqn --parts peers", f"{_SB3} peers:sbx-rl peers:rejax"),
         "buffer": Section("speed.dqn --parts capacity"),
         "train": Section("speed.dqn --parts train compile"),
@@ -68,6 +69,7 @@ SUITES = {
         "tasks": Section("learning.tasks", "gymnasium mujoco pgx playground"),
         "memory": Section("learning.memory_and_teams memory", "minigrid"),
         "teams": Section("learning.memory_and_teams teams", "pettingzoo mpe2"),
+        "cost-limits": Section("learning.cost_limits"),
         "recipe": Section("learning.acrobot_recipe", "torch"),
         "conditioned": Section("learning.conditioned --policies DATA/policies", "gymnasium"),
         "offline-baselines": Section("learning.offline_baselines", "gymnasium mujoco"),

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxrl.experiment.recorder import record
     from jaxrl.experiment.run import Run
     from jaxrl.experiment.training import train
+    from jaxrl.experiment.tuner import Tuning, tune
     from jaxrl.loops.actor import Actor
     from jaxrl.loops.collection import collect
     from jaxrl.loops.evaluation import Evaluation, evaluate
@@ -49,6 +50,7 @@ __all__ = [
     "Spec",
     "TimeStep",
     "Transition",
+    "Tuning",
     "__version__",
     "algorithms",
     "async_run_episode",
@@ -71,6 +73,7 @@ __all__ = [
     "static",
     "testing",
     "train",
+    "tune",
     "types",
 ]
 
@@ -83,6 +86,7 @@ _HOMES = {
     "experiment.recorder": ("record",),
     "experiment.run": ("Run",),
     "experiment.training": ("train",),
+    "experiment.tuner": ("Tuning", "tune"),
     "loops.actor": ("Actor",),
     "loops.collection": ("collect",),
     "loops.host.episodes": ("async_run_episode", "run_episode"),

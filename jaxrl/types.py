@@ -286,6 +286,7 @@ class Algorithm(Protocol):
 
     It may also define `diagnose(config, metrics) -> list[str]`, which reads the means of some
     updates' metrics on the host and says what is going wrong. `train` warns once of each finding.
+    `review` is the same, for what is wrong only if it is still so as a run ends.
     """
 
     @property
@@ -301,7 +302,8 @@ class Algorithm(Protocol):
 class OnlineAlgorithm(Algorithm, Protocol):
     """An algorithm that can learn from an env.
 
-    It may also define `observe(state, transitions) -> state`, to be told of every env step.
+    It may also define `observe(state, transitions) -> state`, to be told of every env step; and
+    `info_keys(config)`, the numbers in the env's `info` that it needs in each batch's `extras`.
     """
 
     def buffer(self, config: Any, spec: Spec) -> Buffer: ...

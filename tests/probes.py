@@ -23,6 +23,22 @@ class OneState(jaxrl.Settings):
         return (), TimeStep(jnp.ones(1), 1.0, self.terminates)
 
 
+class Paying(jaxrl.Settings):
+    """Pays `pay` at every step, and at an episode's first also what `first` was at its reset."""
+
+    pay: float = 1.0
+    first: float = 0.0
+    times: int = jaxrl.static(default=1)
+
+    spec = OneState.spec
+
+    def reset(self, key):
+        return jnp.float32(self.first), TimeStep(jnp.ones(1))
+
+    def step(self, key, owed, action):
+        return jnp.float32(0), TimeStep(jnp.ones(1), self.times * self.pay + owed)
+
+
 class Delayed(jaxrl.Settings):
     """Three steps, and reward 1 on the last: the states are worth γ², γ and 1."""
 

@@ -17,8 +17,8 @@ from bench.harness.page import REPORT, with_summary
 from bench.harness.report import markdown
 from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN
-from jaxrl.experiment import training
-from jaxrl.experiment.engine import resolution, setups
+from jaxrl.experiment import tuner
+from jaxrl.experiment.engine import programs, resolution, variations
 from jaxrl.experiment.engine.launcher import launch
 from tools import api_reference, settings_tables, site
 
@@ -37,7 +37,8 @@ SMALL = {"hidden": (8,), "critic_hidden": (8,), "encoder_width": 8, "width": 8, 
 SMALL |= {"heads": 1, "batch_size": 8, "buffer_size": 2000}
 SMALL |= {"rollout_steps": 8, "sequence_steps": None, "epochs": 1, "minibatches": 2}
 # What an example may need that not every environment of the tests has, by the text that shows it.
-EXTRAS = {"gymnax": "gymnax", "jaxmarl": "jaxmarl", "playground/": "mujoco_playground"}
+EXTRAS = {name: name for name in ("gymnax", "jaxmarl", "jumanji")}
+EXTRAS["playground/"] = "mujoco_playground"
 
 
 def briefly(call, *others):
@@ -47,6 +48,18 @@ def briefly(call, *others):
     capped = {name: min(own, most) for name, most in limits.items() if (own := getattr(call, name))}
     every = call.eval_every or (None if call.epochs else 20)
     return launch(call.replace(**capped, eval_every=every), *others)
+
+
+def tuning_briefly(algorithm, **options):
+    count = 2 if options.get("method") == "population" else 8
+    brief = {
+        "steps": 128,
+        "candidates": count,
+        "seeds": 2,
+        "eval_episodes": 1,
+        "eval_max_steps": 20,
+    }
+    return tuner.tune(algorithm, **options | brief)
 
 
 def small(config):
@@ -65,12 +78,13 @@ def cut_down(monkeypatch):
         return small(config), found
 
     def cut():
-        monkeypatch.setattr(training, "launch", briefly)
-        monkeypatch.setattr(setups, "_members", members)
+        monkeypatch.setattr(programs, "launch", briefly)
+        monkeypatch.setattr(jaxrl, "tune", tuning_briefly)
+        monkeypatch.setattr(variations, "members", members)
         monkeypatch.setattr(resolution, "_fitted", small_loop)
         monkeypatch.setattr(resolution, "suited_envs", lambda *known: min(suited_envs(*known), 2))
 
-    choose_members, suited_envs = setups._members, resolution.suited_envs
+    choose_members, suited_envs = variations.members, resolution.suited_envs
     return cut
 
 

@@ -44,6 +44,7 @@ def test_a_notebook_is_committed_as_it_ran_with_its_plots(path):
 
 # The manual's pages, which CI runs, make the same calls as these.
 AKIN_TO_PAGES = "2_sweep", "3_decision_transformer", "4_imitation", "7_memory_and_teams"
+AKIN_TO_PAGES += ("8_study",)
 
 
 @pytest.mark.slow

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl._helpers.trees import by_name
 from jaxrl.algorithms import BUILT_IN
+from jaxrl.algorithms.tuning import ranges
 from jaxrl.experiment.engine.runners import Runners
 from jaxrl.experiment.storage import checkpoints, migrations
-from jaxrl.experiment.storage.checkpoints import by_name
 from jaxrl.experiment.storage.folder import Folder
 from jaxrl.loops import learner, offline
 from jaxrl.ope import targets
@@ -61,6 +62,24 @@ def test_a_saved_run_acts_as_it_did(folder, name, expected):
     assert [row["step"] for row in run.history[:: len(run.members)]] == [20, 40]
     found = samples.actions(run.policy(), expected["observations"])
     np.testing.assert_allclose(found, expected["actions"], rtol=1e-4, atol=1e-5)
+
+
+def test_a_saved_sweep_of_programs_opens():
+    run = jaxrl.load(samples.SAMPLES / "sweep-v1")
+    assert (run.sweep, run.steps) == ({"hidden": [(), (4,)]}, 8)
+    assert run.select(hidden=(4,)).state.updates.tolist() == [1]
+
+
+@pytest.mark.slow
+def test_a_saved_search_goes_on_with_its_own_space_and_scores(tmp_path, monkeypatch):
+    out = shutil.copytree(samples.SAMPLES / "search-v1", tmp_path / "search")
+    logged = json.loads((out / "search.json").read_text())["stages"]
+    monkeypatch.setitem(ranges._RANGES, "learning_rate", (1.0, 2.0))
+    found = jaxrl.tune(BUILT_IN["dqn"], out=out, **samples.SEARCH)
+    tried = [own["learning_rate"] for stage in logged for own in stage["points"]]
+    assert ("scores" in logged[-1], found.run.steps) == (False, 64)
+    assert [own["learning_rate"] for own in found.trials[: len(tried)]] == tried
+    assert max(own["learning_rate"] for own in found.trials) <= 0.01
 
 
 def resumed(folder, name, expected, tmp_path, steps):

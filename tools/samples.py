@@ -72,6 +72,15 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
     "xqc": (_REPLAY | {"critic_hidden": (4,), "num_atoms": 5}, "Pendulum-v1", None, {}),
     # Settings that change what a state holds. The algorithm's name comes before the hyphen.
     "bc-memory": (_SMALL | _MEMORY | {"hidden": ()}, "Pendulum-v1", "pendulum", {}),
+    "ppo-schedules": (
+        _ROLLOUTS,
+        "Pendulum-v1",
+        None,
+        {
+            "sweep": [{"env.mass": 1, "discount": 0.9}, {"env.mass": 2, "discount": 0.5}],
+            "schedules": {"env.gravity": {0: 5, 50: 10}, "clip_range": {0: 0.3, 50: 0.1}},
+        },
+    ),
     "logged_dqn-candidates": (_SMALL, None, "candidates", {}),
     "sac-prior": (_REPLAY | {"cloning_updates": 9}, "Pendulum-v1", "pendulum", {}),
     "ppo-team": (
@@ -89,6 +98,10 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
         {},
     ),
 }
+
+# The call of `tune` whose folder, as it was in its second rung, is the sample `search-v1`.
+SEARCH: dict[str, Any] = {"env": "CartPole-v1", "config": _REPLAY, "steps": 64, "candidates": 2}
+SEARCH |= {"seeds": 1, "tuned": False, "adapt": False, "eval_episodes": 1, "progress": False}
 
 
 def actions(policy: jaxrl.Policy, observations: Any) -> list[Any]:

@@ -11,7 +11,9 @@ from jaxrl.settings import value_text
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs" / "algorithms"
 _START, _END = "<!-- `make docs` writes these tables from the Config. -->", "<!-- end -->"
-_BETWEEN = "Those can be swept. These are static, which means that each new value compiles anew:"
+_BETWEEN = (
+    "Those are numbers, which share a program. These are static, so each new value compiles anew:"
+)
 
 
 def pages() -> dict[pathlib.Path, str]:

@@ -65,7 +65,7 @@ def check_number(
     is_array = isinstance(value, numbers.Number | np.ndarray | jax.Array)
     if not is_array or np.asarray(value).dtype.kind not in ("iu" if integer else "iuf"):
         is_schedule = callable(value) and name.endswith("learning_rate")
-        hint = "; a schedule goes inside optimizer, or see decay_updates" * is_schedule
+        hint = "; give a schedule to train, as schedules={...}" * is_schedule
         raise TypeError(
             f"{name} must be {'an integer' if integer else 'a number'}, got {value!r}{hint}"
         )

@@ -1,7 +1,7 @@
 """Pytrees with a leading axis, of envs or of seeds."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,30 @@ def take(tree: Any, index: Any) -> Any:
 def stack(trees: Sequence[Any]) -> Any:
     """Joins pytrees along a new leading axis, on the host."""
     return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
+
+
+def joined(trees: Sequence[Any]) -> Any:
+    """Joins pytrees along the leading axis that they have, on the host but for keys."""
+    if len(trees) == 1:
+        return trees[0]
+    return jax.tree.map(lambda *x: (jnp if is_key(x[0]) else np).concatenate(x), *trees)
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    """A pytree's leaves, by names such as `params.0.kernel`."""
+    leaves = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if name in leaves:
+            raise ValueError(f"two arrays would both be saved as {name!r}")
+        leaves[name] = leaf
+    return leaves
+
+
+def with_leaves(tree: Any, changes: Mapping[str, Any]) -> Any:
+    """The pytree with the leaves of some of those names replaced. Nothing is checked."""
+    leaves = [changes.get(name, leaf) for name, leaf in by_name(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def padded(x: Any, like: Any) -> Any:

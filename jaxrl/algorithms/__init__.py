@@ -27,6 +27,7 @@ from jaxrl.algorithms import (
     xqc,
 )
 from jaxrl.algorithms.tuning import Tuned, tuned
+from jaxrl.algorithms.tuning.ranges import search_space
 
 __all__ = [
     "Tuned",
@@ -48,6 +49,7 @@ __all__ = [
     "rebrac",
     "recoil",
     "sac",
+    "search_space",
     "td3",
     "tqc",
     "tuned",

@@ -12,6 +12,8 @@ times, in shuffled minibatches, with ρ = π(a|s) / π_old(a|s) and Â standardi
 
 With `memory`, minibatches are whole sequences of steps. In a team each agent has its own ρ and A:
 that is IPPO (de Witt et al., 2020), or with `global_critic` MAPPO (Yu et al., 2022).
+
+With `cost_limit`, r is the reward less a price on a cost, which follows the cost per episode.
 """
 
 import functools
@@ -30,6 +32,7 @@ from jaxrl.algorithms.parts import (
     batches,
     clones,
     configs,
+    constraints,
     on_policy,
     optimizers,
     policies,
@@ -45,8 +48,8 @@ from jaxrl.settings import setting
 from jaxrl.types import Box, Metrics, Policy, PyTree, Spec, Transition
 
 __all__ = [
-    "Config", "Minibatch", "State", "advantages", "buffer", "from_clone", "init", "loss", "policy",
-    "update",
+    "Config", "Minibatch", "State", "advantages", "buffer", "from_clone", "info_keys", "init",
+    "loss", "policy", "review", "update",
 ]  # fmt: skip
 
 _ADAM = functools.partial(optax.adam, eps=1e-5)
@@ -81,6 +84,15 @@ class Config(configs.OnPolicy, kw_only=True):
     )
     clip_rewards: float | None = setting(
         None, "If set, rewards are kept within ± this, after any division.", above=0
+    )
+    cost_limit: float | None = setting(
+        None, "If set, the most that a cost's sum over an episode may be, on average.", low=0
+    )
+    cost_key: str = setting("cost", "That cost's name in the env's `info` or extras.", static=True)
+    cost_rate: float = setting(
+        0.2,
+        "About how far the logarithm of its price moves in an update, before any decay.",
+        above=0,
     )
     optimizer: Callable[..., optax.GradientTransformation] = configs.optimizer(_ADAM)
     hidden: tuple[int, ...] = configs.hidden(
@@ -122,10 +134,12 @@ class State(states.State):
         params: The `actor` and the `value` network, or one that is `shared`; any `memory`; and
             for continuous actions `log_std`.
         global_preprocessor: That of the env's global state, if the value sees one.
+        price: That of the cost, if it has a limit.
     """
 
     config: Config
     global_preprocessor: Preprocessor | None = None
+    price: constraints.Price | None = None
 
 
 class Minibatch(Batch, kw_only=True):
@@ -159,6 +173,8 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     if config.global_critic and spec.global_state is not None:
         of_state = Preprocessor.of(Spec(spec.global_state, spec.action), config)
         state = state.replace(global_preprocessor=of_state)
+    if config.cost_limit is not None:
+        state = state.replace(price=constraints.Price.first())
     params = actor_value.init(state, actor_key, value_key)
     if size := spec.action._spread_size:
         agents = spec.agent_shape if config.agent_weights == "separate" else ()
@@ -238,9 +254,15 @@ def update(
 
     Metrics: the means over those steps of `loss`, `actor_loss`, `value_loss`, `entropy`,
     `approx_kl` and `clipped_share`; and the values' `explained_variance` before them. With
-    `target_kl`, `stopped_share` is the share of the steps that were not taken.
+    `target_kl`, `stopped_share` is the share of the steps that were not taken. With `cost_limit`,
+    `episode_cost` is the mean of the episodes that ended, and `cost_price` is the price.
     """
     config, batch = state.config, _checked(state, batch)
+    of_cost: Metrics = {}
+    if state.price is not None:
+        rate = optimizers.learning_rate(state, config.cost_rate)
+        price, batch, of_cost = constraints.charged(state.price, config, batch, rate)
+        state = state.replace(price=price)
     if config.normalize_rewards:
         square, share = _return_square(config, batch), 1 / (state.updates + 1.0)
         state = state.replace(preprocessor=state.preprocessor._with_returns(square, share))
@@ -266,17 +288,37 @@ def update(
 
     missed, whole = batches.variance(batch, advantage), batches.variance(batch, target)
     explained = jnp.where(whole > 0, 1 - missed / whole, jnp.nan)
-    return state, metrics | {"explained_variance": explained}
+    return state, metrics | of_cost | {"explained_variance": explained}
 
 
-def policy(state: State, *, explore: bool = False) -> Policy:
-    """Returns the policy that takes the likeliest action, or with `explore` one that samples."""
+def policy(state: State, *, explore: bool = False, ignore_limit: bool = False) -> Policy:
+    """Returns the policy that takes the likeliest action, or with `explore` one that samples.
+
+    A `cost_limit` holds for the one that samples, so with that it always does, unless you pass
+    `ignore_limit`.
+    """
+    explore = explore or (state.price is not None and not ignore_limit)
     spec, log_std = state.spec, state.params.get("log_std")
     params = {name: own for name, own in state.params.items() if name not in ("value", "log_std")}
     actor = Model.of(state, actor_value.actor(state), params)
     return policies.with_any_memory(
         actor, spec, lambda own: actors.ActorPolicy(own, log_std, spec, explore, squash=False)
     )
+
+
+def info_keys(config: Config) -> tuple[str, ...]:
+    """Returns the numbers in the env's `info` that a batch's `extras` must have."""
+    return () if config.cost_limit is None else (config.cost_key,)
+
+
+def review(config: Config, metrics: Mapping[str, float]) -> list[str]:
+    """Says so if a run's last episodes cost over a tenth more than its limit."""
+    if config.cost_limit is None or not metrics["episode_cost"] > 1.1 * config.cost_limit:
+        return []
+    return [
+        f"its last episodes cost {metrics['episode_cost']:.4g}, which is over cost_limit. Train "
+        "for longer; or if the policy has stopped exploring, raise entropy_weight"
+    ]
 
 
 buffer = on_policy.buffer

@@ -11,6 +11,7 @@ import jaxrl
 # Each command's module, which is imported only if it is run, and its purpose.
 _COMMANDS = {
     "train": ("train_command", "train an algorithm in an env or on data"),
+    "tune": ("tune_command", "search for good settings, and score them on fresh seeds"),
     "evaluate": ("policy_commands", "play the policies of a saved run"),
     "compare": ("compare_commands", "put the scores of saved runs side by side"),
     "plot": ("compare_commands", "draw the learning curves of saved runs"),

@@ -149,7 +149,7 @@ def _plain_scores(file: pathlib.Path) -> dict[str, dict[str, list[float]]]:
 
 
 def _compare(flags: _Compare | _Plot, runs: Any, image: pathlib.Path | None) -> None:
-    scales: Any = lookup.numbers("--normalize", flags.normalize, "Env-v1=20,500", as_is=True)
+    scales: Any = lookup.values("--normalize", flags.normalize, "Env-v1=20,500", as_is=True)
     confidence = flags.confidence if isinstance(flags, _Compare) else 0.95
     found = jaxrl.compare(runs, flags.metric, normalize=scales or None, confidence=confidence)
     lines, scores = [str(found)], [{"label": k} | dataclasses.asdict(x) for k, x in found.items()]

@@ -17,11 +17,12 @@ from jaxrl.algorithms import BUILT_IN
 from jaxrl.envs import registry
 from jaxrl.envs.host import env_sources
 from jaxrl.envs.host.faults import call_env
-from jaxrl.experiment.history.sweeps import name_of
+from jaxrl.experiment.history.sweeps import is_number, name_of
 from jaxrl.experiment.storage.folder import Folder
 from jaxrl.spaces import listed
 
 _WRAPPERS = "wrappers.txt"
+_WORDS = {"true": True, "false": False, "none": None}
 
 
 def algorithm(name: str) -> Any:
@@ -29,7 +30,7 @@ def algorithm(name: str) -> Any:
     if name in BUILT_IN:
         return BUILT_IN[name]
     try:
-        found = _attribute("algorithm", name) if _has_attribute(name) else _module(name)
+        found = attribute("algorithm", name) if _has_attribute(name) else _module(name)
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
@@ -56,45 +57,58 @@ def run(
                 f"{steps}"
             )
         return kept[checkpoint]
-    if best and not Folder(folder).read_options().get("keep_best"):
+    first = found.select(**found.members[0]).out or folder  # In a sweep, it may be one of several.
+    if best and not Folder(first).read_options().get("keep_best"):
         raise ValueError(f"--best needs a run that was trained with --keep-best; {folder} was not")
     return found.best if best else found
 
 
 def member(run: jaxrl.Run, select: Sequence[str]) -> jaxrl.Run:
-    """The part of a run whose first member is the one that --select names."""
-    choices = numbers("--select", select, "seed=2")
-    if any(len(values) > 1 for values in choices.values()):
+    """The first member of a run that has what --select names."""
+    choices = values("--select", select, "seed=2")
+    if any(len(own) > 1 for own in choices.values()):
         raise ValueError("--select takes one value for each name, as in seed=2")
-    chosen = run.select(**{name: values[0] for name, values in choices.items()})
+    chosen = run.select(**{name: own[0] for name, own in choices.items()})
     if chosen.latest and chosen.latest[0].get("diverged"):
         raise ValueError(f"{name_of(chosen.members[0])} diverged; choose another with --select")
-    return chosen
+    return chosen.select(**chosen.members[0])
 
 
-def numbers(
+def values(
     flag: str, pairs: Sequence[str], example: str, *, as_is: bool = False
-) -> dict[str, list[float]]:
-    """Lists of numbers by name. A name is a setting's, in any spelling, unless it is `as_is`."""
+) -> dict[str, list[Any]]:
+    """Lists of values by name. A name is a setting's, in any spelling, unless it is `as_is`."""
     found = {}
     for pair in pairs:
-        name, _, values = pair.rpartition("=")
-        try:
-            own = [int(x) if x.lstrip("-").isdecimal() else float(x) for x in values.split(",")]
-        except ValueError:
-            own = []
-        if not (name and own):
+        name, _, text = pair.rpartition("=")
+        if not (name and (own := literals(text))):
             raise ValueError(f"{flag} takes pairs such as {example}, got {pair!r}")
-        found[name if as_is else name.removeprefix("config.").replace("-", "_")] = own
+        found[name if as_is else setting_name(name)] = own
     return found
+
+
+def literals(text: str) -> list[Any]:
+    """Values with commas between them, as Python writes them or as bare words; or else none."""
+    try:
+        listed: Any = ast.parse(f"[{text}]", mode="eval").body
+        return [
+            _WORDS.get(x.id.lower(), x.id) if isinstance(x, ast.Name) else ast.literal_eval(x)
+            for x in listed.elts
+        ]
+    except (SyntaxError, ValueError, AttributeError):
+        return []
+
+
+def setting_name(word: str) -> str:
+    return word.removeprefix("config.").replace("-", "_")
 
 
 def amounts(flag: str, pairs: Sequence[str]) -> dict[str, float]:
     """A number for each of some metrics."""
-    found = numbers(flag, pairs, "cost=12", as_is=True)
-    if any(len(values) > 1 for values in found.values()):
+    found = values(flag, pairs, "cost=12", as_is=True)
+    if any(len(own) > 1 or not is_number(own[0]) for own in found.values()):
         raise ValueError(f"{flag} takes one number for each metric, as in cost=12")
-    return {name: values[0] for name, values in found.items()}
+    return {name: own[0] for name, own in found.items()}
 
 
 def prices(run: jaxrl.Run, pairs: Sequence[str]) -> dict[str, Any]:
@@ -173,15 +187,15 @@ def recorded_wrappers(run: pathlib.Path) -> str | None:
 def _own_env(name: str) -> Any:
     import gymnasium
 
-    place, _, attribute = name.rpartition(":")
+    place, _, last = name.rpartition(":")
     module = _module(place)
     # Gymnasium's own form is `module:id`, for a module that registers the id.
     for spec in gymnasium.registry.values():
         is_its_own = str(spec.entry_point).partition(":")[0] == module.__name__
-        is_named = attribute in (spec.id, spec.id.rpartition("-v")[0])
-        if is_named and (is_its_own or not hasattr(module, attribute)):
-            return attribute if place.endswith(".py") else name
-    found = _attribute("--env", name)
+        is_named = last in (spec.id, spec.id.rpartition("-v")[0])
+        if is_named and (is_its_own or not hasattr(module, last)):
+            return last if place.endswith(".py") else name
+    found = attribute("--env", name)
     if env_sources.is_instance(found) or not callable(found):
         return found
     made = [call_env(found)]
@@ -194,20 +208,20 @@ def _wrapper(text: str, is_hosted: bool) -> Callable[[Any], Any]:
     """From a name, or `module:name`, and perhaps plain arguments as in `TimeLimit(200)`."""
     name, bracket, rest = text.partition("(")
     home = "gymnasium.wrappers" if is_hosted else "jaxrl.envs"
-    wrapper = _attribute("--wrappers", name if _has_attribute(name) else f"{home}:{name}")
+    wrapper = attribute("--wrappers", name if _has_attribute(name) else f"{home}:{name}")
     try:
         call: Any = ast.parse(f"wrapper({rest if bracket else ')'}", mode="eval").body
-        values = [ast.literal_eval(value) for value in call.args]
+        given = [ast.literal_eval(value) for value in call.args]
         named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     except (SyntaxError, ValueError, AttributeError):
         raise ValueError(
             f"--wrappers takes names with plain values, as in 'TimeLimit(200)', got {text!r}"
         ) from None
     try:
-        inspect.signature(wrapper).bind(None, *values, **named)
+        inspect.signature(wrapper).bind(None, *given, **named)
     except TypeError as error:
         raise ValueError(f"--wrappers has {text!r}: {error}") from None
-    return lambda env: wrapper(env, *values, **named)
+    return lambda env: wrapper(env, *given, **named)
 
 
 def _has_attribute(name: str) -> bool:
@@ -215,14 +229,13 @@ def _has_attribute(name: str) -> bool:
     return ":" in name and not name.endswith(".py")
 
 
-def _attribute(flag: str, name: str) -> Any:
-    place, _, attribute = name.rpartition(":")
+def attribute(flag: str, name: str) -> Any:
+    """What a flag names as `module:name` or `file.py:name`."""
+    place, _, last = name.rpartition(":")
     module = _module(place)
-    if not hasattr(module, attribute):
-        raise ValueError(
-            f"{flag} names {attribute!r}, which {place} lacks{nearest(attribute, dir(module))}"
-        )
-    return getattr(module, attribute)
+    if not hasattr(module, last):
+        raise ValueError(f"{flag} names {last!r}, which {place} lacks{nearest(last, dir(module))}")
+    return getattr(module, last)
 
 
 def _module(name: str) -> Any:

@@ -152,7 +152,7 @@ def evaluate(argv: list[str]) -> None:
     """Runs the command."""
     flags = tyro.cli(_Evaluate, args=argv, prog="jaxrl evaluate")
     run, key = _opened(flags), _key(flags)
-    env, options = _env(flags, flags.run, run), _options(flags, run)
+    options = _options(flags, run)
     lines, members = [], []
     for label, row in zip(run.members, run.latest or [{}] * len(run.members), strict=True):
         name = name_of(label).capitalize()
@@ -160,7 +160,8 @@ def evaluate(argv: list[str]) -> None:
         if row.get("diverged"):
             lines.append(f"{name}: failed, as it had diverged")
             continue
-        policy = run.select(**label).policy(**options)
+        own = run.select(**label)
+        env, policy = _env(flags, own), own.policy(**options)
         played = jaxrl.evaluate(
             env, policy, key=key, episodes=flags.episodes, max_steps=flags.max_steps
         )
@@ -237,7 +238,8 @@ def _policy(flags: _OnePolicy, run: jaxrl.Run) -> jaxrl.Policy:
 def _env_and_policy(flags: _Collect | _Record) -> tuple[Any, Any]:
     draws = isinstance(flags, _Record)
     if str(flags.run) != "random" or flags.run.exists():
-        return _env(flags, flags.run, run := _opened(flags), draws), _policy(flags, run)
+        run = _opened(flags)
+        return _env(flags, lookup.member(run, flags.select), draws), _policy(flags, run)
     for name in ("algorithm", "best", "checkpoint", "select", "price", "target_return"):
         if getattr(flags, name):
             raise ValueError(f"--{name.replace('_', '-')} needs a run's folder, and not random")
@@ -246,21 +248,24 @@ def _env_and_policy(flags: _Collect | _Record) -> tuple[Any, Any]:
     return env, jaxrl.random_policy(env)
 
 
-def _env(flags: _InEnv, folder: pathlib.Path, run: jaxrl.Run, draws: bool = False) -> Any:
-    """The env that the flags name, or else the run's own, if that is still as it was."""
+def _env(flags: _InEnv, member: jaxrl.Run, draws: bool = False) -> Any:
+    """The env that the flags name, or else a member's own, if that is still as it was."""
+    folder = member.out or flags.run
     if flags.env is None and (wrappers := lookup.recorded_wrappers(folder)):
         raise ValueError(
             f"{folder} learned with --wrappers {wrappers}; name its --env, with those or without"
         )
     if named := lookup.env(flags.env, flags.wrappers, draws=draws):
         return named
-    if (env := run.env or registered_env(history_of(run).settings)) is None:
+    if member.env is not None:
+        return member.env
+    if (env := registered_env(history_of(member).settings)) is None:
         raise ValueError(f"--env is needed, since {folder} names no env that is registered")
     try:
         jaxrl.load(folder, env=env)
     except ValueError as error:
         raise ValueError(f"{error}\nTo play in it anyway, name it with --env") from None
-    return functools.partial(env, render_mode="rgb_array") if draws and not run.env else env
+    return functools.partial(env, render_mode="rgb_array") if draws else env
 
 
 def _key(flags: _InEnv) -> jax.Array:

@@ -21,7 +21,7 @@ def checked_keys(keys: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(keys))
 
 
-def extras_of(env: Env, keys: Sequence[str]) -> Mapping[str, Any]:
+def extras_of(env: Env, keys: Sequence[str], what: str = "info_keys") -> Mapping[str, Any]:
     """The shapes of a functional env's extras, after checking that they have these keys."""
 
     def step(env: Env) -> Any:
@@ -36,17 +36,28 @@ def extras_of(env: Env, keys: Sequence[str]) -> Mapping[str, Any]:
     for key in keys:
         if key not in extras:
             raise ValueError(
-                f"info_keys has {key!r}, but the extras of env's steps have "
+                f"{what} has {key!r}, but the extras of env's steps have "
                 f"{', '.join(map(str, extras)) or 'no keys'}{nearest(key, list(map(str, extras)))}"
             )
     return extras
 
 
+def check_needed(env: Env, keys: Sequence[str]) -> None:
+    """Refuses a functional env that lacks a number which the algorithm learns from."""
+    if keys:
+        _numbers_of(env, keys, "config")
+
+
 def reported_keys(env: Env, keys: Sequence[str]) -> tuple[str, ...]:
     """The keys to report at the ends of a functional env's episodes: these, and any success."""
-    extras = extras_of(env, keys)
-    for key in keys:
-        if getattr(extras[key], "shape", None) != ():
-            raise ValueError(f"info_keys has {key!r}, which is not one number, but {extras[key]}")
+    extras = _numbers_of(env, keys, "info_keys")
     has_success = getattr(extras.get(SUCCESS), "shape", None) == ()
     return tuple(dict.fromkeys([*keys, SUCCESS] if has_success else keys))
+
+
+def _numbers_of(env: Env, keys: Sequence[str], what: str) -> Mapping[str, Any]:
+    extras = extras_of(env, keys, what)
+    for key in keys:
+        if getattr(extras[key], "shape", None) != ():
+            raise ValueError(f"{what} has {key!r}, which is not one number, but {extras[key]}")
+    return extras

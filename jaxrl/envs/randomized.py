@@ -1,6 +1,6 @@
 """An env whose numbers are drawn afresh for each episode (Tobin et al., 2017)."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,32 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._helpers import draws
-from jaxrl._helpers.checks import check_choice, check_number
-from jaxrl.envs import env_calls, registry
-from jaxrl.envs.reset_pool import ResetPool
-from jaxrl.settings import Settings, as_arrays, static
-from jaxrl.types import Env, PyTree, Spec, TimeStep
+from jaxrl.envs import env_calls, parameters, registry
+from jaxrl.envs.parameters import with_numbers
+from jaxrl.envs.wrappers import Wrapper
+from jaxrl.settings import as_arrays, static
+from jaxrl.types import Env, PyTree, TimeStep
 
 Draw = Callable[[jax.Array], Any]
 
 
-class Randomized(Settings):
+class Randomized(Wrapper):
     """Its state is the pair of the env's state and the episode's numbers, by name."""
 
-    env: Env
     ranges: dict[str, Any]
     functions: tuple[tuple[str, Draw], ...] = static()
 
-    @property
-    def spec(self) -> Spec:
-        return self.env.spec
-
-    @property
-    def render_fps(self) -> float:
-        return getattr(self.env, "render_fps", 30)
-
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
-        given, functions = _numbers(self.env), dict(self.functions)
+        given, functions = parameters.numbers(self.env), dict(self.functions)
         names = sorted([*self.ranges, *functions])
         key, *keys = draws.split(key, 1 + len(names))
         numbers = {}
@@ -43,17 +34,17 @@ class Randomized(Settings):
                 functions[name](own) if name in functions else _within(own, self.ranges[name], like)
             )
             numbers[name] = jnp.broadcast_to(drawn, like.shape).astype(like.dtype)
-        inner, timestep = env_calls.reset(_with(self.env, numbers), key)
+        inner, timestep = env_calls.reset(with_numbers(self.env, numbers), key)
         return (inner, numbers), timestep
 
     def step(self, key: jax.Array, state: PyTree, action: Any) -> tuple[PyTree, TimeStep]:
         inner, numbers = state
-        inner, timestep = env_calls.step(_with(self.env, numbers), key, inner, action)
+        inner, timestep = env_calls.step(with_numbers(self.env, numbers), key, inner, action)
         return (inner, numbers), timestep
 
     def render(self, state: PyTree) -> Any:
         """Draws the inner env, if it can be drawn."""
-        return env_calls.render(_with(self.env, state[1]), state[0])
+        return env_calls.render(with_numbers(self.env, state[1]), state[0])
 
 
 def randomize(env: Env | str, /, **numbers: tuple[Any, Any] | Draw) -> Env:
@@ -65,29 +56,22 @@ def randomize(env: Env | str, /, **numbers: tuple[Any, Any] | Draw) -> Env:
             uniform draw; or a JAX function from a key to a value.
     """
     env = as_arrays(registry.resolve(env))
-    if any(isinstance(own, ResetPool) for own in _layers(env)):
-        raise ValueError("env's resets are computed already; randomize it before pooling them")
     if not numbers:
         raise TypeError("give a number to draw, as in randomize(env, gravity=(5, 15))")
-    given, ranges, functions = _numbers(env), {}, {}
+    ranges, functions = {}, {}
     for name, how in numbers.items():
-        check_choice("each number to draw", name, sorted(given))
+        like = parameters.number(env, name)
         if callable(how):
             functions[name] = how
         else:
-            ranges[name] = _checked(env, name, how, given[name])
+            ranges[name] = _checked(env, name, how, like)
     return Randomized(env, ranges, tuple(sorted(functions.items())))
 
 
 def _checked(env: Env, name: str, pair: Any, like: Any) -> Any:
     if np.shape(pair) not in ((2,), (2, *like.shape)) or np.any(np.greater(*pair)):
         raise ValueError(f"{name} must be the least and the most, or a function; got {pair!r}")
-    check_number(name, np.asarray(pair), integer=like.dtype.kind != "f")
-    ends = np.asarray(pair, like.dtype)
-    for own in (own for end in ends for own in _layers(_with(env, {name: end}))):
-        if isinstance(own, Settings):
-            own.validate()
-    return ends
+    return parameters.checked(env, name, pair)
 
 
 def _within(key: jax.Array, ends: Any, like: jax.Array) -> jax.Array:
@@ -95,22 +79,3 @@ def _within(key: jax.Array, ends: Any, like: jax.Array) -> jax.Array:
         return draws.uniform(key, like.shape, ends[0], ends[1])
     low, high = jnp.asarray(ends, jnp.int32)
     return low + draws.integers(key, like.shape, high - low + 1)
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    while env is not None:
-        yield env
-        env = getattr(env, "env", None)
-
-
-def _numbers(env: Env) -> dict[str, Any]:
-    """Its leaves, each by its field's name; or if several have that, by its whole path."""
-    paths = [path for path, _ in jax.tree.leaves_with_path(env)]
-    whole = [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
-    lasts = [name.rpartition(".")[2] for name in whole]
-    names = [last if lasts.count(last) == 1 else x for last, x in zip(lasts, whole, strict=True)]
-    return dict(zip(names, jax.tree.leaves(env), strict=True))
-
-
-def _with(env: Env, numbers: Mapping[str, Any]) -> Any:
-    return jax.tree.unflatten(jax.tree.structure(env), {**_numbers(env), **numbers}.values())

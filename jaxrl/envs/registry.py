@@ -24,7 +24,8 @@ from jaxrl.envs.pgx_adapter import Pgx
 from jaxrl.envs.playground_adapter import Playground
 from jaxrl.envs.reset_pool import ResetPool, pool_resets
 from jaxrl.envs.time_limit import TimeLimit
-from jaxrl.settings import Settings
+from jaxrl.envs.wrappers import layers
+from jaxrl.settings import Settings, as_arrays
 from jaxrl.types import Env, Spec
 
 # Each built-in env's class and time limit.
@@ -117,10 +118,7 @@ def time_limit_of_id(id: str) -> int | None:
 
 def time_limit_of(env: Any) -> int | None:
     """That of a functional env, if it is inside a `TimeLimit`."""
-    limits = []
-    while env is not None:
-        limits += [int(env.max_episode_steps)] if isinstance(env, TimeLimit) else []
-        env = getattr(env, "env", None)
+    limits = (int(own.max_episode_steps) for own in layers(env) if isinstance(own, TimeLimit))
     return min(limits, default=None)
 
 
@@ -150,16 +148,27 @@ def is_jaxmarl(env: Any) -> bool:
     return hasattr(env, "step_env") and hasattr(env, "agents")
 
 
+def refuse_unadapted(env: Any) -> None:
+    """Names the adapter for another library's env."""
+    packages = {base.__module__.partition(".")[0] for base in type(env).__mro__}
+    calls = {
+        "a gymnax env; pass jaxrl.envs.from_gymnax(env)": is_gymnax(env),
+        "a JaxMARL env; pass jaxrl.envs.from_jaxmarl(env)": is_jaxmarl(env),
+        "a Brax env; pass jaxrl.envs.from_brax(env)": "brax" in packages,
+        "a Jumanji env; pass jaxrl.envs.from_jumanji(env)": "jumanji" in packages,
+        "a dm_env; pass jaxrl.envs.from_dm_env(a function of a seed)": "dm_env" in packages,
+    }
+    for call in filter(calls.get, calls):
+        raise TypeError(f"env is {call}")
+
+
 def resolve(env: Env | str) -> Env:
     """Builds an env from its id, and refuses anything that is not a functional env."""
     if isinstance(env, str) and is_built_in(env):
         return make(env)
     if isinstance(env, TimeLimit):
         resolve(env.env)
-    if is_gymnax(env):
-        raise TypeError("env is a gymnax env; pass jaxrl.envs.from_gymnax(env)")
-    if is_jaxmarl(env):
-        raise TypeError("env is a JaxMARL env; pass jaxrl.envs.from_jaxmarl(env)")
+    refuse_unadapted(env)
     if isinstance(env, types.ModuleType) and hasattr(env, "parallel_env"):
         raise TypeError(f"env is the module {env.__name__}; pass its parallel_env")
     if isinstance(env, str) or not has_spec(env) or isinstance(env, type):
@@ -186,7 +195,7 @@ def current(env: Env | str) -> Env:
 def notice_edits(env: Any) -> None:
     """Drops the compiled programs if a functional env's code, or what that reads, has changed."""
     if hasattr(env, "step") and has_spec(env):
-        traces.notice(jax.tree_util.Partial(_first_step, env))
+        traces.notice(jax.tree_util.Partial(_first_step, as_arrays(env)))
 
 
 def _first_step(env: Env) -> Any:

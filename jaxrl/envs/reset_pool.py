@@ -8,27 +8,19 @@ from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size
 from jaxrl._helpers.trees import take
 from jaxrl.envs import env_calls
-from jaxrl.settings import Settings, static
+from jaxrl.envs.wrappers import Wrapper
+from jaxrl.settings import static
 from jaxrl.types import Env, PyTree, Spec, TimeStep
 
 _MOST_RESETS = 2**20
 
 
-class ResetPool(Settings):
+class ResetPool(Wrapper):
     """An env that starts each episode from one of `starts`, drawn at random."""
 
-    env: Env
     starts: tuple[PyTree, TimeStep]
     size: int = static()
     seed: int = static()
-
-    @property
-    def spec(self) -> Spec:
-        return self.env.spec
-
-    @property
-    def render_fps(self) -> float:
-        return getattr(self.env, "render_fps", 30)
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
         index = draws.integers(key, (), self.size)

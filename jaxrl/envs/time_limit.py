@@ -7,30 +7,21 @@ import jax.numpy as jnp
 
 from jaxrl._helpers.checks import check_number
 from jaxrl.envs import env_calls
-from jaxrl.settings import Settings
-from jaxrl.types import Env, PyTree, Spec, TimeStep
+from jaxrl.envs.wrappers import Wrapper
+from jaxrl.types import PyTree, TimeStep
 
 
-class TimeLimit(Settings):
+class TimeLimit(Wrapper):
     """Truncates an env's episodes after `max_episode_steps` steps.
 
     Its state is the pair of the env's state and the steps taken. As in gymnasium, a step can be
     both terminated and truncated.
     """
 
-    env: Env
     max_episode_steps: int
 
     def validate(self) -> None:
         check_number("max_episode_steps", self.max_episode_steps, 1, integer=True)
-
-    @property
-    def spec(self) -> Spec:
-        return self.env.spec
-
-    @property
-    def render_fps(self) -> float:
-        return getattr(self.env, "render_fps", 30)
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
         inner, timestep = env_calls.reset(self.env, key)

@@ -94,7 +94,7 @@ def _check_pool(label: str, entries: Sequence[Entry]) -> None:
             continue
         first = firsts.setdefault(env, part)
         lines = list(descriptions.differences(_experiment(first), _experiment(part)))
-        for name in ("algorithm", "env"):
+        for name in ("algorithm", "env", "schedules"):
             was, now = (own.settings.get("code", {}).get(name, {}) for own in (first, part))
             lines += identity.differences(identity.shared_by_seeds(was), now)
         if lines:
@@ -112,8 +112,8 @@ def _check_pool(label: str, entries: Sequence[Entry]) -> None:
 
 def _experiment(run: History) -> dict[str, Any]:
     """The settings that all seeds of an experiment share."""
-    swept = {name: float(str(np.float32(x[0]))) for name, x in run.members.sweep.items()}
-    shared = {name: run.settings.get(name) for name in ("algorithm", "env", "loop")}
+    swept = {name: float(str(np.float32(x[0]))) for name, x in run.members.values.items()}
+    shared = {name: run.settings.get(name) for name in ("algorithm", "env", "loop", "schedules")}
     shared["forks"] = [[own["step"], *own["changes"]] for own in run.settings.get("forks", ())]
     return shared | {"config": run.settings["config"] | swept}
 

@@ -14,8 +14,9 @@ from jaxrl import algorithms, envs
 from jaxrl._helpers.builds import make_room
 from jaxrl.envs.host import env_sources
 from jaxrl.envs.registry import resolve
-from jaxrl.experiment.engine import launcher, resolution
+from jaxrl.experiment.engine import launcher, programs, resolution
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
+from jaxrl.experiment.engine.continuity import Earlier
 from jaxrl.experiment.history.history import History
 from jaxrl.experiment.run import Result, Run
 from jaxrl.experiment.storage import descriptions, identity, progress
@@ -47,6 +48,8 @@ def load(
     Raises:
         ValueError: If something passed differs from what the run was trained with.
     """
+    if programs.are_in(path):
+        return programs.load(path, load, algorithm=algorithm, config=config, env=env)
     make_room()
     folder = Folder(path, algorithm)
     stored = folder.read_settings()
@@ -77,7 +80,7 @@ def load(
     except (ValueError, TypeError) as problem:
         found["problem"] = problem
     result = Result(history=history, out=folder.path, **found)
-    earlier = launcher.Earlier(_arguments(result, folder), stored, result.steps, None)
+    earlier = Earlier(_arguments(result, folder), stored, result.steps, None)
     return Run(dataclasses.replace(result, resume=functools.partial(launcher.resume, earlier)))
 
 
@@ -163,6 +166,7 @@ def _arguments(result: Result, folder: Folder) -> Arguments:
         "seed": members.seeds[0],
         "seeds": len(members.seeds),
         "sweep": members.sweep,
+        "schedules": descriptions.plain_schedules(result.history.settings),
         "out": result.out,
     }
     return Arguments(**inspect.unwrap(train).__kwdefaults__ | told)

@@ -16,10 +16,11 @@ from jaxrl._helpers import pages
 from jaxrl._helpers.extras import need
 from jaxrl._helpers.trees import take
 from jaxrl.data.fingerprints import Fingerprint
+from jaxrl.envs import parameters
 from jaxrl.experiment.history import plots, soundness, summaries, sweeps
 from jaxrl.experiment.history.best import Best
 from jaxrl.experiment.history.history import History, Row
-from jaxrl.experiment.storage.progress import Kept
+from jaxrl.experiment.storage.progress import Kept, Progress
 from jaxrl.loggers import Writer
 from jaxrl.types import Policy
 
@@ -41,6 +42,7 @@ class Result:
         reading: The arguments with which that was loaded, if it was a table.
         problem: Why `load` could not rebuild the state. Any `state` is then fit only to act.
         writer: The run's loggers.
+        unsaved: All of its progress, if no checkpoint holds that.
         resume: Trains on, given `train`'s changed arguments. None for a part of a run.
     """
 
@@ -58,6 +60,7 @@ class Result:
     reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     problem: Exception | None = None
     writer: Writer = dataclasses.field(default_factory=Writer)
+    unsaved: Progress | None = None
     resume: Callable[[Mapping[str, Any], Deliver, bool], "Run"] | None = None
 
 
@@ -93,9 +96,9 @@ class Run:
         return list(self._result.history.members.seeds)
 
     @property
-    def sweep(self) -> dict[str, list[float]]:
+    def sweep(self) -> dict[str, list[Any]]:
         """The values of each setting that is swept."""
-        return {name: list(values) for name, values in self._result.history.members.sweep.items()}
+        return {name: list(values) for name, values in self._result.history.members.values.items()}
 
     @property
     def members(self) -> list[dict[str, Any]]:
@@ -146,12 +149,16 @@ class Run:
             runs[steps] = self._part(history=history, steps=steps, state=now, best=None, kept={})
         return runs
 
-    def select(self, **choices: float) -> "Run":
-        """A Run of some members, as in `run.select(learning_rate=1e-3, seed=2)`."""
+    def select(self, **choices: Any) -> "Run":
+        """A Run of some members, as in `run.select(learning_rate=1e-3, seed=2)`.
+
+        An env's number goes by its own name, as in `gravity=5`. The `env` that results has it.
+        """
         history, best = history_of(self), self._result.best
         members, places = history.members.narrowed(choices)
         return self._part(
             history=history.select(choices),
+            env=None if self.env is None else _env_of(self.env, members),
             config=self.config and members.config_of(self.config, members.points[0]),
             state=take(self._result.state, np.array(places)),
             best=best and best.select(places),
@@ -209,9 +216,9 @@ class Run:
         """Returns a new run that goes on from this one's weights, optimiser, replay and history.
 
         Args:
-            **changes: As for `resume`, and also some settings in `config`, or the `env` with other
-                numbers or code. `steps` is a total. The fork has only the `out` and the `loggers`
-                that you give it.
+            **changes: As for `resume`, and also some settings in `config`, other `schedules`, or
+                the `env` with other numbers or code. `steps` is a total. The fork has only the
+                `out` and the `loggers` that you give it.
         """
         return self._go_on(changes, Run, as_fork=True)
 
@@ -315,13 +322,21 @@ class Run:
             raise self._result.problem
 
     def _part(self, **changes: Any) -> "Run":
-        return copy.copy(self)._show(dataclasses.replace(self._result, resume=None, **changes))
+        return copy.copy(self)._show(
+            dataclasses.replace(self._result, unsaved=None, resume=None, **changes)
+        )
 
 
 def _and_more(members: Sequence[Any]) -> list[str]:
     """A line on the members that are not shown, if there are any."""
     more = len(members) - _MOST_SHOWN
     return [f"… and {more} more: see jaxrl.compare(run)"] * (more > 0)
+
+
+def _env_of(env: Any, members: sweeps.Members) -> Any:
+    """The env, with those swept numbers that some members share."""
+    shared = {name: x[0] for name, x in sweeps.of_env(members.values).items() if len(x) == 1}
+    return parameters.with_numbers(env, shared)
 
 
 def _some(state: Callable[[], Any], places: Sequence[int]) -> Any:

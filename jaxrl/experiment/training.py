@@ -6,8 +6,9 @@ from typing import Any
 
 from jaxrl._helpers.checks import suggesting
 from jaxrl.data import Episodes
+from jaxrl.experiment.engine import programs
 from jaxrl.experiment.engine.arguments import Arguments
-from jaxrl.experiment.engine.launcher import launch
+from jaxrl.experiment.engine.schedules import Schedule
 from jaxrl.experiment.engine.scorer import Evaluator
 from jaxrl.experiment.run import Run
 from jaxrl.loggers import Logger
@@ -28,7 +29,8 @@ def train(
     epochs: int | None = None,
     seed: int = 0,
     seeds: int = 1,
-    sweep: Mapping[str, Any] | None = None,
+    sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
     state: Any = None,
     prefill: Episodes | None = None,
     prior: Episodes | None = None,
@@ -83,8 +85,11 @@ def train(
             then 1 by default, and `checkpoint_every` count epochs.
         seed: The first seed.
         seeds: How many seeds train at once: `seed`, `seed + 1`, and so on.
-        sweep: Lists of values for some of the config's numbers. Each combination trains on every
-            seed, and all in one compiled program.
+        sweep: Lists of values for some settings, of which each combination trains on every seed;
+            or a list of dicts, which are the combinations. A JAX env's are named as in
+            "env.gravity". Numbers share a compiled program, and sizes and switches get one each.
+        schedules: For numbers of the config or of a JAX env, a JAX function of the steps, such as
+            optax's; or a dict from some steps to values, between which it is linear.
         state: A trained state to start from, such as `run.state`. Its config is the default.
             One of `bc`'s starts the actor of `ppo` or `sac`, which keep their tuned settings.
         prefill: Episodes to put in the replay buffer before the first step.
@@ -138,4 +143,4 @@ def train(
     Raises:
         OSError: In a script, if the last checkpoint could not be written. Its `run` is the Run.
     """
-    return launch(Arguments(**locals()), None, Run)
+    return programs.train(Arguments(**locals()))

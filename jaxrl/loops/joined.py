@@ -18,7 +18,7 @@ class Joined:
     """A carry whose small arrays are one vector for each dtype.
 
     XLA then makes Adam's step, the target's average, the tallies and the counters in one kernel.
-    The buffer is written in place, and what no turn changes needs no kernel, so those stay apart.
+    The buffer is written in place, and what no update changes needs no kernel, so those stay apart.
 
     Args:
         carry: One of its form.

@@ -3,10 +3,11 @@
 The code calls a vector step, in which every env steps once, a turn.
 """
 
+import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self
 
 import jax
@@ -20,8 +21,10 @@ from jaxrl._helpers.limits import check_count
 from jaxrl._helpers.schedules import count
 from jaxrl.data import HindsightBuffer
 from jaxrl.data.buffers.recent import RecentState
+from jaxrl.envs import parameters
 from jaxrl.loops.policies import RandomPolicy, WarmingUp
 from jaxrl.loops.tally import Tally
+from jaxrl.loops.timetable import Timetable, state_at
 from jaxrl.settings import Settings, as_arrays, static
 from jaxrl.types import Buffer, Metrics, Policy, PyTree, Transition
 
@@ -90,6 +93,7 @@ class Learner(Settings):
     update_every: int = static(default=1)
     num_updates: int = static(default=1)
     info_keys: tuple[str, ...] = static(default=())
+    _timetable: Timetable | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         vars(self).update(algorithm=Functions.of(self.algorithm))
@@ -101,6 +105,14 @@ class Learner(Settings):
         check_size("warmup", self.warmup, low=0)
         if self.warmup:
             RandomPolicy(self.env.spec)  # Refuses actions that cannot be drawn uniformly.
+
+    def _varied(
+        self, timetable: Timetable | None, numbers: Mapping[str, Any] | None = None
+    ) -> Self:
+        """The loop under a timetable, in an env with some other numbers. Both may be traced."""
+        varied = copy.copy(self)
+        vars(varied).update(_timetable=timetable, env=parameters.with_numbers(self.env, numbers))
+        return varied
 
     def _blank_turn(self, state: Any) -> Transition:
         """Some step of every env, with all of it that is compiled. It is only ever traced."""
@@ -257,7 +269,7 @@ def clear(carry: Carry, wanted: Any = True) -> Carry:
 
 def behaviour(loop: Learner, carry: Carry) -> Policy:
     """The policy that takes the next step."""
-    policy = loop.algorithm.policy(carry.state, explore=True)
+    policy = loop.algorithm.policy(_on_time(loop, carry).state, explore=True)
     if not loop.warmup:
         return policy
     return WarmingUp(policy, RandomPolicy(loop.env.spec), carry.clock < turns(loop, loop.warmup))
@@ -280,7 +292,7 @@ def absorb(loop: Learner, carry: Carry, rows: Transition, learn: Learn | None, i
     finished = {name: jnp.where(ended, values, jnp.nan) for name, values in figures.items()}
     # `fault` keeps any reward that is not finite, unless an action from diverged weights earned it.
     is_fair = jnp.isfinite(rows.action).reshape(len(ended), -1).all(axis=1)
-    carry = _stored(loop, carry, rows)
+    carry = _stored(loop, _on_time(loop, carry), rows)
     carry = carry.replace(
         fault=carry.fault + jnp.where(is_fair & ~jnp.isfinite(reward), reward, 0).sum(),
         clock=carry.clock + 1,
@@ -288,9 +300,14 @@ def absorb(loop: Learner, carry: Carry, rows: Transition, learn: Learn | None, i
         episode_tally=control.when(ended.any(), lambda own: own.add(finished), carry.episode_tally),
     )
     carry = carry if learn is None else learn(carry)
-    if loop.algorithm.observe is None:
-        return carry
-    return carry.replace(state=loop.algorithm.observe(carry.state, rows))
+    if loop.algorithm.observe is not None:
+        carry = carry.replace(state=loop.algorithm.observe(carry.state, rows))
+    return _on_time(loop, carry)
+
+
+def _on_time(loop: Learner, carry: Carry) -> Carry:
+    """The carry, with any scheduled settings at their values for the turn that comes next."""
+    return carry.replace(state=state_at(loop._timetable, carry.state, carry.clock))
 
 
 def _stored(loop: Learner, carry: Carry, rows: Transition) -> Carry:

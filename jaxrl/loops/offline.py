@@ -16,6 +16,7 @@ from jaxrl.data.episodes import check_episodes
 from jaxrl.loops import learner, staleness, streaming
 from jaxrl.loops.shards import Shards
 from jaxrl.loops.tally import Tally
+from jaxrl.loops.timetable import Timetable, state_at
 from jaxrl.settings import as_arrays
 from jaxrl.types import Metrics, Sampler
 
@@ -44,6 +45,7 @@ class Feed(struct.PyTreeNode):
 
     update: Callable[..., tuple[Any, Metrics]] = struct.field(pytree_node=False)
     sampler: Sampler
+    timetable: Timetable | None = None
 
 
 @jax.tree_util.register_pytree_node_class
@@ -163,6 +165,12 @@ def notice_edits(loop: Offline, config: Any, start: jax.tree_util.Partial) -> No
     staleness.notice_offline(loop._prepare.algorithm, config, start, spec, batch)
 
 
+def epoch_of(sampler: Sampler) -> int | None:
+    """The updates that it takes to go through a sampler's data once, if it tells."""
+    size, batch_size = (getattr(sampler, name, None) for name in ("size", "batch_size"))
+    return -(-size // batch_size) if size and batch_size else None
+
+
 def check_data(data: Any) -> None:
     """Checks an argument named `data`."""
     if isinstance(data, OnDisk):
@@ -227,7 +235,9 @@ def advance(feed: Feed, carry: Carry, length: jax.Array, clear: jax.Array) -> Ca
 def learn(feed: Feed, carry: Carry) -> tuple[Carry, Metrics]:
     """Makes one update, and returns the metrics that it has tallied."""
     batch = sharding.split(feed.sampler.gather(feed.sampler.draw(carry.key, carry.clock)))
-    state, metrics = learner.traced_once(feed.update, carry.state, batch)
+    state = state_at(feed.timetable, carry.state, carry.clock)
+    state, metrics = learner.traced_once(feed.update, state, batch)
+    state = state_at(feed.timetable, state, carry.clock + 1)
     tally = carry.update_tally.add(metrics)
     after = carry.replace(state=state, clock=carry.clock + 1, update_tally=tally)
     return after, {name: metrics[name] for name in tally.names}

@@ -17,6 +17,7 @@ from jaxrl.loops import learner, rollouts, spreading, update_steps
 from jaxrl.loops.joined import Joined
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.loops.tally import Tally
+from jaxrl.loops.timetable import env_at
 from jaxrl.types import Metrics
 
 # A block is as many rounds as fit into this many turns.
@@ -213,9 +214,10 @@ def _turns(loop: Learner, *learns: Callable[..., Carry]) -> tuple[_Turn, ...]:
     def step(carry: Carry, keys: jax.Array) -> tuple[Any, Any, Any]:
         policy_keys, step_keys, reset_keys = keys
         policy = learner.behaviour(loop, carry)
-        each = jax.vmap(functools.partial(rollouts.step, loop.env, policy))
+        env = env_at(loop._timetable, loop.env, carry.clock)
+        each = jax.vmap(functools.partial(rollouts.step, env, policy))
         episodes, rows = each(carry.episodes, policy_keys, step_keys)
-        fresh = jax.vmap(functools.partial(rollouts.start, loop.env, policy))(reset_keys)
+        fresh = jax.vmap(functools.partial(rollouts.start, env, policy))(reset_keys)
         return episodes, rows, jax.vmap(rollouts.autoreset)(episodes, fresh)
 
     def turn(learn: Callable[..., Carry] | None, carry: Carry) -> Carry:

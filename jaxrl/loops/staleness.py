@@ -36,14 +36,14 @@ def notice_online(loop: learner.Learner, config: Any, start: Partial) -> None:
     """Drops the compiled programs if what this loop would trace has changed since it last ran."""
     registry.notice_edits(loop.env)
     if _may_have_changed(loop.algorithm, config):
-        _notice(loop.algorithm, config, loop.env.spec, Partial(_online, start, loop))
+        _notice(loop.algorithm, config, loop.env.spec, Partial(online_step, start, loop))
 
 
 def notice_offline(algorithm: Any, config: Any, start: Partial, spec: Spec, batch: Any) -> None:
     """The same for learning from data, given a function that returns a batch's shapes."""
     if _may_have_changed(algorithm, config):
         functions = Partial(algorithm.update), Partial(algorithm.policy)
-        _notice(algorithm, config, spec, Partial(_offline, start, *functions, spec, batch()))
+        _notice(algorithm, config, spec, Partial(offline_step, start, *functions, spec, batch()))
 
 
 def _may_have_changed(algorithm: Any, config: Any) -> bool:
@@ -73,18 +73,25 @@ def _notice(algorithm: Any, config: Any, spec: Spec, program: Partial) -> None:
     seen.update(now)
 
 
-def _online(start: Partial, loop: learner.Learner) -> Any:
+def online_step(start: Partial, loop: learner.Learner) -> Any:
+    """Calls all that the loop calls of an algorithm, once. It is only ever traced."""
     state = as_arrays(start())
     rows = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), loop._rows(state))
     buffer = learner.buffer_of(loop, state)
     stored = buffer.add(buffer.init(rows), rows)
-    batch = buffer.gather(stored, buffer.draw(stored, jax.random.key(0)))
+    indices = buffer.draw(stored, jax.random.key(0))
+    after, metrics = loop.algorithm.update(state, buffer.gather(stored, indices))
+    if "priority" in metrics:
+        stored = buffer.prioritize(stored, indices, jnp.float32(metrics["priority"]))
     observed = loop.algorithm.observe and loop.algorithm.observe(state, rows)
     acted = _actions(loop.algorithm.policy, state, loop.env.spec)
-    return loop.algorithm.update(state, batch), observed, acted
+    return after, metrics, stored, observed, acted
 
 
-def _offline(start: Partial, update: Partial, policy: Partial, spec: Spec, batch: PyTree) -> Any:
+def offline_step(
+    start: Partial, update: Partial, policy: Partial, spec: Spec, batch: PyTree
+) -> Any:
+    """Likewise on data."""
     state = as_arrays(start())
     return update(state, batch), _actions(policy, state, spec)
 

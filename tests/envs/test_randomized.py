@@ -54,7 +54,7 @@ def test_a_saved_run_resumes_in_the_same_ranges_and_forks_into_others(tmp_path):
         ("Pendulum-v1", {"gravity": (2, 1)}, "gravity must be the least and the most"),
         ("Pendulum-v1", {"mass": (-1, 1)}, "mass must"),
         ("Pendulum-v1", {"max_episode_steps": (1.5, 3)}, "max_episode_steps must"),
-        (make("Pendulum-v1", resets=2), {"mass": (1, 2)}, "before pooling"),
+        (make("Pendulum-v1", resets=2), {"mass": (1, 2)}, "computed already"),
     ],
     ids=range(5),
 )

@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl
 from jaxrl import cli
-from jaxrl.experiment.engine import launcher
+from jaxrl.experiment.engine import planning
 
 
 class Stop(Exception):
@@ -25,7 +25,7 @@ def chosen():
         jaxrl.train(algorithm, eval_episodes=0, **options)
 
     def choose(algorithm, **options):
-        with mock.patch.object(launcher, "_plan", stop), pytest.raises(Stop) as stopped:
+        with mock.patch.object(planning, "plan", stop), pytest.raises(Stop) as stopped:
             call(algorithm, options)
         return stopped.value.args[0]
 

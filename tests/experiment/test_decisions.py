@@ -145,7 +145,7 @@ def test_predict_tells_of_what_the_policy_cannot_read():
         jaxrl.predict(policy, pd.DataFrame({"age": ["30", "old"], "city": "Oslo"}))
     with pytest.warns(DataWarning, match="city has labels that the policy never saw, Paris"):
         jaxrl.predict(policy, pd.DataFrame({"age": [30], "city": "Paris"}))
-    with pytest.raises(ValueError, match="never saw any of the labels of city.*blank"):
+    with pytest.raises(ValueError, match=r"never saw any of the labels of city.*blank"):
         jaxrl.predict(policy, pd.DataFrame({"age": [30, 40], "city": "OSL"}))
     assert len(jaxrl.predict(policy, pd.DataFrame({"age": [30, 40], "city": None}))) == 2
     masked = load(offers(5, 40).assign(possible_actions=lambda x: x.action))

@@ -80,8 +80,9 @@ def test_an_edited_gymnasium_env_is_sent_to_a_fork():
         ({"config": {"discount": 0.1}}, "discount is swept"),
         ({"env": "Acrobot-v1"}, "env.name was 'CartPole-v1'"),
         ({"seeds": 2}, "seeds was"),
+        ({"config": {"hindsight_share": 0.1}}, "read only as a run begins, or not at all"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_would_not_fit_is_refused_and_nothing_is_written(changes, message, tmp_path):
     run = begin(seeds=1, sweep={"discount": [0.5, 0.9]}, out=tmp_path / "a")

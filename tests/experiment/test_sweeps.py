@@ -1,6 +1,7 @@
 """Sweeps, members that fail, and comparing runs."""
 
 import itertools
+import json
 import types
 
 import gymnasium
@@ -11,11 +12,14 @@ from scipy import stats
 
 import jaxrl
 from jaxrl.algorithms import bc, dqn, sac
+from jaxrl.cli import main
+from jaxrl.envs import TimeLimit
 from jaxrl.experiment.history.history import History
 from jaxrl.experiment.run import Result, Run
 from tests.datasets import counter
 from tests.experiment.test_train import train_spy
 from tests.helpers import TINY, TINY_BC, TINY_SAC, assert_close, assert_identical, timeless, train
+from tests.probes import Paying, spy
 
 SWEEP = {"learning_rate": [0.01, 0.001], "discount": np.float32([0.9, 0.5, 0.1])}
 
@@ -59,14 +63,109 @@ def test_sweeps_work_by_episodes_and_on_data():
         jaxrl.train(picky, sweep={"decay_to": [1, 0.3]}, **options)
 
 
+def test_each_member_trains_and_plays_in_its_own_env(tmp_path):
+    env = TimeLimit(Paying(), 2)
+    points = [
+        {"env.pay": 2, "env.first": 1, "scale": 1},
+        {"env.pay": 5, "env.first": 7, "scale": 3},
+    ]
+    options = {"env": env, "sweep": points, "eval_every": 2, "seeds": 2}
+    train_spy(steps=2, out=tmp_path, **options)
+    run = jaxrl.load(tmp_path, algorithm=spy, env=env).resume(steps=4)
+    for key in ("training/episode_return_mean", "evaluation/return_mean"):
+        assert [row[key] for row in run.history] == [5, 5, 17, 17] * 2
+    assert run.sweep == {"env.pay": [2, 5], "env.first": [1, 7], "scale": [1, 3]}
+    assert (run.select(pay=5).env.env, run.select(scale=3).latest[1]["env/pay"]) == (
+        Paying(5, 7),
+        5,
+    )
+    with pytest.raises(ValueError, match=r"no member with env\.pay=5, scale=1"):
+        run.select(pay=5, scale=1)
+    elsewhere = train_spy(steps=2, eval_env=env, **options)
+    assert [row["evaluation/return_mean"] for row in elsewhere.latest] == [2] * 4
+
+
+class TestPrograms:
+    """Sweeps over sizes and switches."""
+
+    SWEEP = (("scale", [1, 10]), ("env.times", [1, 3]))
+
+    def train(self, **options):
+        defaults = {"env": TimeLimit(Paying(), 2), "sweep": dict(self.SWEEP), "eval_every": 2}
+        return train_spy(**defaults | {"steps": 4} | options)
+
+    @pytest.mark.slow
+    def test_they_are_one_run_that_resumes_forks_and_compares(self, tmp_path):
+        logged = []
+        logger = types.SimpleNamespace(log=lambda *x: logged.append(x[2]), close=lambda: None)
+        self.train(
+            steps=2, out=tmp_path / "a", keep_best="evaluation/return_mean", loggers=[logger]
+        )
+        assert logged[-1] == "env.times=3,scale=10,seed=0"
+        run = jaxrl.load(tmp_path / "a", algorithm=spy, env=TimeLimit(Paying(), 2)).resume(steps=4)
+        np.testing.assert_equal(timeless(run.history), timeless(self.train().history))
+        assert run.members[1] == {"env.times": 1, "scale": 10, "seed": 0}
+        assert [row["evaluation/return_mean"] for row in run.latest] == [2, 2, 6, 6]
+        assert [row["step"] for row in run.best.latest] == [2] * 4
+        assert list(run.policies())[2] == "seed 0 with env.times=3, scale=1"
+        assert run.select(scale=10).select(times=3).state.config.scale.tolist() == [10]
+        assert jaxrl.compare(run)["env.times=3, scale=10"].value == 6
+        assert len(run.plot().get_legend().texts) == len(run.to_pandas()) // 2 == 4
+        with pytest.raises(ValueError, match=r"run\.select\(times=1\)\.state"):
+            _ = run.state
+
+        run.fork(env=TimeLimit(Paying(pay=2), 2), steps=6, out=tmp_path / "b")
+        fork = jaxrl.load(tmp_path / "b")
+        assert [row["evaluation/return_mean"] for row in fork.latest] == [4, 4, 12, 12]
+        assert (run.steps, fork.steps) == (4, 6)
+        for other in ({"env.times": [1, 2]}, {"scale": [1]}):
+            with pytest.raises(ValueError, match=r"choose another out, since .* holds a sweep"):
+                self.train(sweep=other, out=tmp_path / "a")
+
+    @pytest.mark.slow
+    def test_an_interrupted_one_goes_on_with_the_programs_that_had_not_begun(self):
+        def interrupt(run):
+            raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt) as stopped:
+            self.train(callbacks=[interrupt])
+        assert (len(stopped.value.run.members), stopped.value.run.steps) == (2, 2)
+        resumed = stopped.value.run.resume(callbacks=[])
+        np.testing.assert_equal(timeless(resumed.history), timeless(self.train().history))
+
+    @pytest.mark.slow
+    def test_from_a_shell(self, tmp_path, monkeypatch, capsys):
+        monkeypatch.chdir(tmp_path)
+        flags = "--config.batch-size 4 --config.buffer-size 50 --no-tuned --no-adapt --steps 20"
+        sweep = "--sweep hidden=(8,),(4,4) env.max-episode-steps=3,5 --paired"
+        main(f"train dqn --env CartPole-v1 --out run {flags} {sweep}".split())
+        wide = jaxrl.load("run").select(hidden=(4, 4))
+        config = dqn.Config(hidden=(4, 4), batch_size=4, buffer_size=50)
+        short = jaxrl.envs.make("CartPole-v1", max_episode_steps=5)
+        assert_identical(wide.state, train(env=short, config=config, steps=20).state)
+        capsys.readouterr()
+        main(["evaluate", "run", "--json"])
+        assert [own["return_mean"] for own in json.loads(capsys.readouterr().out)["members"]] == [
+            3,
+            5,
+        ]
+        main(["collect", "run", "--select", "hidden=(4, 4)", "--episodes", "2", "--out", "data"])
+        assert jaxrl.data.load("data").lengths.tolist() == [5, 5]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"sweep": {"learning_rat": [1]}}, "did you mean 'learning_rate'"),
-        ({"sweep": {"batch_size": [4, 8]}}, "shapes the compiled program"),
-        ({"sweep": {"discount": 0.9}}, "must be a list of numbers"),
-        ({"sweep": {"discount": []}}, "must be a list of numbers"),
-        ({"sweep": {"discount": [0.5, 0.5]}}, "has a number twice"),
+        ({"sweep": {"batch_size": [4, 0]}}, "batch_size must be at least 1"),
+        ({"sweep": {"optimizer": [print]}}, "takes numbers, sizes and switches"),
+        ({"sweep": {"discount": 0.9}}, "must be a list of values"),
+        ({"sweep": {"discount": []}}, "must be a list of values"),
+        ({"sweep": {"discount": [0.5, 0.5]}}, "has discount=0.5 twice"),
+        ({"sweep": [{"discount": 0.5}, {"decay_to": 1}]}, "give each the same settings"),
+        ({"sweep": {"env.gravty": [1, 2]}}, "did you mean 'gravity'"),
+        ({"sweep": {"env.max_episode_steps": [1, 0]}}, "must be at least 1"),
+        ({"sweep": {"env.g": [1, 2]}, "env": "Taxi-v4"}, "only a JAX env's"),
         ({"sweep": {"discount": [0.5, 2]}}, "discount must be at most 1"),
         ({"stpes": 5}, "train has no setting 'stpes'; did you mean 'steps'"),
         ({"keep_best": "evaluation/retrun_mean"}, "did you mean 'evaluation/return_mean'"),

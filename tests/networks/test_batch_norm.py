@@ -10,8 +10,8 @@ import pytest
 from flax import linen as nn
 
 import jaxrl
+from jaxrl._helpers.trees import by_name
 from jaxrl.algorithms import BUILT_IN, dqn, parts
-from jaxrl.experiment.storage.checkpoints import by_name
 from jaxrl.networks import from_state_dict, modules, to_state_dict
 from jaxrl.networks.mlp import joined
 from tests.datasets import tiny_case

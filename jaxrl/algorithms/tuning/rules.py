@@ -96,7 +96,9 @@ def settings(kind: type, task: Task) -> tuple[Layer, Layer]:
     if issubclass(kind, q_learning.Config | pqn.Config):
         config["epsilon_steps"] = _count(steps // 5)
     # So that the last policy is a settled one; but not to 0, so that a longer run learns.
-    return config | {"decay_updates": _count(updates), "decay_to": 0.1}, loop
+    # One that must keep to a limit has less room to wander.
+    last_share = 0.1 if task.settled.get("cost_limit") is None else 0.01
+    return config | {"decay_updates": _count(updates), "decay_to": last_share}, loop
 
 
 def _discount(time_limit: int, steps: int | None) -> float:

@@ -44,6 +44,7 @@ def build(source: Any, **options: Any) -> Any:
         return registry.make(source, "gymnasium", **options)
     env = call_env(source)
     if not is_instance(env):
+        registry.refuse_unadapted(env)
         raise TypeError(
             "env, as a function, must return a gymnasium env or vector env, or a PettingZoo env, "
             f"got {env!r}; a functional env is passed as it is"
@@ -102,6 +103,22 @@ def _add_envs(envs: list[Any], source: Any, count: int) -> None:
         map(functools.partial(overlap, env := build(source)), envs)
     ):
         envs.append(env)
+
+
+def from_dm_env(make: Callable[[int], Any]) -> Callable[[], Any]:
+    """Returns what `train` takes as `env`, for envs with dm_env's interface.
+
+    An episode has terminated if its last discount is 0, and is otherwise truncated.
+
+    Args:
+        make: A function from a seed to a new env, such as
+            `lambda seed: suite.load("cartpole", "swingup", {"random": seed})`.
+    """
+    if not callable(make):
+        raise TypeError(f"make must be a function from a seed to a new env, got {make!r}")
+    from jaxrl.envs.host.dm_env_adapter import DmEnv
+
+    return functools.partial(DmEnv, make)
 
 
 def spec_of(env: Any) -> Spec:

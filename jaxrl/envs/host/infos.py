@@ -20,9 +20,13 @@ class InfoReader:
     Args:
         keys: Those that the user chose.
         are_scalars: Whether each must be one number. If not, its first value gives its shape.
+        needed: Those of the keys that the algorithm learns from, which every step must give.
     """
 
-    def __init__(self, keys: Sequence[str], *, are_scalars: bool) -> None:
+    def __init__(
+        self, keys: Sequence[str], *, are_scalars: bool, needed: Sequence[str] = ()
+    ) -> None:
+        self._needed = needed
         self.keys, self._alert = tuple(keys), Alerts()
         self._shapes: dict[str, tuple[int, ...]] = dict.fromkeys(keys if are_scalars else (), ())
         self._unseen = set(keys)
@@ -38,6 +42,8 @@ class InfoReader:
             else:
                 values = [info.get(key) if isinstance(info, Mapping) else None for info in infos]
             found[key] = self._array(key, values)
+            if key in self._needed and not np.isfinite(found[key]).all():
+                _refuse(key, infos[0])
         for key in self._unseen if ended.any() else ():
             names = [str(name) for name in infos[0] if not str(name).startswith("_")]
             self._alert(
@@ -64,6 +70,14 @@ class InfoReader:
             array[i] = value.reshape(shape)
             self._unseen.discard(key)
         return array
+
+
+def _refuse(key: str, info: Any) -> None:
+    names = [str(name) for name in info if not str(name).startswith("_")]
+    raise ValueError(
+        f"config has {key!r}, so the env's info needs a finite number for it at every step; it has "
+        f"{', '.join(names) or 'no keys'}{'' if key in names else nearest(key, names)}"
+    )
 
 
 @functools.cache

@@ -12,8 +12,9 @@ from jaxrl._helpers.checks import INT32_MAX, check_choice, check_number, check_s
 from jaxrl._helpers.limits import LIMITS
 from jaxrl.data import Episodes
 from jaxrl.envs.infos import checked_keys
-from jaxrl.experiment.engine import inheritance
+from jaxrl.experiment.engine import inheritance, schedules
 from jaxrl.experiment.engine.scorer import Evaluator, check_target_returns
+from jaxrl.experiment.history import sweeps
 from jaxrl.experiment.run import Run
 from jaxrl.loggers import Logger
 from jaxrl.loops.learner import check_functions, check_info_keys
@@ -26,7 +27,11 @@ _MOST_KEPT = 10_000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments:
-    """One call of `jaxrl.train`, which documents them."""
+    """One call of `jaxrl.train`, which documents them.
+
+    Attributes:
+        is_stage: Whether it is a stage of a search, and so does not announce itself.
+    """
 
     algorithm: Any
     env: Any
@@ -39,7 +44,8 @@ class Arguments:
     epochs: int | None
     seed: int
     seeds: int
-    sweep: Mapping[str, Any] | None
+    sweep: Any
+    schedules: Any
     state: Any
     prefill: Episodes | None
     prior: Episodes | None
@@ -70,10 +76,15 @@ class Arguments:
     workers: int | None
     quick_start: bool
     progress: bool
+    is_stage: bool = False
 
     @property
     def share_of_prior(self) -> float:
         return 0.5 if self.prior_share is None else float(self.prior_share)
+
+    @property
+    def members(self) -> sweeps.Members:
+        return sweeps.Members(list(range(self.seed, self.seed + self.seeds)), self.sweep or {})
 
     def replace(self, **changes: Any) -> "Arguments":
         return dataclasses.replace(self, **changes)
@@ -120,11 +131,12 @@ def checked(call: Arguments) -> Arguments:
         if call.prior is None:
             raise ValueError("prior_share needs prior, the episodes to draw that share from")
     check_info_keys(checked_keys(call.info_keys))
-    sweep = {} if call.sweep is None else call.sweep
-    if not isinstance(sweep, Mapping):
-        raise TypeError(f"sweep must map the config's fields to lists of values, got {sweep!r}")
+    call = call.replace(
+        sweep=sweeps.checked(call.sweep, counts["seeds"]),
+        schedules=schedules.checked(call.schedules),
+    )
     lists = {"info_keys": checked_keys(call.info_keys), "keep_at": _checked_steps(call.keep_at)}
-    return call.replace(**counts, **lists, sweep=sweep, target_returns=target_returns)
+    return call.replace(**counts, **lists, target_returns=target_returns)
 
 
 def _checked_steps(keep_at: Any) -> tuple[int, ...]:

@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 
 from jaxrl._helpers import draws
 from jaxrl._helpers.builds import program
-from jaxrl._helpers.trees import take
-from jaxrl.experiment.engine import inheritance
+from jaxrl._helpers.trees import take, with_leaves
+from jaxrl.envs import parameters
 from jaxrl.experiment.engine.devices import MEMBERS, each
 from jaxrl.loops import learner, offline, online, prefill, prior, rounds, spreading
 from jaxrl.loops.evaluation import Evaluation, evaluate
@@ -23,11 +23,16 @@ Carry = learner.Carry | offline.Carry
 
 
 class Start(NamedTuple):
-    """What a member starts from. `learned` holds the arrays that it takes from a trained state."""
+    """What a member starts from.
+
+    `learned` holds the arrays that it takes from a trained state, and `numbers` those of its env
+    that are swept.
+    """
 
     seed: Any
     config: Any
     learned: dict[str, Any]
+    numbers: dict[str, Any] | None = None
 
 
 class GivenData(NamedTuple):
@@ -53,7 +58,7 @@ def first_state(init: Callable[..., Any], spec: Spec, start: Start) -> Any:
     """A member's state before any training, given the algorithm's `init`."""
     state = init(Keys.of(start.seed).state, spec, start.config)
     learner.check_state(state)
-    return inheritance.adopt(state, start.learned)
+    return with_leaves(state, start.learned)
 
 
 def specs(carries: learner.Carry, parts: int) -> Any:
@@ -71,7 +76,8 @@ def start(
     """Each member's first carry."""
 
     def one(start: Start) -> Carry:
-        carry = loop._begin(Keys.of(start.seed).loop, first_state(init, loop.env.spec, start))
+        state = first_state(init, loop.env.spec, start)
+        carry = loop._varied(None, start.numbers)._begin(Keys.of(start.seed).loop, state)
         carry = carry if data.prefill is None else prefill.fill(loop, carry, data.prefill)
         return carry if data.prior is None else prior.added(loop, carry, data.prior)
 
@@ -86,15 +92,19 @@ def advance(
     until: jax.Array | None,
     clear: jax.Array,
     mesh: Mesh | None,
+    numbers: dict[str, jax.Array] | None = None,
 ) -> Carry:
-    """Does `rounds.advance` in place, after emptying the tallies if asked to."""
+    """Does `rounds.advance` in place, after emptying the tallies if asked to.
 
+    `numbers` holds each member's values of those of the env that are swept.
+    """
     members = len(carry.clock) // (mesh.shape[MEMBERS] if mesh else 1)
 
-    def one(carry: learner.Carry) -> Carry:
-        return rounds.advance(loop, learner.clear(carry, clear), length, until, members)
+    def one(carry: learner.Carry, numbers: Any) -> Carry:
+        own = loop._varied(loop._timetable, numbers)
+        return rounds.advance(own, learner.clear(carry, clear), length, until, members)
 
-    return each(mesh, one, carry, specs_of=specs)
+    return each(mesh, one, carry, numbers, specs_of=specs)
 
 
 @program(static_argnames=("init", "outline"))
@@ -133,6 +143,7 @@ def score(
     episodes: int,
     max_steps: int,
     info_keys: tuple[str, ...],
+    numbers: dict[str, jax.Array] | None = None,
 ) -> Evaluation:
     """Evaluates each member's policy in a functional env, without exploration.
 
@@ -140,13 +151,15 @@ def score(
     the entries of those vectors (one, if there are none), and episodes.
     """
 
-    def one(state: Any, seed: jax.Array, turn: jax.Array) -> Evaluation:
+    def one(state: Any, seed: jax.Array, turn: jax.Array, numbers: Any) -> Evaluation:
+        own = parameters.with_numbers(env, numbers)
+
         def play(options: dict[str, jax.Array]) -> Evaluation:
             key, greedy = evaluation_key(seed, turn, 0), policy(state, explore=False, **options)
             return evaluate(
-                env, greedy, episodes=episodes, key=key, max_steps=max_steps, info_keys=info_keys
+                own, greedy, episodes=episodes, key=key, max_steps=max_steps, info_keys=info_keys
             )
 
         return jax.vmap(play)(options) if options else take(play({}), None)
 
-    return each(mesh, one, states, seeds, turns)
+    return each(mesh, one, states, seeds, turns, numbers)

@@ -21,6 +21,7 @@ from jaxrl.experiment.engine.held_out import HeldOut
 from jaxrl.experiment.engine.hosts import Hosts
 from jaxrl.experiment.engine.runners import Runner, Runners
 from jaxrl.experiment.engine.saver import Saver
+from jaxrl.experiment.engine.schedules import Schedules
 from jaxrl.experiment.engine.scorer import Evaluator, Scorer, add_evaluators
 from jaxrl.experiment.engine.signals import Signals
 from jaxrl.experiment.engine.workers.pool import Pool
@@ -66,6 +67,7 @@ class Plan:
     held_out: HeldOut | None
     batch_size: int | None
     epoch: int | None
+    schedules: Schedules
 
 
 class Driver:
@@ -108,7 +110,7 @@ class Driver:
     def open(self, start: Progress | None) -> None:
         """Starts afresh, or from where the run had come to."""
         if not start:
-            self._runners.compile(self._plan.unit == "episodes")
+            self._runners.compile(self._plan.unit == "episodes", self._plan.schedules.over(0, 0))
         with naming_shortage():
             self._runners.open(start.loop.replace(state=start.state) if start else None)
         self._saver.write_history(self._history)
@@ -305,8 +307,9 @@ class Driver:
                 until = goal
                 check_turns(turn + length)
             length = min([length, *(change - turn for change in changes if change > turn)])
+            length = self._plan.schedules.reach(turn, length)
             is_logged = turn * self._plan.num_envs == (logged[i]["step"] if logged else 0)
-            runner.advance(length, until, clear=is_logged)
+            runner.advance(length, until, is_logged, self._plan.schedules.over(turn, length))
 
         self._runners.each(advance)
         seconds = time.perf_counter() - began
@@ -331,7 +334,7 @@ class Driver:
             counts = {name: int(count) for name, count in own["counts"].items()}
             if self._plan.epoch:
                 counts["epoch"] = step // self._plan.epoch
-            row = {"step": step, **sweeps.row_of(label), **counts}
+            row = {"step": step, **sweeps.row_of(label | self._plan.schedules.at(step)), **counts}
             row |= {"fork": len(forks)} if forks else {}
             row |= {"diverged": int(not own["finite"]), **entries.training(own)}
             new.append(row | entries.UNEVALUATED if self._plan.scorer else row)
@@ -396,9 +399,10 @@ class Driver:
             self._saver.note_kept(sum(self._steps), len(self._history), state)
 
     def _warn_of_training(self, new: list[Row], figures: Mapping[str, Any]) -> None:
-        diagnose = getattr(self._first.algorithm, "diagnose", None)
+        names = ["diagnose", *["review"] * (self._position >= self._plan.total)]
+        readers = [own for name in names if (own := getattr(self._first.algorithm, name, None))]
         for i, (label, row) in enumerate(zip(self._labels, new, strict=True)):
-            if not (row["diverged"] or diagnose):
+            if not (row["diverged"] or readers):
                 continue
             name, step = sweeps.name_of(label), row["step"]
             if fault := figures["fault"][i]:
@@ -414,9 +418,10 @@ class Driver:
                     "running statistics are not. Too high a learning rate does that, and so does "
                     "an observation or a reward that is NaN or huge",
                 )
-            elif diagnose:
+            else:
                 means = {key: float(own["mean"][i]) for key, own in figures["metrics"].items()}
-                for finding in diagnose(self._config_of(label), means):
+                config = self._config_of(label, step)
+                for finding in (x for read in readers for x in read(config, means)):
                     self._alert(finding, f"{name}, at step {step}: {finding}")
         if figures["is_frozen"].any():
             config = self._config_of(self._labels[figures["is_frozen"].argmax()])
@@ -427,8 +432,10 @@ class Driver:
                 "so further steps learn nothing",
             )
 
-    def _config_of(self, label: Mapping[str, Any]) -> Any:
-        return self._members.config_of(self._first.config, label)
+    def _config_of(self, label: Mapping[str, Any], step: int = 0) -> Any:
+        """With the values of the last turn before a step."""
+        scheduled = sweeps.of_config(self._plan.schedules.at(max(step - 1, 0)))
+        return dataclasses.replace(self._members.config_of(self._first.config, label), **scheduled)
 
     def _progress(self) -> Progress:
         carry = self._runners.carry()

@@ -24,6 +24,7 @@ def survey(call: Arguments, setup: Setup | None = None) -> Code:
     functions = {name: getattr(call.algorithm, name, None) for name in _CONTRACT}
     functions |= algorithms.assigned(call.algorithm)
     code = {"algorithm": identity.of_code(config=setup and setup.config, **functions), "scores": {}}
+    code["schedules"] = identity.of_code(schedules=call.schedules)
     if call.data is None:
         code["env"] = identity.of_env(setup.env if setup else call.env, setup and setup.live)
     if call.keep_best:  # Otherwise no score is compared with an earlier one.
@@ -56,11 +57,16 @@ def settled(code: Code, later: Code) -> Code:
     return {part: identity.settled(own, later.get(part, {})) for part, own in code.items()}
 
 
+def differences(stored: Mapping[str, Any], code: Code) -> list[str]:
+    """A line for each edit since a run's settings were stored."""
+    was = stored.get("code", {})
+    return [x for part in code for x in identity.differences(was.get(part, {}), code[part])]
+
+
 def continued(what: str, stored: Mapping[str, Any], code: Code, *, allow_edits: bool) -> Code:
     """The code to store for a run that goes on. A refusal lists the edits after `what`."""
     was = stored.get("code", {})
-    lines = [x for part in code for x in identity.differences(was.get(part, {}), code[part])]
-    if lines and not allow_edits:
+    if (lines := differences(stored, code)) and not allow_edits:
         listed = "\n  ".join([f"{what} with other code or inputs:", *dict.fromkeys(lines)])
         raise ValueError(
             f"{listed}\nTo go on in a new run that notes the change, use run.fork (--fork). If it "

@@ -1,14 +1,20 @@
 """A new run that goes on from where another has come to, with other settings or code."""
 
 import dataclasses
-import functools
 import pathlib
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.experiment.engine import resolution
+import jax
+
+from jaxrl._helpers.trees import by_name
+from jaxrl.experiment.engine import continuity, edits, resolution, resumption, schedules
 from jaxrl.experiment.engine.arguments import Arguments
-from jaxrl.experiment.storage import checkpoints, descriptions, identity, progress
+from jaxrl.experiment.engine.continuity import Earlier
+from jaxrl.experiment.engine.setups import Setup
+from jaxrl.experiment.engine.variations import UNREAD
+from jaxrl.experiment.history.sweeps import of_config
+from jaxrl.experiment.storage import checkpoints, descriptions
 from jaxrl.experiment.storage.folder import Folder
 from jaxrl.experiment.storage.progress import Progress
 
@@ -17,79 +23,111 @@ _OF_THE_INPUTS = ("divide_bytes", "scale_observations", "clip_observations")
 _WAY_OUT = "To keep only the weights, start another run with train(state=run.state)"
 
 
-def arguments(call: Arguments, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """What a fork changes in its parent's call. It has no share in that one's folder or loggers."""
-    out = changes.get("out")
-    if out is not None and call.out is not None and _resolved(out) == _resolved(call.out):
+def arguments(parent: Earlier, changes: Mapping[str, Any]) -> Arguments:
+    """A fork's call. It has no share in its parent's folder or loggers."""
+    if not parent.steps:
+        raise ValueError("this run has taken no step, so there is nothing to fork")
+    was = parent.call
+    call = resumption.arguments(parent, {"out": None, "loggers": (), **changes}, "fork")
+    if call.out is not None and was.out is not None and _resolved(call.out) == _resolved(was.out):
         raise ValueError("out is the folder of the run that is forked; choose another, or resume")
-    config = resolution.config_over(call.config, call.algorithm, changes.get("config"))
-    for name in call.sweep or ():
-        if getattr(config, name) != getattr(call.config, name):
+
+    scheduled, before = schedules.checked(call.schedules), parent.settings.get("schedules", {})
+    kind, given = resolution.given_over(was.config, was.algorithm, changes.get("config"))
+    for name in of_config(before).keys() - scheduled.keys() - given.keys():
+        raise ValueError(f"the schedule of {name} is left out, so give its value in config")
+    added = {name: own for name, own in scheduled.items() if name not in before}
+    config = resolution.config_over(was.config, kind, schedules.in_place_of(added, kind) | given)
+    for name in (name for name in given if getattr(config, name) != getattr(was.config, name, ...)):
+        if name in was.members.values:
             raise ValueError(f"config.{name} is swept, and each member keeps its value")
-    return {"out": None, "loggers": (), **changes, "config": config}
+        if name in scheduled:
+            raise ValueError(f"config.{name} follows a schedule; give schedules without that one")
+    return call.replace(config=config)
 
 
-def settings(was: Mapping[str, Any], now: dict[str, Any], steps: int) -> dict[str, Any]:
-    """A fork's stored settings, after checking that its parent's arrays still mean the same."""
-    inputs = {name: x for name, x in now["config"].items() if name in _OF_THE_INPUTS}
-    fixed = now | {"config": was["config"] | inputs, "assigned": was.get("assigned")}
-    if "data" not in was:
-        fixed["env"] = now["env"] | {"settings": was["env"]["settings"]}
-    elif not (was["data"] and now.get("data")):  # It has a fingerprint only where a run is saved.
-        fixed["data"] = was["data"]
-    try:
-        descriptions.check_same("a fork cannot go on", was, fixed, None)
-    except ValueError as error:
-        raise ValueError(f"{error}\n{_WAY_OUT}") from None
+@dataclasses.dataclass(frozen=True)
+class Forked:
+    """The Origin of a fork."""
 
-    parts = ["config", "assigned", *["env"] * ("data" not in was)]
-    known = [part for part in parts if was.get(part) is not None]
-    changes = [x for part in known for x in descriptions.differences(was[part], now[part], part)]
-    for part, code in now["code"].items():
-        changes += identity.differences(was.get("code", {}).get(part, {}), code)
-    fork = {"step": steps, "parent": was.get("id"), "changes": list(dict.fromkeys(changes))}
-    given = sorted({*was.get("given", ()), *_changed(was, now)})
-    return now | {"given": given, "forks": [*was.get("forks", ()), fork]}
+    parent: Earlier
+    is_own = is_ahead = False
 
+    @property
+    def stored(self) -> Mapping[str, Any]:
+        return self.parent.settings
 
-def starting_point(
-    parent: Progress | Folder,
-    was: Mapping[str, Any],
-    now: Mapping[str, Any],
-    shapes: Any,
-    config: Any,
-) -> Progress:
-    """A copy of the parent's progress, in the fork's `shapes` and with its config."""
-    changed, values = _changed(was, now), checkpoints.by_name({"config": config})
-    fork, count, loop = now["forks"][-1], len(shapes.clock), shapes.replace(state=None)
+    def settings(self, now: dict[str, Any], call: Arguments, setup: Setup) -> dict[str, Any]:
+        """Checks that the parent's arrays still mean the same, and that each change is heeded."""
+        was = self.stored
+        inputs = {name: x for name, x in now["config"].items() if name in _OF_THE_INPUTS}
+        fixed = now | {name: was.get(name) for name in ("assigned", "schedules")}
+        fixed["config"] = was["config"] | inputs
+        if "data" not in was:
+            fixed["env"] = now["env"] | {"settings": was["env"]["settings"]}
+        try:
+            continuity.check_same("a fork cannot go on", was, fixed, None)
+        except ValueError as error:
+            raise ValueError(f"{error}\n{_WAY_OUT}") from None
+        self._check_heeded(now, setup)
 
-    def is_changed(name: str) -> bool:
-        return name.startswith("config.") and name.split(".")[1] in changed
+        parts = ["config", "schedules", "assigned", *["env"] * ("data" not in was)]
+        known = [part for part in parts if was.get(part) is not None]
+        changes = [x for own in known for x in descriptions.differences(was[own], now[own], own)]
+        changes = list(dict.fromkeys(changes + edits.differences(was, now["code"])))
+        fork = {"step": self.parent.steps, "parent": was.get("id"), "changes": changes}
+        past = {"given": sorted({*was.get("given", ()), *self._changed(now)})}
+        return now | continuity.kept(was) | past | {"forks": [*was.get("forks", ()), fork]}
 
-    for name in filter(is_changed, checkpoints.by_name(shapes.state).keys() - values.keys()):
-        raise ValueError(f"a fork needs a value for {name}, which is chosen only as a run begins")
-    options = {"template": shapes.state, "config": config, "is_skipped": is_changed}
-    try:
-        if isinstance(parent, Folder):
-            found = progress.read(parent, count, functools.partial(parent.restore, **options), loop)
-        else:
-            state = checkpoints.copied("state", parent.state, **options)
-            rest = checkpoints.copied("loop", parent.loop, loop)
-            found = dataclasses.replace(parent, state=state, loop=rest)
-    except ValueError as error:
-        raise ValueError(f"a fork cannot take over the run's arrays: {error}. {_WAY_OUT}") from None
-    if found is None or found.steps // count != fork["step"]:
-        raise ValueError(
-            f"this run's folder has no checkpoint at its step, {fork['step']:,}; to fork from what "
-            "it has, open it with jaxrl.load"
+    def progress(self, settings: Mapping[str, Any], shapes: Any, config: Any) -> Progress:
+        """A copy of the parent's, in the fork's shapes and with its config."""
+        changed, values = self._changed(settings), by_name({"config": config})
+        parent, fork = self.parent, settings["forks"][-1]
+
+        def is_changed(name: str) -> bool:
+            return name.startswith("config.") and name.split(".")[1] in changed
+
+        for name in filter(is_changed, by_name(shapes.state).keys() - values.keys()):
+            raise ValueError(
+                f"a fork needs a value for {name}, which is chosen only as a run begins"
+            )
+        found: Progress | None
+        try:
+            if held := parent.progress:
+                options = {"config": config, "is_skipped": is_changed}
+                state = checkpoints.copied("state", held.state, shapes.state, **options)
+                rest = checkpoints.copied("loop", held.loop, shapes.replace(state=None))
+                found = dataclasses.replace(held, state=state, loop=rest)
+            else:
+                folder = Folder(parent.call.out or "", parent.call.algorithm)
+                found = resumption.read(folder, shapes, config, is_skipped=is_changed)
+        except ValueError as error:
+            raise ValueError(
+                f"a fork cannot take over the run's arrays: {error}. {_WAY_OUT}"
+            ) from None
+        if found is None or found.steps // len(shapes.clock) != parent.steps:
+            raise ValueError(
+                f"this run's folder has no checkpoint at its step, {parent.steps:,}; to fork from "
+                "what it has, open it with jaxrl.load"
+            )
+        found = dataclasses.replace(found, history=[dict(row) for row in found.history])
+        # Earlier states, and their scores, are of the settings that were.
+        return dataclasses.replace(found, best=None, kept={}) if fork["changes"] else found
+
+    def _changed(self, now: Mapping[str, Any]) -> set[str]:
+        """The config's settings that the parent's state does not have as the fork needs them."""
+        was, ended = (
+            self.stored["config"],
+            self.stored.get("schedules", {}).keys() - now["schedules"],
         )
-    found = dataclasses.replace(found, history=[dict(row) for row in found.history])
-    # Earlier states, and their scores, are of the settings that were.
-    return dataclasses.replace(found, best=None, kept={}) if fork["changes"] else found
+        return {name for name, x in now["config"].items() if x != was.get(name) or name in ended}
 
-
-def _changed(was: Mapping[str, Any], now: Mapping[str, Any]) -> set[str]:
-    return {name for name, value in now["config"].items() if value != was["config"].get(name)}
+    def _check_heeded(self, now: Mapping[str, Any], setup: Setup) -> None:
+        numbers = {path[0].name for path, _ in jax.tree.leaves_with_path(setup.config)}
+        for name in sorted(self._changed(now) & numbers):
+            before = [getattr(self.parent.call.config, name, getattr(setup.config, name))]
+            if name not in setup.effects.read() and not setup.effects.changes_batches(name, before):
+                raise ValueError(f"a fork cannot change config.{name}, {UNREAD}")
 
 
 def _resolved(out: Any) -> pathlib.Path:

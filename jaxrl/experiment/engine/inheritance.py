@@ -10,10 +10,9 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.checks import is_key
-from jaxrl._helpers.trees import take
+from jaxrl._helpers.trees import by_name, take
 from jaxrl.algorithms.parts.states import State
 from jaxrl.experiment.history.sweeps import Members, plain
-from jaxrl.experiment.storage.checkpoints import by_name
 from jaxrl.types import Spec
 
 # The arrays of a state that its config decides.
@@ -120,12 +119,6 @@ def _spaces(spec: Any) -> Any:
     if not isinstance(spec, Spec):
         return spec
     return dataclasses.replace(spec._bare(), masked=False, global_state=None)
-
-
-def adopt(fresh: Any, arrays: dict[str, Any]) -> Any:
-    """A fresh state, with these of its arrays replaced."""
-    leaves = [arrays.get(name, leaf) for name, leaf in by_name(fresh).items()]
-    return jax.tree.unflatten(jax.tree.structure(fresh), leaves)
 
 
 def fingerprint(state: Any) -> str:

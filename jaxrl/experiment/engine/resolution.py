@@ -7,7 +7,7 @@ Each layer replaces those before it:
 3. what the budget and the env's time limit imply; or in place of that any tuned table, with its
    schedules fitted to the real budget and number of envs; or on data, the algorithm's shortlist;
 4. the settings of the run that is resumed;
-5. what the caller gave.
+5. what the caller gave, and the first values of any schedules.
 
 A trained state's config stands in for the second and third, though the loop still follows the task.
 """
@@ -23,11 +23,11 @@ import numpy as np
 
 from jaxrl._helpers import platforms
 from jaxrl.algorithms import Tuned, tuning
-from jaxrl.algorithms.parts import Shortlist, configs
+from jaxrl.algorithms.parts import configs
 from jaxrl.algorithms.tuning import rules, tables
 from jaxrl.data import Episodes
 from jaxrl.envs.host import atari
-from jaxrl.experiment.engine import inheritance, trials
+from jaxrl.experiment.engine import inheritance, schedules, trials
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.storage import descriptions
 from jaxrl.networks.cnn import has_image, is_in_scale
@@ -98,7 +98,7 @@ def resolve(
     table_loop: Layer = {}
     unsuited: list[str] = []
     if _is_continued(call):
-        implied = inheritance.settings_of(call.state, {*(call.sweep or ()), *given})
+        implied = inheritance.settings_of(call.state, {*call.members.values, *given})
         if _adapts(call) and issubclass(kind, configs.Config):  # The loop must suit that config.
             task = _task(call, spec, env, implied | given)
             table_loop = _without(rules.settings(kind, task)[1], ["warmup"])
@@ -112,19 +112,21 @@ def resolve(
         if configs.has_network(given):
             wanted = _changes(kind, _without(implied | of_table, given))
             unsuited = [name for name in wanted if name in _FOR_DEFAULT_NETWORKS]
-    chosen, on_trials = _without(implied | of_table, unsuited), []
-    if shortlist := _shortlist(call, _built(kind, chosen | _kept(kind, stored), given)[0], data):
+    on_trials: list[str] = []
+    chosen = _without(implied | of_table, unsuited)
+    if shortlist := trials.shortlist_for(
+        call, _built(kind, chosen | _kept(kind, stored), given)[0], data
+    ):
         budget, shortlist = (
             shortlist.steps,
-            trials.without(shortlist, {*given, *(call.sweep or ())}),
+            trials.without(shortlist, {*given, *call.members.values}),
         )
         if call.adapt and call.state is None:
             chosen |= (of_table := dict(shortlist.settings))
-            if shortlist.choices and not stored and trials.are_possible(shortlist, data):
-                best, note = trials.best(
-                    call.algorithm, _built(kind, chosen, given)[0], shortlist, data
-                )
-                chosen, on_trials = chosen | best, [note]
+            if not stored:
+                config = _built(kind, chosen, given)[0]
+                best, on_trials = trials.best(call.algorithm, config, shortlist, data)
+                chosen |= best
     config, left_out = _built(kind, chosen | _kept(kind, stored), given)
     left_out += unsuited
 
@@ -149,6 +151,17 @@ def resolve(
     return Resolved(config, whole_loop, budget, names, notes)
 
 
+def kind_of(call: Arguments) -> Any:
+    """The class of a call's config."""
+    return _kind_and_given(call, None)[0]
+
+
+def as_given(call: Arguments) -> Any:
+    """A config of just what the caller gave, which is checked as it is built."""
+    kind, given = _kind_and_given(call, None)
+    return kind(**given)
+
+
 def config_as_stored(algorithm: Any, config: Any, stored: Stored) -> Any:
     """A config that is passed again for a saved run, with all that had been chosen for that."""
     table = tuning.tuned(algorithm, stored.get("env", {}).get("name", ""))
@@ -156,14 +169,16 @@ def config_as_stored(algorithm: Any, config: Any, stored: Stored) -> Any:
     return _built(kind, _kept(kind, stored), given)[0]
 
 
-def config_over(before: Any, algorithm: Any, config: Any) -> Any:
-    """A whole config, with whatever an argument named `config` gives in place of its own."""
-    if config is None:
-        return before
-    if isinstance(config, Mapping):
-        return complete(dataclasses.replace(before, **config))
+def given_over(before: Any, algorithm: Any, config: Any) -> tuple[Any, Layer]:
+    """The class and the settings that an argument named `config` gives, over a whole config."""
+    if config is None or isinstance(config, Mapping):
+        return type(before), dict(config or {})
     kind, given = _given(algorithm, config, None, is_over_state=True)
-    kind = type(before) if isinstance(before, kind) else kind
+    return type(before) if isinstance(before, kind) else kind, given
+
+
+def config_over(before: Any, kind: Any, given: Layer) -> Any:
+    """That config, with those in place of its own."""
     return complete(kind(**_values(before) | given))
 
 
@@ -195,22 +210,13 @@ def suited_envs(call: Arguments, env: Known) -> int:
     return rules.num_envs(kind, task)
 
 
-def _shortlist(call: Arguments, config: Any, data: Any) -> Shortlist | None:
-    if not hasattr(call.algorithm, "shortlist") or not isinstance(data, Episodes):
-        return None
-    size = getattr(call.algorithm.sampler(config, data), "size", data.steps)  # It checks the data.
-    epoch = -(-size // getattr(config, "batch_size", size))
-    found: Shortlist = call.algorithm.shortlist(
-        config, data, call.steps or (call.epochs and call.epochs * epoch)
-    )
-    return found
-
-
 def _kind_and_given(call: Arguments, id: str | None) -> tuple[Any, Layer]:
     is_continued = _is_continued(call)
     kind, given = _given(call.algorithm, call.config, _tuned(call, id), is_over_state=is_continued)
     is_inherited = is_continued and not dataclasses.is_dataclass(call.config)
-    return type(call.state.config) if is_inherited else kind, given
+    kind = type(call.state.config) if is_inherited else kind
+    first = schedules.first_settings(call.schedules, kind)
+    return kind, schedules.in_place_of(call.schedules, kind) | given | first
 
 
 def _is_continued(call: Arguments) -> bool:
@@ -250,7 +256,7 @@ def _task(call: Arguments, spec: Spec, env: Known, settings: Layer) -> rules.Tas
         steps,
         env.time_limit,
         num_envs=env.num_envs or call.num_envs,
-        settled=settings,
+        settled=settings | call.members.points[0],
         is_compiled=env.num_envs is None,
         is_paced=bool(call.update_every or call.num_updates) or settings.get("replay") == "none",
         row_bytes=max(size * (spec.num_agents or 1), 1),
@@ -378,6 +384,8 @@ def _outgrown(stored: Stored, fitted: Layer) -> list[str]:
 
 def _decayed(state: Any, config: Any) -> str | None:
     """A note, if a trained state has come to the end of the decay that it goes on with."""
+    if getattr(config, "learning_rate", None) == 0:
+        return "The learning rate is 0, as a schedule may have left it. To learn more, give one."
     length = getattr(config, "decay_updates", None)
     if not length or not isinstance(config, configs.Config) or np.max(state.updates) < 0.9 * length:
         return None

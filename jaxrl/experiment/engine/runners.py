@@ -15,12 +15,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._helpers.builds import Builds, Program
-from jaxrl._helpers.checks import is_key
-from jaxrl._helpers.trees import byte_count, take
+from jaxrl._helpers.trees import byte_count, joined, take
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.experiment.engine import compiled, quick_start
 from jaxrl.experiment.engine.compiled import Carry, GivenData, Start
@@ -28,6 +26,7 @@ from jaxrl.experiment.engine.devices import Devices, Layout, check_fits
 from jaxrl.experiment.engine.figures import Readings
 from jaxrl.loops import offline
 from jaxrl.loops.host.online import HostRun
+from jaxrl.loops.timetable import Timetable
 from jaxrl.types import PyTree, Spec
 
 # The most that all members' carries may take to be filled by code that is not optimised.
@@ -37,18 +36,28 @@ _SMALL_BYTES = 2**27
 class _Compiled:
     """Members in a functional env. All that it gives is on the host, with a leading member axis."""
 
-    def __init__(self, loop: Any, layout: Layout, carry: Any, builds: Builds) -> None:
+    def __init__(
+        self, loop: Any, layout: Layout, carry: Any, builds: Builds, numbers: Any = None
+    ) -> None:
+        self._numbers = numbers
+        self._timetable: Timetable | None = None
         self._loop, self.layout, self._carry, self._builds = loop, layout, carry, builds
         self._count()
 
-    def advance(self, length: int, until: int | None, clear: bool) -> None:
-        arguments = _online_arguments(self._loop, self.layout, self._carry, length, until, clear)
-        self._carry = self._builds(self.turn, *arguments)
+    def advance(
+        self, length: int, until: int | None, clear: bool, timetable: Timetable | None
+    ) -> None:
+        self._timetable = timetable
+        self._carry = self._builds(self.turn, *self._arguments(length, until, clear))
         self._count()
 
     def compile(self, turn: int) -> None:
-        """Starts to compile what takes that turn, under a budget of steps."""
-        self._builds.start(turn, *_online_arguments(self._loop, self.layout, self._carry))
+        """Starts to compile what takes that turn, under a budget of steps, after `advance`."""
+        self._builds.start(turn, *self._arguments())
+
+    def _arguments(self, *extent: Any) -> tuple[Any, ...]:
+        loop = self._loop._varied(self._timetable)
+        return _online_arguments(loop, self.layout, self._carry, self._numbers, *extent)
 
     def look(self, function: Callable[[Carry], PyTree]) -> PyTree:
         return self.layout.fetch(function(self._carry))
@@ -70,16 +79,19 @@ class _Compiled:
 class _FromData(_Compiled):
     """Members that learn from data. Only one streams at a time, as each has batches of its own."""
 
-    def advance(self, length: int, until: int | None, clear: bool) -> None:
+    def advance(
+        self, length: int, until: int | None, clear: bool, timetable: Timetable | None
+    ) -> None:
         key, mesh = self._carry.key[0] if self._loop.stream else None, self.layout.mesh
+        self._timetable = timetable
         for feed, count in offline.feeds(self._loop, key, self.turn, np.int32(length)):
-            arguments = feed, self._carry, count, np.bool_(clear), mesh
+            arguments = feed.replace(timetable=timetable), self._carry, count, np.bool_(clear), mesh
             self._carry, clear = self._builds(self.turn, *arguments), False
         self._count()
 
     def compile(self, turn: int) -> None:
-        arguments = self._loop._feed, self._carry, np.int32(0), np.False_, self.layout.mesh
-        self._builds.start(turn, *arguments)
+        feed = self._loop._feed.replace(timetable=self._timetable)
+        self._builds.start(turn, feed, self._carry, np.int32(0), np.False_, self.layout.mesh)
 
 
 class _Hosted(HostRun):
@@ -91,9 +103,12 @@ class _Hosted(HostRun):
         super().__init__(loop, envs, carry, lambda x: layout.share(jax.device_put(x)), switch)
         self.layout = layout
 
-    def advance(self, length: int, until: int | None, clear: bool) -> None:
+    def advance(
+        self, length: int, until: int | None, clear: bool, timetable: Timetable | None
+    ) -> None:
+        timetable = self.layout.share(jax.device_put(timetable))  # Each step reads it.
         with self._on_mesh():
-            super().advance(length, until, clear)
+            super().advance(length, until, clear, timetable)
 
     def compile(self, turn: int) -> None:
         with self._on_mesh():
@@ -133,12 +148,16 @@ class Runners(Sequence[Runner]):
 
     def open(self, saved: Carry | None) -> None:
         """Starts afresh, or from all members' carries."""
-        for layout in self._layouts:
-            part = slice(len(self.turns), len(self.turns) + layout.count)
+        for part, layout in self._groups():
             own = take(saved, part) if self._layouts[1:] else saved  # Slicing reads any shards.
             self._runners.append(self._runner(part, layout, own))
 
-    def compile(self, by_episodes: bool) -> None:
+    def _groups(self) -> list[tuple[slice, Layout]]:
+        """The members of each runner, and their layout."""
+        ends = np.cumsum([layout.count for layout in self._layouts]).tolist()
+        return [(slice(end - x.count, end), x) for end, x in zip(ends, self._layouts, strict=True)]
+
+    def compile(self, by_episodes: bool, timetable: Timetable | None) -> None:
         """Starts to compile the training, if its arguments' shapes are known before `open`."""
 
     @abc.abstractmethod
@@ -161,7 +180,7 @@ class Runners(Sequence[Runner]):
 
     def each(self, function: Callable[[int, Runner], None]) -> None:
         """Calls `function(first member, runner)` for each: at once, on different devices."""
-        firsts = np.cumsum([0] + [layout.count for layout in self._layouts]).tolist()
+        firsts = [part.start for part, _ in self._groups()]
         queues: dict[Any, list[int]] = {}
         for i, layout in enumerate(self._layouts):
             queues.setdefault(layout.mesh, []).append(i)
@@ -188,17 +207,17 @@ class Runners(Sequence[Runner]):
         """A copy of the algorithm's state, which further training will not consume."""
         if len(self) == 1 and isinstance(self[0], _Compiled) and self[0].layout.mesh is None:
             return self[0].state_on_device()
-        states = _joined([runner.look(lambda carry: carry.state) for runner in self])
+        states = joined([runner.look(lambda carry: carry.state) for runner in self])
         return Layout(len(self.turns), None).place(states)
 
     def figures(self) -> dict[str, Any]:
         """The loop's counts and tallies, on the host."""
-        readings: Readings = _joined([runner.look(Readings.of) for runner in self])
+        readings: Readings = joined([runner.look(Readings.of) for runner in self])
         return readings.figures()
 
     def carry(self) -> Carry:
         """All carries, on the host, to be saved before any further training."""
-        return _joined([runner.carry() for runner in self])
+        return joined([runner.carry() for runner in self])
 
     def __getitem__(self, index: Any) -> Any:
         return self._runners[index]
@@ -232,12 +251,16 @@ class OnlineRunners(Runners):
         self._specs = None if envs else compiled.specs(template, layouts[0].parts)
         super().__init__(starts, template, layouts, devices)
 
-    def compile(self, by_episodes: bool) -> None:
+    def compile(self, by_episodes: bool, timetable: Timetable | None) -> None:
         if self._envs:
             return
-        for layout in self._layouts:
+        loop = self._loop._varied(timetable)
+        for part, layout in self._groups():
+            numbers = layout.place(take(self._starts.numbers, part))
             carry, until = layout.shapes(self.template, self._specs), 0 if by_episodes else None
-            self._builds[layout].start(0, *_online_arguments(self._loop, layout, carry, 0, until))
+            self._builds[layout].start(
+                0, *_online_arguments(loop, layout, carry, numbers, 0, until)
+            )
 
     def _cheap_turns(self) -> int:
         return quick_start.turns_online(self._loop, self.template)
@@ -256,7 +279,8 @@ class OnlineRunners(Runners):
             carry = layout.place(saved, self._specs)
         else:
             carry = start(layout.mesh, *self._start, layout.place(starts))
-        return _Compiled(self._loop, layout, carry, self._builds[layout])
+        numbers = layout.place(starts.numbers)
+        return _Compiled(self._loop, layout, carry, self._builds[layout], numbers)
 
 
 class OfflineRunners(Runners):
@@ -299,11 +323,17 @@ class OfflineRunners(Runners):
 
 
 def _online_arguments(
-    loop: Any, layout: Layout, carry: Any, length: int = 0, until: Any = None, clear: bool = False
+    loop: Any,
+    layout: Layout,
+    carry: Any,
+    numbers: Any,
+    length: int = 0,
+    until: Any = None,
+    clear: bool = False,
 ) -> tuple[Any, ...]:
     """Those of `compiled.advance`."""
     limit = None if until is None else np.int32(until)
-    return loop, carry, np.int32(length), limit, np.bool_(clear), layout.mesh
+    return loop, carry, np.int32(length), limit, np.bool_(clear), layout.mesh, numbers
 
 
 def _check_one_host(devices: Devices, what: str) -> None:
@@ -317,9 +347,3 @@ def _check_one_host(devices: Devices, what: str) -> None:
 def _first(counts: jax.Array) -> int:
     """A count that a runner's members share. It waits for them all."""
     return int(np.asarray(counts.block_until_ready().addressable_data(0))[0])
-
-
-def _joined(trees: list[PyTree]) -> Any:
-    if len(trees) == 1:
-        return trees[0]
-    return jax.tree.map(lambda *x: (jnp if is_key(x[0]) else np).concatenate(x), *trees)

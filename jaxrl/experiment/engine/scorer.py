@@ -42,6 +42,7 @@ class Scorer:
         info_keys: The entries of `info` to report.
         layout: Where the members play, in a functional env.
         start_cheaply: Whether the first evaluations there may be played by cheap code.
+        env_numbers: Each member's values of some of that env's numbers, if they differ.
     """
 
     def __init__(
@@ -54,7 +55,9 @@ class Scorer:
         info_keys: tuple[str, ...],
         layout: Layout,
         start_cheaply: bool,
+        env_numbers: dict[str, Any] | None,
     ) -> None:
+        self._env_numbers = env_numbers and layout.place(env_numbers)
         self._layout, self._start_cheaply = layout, start_cheaply
         self._builds = Builds(compiled.score, 0)
         self._policy, self.episodes, self.max_steps = policy, episodes, max_steps
@@ -110,7 +113,7 @@ class Scorer:
         mesh, limits = self._layout.mesh, (self.episodes, self.max_steps, self._info_keys)
         inputs = state, np.array(numbers, np.int32), np.array(turns, np.int32)
         inputs = inputs if mesh is None else self._layout.place(inputs)
-        return mesh, self._policy, self._env, *inputs, self._options, *limits
+        return mesh, self._policy, self._env, *inputs, self._options, *limits, self._env_numbers
 
 
 def add_evaluators(row: Row, evaluators: Mapping[str, Evaluator], state: Any, turn: int) -> None:

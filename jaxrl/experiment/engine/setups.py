@@ -3,23 +3,21 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl._helpers.limits import LIMITS, check_host_envs
+from jaxrl._helpers.limits import check_host_envs
 from jaxrl.algorithms.parts import configs
-from jaxrl.data import Episodes, HindsightBuffer, OnDisk, summaries
+from jaxrl.data import Episodes, HindsightBuffer
 from jaxrl.data.fingerprints import Fingerprint
-from jaxrl.data.mixtures import aligned, as_read
-from jaxrl.envs import infos
+from jaxrl.envs import infos, parameters
 from jaxrl.envs.host import conventions, copies, env_sources, goals
 from jaxrl.envs.host.live import HostEnvs, SingleEnvs, TeamEnvs, name_of
 from jaxrl.envs.registry import current, identify, time_limit_of
-from jaxrl.experiment.engine import inheritance, resolution
+from jaxrl.experiment.engine import fitted_data, inheritance, resolution, variations
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.engine.compiled import GivenData, Keys, Start, first_state
 from jaxrl.experiment.engine.console import say
@@ -27,17 +25,19 @@ from jaxrl.experiment.engine.devices import Devices
 from jaxrl.experiment.engine.held_out import HeldOut, split
 from jaxrl.experiment.engine.resolution import Stored
 from jaxrl.experiment.engine.runners import OfflineRunners, OnlineRunners, Runners
+from jaxrl.experiment.engine.schedules import Schedules
 from jaxrl.experiment.engine.scorer import as_copies, open_eval_env
+from jaxrl.experiment.engine.variations import Effects
 from jaxrl.experiment.engine.workers.trial import on_trial
-from jaxrl.experiment.history.sweeps import Members, check_same_batches, checked_sweep
+from jaxrl.experiment.history.sweeps import OF_ENV, Members, of_config, of_env, plain, settings_text
 from jaxrl.experiment.storage import descriptions
-from jaxrl.loops import learner, prefill, prior, staleness
+from jaxrl.loops import learner, prefill, prior, staleness, usage
 from jaxrl.loops.host.online import Hosted, HostOnline, first_env_seed
 from jaxrl.loops.learner import Learner
-from jaxrl.loops.offline import Offline, check_data, notice_edits
+from jaxrl.loops.offline import Offline, check_data, epoch_of, notice_edits
 from jaxrl.loops.online import Online
 from jaxrl.settings import as_arrays
-from jaxrl.types import Features, Spec
+from jaxrl.types import Spec
 
 # The most copies of a gymnasium env that are made for evaluation.
 _EVAL_ENVS = 16
@@ -51,6 +51,9 @@ class Setup:
         config: The whole config; in a sweep, the first member's.
         notes: What to say of the settings that were chosen.
         members: The seeds and the sweep.
+        schedules: The settings that follow the steps.
+        effects: Where the config's numbers count.
+        env_numbers: Each member's values of those of the env that are swept, if any are.
         env: The run's env, if it has one.
         eval_env: The env to evaluate in, if there is to be evaluation and there is one.
         runners: A function from the devices to the members' Runners.
@@ -71,6 +74,9 @@ class Setup:
     config: Any
     notes: list[str]
     members: Members
+    schedules: Schedules
+    effects: Effects
+    env_numbers: dict[str, Any] | None = None
     env: Any
     eval_env: Any
     runners: Callable[[Devices], Runners]
@@ -88,8 +94,14 @@ class Setup:
     epoch: int | None = None
 
 
-def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Setup:
-    """A run that learns in an env, given `train`'s arguments."""
+def of(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Setup:
+    """That for `train`'s arguments, and the stored settings of any run that goes on."""
+    is_compiled = call.data is None and not env_sources.is_hosted(call.env)
+    variations.check_names(call, is_compiled=is_compiled)
+    return (_online if call.data is None else _offline)(call, stored, closing)
+
+
+def _online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Setup:
     call = resolution.with_preprocessing(call, stored)
     algorithm, env = call.algorithm, call.env
     hosts: list[HostEnvs] = []
@@ -113,9 +125,9 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     config = resolved.config
     if inheritance.is_clone_for(algorithm, call.state):
         call = call.replace(state=_from_clone(call, loop.env.spec, config))
-        settings = inheritance.settings_of(call.state, call.sweep or ())
+        settings = inheritance.settings_of(call.state, call.members.values)
         config = dataclasses.replace(config, **settings)
-    config, members = _members(call, config)
+    config, members = variations.members(call, config)
     is_built_in = isinstance(config, configs.Config)
     if is_built_in:
         configs.check_online(config, is_trained=call.state is not None or "state" in stored)
@@ -123,6 +135,12 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     if hosts and isinstance(hosts[0], TeamEnvs) and reads_state:
         hosts[0].read_state(True)
         loop = loop.replace(env=loop.env.replace(spec=hosts[0].spec))
+    needed = tuple(algorithm.info_keys(config)) if hasattr(algorithm, "info_keys") else ()
+    if hosts:
+        read = tuple(dict.fromkeys([*info_keys, *needed]))
+        loop = loop.replace(env=loop.env.replace(info_keys=read, needed=needed))
+    else:
+        infos.check_needed(env, needed)
     if hosts and isinstance(buffer := algorithm.buffer(config, loop.env.spec), HindsightBuffer):
         loop = loop.replace(env=_with_goal_rules(loop.env, buffer, call, hosts[0], closing))
     loop = loop.replace(env=as_arrays(loop.env), info_keys=logged, **resolved.loop)
@@ -134,7 +152,9 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
             )
             for _ in members.numbers[1:]
         )
-        why = f"the sweep has {len(members)} members" if members.sweep else f"seeds is {call.seeds}"
+        why = (
+            f"the sweep has {len(members)} members" if members.values else f"seeds is {call.seeds}"
+        )
         env_sources.check_apart([member for envs in hosts for member in envs.members], why)
 
     # A NaN would surely spoil the weights, but a user's own network may expect some.
@@ -154,12 +174,20 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
             _check_wrappers(eval_env, stored, is_trained_in=False)
     start = staleness.initialized(algorithm.init, loop.env.spec, config)
     staleness.notice_online(loop, config, start)
+    schedules = Schedules(call.schedules, config, loop.env, loop.num_envs)
+    if first := of_env(schedules.at(0)):  # The first reset comes before any turn.
+        numbers = {name: parameters.checked(loop.env, name, [x])[0] for name, x in first.items()}
+        loop = loop._varied(None, numbers)
     starts = _starts(call, loop.env.spec, config, members)
+    starts = starts._replace(numbers=members.env_numbers(loop.env))
     data = _given_data(call, loop, config)
     return Setup(
         config=config,
-        notes=resolved.notes,
+        notes=resolved.notes + _of_curriculum(call, env),
         members=members,
+        schedules=schedules,
+        effects=Effects(config, functools.cache(lambda: usage.read_online(loop, start))),
+        env_numbers=starts.numbers,
         env=env,
         eval_env=eval_env,
         runners=functools.partial(OnlineRunners, algorithm.init, loop, starts, data, hosts, apart),
@@ -179,14 +207,10 @@ def online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Se
     )
 
 
-def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Setup:
+def _offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> Setup:
     """A run that learns from data, and takes its spaces from the env that it is evaluated in."""
     algorithm, env = call.algorithm, call.env
-    data: Any = call.data
-    check_data(data)
-    if isinstance(data, Mapping):
-        data = as_read(data, getattr(algorithm, "DATASETS", {}))
-    data = _with_slots(data, descriptions.spec_in(stored))
+    check_data(call.data)
     eval_env: Any = None
     if env is not None and env_sources.is_hosted(env):
         count = min(max(call.eval_episodes, 1), _EVAL_ENVS) if isinstance(env, str) else None
@@ -197,38 +221,36 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         as_copies(eval_env)
     elif env is not None:
         eval_env = env = current(env)
-    if eval_env is not None:
-        data = _with_spec("data", data, eval_env.spec)
-    elif isinstance(learned_in := getattr(call.state, "spec", None), Spec):
-        data = _with_spec("data", data, learned_in, "state")
-    elif not stored:
-        _check_settled(data)
-    if isinstance(data, Mapping):
-        data = aligned("data", data)
+    data = fitted_data.of(call, stored, None if eval_env is None else eval_env.spec)
     spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
     held_out = scored = None
     if call.held_out is not None:
         data, scored = split(data, call.held_out)
-    resolved = resolution.resolve(call, stored, spec, data=_with_masks(data))
-    config, members = _members(call, resolved.config)
+    resolved = resolution.resolve(call, stored, spec, data=fitted_data.with_masks(data))
+    config, members = variations.members(call, resolved.config)
     fingerprint = Fingerprint.of(data) if isinstance(data, Episodes) else None
     if scored is not None:
-        scored = _with_masks(scored)
+        scored = fitted_data.with_masks(scored)
         held_out = HeldOut(algorithm, config, scored, call.held_out, fingerprint, call.keep_best)
 
-    loop = Offline(algorithm, _with_masks(data), config, stream=call.stream)
-    notice_edits(loop, config, staleness.initialized(algorithm.init, spec, config))
-    check_same_batches(algorithm, config, members.sweep, loop._prepare.data)
+    loop = Offline(algorithm, fitted_data.with_masks(data), config, stream=call.stream)
+    notice_edits(loop, config, start := staleness.initialized(algorithm.init, spec, config))
+    effects = Effects(
+        config,
+        functools.cache(lambda: usage.read_offline(loop, spec, start)),
+        lambda own: algorithm.sampler(own, loop._prepare.data),
+    )
+    effects.check_swept(members.values)
     starts = _starts(call, spec, config, members)
     where = {} if eval_env is None else {"env": descriptions.describe_env(eval_env)}
     # A fingerprint reads all the data, and only a saved run is ever compared with one.
     source = {} if call.out is None else descriptions.describe_data(data, spec)
-    size, batch_size = (getattr(loop._feed.sampler, name, None) for name in ("size", "batch_size"))
-    epoch = -(-size // batch_size) if size and batch_size else None
     return Setup(
         config=config,
         notes=resolved.notes,
         members=members,
+        schedules=Schedules(call.schedules, config, None, 1),
+        effects=effects,
         env=env,
         eval_env=eval_env if call.eval_episodes else None,
         runners=functools.partial(OfflineRunners, algorithm.init, loop, spec, starts),
@@ -239,9 +261,17 @@ def offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         tuned_steps=resolved.steps,
         learned_from=fingerprint,
         reading=data._table.reading if isinstance(data, Episodes) and data._table else None,
-        batch_size=batch_size,
-        epoch=loop._shards.epoch if loop._shards else epoch,
+        batch_size=getattr(loop._feed.sampler, "batch_size", None),
+        epoch=loop._shards.epoch if loop._shards else epoch_of(loop._feed.sampler),
     )
+
+
+def _of_curriculum(call: Arguments, env: Any) -> list[str]:
+    """A note, if evaluation stays in the env as it was given while training's changes."""
+    if call.eval_env is not None or not call.eval_episodes or not (names := of_env(call.schedules)):
+        return []
+    kept = settings_text({OF_ENV + name: plain(parameters.number(env, name)) for name in names})
+    return [f"Evaluation does not follow the schedules, and keeps {kept}."]
 
 
 def _open_host(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> HostEnvs:
@@ -275,11 +305,11 @@ def _eval_copies(call: Arguments, hosts: Sequence[HostEnvs]) -> int:
 def _from_clone(call: Arguments, spec: Spec, config: Any) -> Any:
     """Each member's first state, with an actor that acts as the cloned `state` does."""
     inheritance.check_spaces(call.state, spec)
-    config, members = _members(call, config)
+    config, members = variations.members(call, config)
     keys = jax.vmap(lambda seed: Keys.of(seed).state)(np.array(members.numbers, np.int32))
     each, clones = members.configs(config), inheritance.for_each(call.state, members)
     states = jax.vmap(call.algorithm.from_clone)(keys, clones, each)
-    for name in members.sweep:
+    for name in of_config(members.values):
         if not np.array_equal(used := getattr(states.config, name), getattr(each, name)):
             raise ValueError(f"from a clone, sweep's {name} must be at most {np.max(used):g}")
     return states
@@ -323,51 +353,6 @@ def _check_wrappers(envs: Any, stored: Stored, *, is_trained_in: bool) -> None:
     """A run that has begun goes on in the env that it began in."""
     if isinstance(envs, HostEnvs) and not stored:
         conventions.check_wrappers(envs.members[0], is_trained_in=is_trained_in)
-
-
-def _check_settled(data: Any) -> None:
-    for part in data.values() if isinstance(data, Mapping) else [data]:
-        if isinstance(part, Episodes) and summaries.may_be_discrete(part._record):
-            raise ValueError(f"data: {summaries.WHOLE_FLOATS}")
-
-
-def _with_masks(data: Any) -> Any:
-    if isinstance(data, Episodes):
-        return data._with_masks()
-    return data if isinstance(data, OnDisk) else {k: _with_masks(own) for k, own in data.items()}
-
-
-def _with_slots(data: Any, begun: Spec | None) -> Any:
-    """A table with the inputs for its features that the run began with."""
-    if isinstance(data, Mapping):
-        return {key: _with_slots(own, begun) for key, own in data.items()}
-    own, kept = data.spec.observation, begun and begun.observation
-    if not (
-        isinstance(data, Episodes) and isinstance(own, Features) and isinstance(kept, Features)
-    ):
-        return data
-    if (own.names, own.categories) != (kept.names, kept.categories):
-        return data
-    return data._replace(spec=dataclasses.replace(data.spec, observation=kept))
-
-
-def _with_spec(name: str, data: Any, spec: Spec, owner: str = "env") -> Any:
-    if isinstance(data, Mapping):
-        return {key: _with_spec(f"{name}[{key!r}]", own, spec, owner) for key, own in data.items()}
-    try:
-        return data._with_spec(spec) if isinstance(data, OnDisk) else data.with_spec(spec)
-    except ValueError as error:
-        raise ValueError(f"{name} does not fit {owner}: {error}") from None
-
-
-def _members(call: Arguments, config: Any) -> tuple[Any, Members]:
-    """The first member's config, and all members."""
-    seeds = list(range(call.seed, call.seed + call.seeds))
-    sweep = checked_sweep(call.sweep, config)
-    if (count := call.seeds * math.prod(map(len, sweep.values()))) > LIMITS["seeds"]:
-        raise ValueError(f"seeds × sweep is {count:,} members; the limit is {LIMITS['seeds']:,}")
-    members = Members(seeds, sweep)
-    return members.config_of(config, members.points[0]), members
 
 
 def _starts(call: Arguments, spec: Spec, config: Any, members: Members) -> Start:

@@ -13,10 +13,11 @@ import numpy as np
 from jaxrl._helpers.trees import take
 from jaxrl.algorithms.parts import Shortlist
 from jaxrl.data import Episodes
+from jaxrl.experiment.engine.arguments import Arguments
 from jaxrl.experiment.engine.held_out import HeldOut
 from jaxrl.experiment.history import soundness
 from jaxrl.experiment.history.sweeps import Members, settings_text
-from jaxrl.loops.offline import Offline, advance
+from jaxrl.loops.offline import Offline, advance, epoch_of
 from jaxrl.ope import gains
 from jaxrl.ope.findings import number_text
 
@@ -27,15 +28,34 @@ _FEWEST_EPISODES, _MOST_ROWS = 100, 300_000
 _CALL = 250
 
 
-def are_possible(shortlist: Shortlist, data: Episodes) -> bool:
-    """Whether the data can tell the choices apart."""
-    return len(data) >= _FEWEST_EPISODES and bool(shortlist.by or gains.can_tell(data))
+def shortlist_for(call: Arguments, config: Any, data: Any) -> Shortlist | None:
+    """The algorithm's, for this data and budget, if it has one."""
+    if not hasattr(call.algorithm, "shortlist") or not isinstance(data, Episodes):
+        return None
+    epoch = epoch_of(call.algorithm.sampler(config, data)) or 1  # The sampler checks the data.
+    found: Shortlist = call.algorithm.shortlist(
+        config, data, call.steps or (call.epochs and call.epochs * epoch)
+    )
+    return found
 
 
 def best(
     algorithm: Any, config: Any, shortlist: Shortlist, data: Episodes
+) -> tuple[dict[str, float], list[str]]:
+    """The best of the choices and a sentence on that, if the data can tell them apart.
+
+    No seed of the run has a part in it.
+    """
+    has_enough = shortlist.choices and len(data) >= _FEWEST_EPISODES
+    if not (has_enough and (shortlist.by or gains.can_tell(data))):
+        return {}, []
+    point, note = _best(algorithm, config, shortlist, data)
+    return point, [note]
+
+
+def _best(
+    algorithm: Any, config: Any, shortlist: Shortlist, data: Episodes
 ) -> tuple[dict[str, float], str]:
-    """The best of the choices, and a sentence on that. No seed of the run has a part in it."""
     if data.steps > _MOST_ROWS:
         data = data.split(max(_MOST_ROWS / data.steps, (_FEWEST_EPISODES - 1) / len(data)))[0]
     is_scored = np.random.default_rng(0).permutation(len(data)) < _SCORED_SHARE * len(data)

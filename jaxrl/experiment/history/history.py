@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from jaxrl.experiment.history.sweeps import Members
+from jaxrl.experiment.history.sweeps import Members, Point, row_of
 
 Row = dict[str, Any]
 
@@ -75,13 +75,53 @@ class History:
         rows = tuple(self.rows[start + i] for start in starts for i in places)
         return History(rows, members, self.settings)
 
-    def by_point(self) -> list[tuple[dict[str, float], "History"]]:
+    def by_point(self) -> list[tuple[Point, "History"]]:
         """The seeds of each combination of values, by the values that tell it apart."""
-        varied = [name for name, values in self.members.sweep.items() if len(values) > 1]
+        varied = [name for name, values in self.members.values.items() if len(values) > 1]
         seeds, count, found = self.members.seeds, len(self.members), []
         for i, point in enumerate(self.members.points):
             starts = range(i * len(seeds), len(self.rows), count)
             rows = tuple(row for at in starts for row in self.rows[at : at + len(seeds)])
-            members = Members(seeds, {name: [value] for name, value in point.items()})
+            members = Members(seeds, [point])
             found.append(({x: point[x] for x in varied}, History(rows, members, self.settings)))
         return found
+
+
+@dataclasses.dataclass(frozen=True)
+class JoinedHistory(History):
+    """That of a sweep over several programs: the rows of each in turn, which say whose they are.
+
+    Attributes:
+        parts: The settings that tell each program apart, and its own History.
+    """
+
+    parts: Sequence[tuple[Point, History]]
+
+    @classmethod
+    def joining(cls, parts: Sequence[tuple[Point, History]]) -> Self:
+        rows = [row | row_of(point) for point, own in parts for row in own.rows]
+        points = [point | inner for point, own in parts for inner in own.members.points]
+        first = parts[0][1]
+        return cls(rows, Members(first.members.seeds, points), first.settings, parts)
+
+    @property
+    def latest(self) -> list[Row]:
+        return [row for _, own in self._parts() for row in own.latest]
+
+    def of_member(self, place: int) -> Sequence[Row]:
+        places = [(own, i) for _, own in self._parts() for i in range(len(own.members))]
+        return places[place][0].of_member(places[place][1])
+
+    def by_point(self) -> list[tuple[Point, History]]:
+        varied = [name for name, values in self.members.values.items() if len(values) > 1]
+        each = [x for _, own in self._parts() for _, x in own.by_point()]
+        pairs = zip(self.members.points, each, strict=True)
+        return [({name: point[name] for name in varied}, own) for point, own in pairs]
+
+    def _parts(self) -> list[tuple[Point, History]]:
+        """With the rows as they are now."""
+
+        def rows_of(point: Point) -> list[Row]:
+            return [row for row in self.rows if row_of(point).items() <= row.items()]
+
+        return [(x, dataclasses.replace(own, rows=rows_of(x))) for x, own in self.parts]

@@ -1,36 +1,50 @@
 """The members of a run: each seed, at each point of a sweep."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxrl._helpers.checks import check_scalars, nearest
+from jaxrl._helpers.checks import check_scalars
+from jaxrl._helpers.limits import LIMITS
 from jaxrl._helpers.trees import stack
-from jaxrl.settings import as_arrays, complete, is_static
+from jaxrl.envs import parameters
+from jaxrl.settings import as_arrays, complete
 
-Sweep = Mapping[str, Sequence[float]]
+# A name that starts so is the env's, and any other the config's.
+OF_ENV = "env."
+
+Point = dict[str, Any]
+# Each setting's values, which are taken in every combination; or else the points themselves.
+Sweep = Mapping[str, Sequence[Any]] | Sequence[Point]
 
 
 @dataclasses.dataclass(frozen=True)
 class Members:
-    """All combinations of the swept values and the seeds. The seeds vary fastest."""
+    """Each of the seeds, at each point of a sweep. The seeds vary fastest."""
 
     seeds: Sequence[int]
     sweep: Sweep
 
-    @property
-    def points(self) -> list[dict[str, float]]:
+    @functools.cached_property
+    def points(self) -> list[Point]:
         """The swept settings of each group of seeds."""
+        if not isinstance(self.sweep, Mapping):
+            return list(self.sweep)
         grid = itertools.product(*self.sweep.values())
         return [dict(zip(self.sweep, values, strict=True)) for values in grid]
 
+    @functools.cached_property
+    def values(self) -> dict[str, list[Any]]:
+        """Those that each swept setting takes."""
+        return {name: [*dict.fromkeys(x[name] for x in self.points)] for name in self.points[0]}
+
     @property
-    def labels(self) -> list[dict[str, Any]]:
+    def labels(self) -> list[Point]:
         """Each member's swept settings and seed."""
         return [point | {"seed": seed} for point in self.points for seed in self.seeds]
 
@@ -40,77 +54,107 @@ class Members:
         return list(self.seeds) * len(self.points)
 
     def __len__(self) -> int:
-        return len(self.seeds) * math.prod(map(len, self.sweep.values()))
+        return len(self.seeds) * len(self.points)
 
     def config_of(self, config: Any, label: Mapping[str, Any]) -> Any:
         """One member's config."""
-        return complete(dataclasses.replace(config, **{name: label[name] for name in self.sweep}))
+        own = {name: label[name] for name in of_config(self.values)}
+        return complete(dataclasses.replace(config, **own))
 
     def configs(self, config: Any) -> Any:
         """Each member's config, along a leading axis."""
-        configs = [as_arrays(dataclasses.replace(config, **point)) for point in self.points]
+        configs = [as_arrays(self.config_of(config, point)) for point in self.points]
         check_scalars("config", configs[0])
         return stack([own for own in configs for _ in self.seeds])
 
-    def narrowed(self, choices: Mapping[str, Any]) -> tuple["Members", list[int]]:
-        """Those with the given seed or values, and their places among these."""
-        axes = {**self.sweep, "seed": self.seeds}
-        for name, wanted in choices.items():
+    def env_numbers(self, env: Any) -> dict[str, Any] | None:
+        """Each member's values of those of the env's numbers that are swept, if any are."""
+        each = {name: [x[OF_ENV + name] for x in self.labels] for name in of_env(self.values)}
+        return {name: parameters.checked(env, name, own) for name, own in each.items()} or None
+
+    def chosen(self, choices: Mapping[str, Any]) -> Point:
+        """Some choices, with the names and the values that the labels have."""
+        axes, found = {**self.values, "seed": self.seeds}, {}
+        for given, wanted in choices.items():
+            name = given if given in axes else OF_ENV + given
             if name not in axes:
-                raise TypeError(f"this run varies {', '.join(axes)}, and not {name!r}")
-            found = [value for value in axes[name] if _is_same(value, wanted)]
-            if not found:
+                raise TypeError(f"this run varies {', '.join(axes)}, and not {given!r}")
+            if not (same := [value for value in axes[name] if _is_same(value, wanted)]):
                 raise ValueError(
                     f"{name} must be one of this run's, {list(axes[name])}, got {wanted!r}"
                 )
-            axes[name] = found
-        labels = enumerate(self.labels)
-        places = [i for i, label in labels if all(label[name] in axes[name] for name in choices)]
-        seeds = axes.pop("seed")
-        return Members(seeds, axes), places  # type: ignore[arg-type]
+            found[name] = same[0]
+        return found
+
+    def narrowed(self, choices: Mapping[str, Any]) -> tuple["Members", list[int]]:
+        """Those with the given seed or values, and their places among these."""
+        wanted = self.chosen(choices)
+        places = [i for i, label in enumerate(self.labels) if wanted.items() <= label.items()]
+        if not places:
+            raise ValueError(f"this run has no member with {settings_text(wanted)}")
+        seeds = [wanted["seed"]] if "seed" in wanted else self.seeds
+        return Members(
+            seeds, [self.points[i // len(self.seeds)] for i in places[:: len(seeds)]]
+        ), places
 
 
-def checked_sweep(sweep: Any, config: Any) -> dict[str, list[float]]:
-    """Checks an argument named `sweep`, and returns it as plain numbers."""
-    fields, checked = {field.name: field for field in dataclasses.fields(config)}, {}
-    for name, values in sweep.items():
-        if name not in fields:
-            raise ValueError(f"sweep has {name!r}, which the config lacks{nearest(name, fields)}")
-        if is_static(fields[name]):
-            raise ValueError(
-                f"sweep has {name!r}, which shapes the compiled program; make a run for each "
-                "value, and put them side by side with jaxrl.compare"
-            )
-        is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-        if not is_list or not (given := list(values)) or not all(map(_is_number, given)):
-            raise TypeError(f"sweep[{name!r}] must be a list of numbers, got {values!r}")
-        checked[name] = [plain(value) for value in given]
-        if len({np.float32(x) if type(x) is float else x for x in checked[name]}) < len(given):
-            raise ValueError(f"sweep[{name!r}] has a number twice: {checked[name]}")
-    return checked
+def of_config(named: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are the config's."""
+    return {name: value for name, value in named.items() if not name.startswith(OF_ENV)}
 
 
-def check_same_batches(algorithm: Any, config: Any, sweep: Sweep, data: Any) -> None:
-    """Refuses to sweep a setting that the sampler reads, since all members share one sampler."""
+def of_env(named: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are the env's, by its own names for them."""
+    return {name[len(OF_ENV) :]: x for name, x in named.items() if name.startswith(OF_ENV)}
 
-    def parts(config: Any) -> Any:
-        return jax.tree.flatten(algorithm.sampler(config, data))
 
-    leaves, structure = parts(config) if sweep else ([], None)
-    for name, values in sweep.items():
-        for value in values[1:]:
-            others, form = parts(dataclasses.replace(config, **{name: value}))
-            if form != structure or not all(map(_is_same_array, leaves, others)):
+def checked(sweep: Any, seeds: int) -> Sweep:
+    """Checks the form of an argument named `sweep`, and returns it as plain values."""
+    found: Any
+    if isinstance(sweep := {} if sweep is None else sweep, Mapping):
+        found = {name: _checked_values(name, values) for name, values in sweep.items()}
+        count = math.prod(map(len, found.values()))
+    elif isinstance(sweep, Sequence) and sweep and all(isinstance(x, Mapping) for x in sweep):
+        for i, point in enumerate(sweep):
+            if point.keys() != sweep[0].keys():
                 raise ValueError(
-                    f"sweep has {name!r}, which changes the batches; make a run for each value, "
-                    "and put them side by side with jaxrl.compare"
+                    f"sweep[{i}] has {list(point)}, but sweep[0] has {list(sweep[0])}; give each "
+                    "the same settings"
                 )
+        found = [{name: _checked_values(name, [x[name]])[0] for name in sweep[0]} for x in sweep]
+        count = len(found)
+    else:
+        raise TypeError(
+            f"sweep must map settings to lists of values, or be a list of dicts; got {sweep!r}"
+        )
+    if seeds * count > LIMITS["seeds"]:
+        raise ValueError(
+            f"seeds × sweep is {seeds * count:,} members; the limit is {LIMITS['seeds']:,}"
+        )
+    return found
+
+
+def check_distinct(members: Members) -> None:
+    """Refuses members that could not be told apart. A state holds floats as float32."""
+    seen = set()
+    for point in members.points:
+        if (key := (*(np.float32(x) if type(x) is float else x for x in point.values()),)) in seen:
+            raise ValueError(f"sweep has {settings_text(point)} twice")
+        seen.add(key)
 
 
 def plain(value: Any) -> Any:
-    """A Python number. A float32 keeps its short form."""
+    """A Python number, or tuples of those. A float32 keeps its short form."""
+    if isinstance(value, list | tuple):
+        return tuple(map(plain, value))
     array = np.asarray(value)
     return float(str(array)) if array.dtype.kind == "f" else array.item()
+
+
+def is_number(value: Any) -> bool:
+    """Whether a value is one number, and not a switch."""
+    is_single = not isinstance(value, list | tuple) and np.ndim(value) == 0
+    return is_single and np.asarray(value).dtype.kind in "iuf"
 
 
 def settings_text(point: Mapping[str, Any], separator: str = ", ") -> str:
@@ -126,20 +170,35 @@ def name_of(label: Mapping[str, Any]) -> str:
 
 
 def row_of(label: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries that tell whose a row of history is."""
-    return {name if name == "seed" else f"config/{name}": value for name, value in label.items()}
+    """The entries that tell whose a row of history is, such as `config/discount` or `env/mass`."""
+
+    def key(name: str) -> str:
+        if name.startswith(OF_ENV):
+            return name.replace(".", "/", 1)
+        return name if name == "seed" else f"config/{name}"
+
+    return {key(name): value for name, value in label.items()}
 
 
-def _is_number(value: Any) -> bool:
-    return np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
+def _checked_values(name: Any, values: Any) -> list[Any]:
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    if not isinstance(name, str) or not is_list or not (given := list(values)):
+        raise TypeError(f"sweep[{name!r}] must be a list of values, got {values!r}")
+    for value in (value for value in given if not _is_plain(value)):
+        raise TypeError(
+            f"sweep[{name!r}] takes numbers, sizes and switches, and not {value!r}; make a run for "
+            "each, and put them side by side with jaxrl.compare"
+        )
+    return [plain(value) for value in given]
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | bool | np.bool_ | None) or is_number(value)
 
 
 def _is_same(value: Any, other: Any) -> bool:
-    """A state holds floats as float32."""
-    if not _is_number(other):
-        return False
-    return bool(np.float32(value) == np.float32(other) if type(value) is float else value == other)
-
-
-def _is_same_array(a: Any, b: Any) -> bool:
-    return a is b or np.array_equal(a, b, equal_nan=np.asarray(a).dtype.kind == "f")
+    if type(value) is float and is_number(other):
+        return bool(np.float32(value) == np.float32(other))
+    return _is_plain(other) and bool(value == plain(other))

@@ -70,7 +70,7 @@ def _traced(step: Step, shapes: Arrays) -> tuple[core.ClosedJaxpr, list[str], li
     if draws:
         raise ValueError(
             f"{_REFUSED}, as its action or its memory depends on random draws. Export the greedy "
-            "policy, without explore=True"
+            "policy: without explore=True, or under a cost_limit with ignore_limit=True"
         )
     inputs = [name for name, read in zip(sorted(shapes), is_read, strict=True) if read]
     return _folded(needed, closed.consts), inputs, sorted(outputs)

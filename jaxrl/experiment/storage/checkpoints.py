@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.checks import is_key
+from jaxrl._helpers.trees import by_name
 from jaxrl.data.buffers.layouts import Layout
 from jaxrl.data.buffers.uniform import ReplayState
 from jaxrl.data.files.places import drafting
@@ -169,17 +170,6 @@ def copied(part: str, tree: PyTree, template: PyTree, **options: Any) -> PyTree:
         for name, leaf in by_name(_repacked(tree, _as_words)).items()
     }
     return restore("in memory", part, arrays, template, **options)
-
-
-def by_name(tree: PyTree) -> dict[str, Any]:
-    """A pytree's leaves, by names such as `params.0.kernel`."""
-    leaves = {}
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        if name in leaves:
-            raise ValueError(f"two arrays would both be saved as {name!r}")
-        leaves[name] = leaf
-    return leaves
 
 
 def _repacked(tree: PyTree, convert: Callable[[Layout, Any], Any]) -> PyTree:

@@ -66,6 +66,19 @@ def describe_assigned(algorithm: Any) -> dict[str, Any]:
     return {name: _describe(value, exact=True) for name, value in assigned.items()}
 
 
+def describe_schedules(schedules: Mapping[str, Any]) -> dict[str, Any]:
+    """Each as its pairs of a step and a value, if it is no function."""
+    return {
+        name: _describe(list(own.items()) if isinstance(own, Mapping) else own, exact=True)
+        for name, own in schedules.items()
+    }
+
+
+def plain_schedules(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's schedules that are no functions, as they were."""
+    return {name: dict(own) for name, own in plain_settings(settings.get("schedules", {})).items()}
+
+
 def describe_env(env: Any) -> dict[str, Any]:
     """An env's id or class, and its settings in the form that `envs.make` takes."""
     if isinstance(env, HostEnvs):

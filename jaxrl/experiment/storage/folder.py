@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl._helpers.trees import by_name
 from jaxrl._version import __version__
 from jaxrl.data.files.places import drafting
 from jaxrl.data.fingerprints import Fingerprint
@@ -23,13 +24,15 @@ from jaxrl.types import PyTree
 
 FORMAT, VERSION = "jaxrl.run", checkpoints.VERSION
 
+# What a folder of several runs may hold. Each has a file of its name.
+SEVERAL = ("sweep", "search")
 # What `settings` must hold.
 _SETTINGS = {
     "algorithm": {"name": str, "built_in": bool},
     "config": dict,
     "loop": dict,
     "seeds": list,
-    "sweep": dict,
+    "sweep": dict | list,
     "budget": str,
 }
 # It also holds one of these, or both.
@@ -102,10 +105,15 @@ class Folder:
 
     def create(self, settings: Mapping[str, Any]) -> None:
         """Starts a run here. Other files in the folder are left alone."""
+        self._refuse_several("choose another out, since ")
         for taken in (self._history, self._checkpoints):
             if taken.exists():
                 raise FileExistsError(f"out has {taken} but no run.json; choose another folder")
         self._write_manifest(settings)
+
+    def _refuse_several(self, way_out: str) -> None:
+        for what in (what for what in SEVERAL if (self.path / f"{what}.json").exists()):
+            raise ValueError(f"{way_out}{self.path} holds a {what} of several runs")
 
     def recreate_if_deleted(self) -> None:
         """Puts back the lock and the settings, if they have been deleted since training began.
@@ -137,6 +145,7 @@ class Folder:
     def read_settings(self) -> dict[str, Any]:
         """Returns what `create` was given."""
         if not self.holds_run():
+            self._refuse_several("name one of its runs' folders, since ")
             raise FileNotFoundError(f"{self.path} holds no run: it has no run.json")
         try:
             manifest = json.loads(self._manifest.read_bytes())
@@ -154,7 +163,7 @@ class Folder:
         present = [name for name in _SOURCES if name in manifest["settings"]] or ["env"]
         self._check(manifest, {"settings": {name: _SOURCES[name] for name in present}})
         settings = manifest["settings"]
-        for name, values in {**settings["sweep"], "seeds": settings["seeds"]}.items():
+        for name, values in {**_swept(settings["sweep"]), "seeds": settings["seeds"]}.items():
             if not (isinstance(values, list) and {*map(type, values or [None])} <= {int, float}):
                 raise ValueError(f"{self._manifest} is damaged: its {name} are {values!r}")
         self._version, self._family = manifest["version"], migrations.family(settings, self._kind)
@@ -294,7 +303,7 @@ class Folder:
         """Reads one of a checkpoint's pytrees onto the host, as `checkpoints.restore` does."""
         arrays = checkpoints.read(checkpoint, part)
         if checkpoints.notes(checkpoint).get("version") != VERSION:
-            arrays = migrations.arrays(arrays, part, checkpoints.by_name(template), self._family)
+            arrays = migrations.arrays(arrays, part, by_name(template), self._family)
         return checkpoints.restore(checkpoint, part, arrays, template, **options)
 
     def save_checkpoint(
@@ -355,6 +364,15 @@ class Folder:
         return [
             (int(path.name), path) for path in self._checkpoints.glob("*") if path.name.isdecimal()
         ]
+
+
+def _swept(sweep: Any) -> dict[str, Any]:
+    """The values of each setting in a stored sweep, with None for what is not as it should be."""
+    if isinstance(sweep, dict):
+        return sweep
+    if not sweep or not all(isinstance(point, dict) for point in sweep):
+        return {"points": None}
+    return {name: [point.get(name) for point in sweep] for name in set().union(*sweep)}
 
 
 def _lines(rows: Iterable[Row]) -> str:

@@ -16,6 +16,7 @@ from jaxrl.loops.host import batched_actor
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.loops.packed_trees import Message, PackedTree
 from jaxrl.loops.tally import exact_sum
+from jaxrl.loops.timetable import Timetable
 from jaxrl.types import PyTree, TimeStep, Transition
 
 Arrays = list[Any]
@@ -130,7 +131,9 @@ def pack(form: Form, carry: Carry) -> Arrays:
 
 
 @builds.program(static_argnums=0)
-def act(form: Form, arrays: Arrays, memory: PyTree, requests: Arrays) -> tuple[PyTree, Answers]:
+def act(
+    form: Form, arrays: Arrays, memory: PyTree, requests: Arrays, timetable: Timetable | None
+) -> tuple[PyTree, Answers]:
     """Chooses actions, and changes nothing of the carry. Returns the memory and the answers."""
 
     def one(carry: Carry, memory: PyTree, data: Arrays) -> tuple[PyTree, Answers]:
@@ -141,7 +144,7 @@ def act(form: Form, arrays: Arrays, memory: PyTree, requests: Arrays) -> tuple[P
 
         keys = control.when(request.waits > 0, varied, _keys(carry, request)[:-2])
         carry = carry.replace(clock=carry.clock + request.held)
-        after, answer = _answer(form.loop, carry, memory, keys, request)
+        after, answer = _answer(form.loop._varied(timetable), carry, memory, keys, request)
         keep = functools.partial(jnp.where, request.is_wanted)
         return jax.tree.map(keep, after, memory), answer
 
@@ -150,12 +153,15 @@ def act(form: Form, arrays: Arrays, memory: PyTree, requests: Arrays) -> tuple[P
 
 
 @builds.program(static_argnums=0, donate_argnums=1)
-def store(form: Form, arrays: Arrays, turns: Arrays, count: Any) -> Arrays:
+def store(
+    form: Form, arrays: Arrays, turns: Arrays, count: Any, timetable: Timetable | None
+) -> Arrays:
     """Takes in the first `count` of some turns, none of which has an update."""
+    loop = form.loop._varied(timetable)
 
     def one(carry: Carry, turns: Arrays) -> Any:
         def take_in(i: jax.Array, carry: Carry) -> Carry:
-            return _absorb(form.loop, carry, form.rows.unpack([x[i] for x in turns]), None)
+            return _absorb(loop, carry, form.rows.unpack([x[i] for x in turns]), None)
 
         return jax.lax.fori_loop(0, count, take_in, carry)
 
@@ -164,16 +170,22 @@ def store(form: Form, arrays: Arrays, turns: Arrays, count: Any) -> Arrays:
 
 @builds.program(static_argnums=(0, 4), donate_argnums=1)
 def turn(
-    form: Form, arrays: Arrays, memory: PyTree, both: Arrays, updates: bool
+    form: Form,
+    arrays: Arrays,
+    memory: PyTree,
+    both: Arrays,
+    updates: bool,
+    timetable: Timetable | None,
 ) -> tuple[Arrays, PyTree, Answers]:
     """Takes in one turn, makes its updates if it has `updates`, and chooses the next actions."""
+    loop = form.loop._varied(timetable)
 
     def one(carry: Carry, memory: PyTree, data: Arrays) -> Any:
         rows, request = form.both.unpack(data)
         keys = _keys(carry, request)
-        learn = functools.partial(update_steps.learn, form.loop, keys[-2]) if updates else None
-        carry = _absorb(form.loop, carry, rows, learn)
-        return carry, *_answer(form.loop, carry, memory, keys[:-2], request)
+        learn = functools.partial(update_steps.learn, loop, keys[-2]) if updates else None
+        carry = _absorb(loop, carry, rows, learn)
+        return carry, *_answer(loop, carry, memory, keys[:-2], request)
 
     carry, memory, answers = map_members(one, form.carry.unpack(arrays), memory, both)
     return form.carry.pack(carry), memory, answers

@@ -18,6 +18,7 @@ from jaxrl.loops.host import batched_actor, calls
 from jaxrl.loops.host.calls import ActRequest
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.loops.packed_trees import SMALL, Alone, Message, PackedTree
+from jaxrl.loops.timetable import Timetable
 from jaxrl.settings import Settings, static
 from jaxrl.types import PyTree, Spec, Transition
 
@@ -32,11 +33,13 @@ _MOST_COPIED_BYTES = 2**26
 class Hosted(Settings):
     """What compiled code knows of a host env.
 
-    That is its spaces, the keys that become extras, and for hindsight replay its rules for goals.
+    That is its spaces; the keys that become extras, and those of them that the algorithm needs; and
+    for hindsight replay its rules for goals.
     """
 
     spec: Spec = static()
     info_keys: tuple[str, ...] = static(default=())
+    needed: tuple[str, ...] = static(default=())
     compute_reward: Rule = static(default=None)
     compute_terminated: Rule = static(default=None)
 
@@ -81,6 +84,7 @@ class HostRun:
         self._keys = _Keys(carry.key, loop.num_envs + 2)
         self._collectors: list[batched_actor.Collector] = []
         self._held = self._waits = 0
+        self._timetable: Timetable | None = None
         self._position = self.turn  # Where the latest `advance` began, which chooses the builds.
         self._acting, self._storing, self._collecting, self._learning = (
             builds.Builds(program, switch)
@@ -93,7 +97,7 @@ class HostRun:
         names = dict.fromkeys([*loop.env.info_keys, SUCCESS], number)
         rows = rows.replace(extras=batched_actor.Report(rows.reward, names))
         for own in envs:
-            own.info = InfoReader(loop.env.info_keys, are_scalars=True)
+            own.info = InfoReader(loop.env.info_keys, are_scalars=True, needed=loop.env.needed)
         words, zero = self._keys.at(self.turn)[0], np.int32(0)
         request = ActRequest(shown, first, words, zero, zero, np.True_)
         messages = Message(rows), Message(request), Message((rows, request))
@@ -120,12 +124,15 @@ class HostRun:
         self._hand_over()
         return self._form.carry.pick(self._arrays, function)
 
-    def advance(self, length: int, until: int | None, clear: bool) -> None:
+    def advance(
+        self, length: int, until: int | None, clear: bool, timetable: Timetable | None
+    ) -> None:
         """Takes `length` turns, or fewer if `until` episodes have ended before that.
 
-        With `clear`, the tallies are emptied first.
+        With `clear`, the tallies are emptied first. Any `timetable` must cover those turns.
         """
         self._hand_over()
+        self._timetable = timetable
         self._arrays = calls.clear.unoptimized(self._form, self._arrays, np.bool_(clear))
         if not self._collectors:
             self._arrays, self._memory, wait = calls.restart.unoptimized(self._form, self._arrays)
@@ -143,12 +150,12 @@ class HostRun:
     def compile(self, turn: int) -> None:
         """Starts to compile what takes that turn. `advance` must have been called."""
         now = self._form, self._arrays, self._memory
-        self._learning.start(turn, *now, self._both.arrays, True)
-        self._acting.start(turn, *now, self._questions.arrays)
+        self._learning.start(turn, *now, self._both.arrays, True, self._timetable)
+        self._acting.start(turn, *now, self._questions.arrays, self._timetable)
         if self._room:
-            self._storing.start(turn, *now[:2], self._rows.arrays, np.int32(0))
+            self._storing.start(turn, *now[:2], self._rows.arrays, np.int32(0), self._timetable)
         elif max(self._next_updates) > turn + 1 or self._period > 1:
-            self._collecting.start(turn, *now, self._both.arrays, False)
+            self._collecting.start(turn, *now, self._both.arrays, False, self._timetable)
 
     def _begin(self) -> None:
         pairs = zip(self._envs, self._keys.env_seeds(self.turn), strict=True)
@@ -187,8 +194,9 @@ class HostRun:
         self._hand_over()
         for i, rows in enumerate(turns):
             self._both.write(i, (rows, self._question(i, True)))
+        arguments = self._form, self._arrays, self._memory, self._both.arrays, updates
         self._arrays, self._memory, answers = (self._learning if updates else self._collecting)(
-            self._position, self._form, self._arrays, self._memory, self._both.arrays, updates
+            self._position, *arguments, self._timetable
         )
         self._next_updates = [at + self._period * (at == self.turn) for at in self._next_updates]
         self._choices = self._read(answers)
@@ -198,14 +206,14 @@ class HostRun:
         if self._held:
             turns = [array.copy() for array in self._rows.arrays]  # No answer is waited for.
             arguments = self._form, self._arrays, turns, np.int32(self._held)
-            self._arrays = self._storing(self._position, *arguments)
+            self._arrays = self._storing(self._position, *arguments, self._timetable)
             self._held = 0
 
     def _act(self, wanted: list[bool]) -> list[batched_actor.Choice]:
         for i, is_wanted in enumerate(wanted):
             self._questions.write(i, self._question(i, is_wanted))
         arguments = self._form, self._arrays, self._memory, self._questions.arrays
-        self._memory, answers = self._acting(self._position, *arguments)
+        self._memory, answers = self._acting(self._position, *arguments, self._timetable)
         return self._read(answers)
 
     def _question(self, member: int, is_wanted: bool) -> ActRequest:

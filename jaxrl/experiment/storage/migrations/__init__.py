@@ -63,7 +63,7 @@ def family(settings: Mapping[str, Any], kind: Any) -> str | None:
 def settings(stored: Mapping[str, Any], name: str | None) -> dict[str, Any]:
     """A run's settings, given its `family`. An entry that is None was not recorded."""
     new = {"info": {"chosen": [], "logged": []}, "assigned": None, **stored, "given": []}
-    new |= {"id": "", "code": {}}
+    new |= {"id": "", "code": {}, "schedules": {}}
     if "state" in stored:  # Its fingerprint was of arrays under other names.
         new["state"] = None
     if name not in (defaults := _defaults()):
@@ -77,6 +77,8 @@ def settings(stored: Mapping[str, Any], name: str | None) -> dict[str, Any]:
     added |= {key: value for key, value in _ADDED_TO_VALUES.items() if key in fields}
     if name == "logged_dqn":
         added |= {"weight_decay": 0.0, "supported_only": False, "fade_conservatism": False}
+    if name == "ppo":
+        added |= {"cost_limit": None, "cost_key": "cost", "cost_rate": 0.2}
     config["divide_bytes"] = config["divide_bytes"] is not False
     if name == "ppo" and not any(
         map(config.get, ("share_encoder", "convolutions", "encoder", "memory"))
@@ -160,7 +162,7 @@ def _state(new: Arrays, wanted: Mapping[str, Any]) -> Arrays:
     # Only PPO's and PQN's statistics ran, with a batch in each update.
     is_running = "config.gae_lambda" in new or "config.return_lambda" in new
     values: Arrays = {f"config.{k}": x for k, x in (_ADDED_TO_REPLAY | _ADDED_TO_VALUES).items()}
-    values |= {"config.weight_decay": 0, "least_support": 0, "wariness": 1}
+    values |= {"config.weight_decay": 0, "config.cost_rate": 0.2, "least_support": 0, "wariness": 1}
     for owner in ("preprocessor", "global_preprocessor"):
         values[f"{owner}.batches"] = new["updates"] if is_running else -1
         values[f"{owner}.reward_unit"] = 1

@@ -1,0 +1,1 @@
+"""The race of `jaxrl.tune` against Optuna with Stable-Baselines3."""
