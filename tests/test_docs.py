@@ -18,7 +18,7 @@ from bench.harness.report import markdown
 from jaxrl import cli
 from jaxrl.algorithms import BUILT_IN
 from jaxrl.experiment import tuner
-from jaxrl.experiment.engine import programs, resolution, variations
+from jaxrl.experiment.engine import launcher, programs, resolution, variations
 from jaxrl.experiment.engine.launcher import launch
 from tools import api_reference, settings_tables, site
 
@@ -79,6 +79,7 @@ def cut_down(monkeypatch):
 
     def cut():
         monkeypatch.setattr(programs, "launch", briefly)
+        monkeypatch.setattr(launcher, "launch", briefly)
         monkeypatch.setattr(jaxrl, "tune", tuning_briefly)
         monkeypatch.setattr(variations, "members", members)
         monkeypatch.setattr(resolution, "_fitted", small_loop)

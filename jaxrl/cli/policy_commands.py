@@ -250,7 +250,7 @@ def _env_and_policy(flags: _Collect | _Record) -> tuple[Any, Any]:
 
 def _env(flags: _InEnv, member: jaxrl.Run, draws: bool = False) -> Any:
     """The env that the flags name, or else a member's own, if that is still as it was."""
-    folder = member.out or flags.run
+    folder = member.out or pathlib.Path()
     if flags.env is None and (wrappers := lookup.recorded_wrappers(folder)):
         raise ValueError(
             f"{folder} learned with --wrappers {wrappers}; name its --env, with those or without"

@@ -51,7 +51,10 @@ def tune(argv: list[str]) -> None:
     flags = shlex.join(_as_flags(found, options["schedules"]))
     lines = [repr(found), f"To train so, add: {flags}"]
     lines += [f"Run: {found.run.out}"] * (found.run.out is not None)
-    document = {"settings": found.settings, "score": dataclasses.asdict(found.score)}
+    document: dict[str, Any] = {
+        "settings": found.settings,
+        "score": dataclasses.asdict(found.score),
+    }
     document |= {"flags": flags, "run": found.run.out, "trials": found.trials}
     results.show("\n".join(lines), document, as_json=as_json)
 
