@@ -70,21 +70,15 @@ def played(env: Any, policy: jaxrl.Policy, episodes: int = 1000) -> tuple[float,
     return float(reward), float(cost)
 
 
-def trained(job: tuple[str, str, int, int, int]) -> list[str]:
-    name, way, steps, seed, seeds = job
+def trained(job: tuple[str, bool, int, int, int]) -> list[str]:
+    name, is_limited, steps, seed, seeds = job
     env, limit = TASKS[name]
-    given: Any = {"config": {} if way == "free" else {"cost_limit": limit}}
-    if way == "eased":
-        given["schedules"] = {"cost_limit": {0: 2.5 * limit, steps // 2: limit}}
-    run = jaxrl.train(ppo, env=env, steps=steps, seed=seed, seeds=seeds, eval_episodes=0, **given)
+    config = {"cost_limit": limit} if is_limited else {}
+    options = {"steps": steps, "seed": seed, "seeds": seeds, "eval_episodes": 0}
+    run = jaxrl.train(ppo, env=env, config=config, **options)
     returns, costs = np.transpose([played(env, x) for x in run.policies(explore=True).values()])
     each = ", ".join(f"{cost:.1f}" for cost in costs)
-    return [
-        name,
-        {"free": "none", "limited": f"{limit}", "eased": f"{limit}, eased in"}[way],
-        each,
-        f"{returns.mean():.1f}",
-    ]
+    return [name, str(limit) if is_limited else "none", each, f"{returns.mean():.1f}"]
 
 
 def main(steps: int = 500_000, seed: int = 0, seeds: int = 5, cores: int = machine.CORES) -> None:
@@ -96,9 +90,9 @@ def main(steps: int = 500_000, seed: int = 0, seeds: int = 5, cores: int = machi
         seeds: How many seeds.
         cores: How many tasks train at once.
     """
-    ways = [(name, way) for name in TASKS for way in ("free", "limited")]
-    ways.insert(2, ("Pendulum, torque", "eased"))
-    jobs = [(*way, steps, seed, seeds) for way in ways]
+    jobs = [
+        (name, is_limited, steps, seed, seeds) for name in TASKS for is_limited in (False, True)
+    ]
     header = ["task and cost", "limit", "cost per episode, by seed", "mean return"]
     report.table(header, workers.each(trained, jobs, cores))
 

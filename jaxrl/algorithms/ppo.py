@@ -24,6 +24,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
+from flax import struct
 
 from jaxrl._helpers import draws
 from jaxrl.algorithms.parts import (
@@ -134,12 +135,12 @@ class State(states.State):
         params: The `actor` and the `value` network, or one that is `shared`; any `memory`; and
             for continuous actions `log_std`.
         global_preprocessor: That of the env's global state, if the value sees one.
-        price: That of the cost, if it has a limit.
+        price: That of the cost. It moves only under a `cost_limit`.
     """
 
     config: Config
     global_preprocessor: Preprocessor | None = None
-    price: constraints.Price | None = None
+    price: constraints.Price = struct.field(default_factory=constraints.Price.fresh)
 
 
 class Minibatch(Batch, kw_only=True):
@@ -173,8 +174,6 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     if config.global_critic and spec.global_state is not None:
         of_state = Preprocessor.of(Spec(spec.global_state, spec.action), config)
         state = state.replace(global_preprocessor=of_state)
-    if config.cost_limit is not None:
-        state = state.replace(price=constraints.Price.first())
     params = actor_value.init(state, actor_key, value_key)
     if size := spec.action._spread_size:
         agents = spec.agent_shape if config.agent_weights == "separate" else ()
@@ -259,7 +258,7 @@ def update(
     """
     config, batch = state.config, _checked(state, batch)
     of_cost: Metrics = {}
-    if state.price is not None:
+    if config.cost_limit is not None:
         rate = optimizers.learning_rate(state, config.cost_rate)
         price, batch, of_cost = constraints.charged(state.price, config, batch, rate)
         state = state.replace(price=price)
@@ -297,7 +296,7 @@ def policy(state: State, *, explore: bool = False, ignore_limit: bool = False) -
     A `cost_limit` holds for the one that samples, so with that it always does, unless you pass
     `ignore_limit`.
     """
-    explore = explore or (state.price is not None and not ignore_limit)
+    explore = explore or (state.config.cost_limit is not None and not ignore_limit)
     spec, log_std = state.spec, state.params.get("log_std")
     params = {name: own for name, own in state.params.items() if name not in ("value", "log_std")}
     actor = Model.of(state, actor_value.actor(state), params)

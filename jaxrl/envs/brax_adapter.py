@@ -23,6 +23,10 @@ class Brax(Settings):
     task: Any = static()
     spec: Spec = static()
 
+    @property
+    def _name(self) -> str:
+        return f"brax/{type(self.task.unwrapped).__name__}"
+
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
         return reset(self.task, key)
 

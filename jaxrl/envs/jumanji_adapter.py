@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.envs.time_limit import TimeLimit
 from jaxrl.settings import Settings, static
 from jaxrl.types import Box, Discrete, Env, MultiDiscrete, PyTree, Spec, TimeStep
 
@@ -20,6 +19,14 @@ class Jumanji(Settings):
 
     task: Any = static()
     spec: Spec = static()
+
+    @property
+    def _name(self) -> str:
+        return f"jumanji/{type(self.task.unwrapped).__name__}"
+
+    @property
+    def _own_limit(self) -> int | None:
+        return getattr(self.task, "time_limit", None)
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
         state, first = self.task.reset(jax.random.key_data(key))
@@ -68,8 +75,7 @@ def from_jumanji(env: Any) -> Env:
     mask = shapes.pop(_MASK, None) if isinstance(shapes, dict) else None
     action = _action_space(env.action_spec, mask)
     spec = Spec(jax.tree.map(_box, shapes), action, masked=mask is not None)
-    limit = getattr(env, "time_limit", None)  # Only so that the discount can follow it.
-    return TimeLimit(Jumanji(env, spec), int(limit)) if limit else Jumanji(env, spec)
+    return Jumanji(env, spec)
 
 
 def _action_space(own: Any, mask: Any) -> Any:
@@ -85,7 +91,8 @@ def _action_space(own: Any, mask: Any) -> Any:
     if is_joint == is_by_part:
         raise ValueError(
             f"env's {_MASK} has shape {mask.shape}, which does not tell whether it is over the "
-            f"parts of actions of {counts.tolist()} choices, or over their combinations"
+            f"parts of actions of {counts.tolist()} choices, or over their combinations; wrap it "
+            "so that its action_spec agrees"
         )
     return Discrete(math.prod(counts.tolist())) if is_joint else MultiDiscrete(counts)
 

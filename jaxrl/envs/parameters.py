@@ -8,12 +8,9 @@ import numpy as np
 
 from jaxrl._helpers.checks import check_number, nearest
 from jaxrl._helpers.trees import by_name, with_leaves
-from jaxrl.envs.reset_pool import ResetPool
-from jaxrl.envs.wrappers import layers
+from jaxrl.envs.wrappers import Wrapper, layers
 from jaxrl.settings import Settings, as_arrays
 from jaxrl.types import Env
-
-_POOLED = "env's resets are computed already, with its present {}; vary an env that has no pool"
 
 
 def numbers(env: Env) -> dict[str, Any]:
@@ -32,13 +29,18 @@ def with_numbers(env: Env, changes: Mapping[str, Any] | None) -> Any:
 
 def number(env: Env, name: str) -> Any:
     """The present value of a number that is to vary."""
-    if name not in (own := numbers(as_arrays(env))):
-        has = ", ".join(own) or "none"
-        raise ValueError(f"env has no number {name!r}{nearest(name, own) or f'; it has {has}'}")
-    depth = next((i for i, x in enumerate(layers(env)) if isinstance(x, ResetPool)), None)
-    if depth is not None and _paths(env)[name].startswith("env." * (depth + 1)):
-        raise ValueError(_POOLED.format(name))
-    return own[name]
+    paths, last = _paths(env), name.rpartition(".")[2]
+    for depth, layer in enumerate(layers(env)):
+        if name in paths:
+            is_inside = paths[name].startswith("env." * (depth + 1))
+        else:
+            is_inside = has_field(getattr(layer, "env", None), name)
+        if is_inside and isinstance(layer, Wrapper):
+            layer._check_open(last)
+    if name not in paths:
+        hint = nearest(name, paths) or f"; it has {', '.join(paths) or 'none'}"
+        raise ValueError(f"env has no number {name!r}{hint}")
+    return numbers(as_arrays(env))[name]
 
 
 def checked(env: Env, name: str, values: Any) -> Any:
@@ -60,10 +62,10 @@ def has_field(env: Any, name: str) -> bool:
 
 def with_field(env: Any, name: str, value: Any) -> Any:
     """The env, built again with another value of such a field."""
-    if name in getattr(env, "__dataclass_fields__", ()) and not isinstance(env, ResetPool):
+    if name in getattr(env, "__dataclass_fields__", ()):
         return dataclasses.replace(env, **{name: value})
-    if isinstance(env, ResetPool):
-        raise ValueError(_POOLED.format(name))
+    if isinstance(env, Wrapper):
+        env._check_open(name)
     return dataclasses.replace(env, env=with_field(env.env, name, value))
 
 

@@ -42,6 +42,12 @@ class Randomized(Wrapper):
         inner, timestep = env_calls.step(with_numbers(self.env, numbers), key, inner, action)
         return (inner, numbers), timestep
 
+    def _check_open(self, name: str) -> None:
+        if name in (own.rpartition(".")[2] for own in (*self.ranges, *dict(self.functions))):
+            raise ValueError(
+                f"env draws its {name} for each episode, so that can have no one value"
+            )
+
     def render(self, state: PyTree) -> Any:
         """Draws the inner env, if it can be drawn."""
         return env_calls.render(with_numbers(self.env, state[1]), state[0])

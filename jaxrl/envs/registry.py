@@ -117,9 +117,12 @@ def time_limit_of_id(id: str) -> int | None:
 
 
 def time_limit_of(env: Any) -> int | None:
-    """That of a functional env, if it is inside a `TimeLimit`."""
-    limits = (int(own.max_episode_steps) for own in layers(env) if isinstance(own, TimeLimit))
-    return min(limits, default=None)
+    """That of a functional env, if it is inside a `TimeLimit` or its adapter knows of one."""
+    limits = (
+        own.max_episode_steps if isinstance(own, TimeLimit) else getattr(own, "_own_limit", None)
+        for own in layers(env)
+    )
+    return min((int(limit) for limit in limits if limit), default=None)
 
 
 def identify(env: Any) -> str | None:
@@ -156,7 +159,7 @@ def refuse_unadapted(env: Any) -> None:
         "a JaxMARL env; pass jaxrl.envs.from_jaxmarl(env)": is_jaxmarl(env),
         "a Brax env; pass jaxrl.envs.from_brax(env)": "brax" in packages,
         "a Jumanji env; pass jaxrl.envs.from_jumanji(env)": "jumanji" in packages,
-        "a dm_env; pass jaxrl.envs.from_dm_env(a function of a seed)": "dm_env" in packages,
+        "a dm_env; pass jaxrl.envs.from_dm_env(name, a function of a seed)": "dm_env" in packages,
     }
     for call in filter(calls.get, calls):
         raise TypeError(f"env is {call}")

@@ -34,6 +34,11 @@ class ResetPool(Wrapper):
         """Draws the inner env, if it can be drawn."""
         return env_calls.render(self.env, state)
 
+    def _check_open(self, name: str) -> None:
+        raise ValueError(
+            f"env's resets are computed already, with its present {name}; vary one with no pool"
+        )
+
     def __repr__(self) -> str:
         return f"pool_resets({self.env!r}, {self.size}, seed={self.seed})"
 

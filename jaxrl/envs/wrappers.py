@@ -20,6 +20,9 @@ class Wrapper(Settings):
     def render_fps(self) -> float:
         return getattr(self.env, "render_fps", 30)
 
+    def _check_open(self, name: str) -> None:
+        """Refuses to have a field of the env inside it changed, if that would not be heeded."""
+
 
 def layers(env: Any) -> Iterator[Any]:
     """An env, and each that it wraps. A user's wrapper counts if it keeps that as `env`."""

@@ -177,6 +177,11 @@ def _metric(call: Arguments, setup: Setup, metric: Any) -> str:
             raise TypeError(f"metric must be a key of the history, got {metric!r}")
         check_direction("metric", metric)
         return metric
+    for key in getattr(call.algorithm, "info_keys", lambda _: ())(setup.config):
+        raise ValueError(
+            f"config also minds the env's {key!r}, and the best return may be had by ignoring "
+            "that; give a metric that weighs both, from a function in evaluators"
+        )
     if setup.eval_env is not None:
         return "evaluation/return_mean"
     example = "training/episode_return_mean" if call.data is None else "evaluation/held_out_loss"
@@ -253,7 +258,7 @@ def _options(call: Arguments, best: Candidate) -> dict[str, Any]:
             change = {before.steps - 1: before.point[name], before.steps: after.point[name]}
             schedules[name] = schedules.get(name, {}) | change
     call = programs.at(call, line[0].point)
-    options = {name: getattr(call, name) for name in ("config", *SCHEDULE)}
+    options = {name: getattr(call, name) for name in ("config", *SCHEDULE, "quick_start")}
     options["schedules"] = call.schedules | schedules or None
     return {name: value for name, value in options.items() if value is not None}
 

@@ -32,7 +32,7 @@ def test_episodes_costs_are_counted_across_rollouts():
     rng, config = np.random.default_rng(0), TINY_PPO.replace(cost_limit=1)
     costs = rng.uniform(size=(30, 3)).astype(np.float32)
     ended = np.broadcast_to(np.arange(1, 31)[:, None] % 7 == 0, costs.shape)
-    price, found = constraints.Price.first(), []
+    price, found = constraints.Price.fresh(), []
     for start in range(0, 28, 4):
         cost, last = (x[start : start + 4].ravel() for x in (costs, ended))
         rows = {
@@ -78,6 +78,21 @@ def test_a_gymnasium_envs_cost_is_read_from_its_info_and_may_not_be_absent():
     assert run.latest[0]["training/episode_cost_mean"] == 6
     with pytest.raises(ValueError, match=r"config has 'costs'.* did you mean 'cost'"):
         jaxrl.train(ppo, env=make, config=config.replace(cost_key="costs"), tuned=False, **options)
+
+
+@pytest.mark.slow
+def test_a_free_policy_can_go_on_under_a_limit():
+    options = {
+        "env": jaxrl.envs.TimeLimit(Toll(), 2),
+        "steps": 8,
+        "adapt": False,
+        "eval_episodes": 0,
+    }
+    free = jaxrl.train(ppo, config=TINY_PPO, **options)
+    limited = jaxrl.train(
+        ppo, state=free.state, config={"cost_limit": 2, "cost_key": "toll"}, **options
+    )
+    assert (limited.state.updates.item(), limited.state.price.batches.item()) == (4, 2)
 
 
 def test_a_jax_env_with_no_such_cost_is_refused_before_compiling(compilations):

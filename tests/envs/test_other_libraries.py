@@ -6,6 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.algorithms import ppo
+from jaxrl.envs.host.live import name_of
 from tests.helpers import TINY_PPO, assert_close
 
 
@@ -59,7 +60,7 @@ def test_jumanjis_envs_train_and_their_own_resets_are_refused():
     own = jumanji.make("Knapsack-v1")
     env = jaxrl.envs.from_jumanji(own)
     run = jaxrl.train(ppo, env=env, config=TINY_PPO, steps=64, eval_episodes=0, adapt=False)
-    assert not run.failed
+    assert repr(run).startswith("Run(ppo on jumanji/Knapsack, seeds=[0], steps=64)")
     assert np.nanmax([row["training/episode_length_mean"] for row in run.history]) > 10
     with pytest.raises(ValueError, match="AutoResetWrapper"):
         jaxrl.envs.from_jumanji(wrappers.AutoResetWrapper(own))
@@ -107,12 +108,15 @@ def test_dm_env_tells_an_end_from_a_cut_and_follows_the_seed(is_cut):
         def action_spec(self):
             return specs.DiscreteArray(3)
 
-    env = jaxrl.envs.from_dm_env(Walk)
+    env = jaxrl.envs.from_dm_env("walk", Walk)
     rows = rows_of(env, 4)
     assert rows.next_observation["steps"].tolist() == [1, 2, 1, 2]
     assert (rows.truncated if is_cut else rows.terminated).tolist() == [False, True] * 2
     assert not (rows.terminated if is_cut else rows.truncated).any()
     np.testing.assert_array_equal(rows.reward, 1 + rows.action)
     assert_close(rows_of(env, 4), rows)
+    assert name_of(env()) == "dm_env/walk"
+    with pytest.raises(TypeError, match="a function from a seed"):
+        jaxrl.envs.from_dm_env("walk", lambda: Walk(0))
     with pytest.raises(TypeError, match="from_dm_env"):
         jaxrl.train(ppo, env=lambda: Walk(0), steps=1)

@@ -81,6 +81,8 @@ def test_each_member_trains_and_plays_in_its_own_env(tmp_path):
     )
     with pytest.raises(ValueError, match=r"no member with env\.pay=5, scale=1"):
         run.select(pay=5, scale=1)
+    with pytest.raises(ValueError, match=r"env\.pay is swept"):
+        run.fork(env=TimeLimit(Paying(pay=3), 2), steps=6)
     elsewhere = train_spy(steps=2, eval_env=env, **options)
     assert [row["evaluation/return_mean"] for row in elsewhere.latest] == [2] * 4
 
@@ -121,6 +123,15 @@ class TestPrograms:
         for other in ({"env.times": [1, 2]}, {"scale": [1]}):
             with pytest.raises(ValueError, match=r"choose another out, since .* holds a sweep"):
                 self.train(sweep=other, out=tmp_path / "a")
+
+    @pytest.mark.slow
+    def test_a_fork_with_a_whole_config_leaves_each_program_its_own_switch(self):
+        run = train(sweep={"double": [True, False]}, steps=20, eval_episodes=0)
+        fork = run.fork(config=run.config.replace(discount=0.5), steps=40)
+        for double in (True, False):
+            assert fork.select(double=double).config == TINY.replace(double=double, discount=0.5)
+        with pytest.raises(ValueError, match="double is swept"):
+            run.fork(config=run.config.replace(double=False), steps=40)
 
     @pytest.mark.slow
     def test_an_interrupted_one_goes_on_with_the_programs_that_had_not_begun(self):
@@ -165,6 +176,13 @@ class TestPrograms:
         ({"sweep": [{"discount": 0.5}, {"decay_to": 1}]}, "give each the same settings"),
         ({"sweep": {"env.gravty": [1, 2]}}, "did you mean 'gravity'"),
         ({"sweep": {"env.max_episode_steps": [1, 0]}}, "must be at least 1"),
+        (
+            {
+                "sweep": {"env.gravity": [1, 2]},
+                "env": jaxrl.envs.randomize("CartPole-v1", gravity=lambda key: 5.0),
+            },
+            "draws its gravity for each episode",
+        ),
         ({"sweep": {"env.g": [1, 2]}, "env": "Taxi-v4"}, "only a JAX env's"),
         ({"sweep": {"discount": [0.5, 2]}}, "discount must be at most 1"),
         ({"stpes": 5}, "train has no setting 'stpes'; did you mean 'steps'"),

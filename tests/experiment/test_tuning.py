@@ -1,5 +1,6 @@
 """`jaxrl.tune`, on a stand-in whose score is a known function of the settings that it has had."""
 
+import itertools
 import json
 import shlex
 
@@ -12,9 +13,10 @@ from flax import struct
 
 import jaxrl
 from jaxrl import Box, Spec, TimeStep
-from jaxrl.algorithms import BUILT_IN, bc, search_space
+from jaxrl.algorithms import BUILT_IN, bc, ppo, search_space
 from jaxrl.cli import main
 from jaxrl.experiment.search import stages
+from tests.algorithms.test_cost_limit import Toll
 from tests.datasets import counter
 from tests.helpers import TINY_BC, assert_identical
 from tests.probes import Spy
@@ -148,6 +150,23 @@ def test_switches_few_choices_a_cost_and_candidates_that_diverge():
     assert found.settings == {"double": True, "learning_rate": 0.001}
     first = found.to_pandas().query("step <= 4")
     assert (len(first), first.score.isna().sum(), found.score.value) == (5, 2, -4)
+
+
+def test_a_mistyped_metric_frees_the_folder_and_one_that_is_not_in_every_row_serves(tmp_path):
+    with pytest.raises(ValueError, match=r"metric is 'evaluation/odds'.* mean 'evaluation/odd'"):
+        tune(metric="max:evaluation/odds", evaluators={"odd": lambda *_: 0}, out=tmp_path)
+    rows = itertools.count()
+
+    def odd(state, key):  # Two candidates train together.
+        return state.action[0] if next(rows) % 4 < 2 else np.nan
+
+    found = tune(metric="max:evaluation/odd", evaluators={"odd": odd}, out=tmp_path)
+    assert found.to_pandas().score.notna().all()
+
+
+def test_a_search_by_the_return_alone_is_refused_under_a_cost_limit():
+    with pytest.raises(ValueError, match="give a metric that weighs both"):
+        jaxrl.tune(ppo, env=Toll(), config={"cost_limit": 1, "cost_key": "toll"}, steps=100)
 
 
 @pytest.mark.slow

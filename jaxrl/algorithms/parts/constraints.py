@@ -8,6 +8,9 @@ e = (cost per episode − limit) / limit, and the sum of that so far (Stooke et 
 So it works alike in any units, and a small excess that lasts is soon priced. The sum pauses while
 the excess shrinks: a policy takes time to turn, and λ would meanwhile run far past its mark. The
 constants were chosen on the tasks of `bench.learning.cost_limits`, with seeds of their own.
+
+If the first episodes are over the limit, it is eased in from there. A policy that had to meet it at
+once would stop exploring before it had found the reward.
 """
 
 import math
@@ -16,8 +19,10 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
+from jaxrl._helpers import schedules
 from jaxrl._helpers.trees import padded
 from jaxrl.algorithms.parts.batches import Batch
 from jaxrl.types import Metrics
@@ -29,6 +34,8 @@ _GAIN = 2.0
 _SMOOTHING = 0.7
 # Likewise of the excess's mean and mean square; and the least rms.
 _FOLLOWING, _LEAST_RMS = 0.2, 0.05
+# The limit is eased in over this share of the learning rate's decay, or else of so many updates.
+_EASED_SHARE, _USUAL_UPDATES = 0.5, 100
 
 
 class Price(struct.PyTreeNode):
@@ -39,6 +46,7 @@ class Price(struct.PyTreeNode):
         unfinished: The costs so far of the episodes in progress, over all envs.
         spent: A running mean of the costs of the episodes that ended in a batch.
         episodes: That of their number.
+        first: The cost of the first episodes to end.
         moments: The running means of the excess and of its square.
         sizes: The means of |r| and of |c|.
         batches: How many those are of.
@@ -48,14 +56,16 @@ class Price(struct.PyTreeNode):
     unfinished: jax.Array
     spent: jax.Array
     episodes: jax.Array
+    first: jax.Array
     moments: jax.Array
     sizes: jax.Array
     batches: jax.Array
 
     @classmethod
-    def first(cls) -> Self:
-        zero, pair = jnp.float32(0), jnp.zeros(2, jnp.float32)
-        return cls(jnp.float32(_FIRST), zero, zero, zero, pair, pair, zero)
+    def fresh(cls) -> Self:
+        zero: Any = np.float32(0)
+        pair: Any = np.zeros(2, np.float32)
+        return cls(zero + _FIRST, zero, zero, zero, zero, pair, pair, zero)
 
 
 def charged(price: Price, config: Any, batch: Batch, rate: Any) -> tuple[Price, Batch, Metrics]:
@@ -77,12 +87,13 @@ def charged(price: Price, config: Any, batch: Batch, rate: Any) -> tuple[Price, 
     sizes = jnp.stack([jnp.abs(batch.reward).mean(), jnp.abs(cost).mean()])
     price = price.replace(
         unfinished=unfinished,
+        first=jnp.where(price.episodes > 0, price.first, spent / jnp.maximum(count, 1)),
         spent=price.spent + share * (spent - price.spent),
         episodes=price.episodes + share * (count - price.episodes),
         sizes=price.sizes + (sizes - price.sizes) / (price.batches + 1),
         batches=price.batches + 1,
     )
-    allowed, is_priced = config.cost_limit * price.episodes, (price.sizes > 0).all()
+    allowed, is_priced = _limit(price, config) * price.episodes, (price.sizes > 0).all()
     excess = jnp.clip((price.spent - allowed) / jnp.maximum(allowed, 1e-20), -1, 2) * is_priced
     moments = price.moments + _FOLLOWING * (jnp.stack([excess, excess**2]) - price.moments)
     is_shrinking = excess * (excess - moments[0]) < 0
@@ -97,6 +108,14 @@ def charged(price: Price, config: Any, batch: Batch, rate: Any) -> tuple[Price, 
         "cost_price": multiplier,
     }
     return price.replace(integral=integral, moments=moments), paid, metrics
+
+
+def _limit(price: Price, config: Any) -> jax.Array:
+    length = _USUAL_UPDATES if config.decay_updates is None else config.decay_updates
+    start = jnp.maximum(price.first, config.cost_limit)
+    left = schedules.linear(1, 0, _EASED_SHARE * length, price.batches)
+    limit: jax.Array = config.cost_limit + (start - config.cost_limit) * left**3
+    return limit
 
 
 def _unfinished(before: jax.Array, cost: jax.Array, ended: jax.Array) -> jax.Array:

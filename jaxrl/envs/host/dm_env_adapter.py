@@ -11,7 +11,8 @@ from gymnasium import spaces
 class DmEnv(gymnasium.Env[Any, Any]):
     """That interface has no way to reseed, so a reset with a seed makes the env again."""
 
-    def __init__(self, make: Callable[[int], Any]) -> None:
+    def __init__(self, name: str, make: Callable[[int], Any]) -> None:
+        self.spec = gymnasium.envs.registration.EnvSpec(f"dm_env/{name}")
         self.make, self._env = make, make(0)
         if not all(hasattr(self._env, name) for name in ("observation_spec", "action_spec")):
             raise TypeError(f"make must return a dm_env.Environment, got {self._env!r}")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -105,20 +106,25 @@ def _add_envs(envs: list[Any], source: Any, count: int) -> None:
         envs.append(env)
 
 
-def from_dm_env(make: Callable[[int], Any]) -> Callable[[], Any]:
+def from_dm_env(name: str, make: Callable[[int], Any]) -> Callable[[], Any]:
     """Returns what `train` takes as `env`, for envs with dm_env's interface.
 
     An episode has terminated if its last discount is 0, and is otherwise truncated.
 
     Args:
+        name: The task's, such as "cartpole-swingup", by which runs are told apart.
         make: A function from a seed to a new env, such as
             `lambda seed: suite.load("cartpole", "swingup", {"random": seed})`.
     """
-    if not callable(make):
-        raise TypeError(f"make must be a function from a seed to a new env, got {make!r}")
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+        raise ValueError(f"name must be a word such as 'cartpole-swingup', got {name!r}")
+    try:
+        inspect.signature(make).bind(0)
+    except TypeError:
+        raise TypeError(f"make must be a function from a seed to a new env, got {make!r}") from None
     from jaxrl.envs.host.dm_env_adapter import DmEnv
 
-    return functools.partial(DmEnv, make)
+    return functools.partial(DmEnv, name, make)
 
 
 def spec_of(env: Any) -> Spec:

@@ -6,14 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrl._helpers.trees import by_name
+from jaxrl.envs import parameters, registry
 from jaxrl.experiment.engine import continuity, edits, resolution, resumption, schedules
 from jaxrl.experiment.engine.arguments import Arguments
 from jaxrl.experiment.engine.continuity import Earlier
 from jaxrl.experiment.engine.setups import Setup
 from jaxrl.experiment.engine.variations import UNREAD
-from jaxrl.experiment.history.sweeps import of_config
+from jaxrl.experiment.history.sweeps import of_config, of_env
 from jaxrl.experiment.storage import checkpoints, descriptions
 from jaxrl.experiment.storage.folder import Folder
 from jaxrl.experiment.storage.progress import Progress
@@ -43,6 +45,10 @@ def arguments(parent: Earlier, changes: Mapping[str, Any]) -> Arguments:
             raise ValueError(f"config.{name} is swept, and each member keeps its value")
         if name in scheduled:
             raise ValueError(f"config.{name} follows a schedule; give schedules without that one")
+    for name in of_env(was.members.values) if was.env is not None else ():
+        envs = map(registry.resolve, (was.env, call.env))
+        if not np.array_equal(*(parameters.number(own, name) for own in envs)):
+            raise ValueError(f"env.{name} is swept, and each member keeps its value")
     return call.replace(config=config)
 
 

@@ -53,8 +53,7 @@ def shaping(call: Arguments, values: Mapping[str, Sequence[Any]]) -> list[str]:
     if not values:
         return []
     fields = dataclasses.fields(resolution.kind_of(call))
-    known = {field.name for field in fields}
-    fixed = {field.name for field in fields if is_static(field)} | set(SCHEDULE) - known
+    fixed = {field.name for field in fields if is_static(field)} | set(SCHEDULE)
     if names := sweeps.of_env(values):
         is_compiled = call.data is None and not env_sources.is_hosted(call.env)
         variations.check_names(call, is_compiled=is_compiled)
@@ -75,10 +74,8 @@ def grouped(points: Sequence[Point], names: Sequence[str]) -> list[tuple[Point, 
 
 def at(call: Arguments, point: Point) -> Arguments:
     """A call with some more settings given: of its config, its loop or its env."""
-    fields = {field.name for field in dataclasses.fields(resolution.kind_of(call))}
-    loop = {name: x for name, x in point.items() if name in SCHEDULE and name not in fields}
-    own = {name: x for name, x in sweeps.of_config(point).items() if name not in loop}
-    return call.replace(**loop, config=_config_at(call.config, own), env=_env_at(call.env, point))
+    loop = {name: value for name, value in point.items() if name in SCHEDULE}
+    return call.replace(**loop, config=_config_at(call.config, point), env=_env_at(call.env, point))
 
 
 def are_in(path: str | os.PathLike[str]) -> bool:
@@ -90,8 +87,7 @@ def load(path: Any, load_one: Callable[..., Run], algorithm: Any, config: Any, e
     """Opens it, given `jaxrl.load` and its arguments."""
     index, programs = Index(path, "sweep"), []
     for i, point in enumerate(_points(index)):
-        own = {k: x for k, x in sweeps.of_config(point).items() if k not in SCHEDULE}
-        given = {"config": config and _config_at(config, own), "env": env and _env_at(env, point)}
+        given = {"config": config and _config_at(config, point), "env": env and _env_at(env, point)}
         has_begun = Folder(index.place(i)).holds_run()
         run = load_one(index.place(i), algorithm=algorithm, **given) if has_begun else None
         programs.append(_Program(point, run))
@@ -108,7 +104,8 @@ def _train(programs: Sequence[_Program], changes: Mapping[str, Any], as_fork: bo
                 f"the run with {sweeps.settings_text(program.point)} has not begun; repeat the "
                 "call of train first"
             )
-    for name in {*changes, *_named(changes.get("config"))} & programs[0].point.keys():
+    settings = _changed(programs[0], changes.get("config"))
+    for name in {*changes, *settings} & programs[0].point.keys():
         raise ValueError(f"{name} is swept, and each member keeps its value")
     index = None if changes.get("out") is None else _claim(changes["out"], programs)
     out, done = index and index.folder, [] if as_fork else list(programs)
@@ -117,6 +114,8 @@ def _train(programs: Sequence[_Program], changes: Mapping[str, Any], as_fork: bo
         own = {**changes, "out": index and index.place(i)}
         if "loggers" in changes:
             own["loggers"] = [_Labelled(logger, program.point) for logger in changes["loggers"]]
+        if changes.get("config") is not None:
+            own["config"] = settings if as_fork else _config_at(changes["config"], program.point)
         if changes.get("env") is not None:
             own["env"] = _env_at(changes["env"], program.point)
         try:
@@ -171,7 +170,8 @@ def _points(index: Index) -> list[Point]:
     )
 
 
-def _config_at(config: Any, settings: Mapping[str, Any]) -> Any:
+def _config_at(config: Any, point: Point) -> Any:
+    settings = {name: x for name, x in sweeps.of_config(point).items() if name not in SCHEDULE}
     if config is None or isinstance(config, Mapping):
         return {**(config or {}), **settings}
     is_ours = isinstance(config, Settings)  # Its own `replace` keeps which settings were named.
@@ -187,8 +187,13 @@ def _env_at(env: Any, point: Point) -> Any:
     return env
 
 
-def _named(config: Any) -> Any:
-    return config if isinstance(config, Mapping) else ()
+def _changed(first: _Program, config: Any) -> dict[str, Any]:
+    """What an argument named `config` gives. A whole one was made from the first program's."""
+    if config is None or isinstance(config, Mapping) or first.run is None:
+        return dict(config) if isinstance(config, Mapping) else {}
+    _, given = resolution.given_over(before := first.run.config, first.run.algorithm, config)
+    is_whole = len(given) == len(dataclasses.fields(before))
+    return {k: x for k, x in given.items() if not is_whole or x != getattr(before, k)}
 
 
 class _Labelled:

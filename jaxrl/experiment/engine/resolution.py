@@ -147,7 +147,7 @@ def resolve(
     if _is_continued(call) and (decayed := _decayed(call.state, config)):
         notes.append(decayed)
     if stored:
-        notes = _outgrown(stored, of_table)
+        notes = _outgrown(stored, config, of_table)
     return Resolved(config, whole_loop, budget, names, notes)
 
 
@@ -371,10 +371,11 @@ def _scaled(length: int, ratio: float) -> int:
     return int(np.clip(round(length * ratio), 1, np.iinfo(np.int32).max))
 
 
-def _outgrown(stored: Stored, fitted: Layer) -> list[str]:
+def _outgrown(stored: Stored, config: Any, fitted: Layer) -> list[str]:
     """A note, if a resumed run's budget is far past the one that its schedules were fitted to."""
     length = None if "decay_updates" in stored["given"] else stored["config"].get("decay_updates")
-    if not length or fitted.get("decay_updates", 0) < 2 * length:
+    is_kept = length and length == config.decay_updates  # A fork may have another.
+    if not (length and is_kept) or fitted.get("decay_updates", 0) < 2 * length:
         return []
     return [
         f"This run keeps the schedules of its first budget, so its learning rate is at its lowest "

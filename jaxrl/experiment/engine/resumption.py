@@ -67,6 +67,8 @@ def arguments(earlier: Earlier, changes: Mapping[str, Any], verb: str) -> Argume
         call = call.replace(prior_share=stored["prior"]["share"])
     if "env" not in changes and call.env is None:
         call = call.replace(env=descriptions.registered_env(stored))
+        if call.env is None and "data" not in stored:
+            raise TypeError(f"env is needed again, as run.{verb}(env=..., steps=...)")
     if any(name in changes for name in BUDGETS):
         call = call.replace(**dict.fromkeys(BUDGETS))
     return call.replace(**changes)

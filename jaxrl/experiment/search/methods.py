@@ -96,8 +96,8 @@ def _ranked(search: Search, candidates: Sequence[Candidate]) -> list[Candidate]:
     scored = [own for own in candidates if math.isfinite(own.score)]
     if not scored:
         raise ValueError(
-            "every candidate has diverged, or has no score; try train first, and then a space "
-            "with lower rates"
+            "every candidate has diverged, or has no value of the metric yet; give a space with "
+            "lower rates, or more steps"
         )
     ranked = sorted(scored, key=lambda own: own.merit, reverse=True)
     search.stages.keep_only(ranked)

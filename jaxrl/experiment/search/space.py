@@ -21,7 +21,8 @@ _MOST_REPEATS = 50
 
 
 def optuna() -> Any:
-    return need("optuna", "searches", "tune")
+    with ignoring("IProgress not found"):  # That is of a progress bar which is not used here.
+        return need("optuna", "searches", "tune")
 
 
 class Space:

@@ -11,13 +11,14 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.alerts import ignoring
+from jaxrl._helpers.checks import nearest
 from jaxrl._helpers.trees import by_name, joined, take, with_leaves
 from jaxrl.experiment.engine import programs, resumption, setups
 from jaxrl.experiment.engine.arguments import Arguments, checked
 from jaxrl.experiment.engine.launcher import launch
 from jaxrl.experiment.engine.setups import Setup
 from jaxrl.experiment.history import sweeps
-from jaxrl.experiment.history.best import Best, is_cost, key_of
+from jaxrl.experiment.history.best import is_cost, key_of
 from jaxrl.experiment.history.sweeps import Point
 from jaxrl.experiment.run import Run
 from jaxrl.experiment.storage import descriptions
@@ -36,7 +37,7 @@ class Candidate:
         stage: The group in which it last trained.
         place: Its place in that group.
         steps: Its steps so far.
-        scores: Each evaluation's so far, of which more is better.
+        scores: Each that it has had, of which more is better; none if it has diverged.
         parent: What it was, or was copied from, before that stage, if that had trained.
     """
 
@@ -51,7 +52,7 @@ class Candidate:
     @property
     def score(self) -> float:
         """The mean of its last two evaluations, as one is noisy."""
-        return float(np.mean(self.scores[-2:]))
+        return float(np.mean(self.scores[-2:])) if self.scores else -math.inf
 
     @property
     def merit(self) -> tuple[float, float]:
@@ -145,7 +146,7 @@ class Stages:
             self._write()
         each = zip(group, points, entry["scores"], strict=True)
         after = [
-            Candidate(own.number, point, stage, place, entry["steps"], _scores(scores), own.parent)
+            Candidate(own.number, point, stage, place, entry["steps"], scores, own.parent)
             for place, (own, point, scores) in enumerate(each)
         ]
         self.results += after
@@ -165,17 +166,24 @@ class Stages:
             raise KeyboardInterrupt
         if unsaved := run._result.unsaved:
             self._held[stage] = unsaved
-        history, key = run._result.history, key_of(self._metric)
-        if not run.failed:
-            Best(self._metric).check(run.latest[0])
-        sign = -1 if is_cost(self._metric) else 1
+        key, sign = key_of(self._metric), -1 if is_cost(self._metric) else 1
+        if key not in run.latest[0] and len(run.failed) < len(group):
+            self._give_up()
+            hint = nearest(key, run.latest[0]) or f"; it has {', '.join(run.latest[0])}"
+            raise ValueError(f"metric is {key!r}, which the history lacks{hint}")
 
-        def score(row: Mapping[str, Any]) -> float | None:
-            is_known = not row["diverged"] and math.isfinite(row.get(key, math.nan))
-            return sign * row[key] if is_known else None
+        def scores(rows: Sequence[Mapping[str, Any]]) -> list[float]:
+            known = [sign * row[key] for row in rows if math.isfinite(row.get(key, math.nan))]
+            return [] if rows[-1]["diverged"] else known
 
-        scores = [[*map(score, history.of_member(i))] for i in range(len(group))]
-        return {"steps": run.steps, "scores": scores}
+        each = map(run._result.history.of_member, range(len(group)))
+        return {"steps": run.steps, "scores": list(map(scores, each))}
+
+    def _give_up(self) -> None:
+        """Frees the folder for the corrected call, if there is no score in it."""
+        if self._index and not any("scores" in entry for entry in self._log):
+            shutil.rmtree(self._index.place("stages"))
+            self._index.remove()
 
     def progress_of(self, stage: int, shapes: Any, config: Any) -> Progress:
         """Where a stage ended, given the shapes of any number of its program's carries."""
@@ -228,8 +236,3 @@ class _Heirs:
         state = with_leaves(state, {f"config.{x}": configs[x] for x in self.members.values})
         rows = [dict(row) for each in zip(*histories, strict=True) for row in each]
         return Progress(self.parents[0].steps * len(self.parents), state, loop, rows, None, {})
-
-
-def _scores(stored: Sequence[float | None]) -> list[float]:
-    """JSON has no infinity."""
-    return [-math.inf if score is None else score for score in stored]

@@ -25,10 +25,12 @@ from jaxrl import algorithms, envs
 from jaxrl._helpers.checks import is_key
 from jaxrl.data import Episodes, OnDisk, stored_spaces
 from jaxrl.data.steps import UNTRIED
+from jaxrl.envs.brax_adapter import Brax
 from jaxrl.envs.gymnax_adapter import Gymnax
 from jaxrl.envs.host import atari
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.jaxmarl_adapter import JaxMarl
+from jaxrl.envs.jumanji_adapter import Jumanji
 from jaxrl.envs.playground_adapter import Playground
 from jaxrl.envs.registry import identify
 from jaxrl.envs.reset_pool import ResetPool
@@ -96,7 +98,8 @@ def describe_env(env: Any) -> dict[str, Any]:
         settings = describe_fields(env) | settings
     else:
         settings["leaves"] = _describe(jax.tree.leaves(env))
-    name = id or (env.env.name if isinstance(env, Gymnax | JaxMarl) else type(env).__name__)
+    own = env._name if isinstance(env, Brax | Jumanji) else type(env).__name__
+    name = id or (env.env.name if isinstance(env, Gymnax | JaxMarl) else own)
     return {"name": name, "built_in": id is not None, "settings": settings}
 
 

@@ -52,6 +52,9 @@ class Index:
         with drafting(self._file) as draft:
             draft.write_text(text + "\n", encoding="utf-8")
 
+    def remove(self) -> None:
+        self._file.unlink()
+
     def place(self, *names: Any) -> pathlib.Path:
         """The folder of one of the runs."""
         return self.folder.joinpath(*map(str, names))

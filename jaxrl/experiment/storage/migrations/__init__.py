@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from jaxrl import algorithms
-from jaxrl._helpers.trees import padded
+from jaxrl._helpers.trees import by_name, padded
+from jaxrl.algorithms.parts.constraints import Price
 from jaxrl.experiment.history import best
 
 Arrays = dict[str, Any]
@@ -163,6 +164,7 @@ def _state(new: Arrays, wanted: Mapping[str, Any]) -> Arrays:
     is_running = "config.gae_lambda" in new or "config.return_lambda" in new
     values: Arrays = {f"config.{k}": x for k, x in (_ADDED_TO_REPLAY | _ADDED_TO_VALUES).items()}
     values |= {"config.weight_decay": 0, "config.cost_rate": 0.2, "least_support": 0, "wariness": 1}
+    values |= by_name({"price": Price.fresh()})
     for owner in ("preprocessor", "global_preprocessor"):
         values[f"{owner}.batches"] = new["updates"] if is_running else -1
         values[f"{owner}.reward_unit"] = 1
