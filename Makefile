@@ -25,6 +25,8 @@ INSTALL = $(if $(UV),$(UV) pip install --python $(VENV)/bin/python,$(VENV)/bin/p
 INSTALL_NEWER = $(MAKE) PYTHON=$(NEWER) VENV=.venv-newer PINS=pins/newer.txt .venv-newer/.with-test
 # The processes that run tests; 0 for pytest's own.
 WORKERS ?= auto
+# Which of test-gpu-compile's cases run. Empty for all.
+GPU_CASES ?= not thorough
 PYTEST = $(VENV)/bin/pytest -n $(WORKERS) --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow test-all test-newer test-gymnax test-wheel test-floors
@@ -51,7 +53,7 @@ test-gpu-compile: $(VENV)/cuda
 	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 PYTHONPATH=$(VENV)/cuda \
 		XLA_FLAGS="--xla_gpu_cuda_data_dir=$(VENV)/cuda/nvidia/cu13 \
 		--xla_gpu_disable_gpuasm_optimizations=true --xla_llvm_disable_expensive_passes=true" \
-		$(PYTEST) tests/test_gpu_compile.py
+		$(PYTEST) -m "$(GPU_CASES)" tests/test_gpu_compile.py
 
 # Ten minutes of damaged files for the readers. FLAGS may give --minutes and --seed.
 fuzz: $(VENV)/.with-dev
@@ -62,9 +64,11 @@ test-newer: VENV = .venv-newer
 test-newer:
 	$(INSTALL_NEWER)
 	$(PYTEST) -m "not slow and not optimized" tests/test_promises.py tests/test_settings.py \
-		tests/loops/test_rounds.py tests/experiment/test_quick_start.py tests/algorithms/test_contract.py
+		tests/loops/test_rounds.py tests/experiment/test_quick_start.py tests/algorithms/test_contract.py \
+		-k "not acts_as_it_did or 0.1.0-dqn or 0.2.0"
 
 # All that CI runs, and all that it leaves out. Tests that need PyTorch skip where it is absent.
+test-all: GPU_CASES =
 test-all: $(VENV)/.with-dev $(VENV)/.with-playground test-optimized test-gpu-compile test-gymnax test-floors
 	$(PYTEST) --full-budgets
 	$(INSTALL_NEWER)

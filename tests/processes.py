@@ -180,7 +180,7 @@ def four_devices(out):
 
     def note(jitted, *arguments):
         if not held:
-            held.append((arguments[-1], jitted.lower(*arguments).compile().as_text()))
+            held.append((arguments[5], jitted.lower(*arguments).compile().as_text()))
 
     def layout_of(**options):
         with watching(compiled.advance, note):
@@ -190,6 +190,11 @@ def four_devices(out):
     run, *layout = layout_of(seeds=7, steps=100, out=out)
     assert layout == [(4, 1), False]
     assert_close(run.state, train(seeds=7, steps=100, devices=one).state)
+
+    varied = {"sweep": {"env.max_episode_steps": [2, 3, 4, 5, 6]}, "steps": 40, "eval_every": 40}
+    run = train(schedules={"discount": {0: 0.5, 40: 1}}, **varied)
+    for key in ("training/episode_length_mean", "evaluation/length_mean"):
+        assert [row[key] for row in run.latest] == [2, 3, 4, 5, 6]
 
     first_update = {"config": RAW, "seeds": 2, "steps": 8, "eval_episodes": 0}
     run, *layout = layout_of(split_batch=True, **first_update)

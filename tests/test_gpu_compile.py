@@ -62,6 +62,14 @@ ONLINE = {name: {} for name in BUILT_IN if CASES[name].data is None} | {
 }
 
 
+# Those that bring a feature, and two that learn from data. The others are of their families.
+IN_CI = {*(name for name in ONLINE if ONLINE[name]), "decision_transformer", "logged_dqn"}
+
+
+def cases(names):
+    return [pytest.param(x, marks=[pytest.mark.thorough] * (x not in IN_CI)) for x in names]
+
+
 @pytest.fixture(autouse=True)
 def as_users_get_it(monkeypatch):
     monkeypatch.setattr(platforms, "has_accelerator", lambda: True)
@@ -78,7 +86,7 @@ def assert_steady_and_lean(program, rows):
     assert program.temporaries < rows
 
 
-@pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.parametrize("name", cases(ONLINE))
 def test_a_step_in_an_env_waits_for_no_host_and_copies_no_replay(name):
     options = {"settings": {}, "env": env_for(name), "devices": 1} | ONLINE[name]
     config = TINY_CONFIGS[name].replace(**options.pop("settings"))
@@ -89,7 +97,7 @@ def test_a_step_in_an_env_waits_for_no_host_and_copies_no_replay(name):
     assert program.has_collectives == (name == "sac"), "seeds exchange nothing, and shares do"
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ONLINE])
+@pytest.mark.parametrize("name", cases(name for name in BUILT_IN if name not in ONLINE))
 def test_an_update_from_data_waits_for_no_host_and_copies_no_data(name):
     data = random_episodes(env_for(name).spec, lengths_for(name, [DATA // 64] * 64))
     if hasattr(BUILT_IN[name], "DATASETS"):

@@ -42,19 +42,10 @@ def test_a_notebook_is_committed_as_it_ran_with_its_plots(path):
         assert not re.search(r"Traceback| at 0x|/tmp/|site-packages", text_of(output))
 
 
-# The manual's pages, which CI runs, make the same calls as these.
-AKIN_TO_PAGES = "2_sweep", "3_decision_transformer", "4_imitation", "7_memory_and_teams"
-AKIN_TO_PAGES += ("8_study",)
-
-
+# The manual's pages, which CI runs, make the same calls as the later ones.
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(x, id=x.stem, marks=[pytest.mark.thorough] * (x.stem in AKIN_TO_PAGES))
-        for x in NOTEBOOKS
-    ],
-)
+@pytest.mark.tiers(ci=1)
+@each_notebook
 def test_a_notebook_runs(path):
     committed = nbformat.read(path, 4)
     fresh = executed(on_small_budgets(nbformat.read(path, 4)), timeout=600)

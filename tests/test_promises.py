@@ -51,6 +51,15 @@ def each(kind):
     ]
 
 
+def oldest_in_ci(cases):
+    """A later sample of the same name takes the same way, but for the migration."""
+    oldest = {case.values[1]: case.id for case in reversed(cases)}.values()
+    marks = ([pytest.mark.thorough] * (case.id not in oldest) for case in cases)
+    return [
+        pytest.param(*x.values, id=x.id, marks=own) for x, own in zip(cases, marks, strict=True)
+    ]
+
+
 def test_every_algorithm_has_a_saved_run():
     assert {name for expected in RELEASES.values() for name in expected["runs"]} >= set(BUILT_IN)
 
@@ -90,7 +99,7 @@ def resumed(folder, name, expected, tmp_path, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("folder", "name", "expected"), each("runs"))
+@pytest.mark.parametrize(("folder", "name", "expected"), oldest_in_ci(each("runs")))
 def test_a_saved_run_is_restored_whole_and_takes_an_update(
     folder, name, expected, tmp_path, monkeypatch
 ):

@@ -185,7 +185,7 @@ WAYS = {
 
 
 @pytest.mark.slow
-@pytest.mark.tiers(ci=4)
+@pytest.mark.tiers(ci=2)
 @pytest.mark.parametrize("way", WAYS)
 def test_a_whole_run_comes_to_the_same_policy(way, tmp_path):
     plain, other = (WAYS[way](units, tmp_path) for units in (PLAIN, OTHERS[0]))
@@ -286,6 +286,7 @@ def own_loss(params, state, batch, dropout_key):
 
 
 @pytest.mark.slow
+@pytest.mark.tiers(ci=1)
 @pytest.mark.parametrize(
     ("algorithm", "changes"),
     [(rainbow, {}), (dqn, {"overrides": {"loss": own_loss}})],

@@ -168,6 +168,7 @@ def onnx_outputs(policy, path, given, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.tiers(ci=1)
 @pytest.mark.parametrize("algorithm", [logged_dqn, bandit])
 def test_an_item_that_was_never_logged_is_scored_by_its_features(algorithm, tmp_path):
     rng = np.random.default_rng(0)

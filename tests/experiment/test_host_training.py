@@ -95,7 +95,7 @@ def called():
     names = []
 
     def note(name, *arguments):
-        names.append("update" if arguments[-1] is True else name)
+        names.append("update" if arguments[-2] is True else name)
 
     with contextlib.ExitStack() as stack:
         for name in ("act", "store", "turn"):
@@ -123,7 +123,7 @@ def test_no_call_copies_the_buffer(seeds):
     programs = {}
 
     def note(jitted, *arguments):
-        if (kind := (len(arguments), arguments[-1] is True)) not in programs:
+        if (kind := (len(arguments), arguments[-2] is True)) not in programs:
             programs[kind] = jitted.lower(*arguments).compile().memory_analysis()
 
     config = TINY.replace(buffer_size=100_000)
