@@ -22,7 +22,7 @@ MODULES = (
     ),
 )
 # Users get these from functions, so their constructors are not public.
-_RETURNED = ("Comparison", "Episodes", "Estimate", "Evaluation", "Report", "Run", "Score")
+_RETURNED = ("Tuning", "Comparison", "Episodes", "Estimate", "Evaluation", "Report", "Run", "Score")
 _RETURNED += (
     "Features",
     "Batch",
@@ -92,7 +92,8 @@ def parameters(value: Any) -> list[str] | None:
     texts, starred = [], False
     function = value.__init__ if isinstance(value, type) and "__new__" not in vars(value) else value
     for own in inspect.signature(function).parameters.values():
-        if own.name == "self" or (own.name in _PLUMBING and hasattr(value, "scope")):
+        is_private = own.name == "self" or own.name.startswith("_")
+        if is_private or (own.name in _PLUMBING and hasattr(value, "scope")):
             continue
         texts += ["*"] * (own.kind is own.KEYWORD_ONLY and not starred)
         starred |= own.kind in (own.KEYWORD_ONLY, own.VAR_POSITIONAL)

@@ -12,7 +12,7 @@ import jaxrl
 # The other extras are for working on jaxrl, or for its notebooks.
 _FOR_FEATURES = set(importlib.metadata.metadata("jaxrl").get_all("Provides-Extra"))
 _FOR_FEATURES -= {"bench", "dev", "notebooks", "test"}
-_FOR_FEATURES -= {"pettingzoo"}  # The user imports its envs, and jaxrl imports nothing of it.
+_FOR_FEATURES -= {"jumanji", "pettingzoo"}  # The user imports their envs, and jaxrl nothing.
 
 package = pathlib.Path(jaxrl.__file__).parent
 assert package.is_relative_to(sys.prefix), f"{package} is not the installed package"
@@ -41,6 +41,7 @@ uses = [
     ("tables", lambda: jaxrl.data.load("table.csv")),
     ("tables", run.to_pandas),
     ("tensorboard", lambda: jaxrl.loggers.TensorBoard("board")),
+    ("tune", lambda: jaxrl.tune(jaxrl.algorithms.dqn, env=env)),
     ("video", lambda: jaxrl.record(env, policy, "episode.gif")),
     ("video", lambda: jaxrl.record(env, policy, "episode.mp4")),
     ("video", lambda: jaxrl.run_episode(env, policy, render=True)),
