@@ -38,7 +38,7 @@ def test_help_does_not_wait_for_jax():
     command = [sys.executable, "-X", "importtime", "-m", "jaxrl", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert (
-        "{train,evaluate,compare,plot,collect,record,export,inspect,ope,split,predict}"
+        "{train,tune,evaluate,compare,plot,collect,record,export,inspect,ope,split,predict}"
         in done.stdout
     )
     assert not {"jax", "numpy", "tyro"} & set(done.stderr.split())

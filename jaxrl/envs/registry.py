@@ -197,7 +197,7 @@ def current(env: Env | str) -> Env:
 
 def notice_edits(env: Any) -> None:
     """Drops the compiled programs if a functional env's code, or what that reads, has changed."""
-    if hasattr(env, "step") and has_spec(env):
+    if hasattr(env, "step") and has_spec(env) and not jax.tree_util.all_leaves([env]):
         traces.notice(jax.tree_util.Partial(_first_step, as_arrays(env)))
 
 
