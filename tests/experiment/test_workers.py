@@ -85,9 +85,8 @@ def none_is_left():
 
 @pytest.fixture
 def eager(monkeypatch):
-    """Any env is slow enough for a worker."""
-    for name in ("_REQUEST_SECONDS", "_ENV_SECONDS", "_START_SECONDS"):
-        monkeypatch.setattr(pool, name, 0)
+    """Workers pay for any env, however long a busy machine makes its trial."""
+    monkeypatch.setattr(pool, "_START_SECONDS", -1e9)
     monkeypatch.setattr(pool, "usable_cores", lambda: 2)
 
 
