@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxrl.experiment.exporter import export
     from jaxrl.experiment.loader import load
     from jaxrl.experiment.predictor import predict
+    from jaxrl.experiment.ratings import Ratings, round_robin
     from jaxrl.experiment.recorder import record
     from jaxrl.experiment.run import Run
     from jaxrl.experiment.training import train
@@ -44,6 +45,7 @@ __all__ = [
     "Hybrid",
     "MultiDiscrete",
     "Policy",
+    "Ratings",
     "Run",
     "Score",
     "Settings",
@@ -68,6 +70,7 @@ __all__ = [
     "predict",
     "random_policy",
     "record",
+    "round_robin",
     "run_episode",
     "setting",
     "static",
@@ -83,6 +86,7 @@ _HOMES = {
     "experiment.exporter": ("export",),
     "experiment.loader": ("load",),
     "experiment.predictor": ("predict",),
+    "experiment.ratings": ("Ratings", "round_robin"),
     "experiment.recorder": ("record",),
     "experiment.run": ("Run",),
     "experiment.training": ("train",),

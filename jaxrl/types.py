@@ -14,6 +14,7 @@ __all__ = [
     "Algorithm",
     "Box",
     "Buffer",
+    "Chunk",
     "Discrete",
     "Distribution",
     "Env",
@@ -41,7 +42,7 @@ class TimeStep(struct.PyTreeNode):
     Attributes:
         observation: A pytree that follows `spec.observation`.
         reward: The reward for the step that led here; 0 after a reset. With `spec.agent_rewards`,
-            one for each agent.
+            one for each agent. In a game, it is that of the player who moved.
         terminated: The episode reached a real end, after which nothing more can be earned.
         truncated: The episode was cut short, as by a time limit.
         mask: Which actions are legal next, if `spec.masked`.
@@ -51,6 +52,10 @@ class TimeStep(struct.PyTreeNode):
         agent_truncated: Which agents left at this step only because their own time ran out, so
             that their targets still bootstrap; by default none.
         global_state: A pytree that follows `spec.global_state`, if there is one.
+        player: With `spec.two_player`, who moves next: 0 or 1. The observation and the mask are
+            from that side.
+        simulator: An env leaves it out. A loop in a functional env gives the policy a
+            `jaxrl.envs.Simulator` here, to look ahead with.
     """
 
     observation: PyTree
@@ -63,6 +68,20 @@ class TimeStep(struct.PyTreeNode):
     active: Any = None
     agent_truncated: Any = None
     global_state: PyTree = None
+    player: Any = None
+    simulator: Any = None
+
+
+class Chunk(struct.PyTreeNode):
+    """The actions from a row's step on, with leading axes (batch, step).
+
+    Attributes:
+        actions: They are in the env's units.
+        inside: False where the episode has ended, and the actions mean nothing.
+    """
+
+    actions: Any
+    inside: Any
 
 
 class Transition(struct.PyTreeNode, kw_only=True):
@@ -88,6 +107,10 @@ class Transition(struct.PyTreeNode, kw_only=True):
         agent_truncated: Those that left at this step because their own time ran out.
         global_state: The env's global state at `observation`.
         next_global_state: That at `next_observation`.
+        player: In a game that plays itself, who moved. `reward` is that player's.
+        next_player: Who moves next. If that is the other, the next value counts negatively.
+        plan: What the policy's `act_with_plan` worked out, such as a search's weights.
+        chunk: This step's action and those after it, if a buffer or a sampler gives them.
     """
 
     observation: PyTree
@@ -108,6 +131,15 @@ class Transition(struct.PyTreeNode, kw_only=True):
     agent_truncated: Any = None
     global_state: PyTree = None
     next_global_state: PyTree = None
+    player: Any = None
+    next_player: Any = None
+    plan: PyTree = None
+    chunk: Chunk | None = None
+
+
+def for_player(player: Any, value: Any, owner: Any) -> Any:
+    """What `owner`'s reward or value is worth to `player`. Outside a game, `owner` is None."""
+    return value if owner is None else jnp.where(player == owner, value, -value)
 
 
 def link(
@@ -117,6 +149,7 @@ def link(
     after: TimeStep,
     extras: PyTree = None,
     memory: PyTree = None,
+    plan: PyTree = None,
 ) -> Transition:
     """The transition that an action made, from what the env showed before and after it."""
     return Transition(
@@ -136,6 +169,9 @@ def link(
         agent_truncated=after.agent_truncated,
         global_state=before.global_state,
         next_global_state=after.global_state,
+        player=before.player,
+        next_player=after.player,
+        plan=plan,
     )
 
 
@@ -153,6 +189,9 @@ class Policy(struct.PyTreeNode):
     A subclass declares its arrays as fields and defines `distribution`, or `act` if it has memory
     or cannot give a distribution. If it has a `spec`, as the built-in ones do, off-policy
     evaluation matches a table's features and actions to that by name.
+
+    One that makes its action out of standard normal noise, as a flow does, exports to ONNX if it
+    defines `noise_shape()` and `act_on_noise(memory, noise, timestep) -> (memory, action)`.
     """
 
     @property
@@ -190,6 +229,12 @@ class Policy(struct.PyTreeNode):
         action = distribution.sample(key)
         return memory, action, distribution.log_prob(action)
 
+    def act_with_plan(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array, PyTree]:
+        """`act`, and then any arrays for an update to learn from, as `Transition.plan`."""
+        return *self.act(memory, key, timestep), None
+
     @staticmethod
     def from_function(function: Callable[..., Any], *, stochastic: bool = False) -> "Policy":
         """Wraps `function(observation)`, or `function(key, observation)` if `stochastic`.
@@ -219,8 +264,8 @@ class _FunctionPolicy(Policy):
 class Env(Protocol):
     """A functional env: a pytree whose numbers are leaves. It never resets itself.
 
-    It may also define `render(state)`, which runs on the host and returns an RGB image, and
-    `render_fps`.
+    It may also define `render(state)`, which runs on the host and returns an RGB image;
+    `render_fps`; and `hides_state = True`, if a policy that looked ahead in it would cheat.
     """
 
     @property
@@ -304,6 +349,8 @@ class OnlineAlgorithm(Algorithm, Protocol):
 
     It may also define `observe(state, transitions) -> state`, to be told of every env step; and
     `info_keys(config)`, the numbers in the env's `info` that it needs in each batch's `extras`.
+
+    It can learn a two-player game by playing itself if its `update` reads `batch.next_player`.
     """
 
     def buffer(self, config: Any, spec: Spec) -> Buffer: ...

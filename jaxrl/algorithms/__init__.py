@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from jaxrl.algorithms import (
+    alphazero,
     bandit,
     bc,
     cql,
@@ -12,6 +13,8 @@ from jaxrl.algorithms import (
     dilo,
     discrete_sac,
     dqn,
+    flow_bc,
+    fql,
     iql,
     logged_dqn,
     parts,
@@ -31,6 +34,7 @@ from jaxrl.algorithms.tuning.ranges import search_space
 
 __all__ = [
     "Tuned",
+    "alphazero",
     "bandit",
     "bc",
     "cql",
@@ -39,6 +43,8 @@ __all__ = [
     "dilo",
     "discrete_sac",
     "dqn",
+    "flow_bc",
+    "fql",
     "iql",
     "logged_dqn",
     "parts",
@@ -58,6 +64,7 @@ __all__ = [
 
 # By the names that the command line and saved runs use.
 BUILT_IN: dict[str, Any] = {
+    "alphazero": alphazero,
     "bandit": bandit,
     "bc": bc,
     "cql": cql,
@@ -66,6 +73,8 @@ BUILT_IN: dict[str, Any] = {
     "dilo": dilo,
     "discrete_sac": discrete_sac,
     "dqn": dqn,
+    "flow_bc": flow_bc,
+    "fql": fql,
     "iql": iql,
     "logged_dqn": logged_dqn,
     "ppo": ppo,

@@ -56,7 +56,7 @@ __all__ = [
 _ADAM = functools.partial(optax.adam, eps=1e-5)
 
 
-class Config(configs.OnPolicy, kw_only=True):
+class Config(configs.ModelFree, kw_only=True):
     """PPO's settings."""
 
     max_grad_norm: float | None = configs.max_grad_norm(0.5)
@@ -369,5 +369,7 @@ def _check_spec(spec: Spec, config: Config) -> None:
     spec.action._check_bounded("ppo's actions")
     if config.squash_means and not isinstance(spec.action, Box):
         raise ValueError(f"squash_means is for a Box of actions, but they are {spec.action}")
+    if config.cost_limit is not None and spec.two_player:
+        raise ValueError("cost_limit is for one side of a game, so it needs an opponent")
     if config.global_critic and spec.global_state is None and spec.num_agents is None:
         raise ValueError("global_critic needs a team, or an env whose spec has a global_state")

@@ -52,12 +52,12 @@ __all__ = [
 ]  # fmt: skip
 
 
-class Config(configs.OnPolicy, kw_only=True):
+class Config(configs.ModelFree, kw_only=True):
     """PQN's settings."""
 
     learning_rate: float = configs.learning_rate(1e-3)
     max_grad_norm: float | None = configs.max_grad_norm(10.0)
-    return_lambda: float = setting(0.8, "The λ of the returns.", low=0, high=1)
+    return_lambda: float = configs.return_lambda(0.8)
     normalize_rewards: Literal["auto", True, False] = configs.normalize_rewards("auto")
     return_size: float = configs.return_size(3.0)
     reward_divisor: float | None = setting(

@@ -13,6 +13,7 @@ from jaxrl.data.mixtures import mix
 from jaxrl.data.sampling.decisions import Decision, DecisionSampler
 from jaxrl.data.sampling.pairs import PairedSampler, paired_batch
 from jaxrl.data.sampling.samplers import (
+    ChunkSampler,
     TransitionSampler,
     Triple,
     TripleSampler,
@@ -22,6 +23,7 @@ from jaxrl.data.sampling.samplers import (
 from jaxrl.data.trajectory import Step, Trajectory
 
 __all__ = [
+    "ChunkSampler",
     "DataWarning",
     "Decision",
     "DecisionSampler",

@@ -16,6 +16,7 @@ from jaxrl.envs.jumanji_adapter import from_jumanji
 from jaxrl.envs.randomized import randomize
 from jaxrl.envs.registry import make
 from jaxrl.envs.reset_pool import pool_resets
+from jaxrl.envs.simulator import Simulator
 from jaxrl.envs.time_limit import TimeLimit
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "MountainCarContinuous",
     "Offloading",
     "Pendulum",
+    "Simulator",
     "TimeLimit",
     "check_env",
     "from_brax",

@@ -78,7 +78,15 @@ def _conform(spec: Spec, result: Any, source: str) -> tuple[PyTree, TimeStep]:
         global_state=_in_spaces(
             f"{source}'s global_state", shown.global_state, spec.global_state, ()
         ),
+        player=_player(spec, source, shown.player),
     )
+
+
+def _player(spec: Spec, source: str, player: Any) -> jax.Array | None:
+    if spec.two_player == (player is None):
+        given = "no player" if spec.two_player else "a player"
+        raise ValueError(f"{source} gives {given}, but spec.two_player is {spec.two_player}")
+    return None if player is None else _array(f"{source}'s player", player, (), jnp.int32)
 
 
 def _in_spaces(name: str, values: PyTree, spaces: PyTree, agents: tuple[int, ...]) -> PyTree:

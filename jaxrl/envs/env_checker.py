@@ -24,7 +24,8 @@ def check_env(env: Env, *, steps: int = 200, seed: int = 0) -> None:
     It checks that `reset` and `step` can be jitted and vmapped with the env's numbers traced, and
     depend on their arguments alone; that the state keeps its shapes and dtypes, and has no NaN;
     that observations follow the spec, bounds included; that they and the rewards are finite; that
-    a reset has no reward and no flag; and that a mask allows some action until the episode ends.
+    a reset has no reward and no flag; that a mask allows some action until the episode ends; and
+    that a game's players are 0 and 1.
 
     Args:
         env: The env, with or without a time limit.
@@ -111,6 +112,8 @@ def _check_values(spec: Spec, state: PyTree, shown: TimeStep, source: str) -> No
         if not inside.all():
             name = f"observation{jax.tree_util.keystr(path)}"
             raise ValueError(f"{source} gave {x[~inside][0]} in {name}, which is outside {space}")
+    if shown.player is not None and (others := np.setdiff1d(shown.player, (0, 1))).size:
+        raise ValueError(f"{source} gave the player {others[0]}, but the players are 0 and 1")
     if shown.mask is not None:
         is_open = (spec.action._allowed(shown.mask) == shown.mask).all(axis=-1)
         is_open = is_open if shown.active is None else is_open | ~shown.active

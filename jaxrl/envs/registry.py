@@ -20,7 +20,7 @@ from jaxrl.envs.classic.offloading import CongestedOffloading, Offloading
 from jaxrl.envs.classic.pendulum import Pendulum
 from jaxrl.envs.host import atari
 from jaxrl.envs.host.faults import call_env
-from jaxrl.envs.pgx_adapter import Pgx
+from jaxrl.envs.pgx_adapter import NO_LIMIT, Pgx
 from jaxrl.envs.playground_adapter import Playground
 from jaxrl.envs.reset_pool import ResetPool, pool_resets
 from jaxrl.envs.time_limit import TimeLimit
@@ -38,7 +38,7 @@ BUILT_IN: dict[str, tuple[Any, int]] = {
     "jaxrl/BitFlipping-v0": (BitFlipping, 20),
     "jaxrl/CartPoleNoVelocity-v0": (CartPoleNoVelocity, 500),
     "jaxrl/CongestedOffloading-v0": (CongestedOffloading, 19),
-    "jaxrl/Cue-v0": (Cue, 100_000),
+    "jaxrl/Cue-v0": (Cue, NO_LIMIT),
     "jaxrl/Offloading-v0": (Offloading, 19),
 }
 # By the prefix of their ids: other libraries' compiled envs, and the size of their pool of resets.
@@ -109,8 +109,8 @@ def is_built_in(id: str) -> bool:
 
 def time_limit_of_id(id: str) -> int | None:
     """The most steps in an episode of a built-in env, or of one of gymnasium's own."""
-    if id in BUILT_IN:
-        return BUILT_IN[id][1]
+    if is_built_in(id):
+        return time_limit_of(make(id))
     import gymnasium
 
     return gymnasium.spec(id).max_episode_steps
@@ -122,7 +122,7 @@ def time_limit_of(env: Any) -> int | None:
         own.max_episode_steps if isinstance(own, TimeLimit) else getattr(own, "_own_limit", None)
         for own in layers(env)
     )
-    return min((int(limit) for limit in limits if limit), default=None)
+    return min((int(limit) for limit in limits if limit and limit != NO_LIMIT), default=None)
 
 
 def identify(env: Any) -> str | None:
@@ -172,8 +172,9 @@ def resolve(env: Env | str) -> Env:
     if isinstance(env, TimeLimit):
         resolve(env.env)
     refuse_unadapted(env)
-    if isinstance(env, types.ModuleType) and hasattr(env, "parallel_env"):
-        raise TypeError(f"env is the module {env.__name__}; pass its parallel_env")
+    for maker in ("parallel_env", "env") if isinstance(env, types.ModuleType) else ():
+        if callable(getattr(env, maker, None)):
+            raise TypeError(f"env is the module {env.__name__}; pass its {maker}")
     if isinstance(env, str) or not has_spec(env) or isinstance(env, type):
         raise TypeError(
             "env must be a built-in id, or a functional env with a jaxrl `spec`, `reset(key)` "

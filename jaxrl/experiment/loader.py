@@ -167,6 +167,7 @@ def _arguments(result: Result, folder: Folder) -> Arguments:
         "seeds": len(members.seeds),
         "sweep": members.sweep,
         "schedules": descriptions.plain_schedules(result.history.settings),
+        **descriptions.plain_settings(result.history.settings.get("opponents", {})),
         "out": result.out,
     }
     return Arguments(**inspect.unwrap(train).__kwdefaults__ | told)

@@ -17,6 +17,7 @@ from jaxrl.data import Trajectory
 from jaxrl.envs.host import env_sources
 from jaxrl.envs.registry import resolve
 from jaxrl.loops.host.episodes import frame_rate, opened, run_episode
+from jaxrl.loops.opponents import Opponent
 from jaxrl.types import Policy, PyTree
 
 _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}
@@ -34,6 +35,7 @@ def record(
     key: jax.Array | None = None,
     max_steps: int = 1000,
     fps: float | None = None,
+    opponent: Opponent | None = None,
 ) -> list[Trajectory]:
     """Writes episodes of a policy to a file, and returns their trajectories.
 
@@ -46,6 +48,8 @@ def record(
         key: The source of all randomness; by default `jax.random.key(0)`.
         max_steps: Where an episode is cut.
         fps: Frames a second; by default the env's own rate.
+        opponent: In a two-player game, "random" (the default), a Policy or a function. The policy
+            moves first in half of the episodes.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a path, got {path!r}")
@@ -73,6 +77,7 @@ def record(
                     mdp_id=i,
                     key=key,
                     max_steps=max_steps,
+                    opponent=opponent,
                     render=lambda frame: write(_checked(frame)),
                 )
                 for i in range(episodes)

@@ -13,6 +13,7 @@ from jaxrl.experiment.engine.scorer import Evaluator
 from jaxrl.experiment.run import Run
 from jaxrl.loggers import Logger
 from jaxrl.loops.offline import Data
+from jaxrl.loops.opponents import Opponent
 
 
 @suggesting
@@ -21,6 +22,7 @@ def train(
     *,
     env: Any = None,
     data: Data | None = None,
+    opponent: Opponent | None = None,
     config: Any = None,
     tuned: bool = True,
     adapt: bool = True,
@@ -46,6 +48,7 @@ def train(
     eval_every: int | None = None,
     eval_episodes: int = 10,
     eval_env: Any = None,
+    eval_opponent: Opponent | None = None,
     eval_max_steps: int = 100_000,
     info_keys: Sequence[str] = (),
     target_returns: Sequence[float] = (),
@@ -69,6 +72,8 @@ def train(
         env: A functional env; a gymnasium env, vector env or factory; or an id. With `data` it is
             optional: it gives the data its spaces, and is used for evaluation alone.
         data: Episodes to learn from, a dict of them, or `jaxrl.data.OnDisk`.
+        opponent: In a two-player game, "random", a Policy or a function to learn against, from
+            both sides. Without one, the algorithm plays itself.
         config: The algorithm's `Config`, or a dict of its settings. Those that you leave out
             follow the env and the budget, or any tuned settings for that env.
         tuned: Whether to use the tuned settings for this env, if there are any. They cover the
@@ -112,6 +117,8 @@ def train(
         eval_episodes: The episodes of each evaluation, without exploration; 0 for none.
         eval_env: The env to evaluate in, in any form that `env` takes; by default one like `env`,
             if another can be made.
+        eval_opponent: The one to evaluate against; by default `opponent`, or else "random". The
+            history has the shares of `evaluation/wins`, `evaluation/draws` and `evaluation/losses`.
         eval_max_steps: Where an episode of evaluation is cut.
         info_keys: Numbers in the env's `info`, or in a functional env's extras. They go to each
             Transition's `extras`, and their values at the ends of episodes to the history, as

@@ -2,6 +2,7 @@
 
 from jaxrl.loops.offline import Offline
 from jaxrl.loops.online import Online
+from jaxrl.loops.opponents import against
 from jaxrl.loops.rollouts import rollout
 
-__all__ = ["Offline", "Online", "rollout"]
+__all__ = ["Offline", "Online", "against", "rollout"]

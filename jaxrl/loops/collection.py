@@ -20,8 +20,9 @@ from jaxrl.envs import infos
 from jaxrl.envs.host import env_sources
 from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.registry import current
-from jaxrl.loops import rollouts
+from jaxrl.loops import opponents, rollouts
 from jaxrl.loops.host import batched_actor
+from jaxrl.loops.opponents import Opponent
 from jaxrl.loops.policies import for_env
 from jaxrl.settings import as_arrays
 from jaxrl.types import Env, Policy, PyTree, Spec, Transition
@@ -40,6 +41,7 @@ def collect(
     num_envs: int | None = None,
     max_steps: int = 100_000,
     info_keys: Sequence[str] = (),
+    opponent: Opponent | None = None,
 ) -> Episodes:
     """Runs whole episodes of a policy, and returns their steps with the env's spec.
 
@@ -56,6 +58,7 @@ def collect(
         max_steps: Where an episode is cut, and marked as truncated.
         info_keys: Keys of a gymnasium env's `info` to keep in `extras`, as float32 and with 0
             where they are absent. A functional env's extras are always kept.
+        opponent: As for `evaluate`. The steps are the policy's own moves.
     """
     if (episodes is None) == (steps is None):
         raise TypeError("give episodes or steps, and not both")
@@ -66,14 +69,15 @@ def collect(
     env, info_keys = env_sources.for_policy(env, policy), infos.checked_keys(info_keys)
     key, origin = key_or_default(key), env_sources.origin_of(env)
 
+    seat = opponents.facing(opponent)
     with contextlib.ExitStack() as closing:
         if env_sources.is_hosted(env):
-            env = closing.enter_context(env_sources.open_envs(env, num_envs)).apart()
+            env = closing.enter_context(env_sources.open_envs(env, num_envs, wrap=seat)).apart()
             env.info = InfoReader(info_keys, are_scalars=False)
             waves = batched_actor.waves(env, policy, key, episodes, max_steps)
             played: Iterator[Any] = (stack([turn[:2] for turn in wave]) for wave in waves)
         else:
-            env, size = as_arrays(current(env)), num_envs or min(episodes or _ENVS, _ENVS)
+            env, size = as_arrays(seat(current(env))), num_envs or min(episodes or _ENVS, _ENVS)
             if info_keys:
                 infos.extras_of(env, info_keys)
             played = _waves(env, for_env(policy, env.spec), key, episodes, max_steps, size)

@@ -14,9 +14,11 @@ from jaxrl._helpers.limits import check_count
 from jaxrl.envs import infos
 from jaxrl.envs.host import conventions, env_sources
 from jaxrl.envs.host.infos import InfoReader
+from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.registry import current
-from jaxrl.loops import rollouts
+from jaxrl.loops import opponents, rollouts
 from jaxrl.loops.host import batched_actor
+from jaxrl.loops.opponents import Opponent
 from jaxrl.loops.policies import for_env
 from jaxrl.types import Env, Policy, PyTree
 
@@ -35,6 +37,7 @@ class Evaluation(struct.PyTreeNode):
         terminated: Whether the episode reached a real end, rather than a time limit.
         info: The last step's value of each of `info_keys`, and of `is_success` if the env gives it.
         agent_returns: Each agent's returns by its name, if agents have rewards of their own.
+        is_game: Whether the episodes are games against an opponent.
     """
 
     returns: jax.Array | np.ndarray
@@ -42,6 +45,27 @@ class Evaluation(struct.PyTreeNode):
     terminated: jax.Array | np.ndarray
     info: dict[str, Any] = struct.field(default_factory=dict)
     agent_returns: dict[str, Any] = struct.field(default_factory=dict)
+    is_game: bool = struct.field(pytree_node=False, default=False)
+
+    @property
+    def wins(self) -> Any:
+        """The share of the games with a return above 0."""
+        return self._share(self.returns > 0)
+
+    @property
+    def draws(self) -> Any:
+        """That with a return of 0."""
+        return self._share(self.returns == 0)
+
+    @property
+    def losses(self) -> Any:
+        """That with a return below 0."""
+        return self._share(self.returns < 0)
+
+    def _share(self, episodes: Any) -> Any:
+        if not self.is_game:
+            raise AttributeError("only a two-player game has wins, draws and losses")
+        return episodes.mean(axis=-1)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """In a notebook, a summary in place of the arrays."""
@@ -50,6 +74,13 @@ class Evaluation(struct.PyTreeNode):
             f"Evaluation of {returns.size:,} episodes: return {returns.mean():.1f} ± "
             f"{returns.std():.1f}, length {np.mean(self.lengths):.1f}, {ended:,} terminated"
         )
+        if self.is_game:
+            printer.text(f"; {outcomes_text(*map(np.mean, (self.wins, self.draws, self.losses)))}")
+
+
+def outcomes_text(wins: Any, draws: Any, losses: Any) -> str:
+    """Three shares of some games, in words."""
+    return f"{wins:.0%} wins, {draws:.0%} draws, {losses:.0%} losses"
 
 
 def evaluate(
@@ -61,6 +92,7 @@ def evaluate(
     num_envs: int | None = None,
     max_steps: int = 100_000,
     info_keys: Sequence[str] = (),
+    opponent: Opponent | None = None,
 ) -> Evaluation:
     """Runs whole episodes of a policy. In a functional env it is pure: jit or vmap it freely.
 
@@ -75,23 +107,34 @@ def evaluate(
             and otherwise one, or as many as a vector env has.
         max_steps: Where an episode is cut, so that an env with no time limit cannot hang.
         info_keys: Numbers in a gymnasium env's `info`, or in a functional env's extras, to report.
+        opponent: In a two-player game, "random" (the default), a Policy or a function. The policy
+            moves first in half of the episodes.
     """
     check_count("episodes", episodes)
     check_size("max_steps", max_steps)
     if num_envs is not None:
         check_count("num_envs", num_envs)
     key, info_keys = key_or_default(key), infos.checked_keys(info_keys)
+    env, seat = env_sources.for_policy(env, policy), opponents.facing(opponent)
     if env_sources.is_hosted(env):
-        with env_sources.open_envs(env_sources.for_policy(env, policy), num_envs) as envs:
+        with env_sources.open_envs(env, num_envs, wrap=seat) as envs:
             conventions.check_wrappers(envs.members[0], is_trained_in=False)
             envs.info = InfoReader(info_keys, are_scalars=True)
-            played = Evaluation(*batched_actor.play(envs, policy, key, episodes, max_steps))
+            played = on_host(envs, policy, key, episodes, max_steps)
         given = {n: x for n, x in played.info.items() if n in info_keys or not np.isnan(x).all()}
         return played.replace(info=given)
-    env = current(env)
+    env = seat(current(env))
     policy = for_env(policy, env.spec)
     num_envs = min(num_envs or _ENVS, episodes)
     return _evaluate(env, policy, key, max_steps, episodes, num_envs, info_keys)
+
+
+def on_host(
+    envs: HostEnvs, policy: Any, key: jax.Array, episodes: int, max_steps: int
+) -> Evaluation:
+    """`evaluate`, in envs that are open."""
+    played = Evaluation(*batched_actor.play(envs, policy, key, episodes, max_steps))
+    return played.replace(is_game=opponents.has_opponent(envs.members[0]))
 
 
 @functools.partial(jax.jit, static_argnames=("episodes", "num_envs", "info_keys"))
@@ -124,6 +167,7 @@ def _evaluate(
             (first, dict.fromkeys(names, jnp.float32(jnp.nan))),
         )
         total, of_agents = spec._team_reward(last.total_reward), spec._by_agent(last.total_reward)
-        return Evaluation(total, last.length, last.timestep.terminated, info, of_agents)
+        outcome = total, last.length, last.timestep.terminated, info, of_agents
+        return Evaluation(*outcome, is_game=opponents.has_opponent(env))
 
     return jax.lax.map(play, jnp.arange(episodes), batch_size=num_envs)

@@ -22,6 +22,7 @@ from jaxrl._helpers.schedules import count
 from jaxrl.data import HindsightBuffer
 from jaxrl.data.buffers.recent import RecentState
 from jaxrl.envs import parameters
+from jaxrl.loops import self_play
 from jaxrl.loops.policies import RandomPolicy, WarmingUp
 from jaxrl.loops.tally import Tally
 from jaxrl.loops.timetable import Timetable, state_at
@@ -227,11 +228,11 @@ def start(loop: Learner, key: jax.Array, state: Any, episodes: Any) -> Carry:
         )
     stored = buffer.init(rows := loop._rows(state))
 
-    def one_update(state: Any, stored: PyTree, key: jax.Array) -> tuple[Any, Metrics]:
-        batch = buffer.gather(stored, buffer.draw(stored, key))
-        return traced_once(loop.algorithm.update, state, batch)
-
-    metrics = jax.eval_shape(one_update, state, stored, key)[1]
+    batch = jax.eval_shape(lambda own, key: buffer.gather(own, buffer.draw(own, key)), stored, key)
+    update = functools.partial(traced_once, loop.algorithm.update)
+    metrics = jax.eval_shape(update, state, batch)[1]
+    if loop.env.spec.two_player:
+        self_play.check_update(update, state, batch)
     of_agents = [_OF_AGENT + name for name in loop.env.spec._earners]
     check_info_keys(loop.info_keys, [*metrics, *of_agents])
     return Carry(

@@ -1,16 +1,18 @@
-"""Policies that loops supply themselves."""
+"""How loops call a policy, and the policies that they supply themselves."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jaxrl._helpers import traces
+from jaxrl.envs import env_calls
 from jaxrl.envs.host.env_sources import spec_of
+from jaxrl.settings import as_arrays
 from jaxrl.spaces import labels_of
-from jaxrl.types import Discrete, Distribution, Policy, PyTree, Spec, TimeStep
+from jaxrl.types import Discrete, Distribution, Policy, PyTree, Spec, TimeStep, Transition, link
 
 
 def as_policy(policy: Policy | Callable[[PyTree], Any]) -> Policy:
@@ -49,6 +51,33 @@ def for_env(policy: Policy | Callable[[PyTree], Any], spec: Spec) -> Policy:
     return policy
 
 
+class Choice(NamedTuple):
+    """An action, its log-probability, and by name any `memory` and `plan` for its Transition."""
+
+    action: Any
+    log_prob: Any
+    recorded: PyTree = None
+
+    def linking(self, before: TimeStep, after: TimeStep, extras: PyTree = None) -> Transition:
+        return link(before, self.action, self.log_prob, after, extras, **self.recorded or {})
+
+
+def choose(
+    spec: Spec, policy: Policy, memory: PyTree, key: jax.Array, shown: TimeStep
+) -> tuple[PyTree, Choice]:
+    """Has a policy act in one env. Returns its next memory too."""
+    if spec.two_player and jax.tree.leaves(memory):
+        raise ValueError(
+            "a policy with a memory cannot play itself, as each side would remember what the other "
+            "saw; give an opponent, or leave out settings such as memory and epsilon_hold"
+        )
+    after, action, log_prob, plan = policy.act_with_plan(memory, key, shown)
+    recorded = {"memory": policy._recorded(memory), "plan": plan}
+    recorded = {name: own for name, own in recorded.items() if own is not None}
+    action, log_prob = env_calls.action(spec, action), jnp.asarray(log_prob, jnp.float32)
+    return as_arrays(after), Choice(action, log_prob, recorded or None)
+
+
 def notice_edits(policy: Policy, shown: Spec | TimeStep) -> None:
     """Drops the compiled programs if a user's policy, or what that reads, has changed."""
     traces.notice(jax.tree_util.Partial(first_act, policy, shown))
@@ -64,7 +93,8 @@ def _blank_timestep(spec: Spec) -> TimeStep:
     agents = spec.agent_shape
     seen = jax.tree.map(lambda x: jnp.zeros((*agents, *x.shape), x.dtype), spec.observation)
     mask = jnp.ones((*agents, spec.action._mask_size), bool) if spec.masked else None
-    return TimeStep(seen, jnp.zeros(spec.reward_shape), mask=mask)
+    player = jnp.int32(0) if spec.two_player else None
+    return TimeStep(seen, jnp.zeros(spec.reward_shape), mask=mask, player=player)
 
 
 def check_agents(learned_in: Spec, spec: Spec) -> None:
@@ -133,11 +163,17 @@ class WarmingUp(Policy):
     def act(
         self, memory: PyTree, key: jax.Array, timestep: TimeStep
     ) -> tuple[PyTree, jax.Array, jax.Array]:
+        return self.act_with_plan(memory, key, timestep)[:3]
+
+    def act_with_plan(
+        self, memory: PyTree, key: jax.Array, timestep: TimeStep
+    ) -> tuple[PyTree, jax.Array, jax.Array, PyTree]:
         # Only one of the two draws is used, so they can share the key.
         _, random_action, random_log_prob = self.random.act((), jax.random.clone(key), timestep)
-        memory, action, log_prob = self.policy.act(memory, key, timestep)
+        memory, action, log_prob, plan = self.policy.act_with_plan(memory, key, timestep)
         return (
             memory,
             jnp.where(self.warming, random_action, action),
             jnp.where(self.warming, random_log_prob, log_prob),
+            plan,
         )

@@ -26,6 +26,8 @@ def arranged(
         raise ValueError(f"{name} needs a replay buffer, and this config learns without one")
     if loop.env.spec.agent_rewards or loop.env.spec.global_state is not None:
         raise ValueError(f"{name} is for envs with one reward for each step, and no global state")
+    if loop.env.spec.two_player:
+        raise ValueError(f"{name} holds one side's steps, so in a game it needs an opponent")
     try:
         data = data.with_spec(loop.env.spec)._with_masks()
     except ValueError as error:

@@ -32,7 +32,7 @@ class Given(struct.PyTreeNode):
         # A buffer of frames keeps each episode's first stack whole, and each last observation.
         episodes = int((turns.terminated | turns.truncated).sum(axis=0).max())
         length = len(turns.terminated) + episodes * (getattr(config, "frame_stack", None) or 0)
-        rows = max(length, getattr(config, "n_step", 1)) * loop.num_envs
+        rows = max(length, getattr(config, "_span", getattr(config, "n_step", 1))) * loop.num_envs
         return cls(turns, np.float32(share), max(rows, getattr(config, "batch_size", 1)))
 
 

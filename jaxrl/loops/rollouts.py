@@ -11,15 +11,15 @@ from flax import struct
 from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size, key_or_default
 from jaxrl._helpers.limits import check_count
-from jaxrl.envs import env_calls, infos
+from jaxrl.envs import env_calls, infos, simulator, versus
 from jaxrl.envs.host import env_sources
 from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.registry import current
 from jaxrl.loops.host import batched_actor
-from jaxrl.loops.policies import for_env
+from jaxrl.loops.policies import choose, for_env
 from jaxrl.loops.tally import exact_sum
 from jaxrl.settings import as_arrays
-from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition, link
+from jaxrl.types import Env, Policy, PyTree, TimeStep, Transition, for_player
 
 
 class Episode(struct.PyTreeNode):
@@ -50,15 +50,14 @@ def step(
 ) -> tuple[Episode, Transition]:
     """Takes one step in one env, and does not reset it."""
     before = episode.timestep
-    memory, action, log_prob = policy.act(episode.memory, policy_key, before)
-    action = env_calls.action(env.spec, action)
-    env_state, after = env_calls.step(env, env_key, episode.env_state, action)
-    log_prob, recorded = jnp.asarray(log_prob, jnp.float32), policy._recorded(episode.memory)
-    transition = link(before, action, log_prob, after, memory=recorded)
+    offered = simulator.offered(env, episode.env_state, before)
+    memory, choice = choose(env.spec, policy, episode.memory, policy_key, offered)
+    env_state, after = env_calls.step(env, env_key, episode.env_state, choice.action)
     # Extras go to the transition alone, so a reset need not invent any.
-    shown = after.replace(extras=None)
-    total, lost = exact_sum(episode.total_reward, episode.rounded_off, after.reward)
-    return Episode(env_state, shown, as_arrays(memory), total, lost, episode.length + 1), transition
+    shown, earned = after.replace(extras=None), for_player(0, after.reward, before.player)
+    total, lost = exact_sum(episode.total_reward, episode.rounded_off, earned)
+    following = Episode(env_state, shown, memory, total, lost, episode.length + 1)
+    return following, choice.linking(before, after)
 
 
 def start_numbered(
@@ -66,7 +65,7 @@ def start_numbered(
 ) -> tuple[Episode, jax.Array]:
     """Begins one of the episodes that a key stands for. Also returns the key of its steps."""
     start_key, steps_key = draws.keys(key, number, 2)
-    return start(env, policy, start_key), steps_key
+    return start(versus.for_episode(env, number), policy, start_key), steps_key
 
 
 def step_numbered(
@@ -93,7 +92,8 @@ def rollout(
 ) -> Transition:
     """Runs a policy from fresh resets, for `length` steps in each of `num_envs` envs.
 
-    An env whose episode ends is reset within the same step, so every row is a real transition.
+    An env whose episode ends is reset within the same step, so every row is a real transition. In a
+    two-player game, the policy plays itself.
 
     Args:
         env: A functional env, in which case this is pure; or a gymnasium env, vector env or

@@ -112,7 +112,7 @@ class SquashedNormal(struct.PyTreeNode):
 
     @property
     def _log_stretch(self) -> float:
-        return float(np.log(_centre_and_radius(self.space, ())[1]).sum())
+        return float(np.log(centre_and_radius(self.space, ())[1]).sum())
 
 
 class ClippedNormal(struct.PyTreeNode):
@@ -140,7 +140,7 @@ class ClippedNormal(struct.PyTreeNode):
     def log_prob(self, action: jax.Array) -> jax.Array:
         """In the env's units. An entry at a bound has the probability of all that lies past it."""
         z = (to_unit(self.space, action) - self.mean) / jnp.exp(self.log_std)
-        radius = _centre_and_radius(self.space, z.shape)[1]
+        radius = centre_and_radius(self.space, z.shape)[1]
         low, high = (np.reshape(bound, radius.shape) for bound in (self.space.low, self.space.high))
         inside = norm.logpdf(z) - self.log_std - np.log(radius)
         beyond = jnp.where(low < high, norm.logcdf(jnp.where(action <= low, z, -z)), 0)
@@ -213,18 +213,18 @@ class Joint(struct.PyTreeNode):
 
 def to_unit(space: Box, action: Any) -> jax.Array:
     """Maps a space's bounds onto −1 and 1."""
-    centre, radius = _centre_and_radius(space, jnp.shape(action))
+    centre, radius = centre_and_radius(space, jnp.shape(action))
     return (jnp.asarray(action, jnp.float32) - centre) / radius
 
 
 def from_unit(space: Box, unit: jax.Array) -> jax.Array:
     """The inverse of `to_unit`."""
-    centre, radius = _centre_and_radius(space, unit.shape)
+    centre, radius = centre_and_radius(space, unit.shape)
     low, high = (np.reshape(bound, centre.shape) for bound in (space.low, space.high))
     return jnp.clip(centre + radius * unit, low, high)  # Rounding could pass a bound.
 
 
-def _centre_and_radius(space: Box, shape: tuple[int, ...]) -> tuple[Any, Any]:
+def centre_and_radius(space: Box, shape: tuple[int, ...]) -> tuple[Any, Any]:
     """Both with as many axes as `shape`. An entry whose bounds are equal has the radius 1."""
     radius = np.where(space.low < space.high, space.high / 2 - space.low / 2, np.float32(1))
     axes = (1,) * (len(shape) - len(space.shape)) + space.shape

@@ -32,6 +32,8 @@ class Spec:
         agent_names: What results call the agents; by default "agent_0", "agent_1" and so on.
         global_state: The spaces of what a critic may see in training and no policy does, if the
             env gives that. It has no agent axis.
+        two_player: Whether it is a game in which two players take turns, and one loses what the
+            other earns. The spaces are those of whoever is to move.
     """
 
     observation: Any
@@ -42,6 +44,7 @@ class Spec:
     agent_rewards: bool = False
     agent_names: tuple[str, ...] | None = None
     global_state: Any = None
+    two_player: bool = False
     # Where each discrete part starts in the env's flat masks, if not in the order of sorted keys.
     _mask_starts: tuple[int, ...] | None = None
     # Each agent's own actions, where `action` is padded to hold them all.
@@ -62,6 +65,8 @@ class Spec:
             check_size("num_agents", self.num_agents)
         elif self.agent_rewards:
             raise ValueError("agent_rewards needs num_agents")
+        if self.two_player and self.num_agents is not None:
+            raise ValueError("two_player shows one player at a time, so it takes no num_agents")
         if (names := self.agent_names) is not None:
             is_list = isinstance(names, tuple | list) and all(isinstance(x, str) for x in names)
             if not is_list or not len(names) == len(set(names)) == self.num_agents:
@@ -112,7 +117,12 @@ class Spec:
 
     def _for_data(self) -> "Spec":
         """The spec of Episodes from such an env, whose reward is the team's."""
-        return dataclasses.replace(self, agent_rewards=False, agent_names=None, global_state=None)
+        alone = self._for_one_side()
+        return dataclasses.replace(alone, agent_rewards=False, agent_names=None, global_state=None)
+
+    def _for_one_side(self) -> "Spec":
+        """The spec of such a game, if the other side's moves are part of the env."""
+        return dataclasses.replace(self, two_player=False)
 
     def _bare(self) -> "Spec":
         """The spec without what it notes of how an env or a file spells its values."""

@@ -16,14 +16,15 @@ from jaxrl._helpers.trees import padded
 from jaxrl.data import Decision, Window
 from jaxrl.data.sampling import decisions
 from jaxrl.spaces import check_structure
-from jaxrl.types import Spec, Transition
+from jaxrl.types import Chunk, Spec, Transition, for_player
 
 
 class Batch(Decision, kw_only=True):
     """What an update hands its losses, whether it came from replay, a rollout or a dataset.
 
     Observations, actions and rewards are raw. Any n-step sum has been taken, so `reward` and
-    `next_observation` may span several steps, and `discount` is always there: bootstrap with it.
+    `next_observation` may span several steps, and `discount` is always there: bootstrap with it. In
+    a game that plays itself, it is negative where the turn passes to the other player.
 
     Attributes:
         summed: The sum of the discounts of the steps in `reward`.
@@ -37,6 +38,7 @@ class Batch(Decision, kw_only=True):
 def canonical(state: Any, batch: Any, *needs: str) -> Batch:
     """Checks any batch of transitions, and returns it as a Batch. It `needs` some more fields."""
     config, needs = state.config, ("next_observation", "terminated", "action", "reward", *needs)
+    needs += ("player", "next_player") * state.spec.two_player
     rows: Any = check_rows("batch", state.spec, batch, needs)
     if isinstance(rows, Batch):
         return rows
@@ -44,16 +46,25 @@ def canonical(state: Any, batch: Any, *needs: str) -> Batch:
     if (span := getattr(rows, "span", None)) is not None:
         ones = span.replace(steps=span.steps.replace(reward=jnp.ones_like(span.steps.reward)))
         summed = decisions.n_step_transition(rows.replace(span=ones), discount).reward
-    elif (
-        config.n_step > 1 and rows.discount is not None
-    ):  # Replay has summed k steps, and gives γᵏ.
+        if config.chunk_size > 1:
+            rows = rows.replace(chunk=Chunk(span.steps.action, span.inside))
+    elif config._span > 1 and rows.discount is not None:  # Replay has summed k steps, and gives γᵏ.
         geometric = (1 - rows.discount) / jnp.where(discount == 1, 1, 1 - discount)
-        summed = jnp.where(discount == 1, config.n_step, geometric)
+        summed = jnp.where(discount == 1, config._span, geometric)
     rows = decisions.n_step_transition(rows, discount, config.time_gaps)
     if rows.discount is None:
         rows = rows.replace(discount=jnp.full_like(summed, discount))
+    rows = with_signs(rows, discount)
     known = {name: x for name, x in vars(rows).items() if name in Batch.__dataclass_fields__}
     return Batch(**known, summed=summed, is_logged=isinstance(rows, Decision))
+
+
+def with_signs(batch: Any, discount: Any) -> Any:
+    """In a game, the batch with a `discount` that is negative where the turn passes."""
+    if batch.next_player is None:
+        return batch
+    size = jnp.abs(discount if batch.discount is None else batch.discount)
+    return batch.replace(discount=for_player(batch.player, size, batch.next_player))
 
 
 def td_target(state: Any, batch: Batch, next_value: jax.Array) -> jax.Array:
@@ -158,6 +169,7 @@ def check_rows(name: str, spec: Spec, batch: Any, needs: Collection[str]) -> Tra
     rows = np.shape(jax.tree.leaves(batch.observation)[0])[:1]
     agents = (*rows, *spec.agent_shape)
     shapes = dict.fromkeys(["terminated", "truncated", "discount", "weight"], rows)
+    shapes |= dict.fromkeys(["player", "next_player"], rows)
     shapes |= dict.fromkeys(["active", "next_active", "agent_truncated"], agents)
     shapes["reward"] = (*rows, *spec.reward_shape)
     shapes["action"] = (*agents, *spec.action.shape)

@@ -87,10 +87,10 @@ def check_online(config: "Config", *, is_trained: bool) -> None:
     if (
         isinstance(config, Offline)
         and config.reward_shift
-        and config.n_step > 1
+        and config._span > 1
         and config.discount == 1
     ):
-        raise ValueError("in an env, reward_shift with n_step above 1 needs a discount below 1")
+        raise ValueError("in an env, reward_shift over several steps needs a discount below 1")
 
 
 def network(doc: str) -> Any:
@@ -200,6 +200,15 @@ noise_correlation = _shared(
 # Rollouts.
 rollout_steps = _shared("The steps of each env in a rollout.", low=1, static=True)
 epochs = _shared("The passes over each rollout.", low=1, static=True)
+minibatches = _shared("The minibatches in each pass.", low=1, static=True)
+return_lambda = _shared("The λ of the returns.", low=0, high=1)
+
+# Flows.
+chunk_size = _shared("The actions that are drawn together, h.", low=1, static=True)
+flow_steps = _shared("The Euler steps from noise to actions.", low=1, static=True)
+velocity = functools.partial(
+    network, "From (an observation's features, a chunk as one vector, t) to the chunk's velocity."
+)
 
 # Teams.
 agent_weights = _shared(
@@ -240,6 +249,8 @@ class _Absent:
     actor_decay_updates: int | None = None
     time_gaps: bool = False
     n_step: int = 1
+    chunk_size: int = 1
+    encoder: Any = None
     replay: str = "uniform"
     frame_stack: int | None = None
     hindsight: str | None = None
@@ -294,6 +305,11 @@ class Config(_Absent, Settings, kw_only=True):
         "gets a CNN, and is not standardised.",
         static=True,
     )
+
+    @property
+    def _span(self) -> int:
+        """The most steps in a row of a batch."""
+        return max(self.n_step, self.chunk_size)
 
     @property
     def _standardizes(self) -> bool:
@@ -354,11 +370,12 @@ class OffPolicy(Config, kw_only=True):
         super().validate()
         check_size("buffer_size", self.buffer_size, low=self.batch_size)
         check_size("n_step", self.n_step, high=self.buffer_size)
-        if self.n_step > 1 and self.replay == "none":
-            raise ValueError(f"n_step must be 1 when replay is 'none', got {self.n_step}")
-        plain = {"replay": "uniform", "n_step": 1, "frame_stack": None} if self.hindsight else {}
-        for name, value in plain.items():
-            if (own := vars(self)[name]) != value:
+        for name in ("n_step", "chunk_size") if self.replay == "none" else ():
+            if (steps := getattr(self, name)) > 1:
+                raise ValueError(f"{name} must be 1 when replay is 'none', got {steps}")
+        plain = {"replay": "uniform", "n_step": 1, "chunk_size": 1, "frame_stack": None}
+        for name, value in plain.items() if self.hindsight else ():
+            if (own := getattr(self, name)) != value:
                 raise ValueError(f"{name} must be {value!r} with hindsight, got {own!r}")
         for name in () if self.hindsight else ("goal_reward", "goal_terminated"):
             if vars(self)[name] is not None:
@@ -395,7 +412,12 @@ class OnPolicy(Config, kw_only=True):
     clip_observations: float | None = clip_observations(10.0)
     rollout_steps: int = rollout_steps(256)
     epochs: int = epochs(10)
-    minibatches: int = setting(4, "The minibatches in each pass.", low=1, static=True)
+    minibatches: int = minibatches(4)
+
+
+class ModelFree(OnPolicy, kw_only=True):
+    """Those of one that needs no model of the env, and so may have a memory or act for a team."""
+
     memory: Literal["gru", "lstm"] | nn.RNNCellBase | None = memory(None)
     memory_size: int = memory_size(64)
     sequence_steps: int | None = setting(

@@ -41,14 +41,14 @@ def sampler(config: Any, data: Episodes, **options: Any) -> Sampler:
         raise ValueError("hindsight is for learning in an env; give it data there, as prefill")
     if config.replay != "uniform":
         raise ValueError(f"replay must be 'uniform' to learn from data, got {config.replay!r}")
-    rows = DecisionSampler(data, config.batch_size, n_step=config.n_step, **options)
+    rows = DecisionSampler(data, config.batch_size, n_step=config._span, **options)
     decisions.check_data(data, gap_discount=config.discount if config.time_gaps else None)
     return rows
 
 
 def buffer(config: Any, spec: Spec) -> Buffer:
     """Returns the buffer to learn from online."""
-    if config.time_gaps and config.n_step > 1:
+    if config.time_gaps and config._span > 1:
         raise ValueError("time_gaps with n_step above 1 is for learning from data")
     if config.replay == "none":
         return RecentBuffer()
@@ -58,8 +58,9 @@ def buffer(config: Any, spec: Spec) -> Buffer:
             raise ValueError(f"hindsight is for one agent, but num_agents is {spec.num_agents}")
         rules = config.goal_reward, config.goal_terminated
         return HindsightBuffer(rows, *rules, config.hindsight, config.hindsight_share)
-    if config.n_step > 1:
-        rows = NStepBuffer(config.buffer_size, config.batch_size, config.n_step, config.discount)
+    if config._span > 1:
+        sizes = config.buffer_size, config.batch_size, config._span
+        rows = NStepBuffer(*sizes, config.discount, chunks=config.chunk_size > 1)
     drawn: ReplayBuffer | PrioritizedBuffer = rows
     if config.replay == "prioritized":
         drawn = PrioritizedBuffer(

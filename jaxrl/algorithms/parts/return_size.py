@@ -53,7 +53,9 @@ class ReturnSize(struct.PyTreeNode):
     def toward(self, batch: batches.Batch, share: Any) -> Self:
         """The same with a batch mixed in, which makes up this share."""
         reward = batch.reward.astype(jnp.float32)
-        stop = batches.per_value(jnp.where(batch.terminated, 1, 1 - batch.discount), reward)
+        stop = batches.per_value(
+            jnp.where(batch.terminated, 1, 1 - jnp.abs(batch.discount)), reward
+        )
         rows = jnp.stack(jnp.broadcast_arrays(reward, reward**2, stop))
         seen = jax.vmap(lambda values: batches.mean(batch, values))(rows)
         return self.replace(

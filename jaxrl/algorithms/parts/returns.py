@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._helpers.checks import check_size
-from jaxrl.algorithms.parts.batches import future, per_value
+from jaxrl.algorithms.parts.batches import future, per_value, with_signs
 from jaxrl.types import Transition
 
 
@@ -24,7 +24,8 @@ def lambda_returns(
 
         Gₜ = rₜ + γ · (1 − terminatedₜ) · ((1 − λ) · V(s′ₜ) + λ · Gₜ₊₁)
 
-    Where an episode is truncated, and at the batch's last step, V(s′ₜ) stands in for Gₜ₊₁.
+    Where an episode is truncated, and at the batch's last step, V(s′ₜ) stands in for Gₜ₊₁. In a game
+    that plays itself, γ is negative where the turn passes to the other player.
 
     Args:
         batch: `steps` steps of every env, as `RecentBuffer` gives them: row t · num_envs + i is
@@ -50,7 +51,7 @@ def lambda_returns(
         )
     if jnp.shape(next_value) not in [(rows,), np.shape(batch.log_prob) or (rows,)]:
         raise ValueError(f"next_value has shape {jnp.shape(next_value)}, for {rows} rows")
-    returns = returns_of(batch, next_value, discount, lambda_, steps)
+    returns = returns_of(with_signs(batch, discount), next_value, discount, lambda_, steps)
     return jax.lax.stop_gradient(returns) if stop_gradient else returns
 
 

@@ -103,8 +103,8 @@ def in_any_units(update: _Function) -> _Function:
     """Has an `update(state, batch)` learn alike, whatever the units of observations and rewards.
 
     The batch first moves the state's statistics. `update` then sees a task that pays in the
-    learner's unit, so a user's loss may add `batch.reward` to `q_values`. The metric `q_value`
-    goes back to the env's unit.
+    learner's unit, so a user's loss may add `batch.reward` to `q_values`. The metrics `q_value`
+    and `value` go back to the env's unit.
     """
 
     @functools.wraps(update)
@@ -124,7 +124,9 @@ def in_any_units(update: _Function) -> _Function:
             **options,
         )
         state = state.replace(preprocessor=state.preprocessor.replace(reward_unit=unit))
-        return state, metrics | {"q_value": unit * metrics["q_value"]}
+        return state, metrics | {
+            x: unit * metrics[x] for x in metrics.keys() & {"q_value", "value"}
+        }
 
     return cast(_Function, normalized)
 

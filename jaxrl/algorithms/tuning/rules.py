@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.algorithms import crossq, ppo, pqn, sac, td3, tqc, xqc
+from jaxrl.algorithms import alphazero, crossq, ppo, pqn, sac, td3, tqc, xqc
 from jaxrl.algorithms.parts import configs, q_learning
 
 Layer = dict[str, Any]
@@ -64,7 +64,7 @@ def num_envs(kind: type, task: Task) -> int:
     if task.num_envs or task.steps is None or not issubclass(kind, configs.Config):
         return task.num_envs or 1
     if issubclass(kind, configs.OnPolicy):
-        is_short = issubclass(kind, pqn.Config) or task.is_wide
+        is_short = issubclass(kind, pqn.Config | alphazero.Config) or task.is_wide
         length = task.settled.get("rollout_steps") or (32 if is_short else 128)
         wanted = min(_rollout_rows(kind, task), task.steps / _LEAST_ROLLOUTS) / length
     else:  # On the host, each further env would cost a Python object and gain nothing.

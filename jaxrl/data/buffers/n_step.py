@@ -7,10 +7,10 @@ from jaxrl._helpers.checks import check_number, check_size
 from jaxrl._helpers.trees import padded
 from jaxrl.data.buffers.uniform import ReplayBuffer, ReplayState
 from jaxrl.settings import static
-from jaxrl.types import Transition
+from jaxrl.types import Chunk, Transition, for_player
 
 _OF_THE_LAST_STEP = (
-    *("next_observation", "next_mask", "next_active", "next_global_state"),
+    *("next_observation", "next_mask", "next_active", "next_global_state", "next_player"),
     *("terminated", "truncated", "agent_truncated"),
 )
 
@@ -26,17 +26,20 @@ class NStepBuffer(ReplayBuffer):
 
     A window of k steps has the reward r₀ + γ·r₁ + … + γᵏ⁻¹·rₖ₋₁, the `discount` γᵏ, and its last
     step's next observation, next mask and flags. It is shorter than `n_step` where the episode
-    ends, or where the later steps have not been stored yet.
+    ends, or where the later steps have not been stored yet. In a game, the rewards of the other
+    player's moves count negatively.
 
     `init` and each `add` take one step of every env, with the envs in the same order.
 
     Attributes:
         n_step: The most steps in a window.
         discount: γ, for rows that have no discount of their own.
+        chunks: Whether a row has its window's actions too, as its `chunk`.
     """
 
     n_step: int = static()
     discount: float
+    chunks: bool = static(default=False)
 
     def validate(self) -> None:
         super().validate()
@@ -86,12 +89,19 @@ class NStepBuffer(ReplayBuffer):
         after = jnp.cumprod(jnp.where(inside, each, 1).astype(jnp.float32), axis=1)
         before = jnp.concatenate([jnp.ones_like(after[:, :1]), after[:, :-1]], axis=1)
         rewards = rows.reward.reshape(slots.shape + rows.reward.shape[1:])
+        if rows.player is not None:
+            players = rows.player.reshape(slots.shape)
+            rewards = for_player(players[:, :1], rewards, players)
         rewards = jnp.where(padded(inside, rewards), padded(before, rewards) * rewards, 0)
 
         reach = jnp.where(inside, offsets, 0).max(axis=1)
         last = super().gather(state, (indices + reach) % self.capacity)
         first: Transition = super().gather(state, indices)
         ending = {name: getattr(last, name) for name in _OF_THE_LAST_STEP}
+        if self.chunks:
+            ending["chunk"] = Chunk(
+                rows.action.reshape(slots.shape + rows.action.shape[1:]), inside
+            )
         return first.replace(reward=rewards.sum(axis=1), discount=after[:, -1], **ending)
 
     def interrupt(self, state: NStepState) -> ReplayState:  # type: ignore[override]

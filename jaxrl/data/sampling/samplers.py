@@ -14,7 +14,7 @@ from jaxrl._helpers.checks import check_choice, check_key, check_size
 from jaxrl.data.episodes import Episodes, check_episodes
 from jaxrl.data.sampling import orders
 from jaxrl.data.steps import NEXT_ROW, UNKNOWN, Steps, gather, where
-from jaxrl.types import PyTree, Transition
+from jaxrl.types import Chunk, PyTree, Transition
 
 # The padding of Chen et al.'s code. No model here reads it.
 _PADDED_ACTION = -10
@@ -153,6 +153,46 @@ class ActionSampler(_Sampler):
 
     def gather(self, indices: Any) -> Any:
         return gather(self._rows, indices)
+
+
+class ChunkSampler(_Sampler):
+    """Uniform batches of all steps, with only their observations, actions, weights and chunks.
+
+    Args:
+        data: Episodes with actions.
+        batch_size: Rows per batch.
+        chunk_size: The steps in a row's `chunk`, of which the first is its own.
+        replacement: If false, batches go through all steps in a new order each epoch.
+
+    Attributes:
+        size: How many steps it draws from.
+    """
+
+    _ARRAYS = ("_rows", "_left")
+
+    def __init__(
+        self, data: Episodes, batch_size: int, chunk_size: int, *, replacement: bool = True
+    ) -> None:
+        check_episodes("data", data)
+        check_size("chunk_size", chunk_size)
+        if data.action is None:
+            raise ValueError("data has no actions, which a chunk needs")
+        super().__init__(data.steps, batch_size, replacement)
+        self.chunk_size, self._rows = int(chunk_size), ActionSampler(data, batch_size)._rows
+        ends = np.repeat(data.starts + data.lengths, data.lengths)
+        self._left = (ends - np.arange(data.steps)).astype(np.int32)
+
+    def gather(self, indices: Any) -> Transition:
+        """The steps with these numbers."""
+        left, offsets = (
+            gather(self._left, indices),
+            np.arange(self.chunk_size, dtype=np.int32)[None],
+        )
+        indices = np.asarray(indices) if isinstance(left, np.ndarray) else indices
+        inside = offsets < left[:, None]
+        chunk = Chunk(gather(self._rows.action, indices[:, None] + offsets * inside), inside)
+        rows: Transition = gather(self._rows, indices)
+        return rows.replace(chunk=chunk)
 
 
 class TripleSampler(_Sampler):

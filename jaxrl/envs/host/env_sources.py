@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxrl._helpers.limits import check_host_envs
 from jaxrl.envs import registry
-from jaxrl.envs.host import atari
+from jaxrl.envs.host import atari, games
 from jaxrl.envs.host.conventions import is_plain_sync
 from jaxrl.envs.host.faults import call_env, raised_by_env
 from jaxrl.envs.host.live import HostEnvs, SingleEnvs, TeamEnvs, VectorEnvs, close_all
@@ -58,16 +58,22 @@ def open_envs(
     num_envs: int | None = None,
     like: Spec | None = None,
     suited: Callable[[Any], int] | None = None,
+    wrap: Callable[[Any], Any] = lambda env: env,
 ) -> HostEnvs:
     """Returns `num_envs` envs: by default one, or as many as a vector env has. None is reset yet.
 
     The result owns the envs that were made here, and not one that the caller passed. `like` is the
     spec of the run that they serve, if it has one already. With no `num_envs`, `suited` says from
-    the first env how many to make, and is heeded if that many can be.
+    the first env how many to make, and is heeded if that many can be. Each env goes through `wrap`.
     """
+
+    def make() -> Any:
+        return wrap(games.adapted(build(source)))
+
     opened: HostEnvs
     envs, owned = [build(source)], not is_instance(source)
     try:
+        envs[0] = wrap(games.adapted(envs[0]))
         if any(map(inspect.iscoroutinefunction, (envs[0].reset, envs[0].step))):
             raise TypeError("env has a coroutine for a method; only jaxrl.async_run_episode awaits")
         if is_vector(envs[0]):
@@ -82,9 +88,9 @@ def open_envs(
             if not is_team(envs[0]):
                 check_interface(envs[0])
             check_host_envs(num_envs or 1, "num_envs")
-            envs.extend(build(source) for _ in range(1, num_envs or 1))
+            envs.extend(make() for _ in range(1, num_envs or 1))
             if suited and owned and not num_envs:
-                _add_envs(envs, source, suited(envs[0]))
+                _add_envs(envs, make, suited(envs[0]))
             check_apart(envs, f"num_envs is {num_envs}")
             opened = (TeamEnvs if is_team(envs[0]) else SingleEnvs)(envs, owned=owned)
         if like is not None:
@@ -96,13 +102,11 @@ def open_envs(
         raise
 
 
-def _add_envs(envs: list[Any], source: Any, count: int) -> None:
-    """Makes them so many; unless each would have a window, or `source` has only the one to give."""
+def _add_envs(envs: list[Any], make: Callable[[], Any], count: int) -> None:
+    """Makes them so many; unless each would have a window, or `make` has only the one to give."""
     if getattr(envs[0], "render_mode", None):
         return
-    while len(envs) < count and not any(
-        map(functools.partial(overlap, env := build(source)), envs)
-    ):
+    while len(envs) < count and not any(map(functools.partial(overlap, env := make()), envs)):
         envs.append(env)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.trees import take
-from jaxrl.envs.host import atari, conventions
+from jaxrl.envs.host import atari, conventions, games
 from jaxrl.envs.host.callers import Caller
 from jaxrl.envs.host.conventions import has_workers
 from jaxrl.envs.host.faults import call_env, raised_by_env
@@ -142,10 +142,10 @@ class HostEnvs(abc.ABC):
 
 
 def name_of(env: Any) -> str:
-    """The id of a live env, the name in a team's metadata, or else its class."""
-    if is_team(env):
-        return str(getattr(env, "metadata", {}).get("name", type(env).__name__))
-    kind = type(getattr(env, "unwrapped", env)).__name__
+    """The id of a live env, the name in PettingZoo's metadata, or else its class."""
+    kind = type(env if is_team(env) else getattr(env, "unwrapped", env)).__name__
+    if is_team(env) or isinstance(env, games.Layer):
+        return str(getattr(env, "metadata", {}).get("name", kind))
     return str(getattr(getattr(env, "spec", None), "id", kind))
 
 
@@ -165,6 +165,8 @@ def close_all(envs: Sequence[Any], *, after_error: bool) -> None:
 
 def reader_for(env: Any) -> Reader | TeamReader:
     """What reads one env."""
+    if isinstance(env, games.Turns):
+        return games.GameReader(env)
     return TeamReader(env) if is_team(env) else Reader(env)
 
 

@@ -17,11 +17,6 @@ from jaxrl.envs.host.faults import call_env
 from jaxrl.envs.host.reader import MASK, check_finite, check_reward, observed_mask, undeclared_mask
 from jaxrl.types import Box, PyTree, Spec, TimeStep
 
-_TURN_BASED = (
-    "env is one of PettingZoo's turn-based (AEC) envs. jaxrl's learners need all agents to act at "
-    "each step, since a step's rewards are put down to that step's actions. Pass the module's "
-    "parallel_env; a game in which players really take turns, such as chess, has none"
-)
 _MASKS_DIFFER = (
     "env gives action masks, but the run began without them; env and eval_env must both give masks "
     "from their first reset on, or neither"
@@ -29,8 +24,8 @@ _MASKS_DIFFER = (
 
 
 def is_team(env: Any) -> bool:
-    """Whether a live env has PettingZoo's interface."""
-    has_agents = hasattr(env, "possible_agents") or hasattr(env, "agent_iter")
+    """Whether a live env has PettingZoo's parallel interface."""
+    has_agents = hasattr(env, "possible_agents") and not hasattr(env, "agent_iter")
     return has_agents and callable(getattr(env, "observation_space", None))
 
 
@@ -47,8 +42,6 @@ class TeamReader:
     takes_reports = False
 
     def __init__(self, env: Any) -> None:
-        if hasattr(env, "agent_iter"):
-            raise TypeError(_TURN_BASED)
         agents = tuple(env.possible_agents)
         if not agents:
             raise ValueError("env.possible_agents is empty")

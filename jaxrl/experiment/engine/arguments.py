@@ -17,8 +17,10 @@ from jaxrl.experiment.engine.scorer import Evaluator, check_target_returns
 from jaxrl.experiment.history import sweeps
 from jaxrl.experiment.run import Run
 from jaxrl.loggers import Logger
+from jaxrl.loops import opponents
 from jaxrl.loops.learner import check_functions, check_info_keys
 from jaxrl.loops.offline import Data
+from jaxrl.loops.opponents import Opponent
 
 BUDGETS = ("steps", "episodes", "epochs")
 SCHEDULE = ("num_envs", "warmup", "update_every", "num_updates")
@@ -36,6 +38,7 @@ class Arguments:
     algorithm: Any
     env: Any
     data: Data | None
+    opponent: Opponent | None
     config: Any
     tuned: bool
     adapt: bool
@@ -61,6 +64,7 @@ class Arguments:
     eval_every: int | None
     eval_episodes: int
     eval_env: Any
+    eval_opponent: Opponent | None
     eval_max_steps: int
     info_keys: Sequence[str]
     target_returns: Sequence[float]
@@ -81,6 +85,12 @@ class Arguments:
     @property
     def share_of_prior(self) -> float:
         return 0.5 if self.prior_share is None else float(self.prior_share)
+
+    @property
+    def opponents(self) -> dict[str, Opponent]:
+        """Those that were given, by their arguments' names."""
+        given = {"opponent": self.opponent, "eval_opponent": self.eval_opponent}
+        return {name: own for name, own in given.items() if own is not None}
 
     @property
     def members(self) -> sweeps.Members:
@@ -125,6 +135,10 @@ def checked(call: Arguments) -> Arguments:
                 f"{name} is for training in an env; with data, `steps` counts updates, and `env` "
                 "is the one to evaluate in"
             )
+    for name, opponent in call.opponents.items():
+        opponents.check(name, opponent)
+        if call.env is None:
+            raise ValueError(f"{name} needs env, the game to play")
     if call.prior_share is not None:
         check_scalars("prior_share", call.prior_share)
         check_number("prior_share", call.prior_share, 0, 1)

@@ -65,6 +65,8 @@ def settings(call: Arguments, setup: Setup, code: edits.Code) -> dict[str, Any]:
     found["budget"] = "step" if call.episodes is None else "episodes"
     found["id"] = secrets.token_hex(8)
     found["assigned"] = descriptions.describe_assigned(call.algorithm)
+    if call.opponents:
+        found["opponents"] = descriptions.describe_opponents(call.opponents)
     if call.state is not None:
         found["state"] = inheritance.fingerprint(call.state)
     if call.prefill is not None:

@@ -6,11 +6,14 @@ from typing import Any
 
 from jaxrl import algorithms
 from jaxrl.envs.host.live import HostEnvs
+from jaxrl.envs.versus import Versus
 from jaxrl.experiment.engine.arguments import Arguments
+from jaxrl.experiment.engine.inheritance import fingerprint
 from jaxrl.experiment.engine.setups import Setup
 from jaxrl.experiment.storage import descriptions, identity
 from jaxrl.experiment.storage.identity import Identity
 from jaxrl.experiment.storage.value_texts import VARIES, digest
+from jaxrl.types import Policy
 
 # The identities of a run's algorithm, of its env, and of what scores it.
 Code = dict[str, Identity]
@@ -25,6 +28,9 @@ def survey(call: Arguments, setup: Setup | None = None) -> Code:
     functions |= algorithms.assigned(call.algorithm)
     code = {"algorithm": identity.of_code(config=setup and setup.config, **functions), "scores": {}}
     code["schedules"] = identity.of_code(schedules=call.schedules)
+    if policies := {name: x for name, x in call.opponents.items() if not isinstance(x, str)}:
+        weights = {k: f"#{fingerprint(x)}" for k, x in policies.items() if isinstance(x, Policy)}
+        code["opponents"] = identity.of_code(**policies) | weights
     if call.data is None:
         code["env"] = identity.of_env(setup.env if setup else call.env, setup and setup.live)
     if call.keep_best:  # Otherwise no score is compared with an earlier one.
@@ -45,7 +51,7 @@ def at_start(call: Arguments, setup: Setup, before: Code) -> Code:
         described = descriptions.describe_data(data := setup.held_out.data, data.spec)
         code["scores"]["held_out"] = "#" + described["fingerprint"]
     if call.keep_best and (env := setup.eval_env) is not None:
-        described = descriptions.describe_env(env)
+        described = descriptions.describe_env(env.env if isinstance(env, Versus) else env)
         wrappers = identity.of_wrappers(env.members[0]) if isinstance(env, HostEnvs) else None
         found = described["name"], sorted(described["settings"].items()), wrappers
         code["scores"]["the env of evaluation"] = digest(found)

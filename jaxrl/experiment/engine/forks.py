@@ -68,6 +68,7 @@ class Forked:
         was = self.stored
         inputs = {name: x for name, x in now["config"].items() if name in _OF_THE_INPUTS}
         fixed = now | {name: was.get(name) for name in ("assigned", "schedules")}
+        fixed["opponents"] = was.get("opponents")
         fixed["config"] = was["config"] | inputs
         if "data" not in was:
             fixed["env"] = now["env"] | {"settings": was["env"]["settings"]}
@@ -80,6 +81,7 @@ class Forked:
         parts = ["config", "schedules", "assigned", *["env"] * ("data" not in was)]
         known = [part for part in parts if was.get(part) is not None]
         changes = [x for own in known for x in descriptions.differences(was[own], now[own], own)]
+        changes += descriptions.differences(was.get("opponents", {}), now.get("opponents", {}))
         changes = list(dict.fromkeys(changes + edits.differences(was, now["code"])))
         fork = {"step": self.parent.steps, "parent": was.get("id"), "changes": changes}
         past = {"given": sorted({*was.get("given", ()), *self._changed(now)})}

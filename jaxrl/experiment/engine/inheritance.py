@@ -115,10 +115,10 @@ def _check_count(count: int, seeds: int, members: int) -> None:
 
 
 def _spaces(spec: Any) -> Any:
-    """A spec, less its masks and its global state, which a run may or may not read."""
+    """A spec, less its masks, its global state and its other side, which a run may not have."""
     if not isinstance(spec, Spec):
         return spec
-    return dataclasses.replace(spec._bare(), masked=False, global_state=None)
+    return dataclasses.replace(spec._bare()._for_one_side(), masked=False, global_state=None)
 
 
 def fingerprint(state: Any) -> str:

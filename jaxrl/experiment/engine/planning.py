@@ -114,6 +114,7 @@ def check_best(best: Best, runners: Runners, plan: Plan) -> None:
         blank = np.zeros((len(plan.scorer.target_returns) or 1, 1))
         named = (dict.fromkeys(x, blank) for x in (plan.scorer.reported_keys, plan.scorer.agents))
         keys += entries.evaluation(
-            Evaluation(blank, blank, blank, *named), plan.scorer.target_returns
+            Evaluation(blank, blank, blank, *named).replace(is_game=plan.scorer.is_game),
+            plan.scorer.target_returns,
         )
     best.check(keys)

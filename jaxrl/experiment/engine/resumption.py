@@ -61,6 +61,7 @@ def arguments(earlier: Earlier, changes: Mapping[str, Any], verb: str) -> Argume
         "prior": "prior" in stored and call.prior is None,
         "schedules": stored.get("schedules", {}).keys() - set(call.schedules or ()),
     }
+    lacking |= {name: name not in call.opponents for name in stored.get("opponents", ())}
     for name in (name for name in lacking if lacking[name] and name not in changes):
         raise TypeError(f"{name} is needed again, as run.{verb}({name}=..., steps=...)")
     if lacking["prior"]:

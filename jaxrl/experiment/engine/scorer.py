@@ -22,8 +22,8 @@ from jaxrl.experiment.engine.devices import Layout
 from jaxrl.experiment.engine.workers.trial import on_trial
 from jaxrl.experiment.history import entries
 from jaxrl.experiment.history.history import Row
-from jaxrl.loops.evaluation import Evaluation
-from jaxrl.loops.host import batched_actor
+from jaxrl.loops import opponents
+from jaxrl.loops.evaluation import Evaluation, on_host
 from jaxrl.settings import as_arrays
 from jaxrl.types import Policy, Spec
 
@@ -68,6 +68,7 @@ class Scorer:
         else:
             self.reported_keys = infos.reported_keys(env, info_keys)
         self.agents = env.spec._earners
+        self.is_game = opponents.has_opponent(env.members[0] if isinstance(env, HostEnvs) else env)
         self.target_returns, self._info_keys = target_returns, info_keys
         targets = np.array(target_returns, np.float32)
         self._options: Any = {"target_return": targets} if target_returns else {}
@@ -102,10 +103,9 @@ class Scorer:
             own, key, played = take(state, i), compiled.evaluation_key(numbers[i], turns[i], 0), []
             for target in range(len(self.target_returns) or 1):
                 policy = self._policy(own, explore=False, **take(self._options, target))
-                played.append(
-                    batched_actor.play(self._env, policy, key, self.episodes, self.max_steps)
-                )
-            return Evaluation(*stack(played))
+                played.append(on_host(self._env, policy, key, self.episodes, self.max_steps))
+            stacked: Evaluation = stack(played)
+            return stacked
 
         return [play(i) if wanted[i] else None for i in range(len(numbers))]
 
@@ -161,21 +161,29 @@ def as_copies(envs: HostEnvs) -> None:
 
 
 def open_eval_env(
-    source: Any, spec: Spec, in_use: Sequence[HostEnvs], count: int, closing: contextlib.ExitStack
+    source: Any,
+    spec: Spec,
+    in_use: Sequence[HostEnvs],
+    count: int,
+    seat: Callable[[Any], Any],
+    closing: contextlib.ExitStack,
 ) -> Any:
     """Returns the env to evaluate in, after checking that a policy for `spec` can act there.
 
-    `count` is how many copies of a single gymnasium env share the episodes out.
+    `count` is how many copies of a single gymnasium env share the episodes out. `seat` gives a
+    game its opponent.
     """
     env: Any
     if env_sources.is_hosted(source):
-        env = closing.enter_context(env_sources.open_envs(source, None, spec, lambda _: count))
+        env = closing.enter_context(
+            env_sources.open_envs(source, None, spec, lambda _: count, seat)
+        )
         if count > 1:
             as_copies(on_trial(env))
         members = [member for envs in (*in_use, env) for member in envs.members]
         env_sources.check_apart(members, "evaluation needs an eval_env that is not trained in")
     else:
-        env = current(source)
+        env = seat(current(source))
     if (env.spec._form, env.spec.masked) != (spec._form, spec.masked):
         raise ValueError(f"eval_env has {env.spec}, but env has {spec}")
     return env

@@ -16,7 +16,7 @@ from jaxrl.data.fingerprints import Fingerprint
 from jaxrl.envs import infos, parameters
 from jaxrl.envs.host import conventions, copies, env_sources, goals
 from jaxrl.envs.host.live import HostEnvs, SingleEnvs, TeamEnvs, name_of
-from jaxrl.envs.registry import current, identify, time_limit_of
+from jaxrl.envs.registry import current, identify, resolve, time_limit_of
 from jaxrl.experiment.engine import fitted_data, inheritance, resolution, variations
 from jaxrl.experiment.engine.arguments import SCHEDULE, Arguments
 from jaxrl.experiment.engine.compiled import GivenData, Keys, Start, first_state
@@ -31,7 +31,7 @@ from jaxrl.experiment.engine.variations import Effects
 from jaxrl.experiment.engine.workers.trial import on_trial
 from jaxrl.experiment.history.sweeps import OF_ENV, Members, of_config, of_env, plain, settings_text
 from jaxrl.experiment.storage import descriptions
-from jaxrl.loops import learner, prefill, prior, staleness, usage
+from jaxrl.loops import learner, opponents, prefill, prior, staleness, usage
 from jaxrl.loops.host.online import Hosted, HostOnline, first_env_seed
 from jaxrl.loops.learner import Learner
 from jaxrl.loops.offline import Offline, check_data, epoch_of, notice_edits
@@ -115,8 +115,9 @@ def _online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         known = resolution.Known(hosts[0].origin[0], limit, hosts[0].num_envs)
         logged = tuple(dict.fromkeys([*info_keys, infos.SUCCESS]))
     else:
-        loop = Online(algorithm, env)
-        env, logged = loop.env, infos.reported_keys(loop.env, info_keys)
+        env = resolve(env)
+        loop = Online(algorithm, _in_training(call)(env))
+        logged = infos.reported_keys(loop.env, info_keys)
         known = resolution.Known(identify(env), time_limit_of(env))
     resolved = resolution.resolve(call, stored, loop.env.spec, known)
     if list(info_keys) == info.get("chosen"):  # Its checkpoint has a place for just these.
@@ -148,7 +149,11 @@ def _online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         check_host_envs(len(members) * len(hosts[0].members), "seeds × sweep × num_envs")
         hosts += (
             on_trial(
-                closing.enter_context(env_sources.open_envs(env, loop.num_envs, loop.env.spec))
+                closing.enter_context(
+                    env_sources.open_envs(
+                        env, loop.num_envs, loop.env.spec, wrap=_in_training(call)
+                    )
+                )
             )
             for _ in members.numbers[1:]
         )
@@ -168,7 +173,7 @@ def _online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
         source = copies.another(env)
     if call.eval_episodes and source is not None:
         count = _eval_copies(call, hosts) if source is env and hosts else 1
-        eval_env = open_eval_env(source, loop.env.spec, hosts, count, closing)
+        eval_env = open_eval_env(source, loop.env.spec, hosts, count, _in_evaluation(call), closing)
         stepped += [[eval_env]] if count > 1 else []
         if call.eval_env is not None:
             _check_wrappers(eval_env, stored, is_trained_in=False)
@@ -183,7 +188,7 @@ def _online(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> S
     data = _given_data(call, loop, config)
     return Setup(
         config=config,
-        notes=resolved.notes + _of_curriculum(call, env),
+        notes=resolved.notes + _of_curriculum(call, env) + _of_game(call, loop.env.spec, stored),
         members=members,
         schedules=schedules,
         effects=Effects(config, functools.cache(lambda: usage.read_online(loop, start))),
@@ -215,12 +220,14 @@ def _offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> 
     if env is not None and env_sources.is_hosted(env):
         count = min(max(call.eval_episodes, 1), _EVAL_ENVS) if isinstance(env, str) else None
         eval_env = closing.enter_context(
-            env_sources.open_envs(env, count, descriptions.spec_in(stored))
+            env_sources.open_envs(
+                env, count, descriptions.spec_in(stored), wrap=_in_evaluation(call)
+            )
         )
         _check_wrappers(on_trial(eval_env), stored, is_trained_in=False)
         as_copies(eval_env)
     elif env is not None:
-        eval_env = env = current(env)
+        eval_env = _in_evaluation(call)(env := current(env))
     data = fitted_data.of(call, stored, None if eval_env is None else eval_env.spec)
     spec = (next(iter(data.values())) if isinstance(data, Mapping) else data).spec
     held_out = scored = None
@@ -242,7 +249,11 @@ def _offline(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> 
     )
     effects.check_swept(members.values)
     starts = _starts(call, spec, config, members)
-    where = {} if eval_env is None else {"env": descriptions.describe_env(eval_env)}
+    where = (
+        {}
+        if eval_env is None
+        else {"env": descriptions.describe_env(eval_env if isinstance(eval_env, HostEnvs) else env)}
+    )
     # A fingerprint reads all the data, and only a saved run is ever compared with one.
     source = {} if call.out is None else descriptions.describe_data(data, spec)
     return Setup(
@@ -274,6 +285,23 @@ def _of_curriculum(call: Arguments, env: Any) -> list[str]:
     return [f"Evaluation does not follow the schedules, and keeps {kept}."]
 
 
+def _of_game(call: Arguments, spec: Spec, stored: Stored) -> list[str]:
+    """A note, if a new run has chosen whom to play."""
+    if stored or call.opponents or not (spec.two_player and call.eval_episodes):
+        return []
+    return ["It plays itself, and is evaluated against random moves; eval_opponent sets another."]
+
+
+def _in_training(call: Arguments) -> Callable[[Any], Any]:
+    """What gives a game its opponent. Without one, the algorithm plays both sides."""
+    return opponents.facing(call.opponent) if call.opponent is not None else lambda env: env
+
+
+def _in_evaluation(call: Arguments) -> Callable[[Any], Any]:
+    name = "opponent" if call.eval_opponent is None else "eval_opponent"
+    return opponents.facing(getattr(call, name), name)
+
+
 def _open_host(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -> HostEnvs:
     """The first member's envs. An id or a function gives as many as suit the run."""
 
@@ -283,7 +311,9 @@ def _open_host(call: Arguments, stored: Stored, closing: contextlib.ExitStack) -
 
     env, like = call.env, descriptions.spec_in(stored)
     count = call.num_envs if env_sources.is_instance(env) else resolution.num_envs(call, stored)
-    envs = on_trial(closing.enter_context(env_sources.open_envs(env, count, like, suited)))
+    envs = on_trial(
+        closing.enter_context(env_sources.open_envs(env, count, like, suited, _in_training(call)))
+    )
     if isinstance(envs, TeamEnvs):
         envs.read_state(False)  # Until the config is known.
     if not envs.is_settled:

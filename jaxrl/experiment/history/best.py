@@ -15,9 +15,11 @@ from jaxrl._helpers.trees import take
 from jaxrl.experiment.history.history import Row
 from jaxrl.ope.catalogue import ESTIMATORS
 
-_COSTS = re.compile(r"(training/|evaluation/held_out_)(\w+_)?(loss|error)(_mean)?")
+_COSTS = re.compile(
+    r"(training/|evaluation/held_out_)(\w+_)?(loss|error)(_mean)?|evaluation/losses"
+)
 _GAINS = re.compile(
-    r"(training/(episode_)?|evaluation/(target_[^_]+_)?)(return(_of_.+)?|is_success)_mean"
+    r"(training/(episode_)?|evaluation/(target_[^_]+_)?)(return(_of_.+)?|is_success)_mean|evaluation/wins"
     rf"|evaluation/({'|'.join(ESTIMATORS)})(_low|_high|_effective_size)?"
 )
 

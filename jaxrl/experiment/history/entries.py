@@ -12,6 +12,7 @@ from jaxrl.envs.infos import SUCCESS
 from jaxrl.experiment.history.history import Row
 from jaxrl.loops.evaluation import Evaluation
 
+OUTCOMES = ("wins", "draws", "losses")
 UNEVALUATED = {
     f"evaluation/{name}_{statistic}": math.nan
     for name in ("return", "length")
@@ -45,6 +46,8 @@ def evaluation(result: Evaluation, target_returns: Sequence[float]) -> Row:
         for name, values in named_values.items():
             row[f"evaluation/{prefix}{name}_mean"] = number(np.mean(values, dtype=np.float64))
             row[f"evaluation/{prefix}{name}_std"] = number(np.std(values, dtype=np.float64))
+        for name in OUTCOMES if result.is_game else ():
+            row[f"evaluation/{prefix}{name}"] = number(getattr(result, name)[i])
     return row
 
 

@@ -3,9 +3,10 @@
 import math
 
 from jaxrl.experiment.history import plots
-from jaxrl.experiment.history.entries import target_keys
+from jaxrl.experiment.history.entries import OUTCOMES, target_keys
 from jaxrl.experiment.history.history import History
 from jaxrl.experiment.history.sweeps import name_of
+from jaxrl.loops.evaluation import outcomes_text
 from jaxrl.ope.catalogue import ESTIMATORS
 from jaxrl.ope.findings import number_text
 
@@ -23,7 +24,7 @@ def table(history: History) -> list[list[str]]:
     titles |= {
         key: f"target {x}" for x, key in target_keys(list(latest[0]) if latest else []).items()
     }
-    titles |= {f"evaluation/{name}": name for name in ESTIMATORS}
+    titles |= {f"evaluation/{name}": name for name in (*OUTCOMES, *ESTIMATORS)}
     keys = [key for key in titles if any(math.isfinite(row.get(key, math.nan)) for row in latest)]
     rows = [["member", *(titles[key] for key in keys)]]
     for label, row in zip(history.members.labels, latest, strict=False):
@@ -40,6 +41,8 @@ def members(history: History) -> list[str]:
         name, steps = name_of(label), f"after {row['step']:,} steps"
         if name in failed:
             lines = [f"failed, as it had diverged by step {failed[name]:,}"]
+        elif math.isfinite(row.get("evaluation/wins", math.nan)):
+            lines = [f"{outcomes_text(*(row[f'evaluation/{x}'] for x in OUTCOMES))} {steps}"]
         elif math.isfinite(row.get("evaluation/return_mean", math.nan)):
             lines = [f"greedy return {row['evaluation/return_mean']:.1f} {steps}"]
             targets = target_keys(list(row)).items()

@@ -1,4 +1,4 @@
-"""A policy as a function of named arrays, with no random draws in it."""
+"""A policy as a function of named arrays, with no random draws in it: any noise is given."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +27,8 @@ def inputs(policy: Policy, spec: Spec) -> dict[str, jax.ShapeDtypeStruct]:
     if size := sum(np.size(x) for x in jax.tree.leaves(policy.initial_memory())):
         found["memory"] = jax.ShapeDtypeStruct((1 + size,), np.float32)
         found["reward"] = jax.ShapeDtypeStruct(spec.reward_shape, np.float32)
+    if hasattr(policy, "act_on_noise"):
+        found["noise"] = jax.ShapeDtypeStruct(policy.noise_shape(), np.float32)  # type: ignore[attr-defined]
     return found
 
 
@@ -41,11 +43,7 @@ def step(policy: Policy, spec: Spec, key: jax.Array, given: Arrays) -> Arrays:
     memory = as_arrays(policy.initial_memory())
     if "memory" in given:
         memory = _unpacked(given["memory"], memory)
-    try:
-        action, parameters = _summary(policy.distribution(memory, timestep))
-        after = policy._memory_after(memory, key, timestep, action)
-    except NotImplementedError:
-        (after, action, _), parameters = policy.act(memory, key, timestep), {}
+    after, action, parameters = _acted(policy, memory, key, timestep, given.get("noise"))
     outputs = named("action", spec._for_env(env_calls.action(spec, action))) | parameters
     return outputs | ({"next_memory": _packed(after)} if "memory" in given else {})
 
@@ -56,6 +54,19 @@ def named(name: str, tree: PyTree) -> Arrays:
         "/".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in path)]): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
+
+
+def _acted(
+    policy: Any, memory: PyTree, key: jax.Array, timestep: TimeStep, noise: Any
+) -> tuple[PyTree, jax.Array, Arrays]:
+    """The next memory, the action, and the parameters of any distribution."""
+    if noise is not None:
+        return *policy.act_on_noise(memory, noise, timestep), {}
+    try:
+        action, parameters = _summary(policy.distribution(memory, timestep))
+        return policy._memory_after(memory, key, timestep, action), action, parameters
+    except NotImplementedError:
+        return *policy.act(memory, key, timestep)[:2], {}
 
 
 def _summary(distribution: Any) -> tuple[jax.Array, Arrays]:

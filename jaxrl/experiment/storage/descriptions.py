@@ -76,6 +76,11 @@ def describe_schedules(schedules: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def describe_opponents(opponents: Mapping[str, Any]) -> dict[str, Any]:
+    """Each as "random", or as a policy. Which one that is belongs to the run's code."""
+    return {k: x if isinstance(x, str) else {"described": "a policy"} for k, x in opponents.items()}
+
+
 def plain_schedules(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's schedules that are no functions, as they were."""
     return {name: dict(own) for name, own in plain_settings(settings.get("schedules", {})).items()}
@@ -213,6 +218,8 @@ def check_same(what: str, stored: Mapping[str, Any], given: Mapping[str, Any], c
         raise ValueError(f"{what} that drew on prior data; to go on with it, give prior again")
     if "data" in stored:  # Its env is for evaluation alone.
         given = {name: value for name, value in given.items() if name != "env"}
+    if "seeds" in given and "opponents" in stored:
+        given = {"opponents": {}, **given}
     # An entry that is None was not recorded.
     skipped = {
         *BOOKKEEPING,

@@ -17,10 +17,10 @@ from jaxrl.envs import env_calls
 from jaxrl.envs.host import conventions
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.loops.actor import Actor
-from jaxrl.loops.policies import as_policy, for_env
+from jaxrl.loops.policies import Choice, as_policy, choose, for_env
 from jaxrl.settings import as_arrays
 from jaxrl.spaces import check_within
-from jaxrl.types import Policy, PyTree, Spec, TimeStep, Transition, link
+from jaxrl.types import Policy, PyTree, Spec, TimeStep, Transition
 
 # An episode this long earns a warning, if it could go on for several times as long.
 _LONG = 5000
@@ -41,17 +41,6 @@ def first_memory(policy: Policy, num_envs: int) -> PyTree:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (num_envs, *x.shape)), memory)
 
 
-class Choice(NamedTuple):
-    """Each env's action, its log-probability, and what goes into `Transition.memory`."""
-
-    action: Any
-    log_prob: Any
-    recorded: PyTree = None
-
-    def linking(self, before: TimeStep, after: TimeStep, extras: PyTree) -> Transition:
-        return link(before, self.action, self.log_prob, after, extras, self.recorded)
-
-
 def act(
     spec: Spec, policy: Policy, memory: PyTree, keys: jax.Array, shown: TimeStep, first: Any
 ) -> tuple[PyTree, Choice]:
@@ -60,9 +49,7 @@ def act(
     def one(memory: PyTree, key: jax.Array, shown: TimeStep, first: jax.Array) -> Any:
         fresh = as_arrays(policy.initial_memory())
         memory = jax.tree.map(lambda a, b: jnp.where(first, a, b), fresh, memory)
-        after, action, log_prob = policy.act(memory, key, shown)
-        action, log_prob = env_calls.action(spec, action), jnp.asarray(log_prob, jnp.float32)
-        return as_arrays(after), Choice(action, log_prob, policy._recorded(memory))
+        return choose(spec, policy, memory, key, shown)
 
     return jax.vmap(one)(memory, keys, shown, first)
 

@@ -17,7 +17,7 @@ from jaxrl.loops.learner import Carry, Learner
 from jaxrl.loops.packed_trees import Message, PackedTree
 from jaxrl.loops.tally import exact_sum
 from jaxrl.loops.timetable import Timetable
-from jaxrl.types import PyTree, TimeStep, Transition
+from jaxrl.types import PyTree, TimeStep, Transition, for_player
 
 Arrays = list[Any]
 # For each env, a row of words with its log-probability and then its action; and what is recorded.
@@ -97,6 +97,7 @@ def blank_turn(loop: Learner, state: Any) -> tuple[Transition, TimeStep, jax.Arr
         active=of_agents,
         agent_truncated=of_agents,
         global_state=zeros(spec.global_state),
+        player=jnp.zeros(count, jnp.int32) if spec.two_player else None,
     )
     policy, memory = loop.algorithm.policy(state, explore=True), Ongoing.fresh(loop, state).memory
     keys = draws.split(jax.random.key(0), count)
@@ -218,7 +219,8 @@ def _absorb(loop: Learner, carry: Carry, rows: Transition, learn: learner.Learn 
     """Takes in rows whose `extras` are an `batched_actor.Report`."""
     ongoing, ended = carry.episodes, rows.terminated | rows.truncated
     reported, info = rows.extras
-    total, lost = exact_sum(ongoing.total_reward, ongoing.rounded_off, rows.reward)
+    earned = for_player(0, rows.reward, rows.player)
+    total, lost = exact_sum(ongoing.total_reward, ongoing.rounded_off, earned)
     total = jnp.where(jnp.isnan(reported), total, reported)
     extras = {key: jnp.where(jnp.isnan(info[key]), 0, info[key]) for key in loop.env.info_keys}
     rows, length = rows.replace(extras=extras or None), ongoing.length + 1

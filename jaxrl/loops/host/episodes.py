@@ -14,12 +14,14 @@ from jaxrl._helpers import draws
 from jaxrl._helpers.checks import check_size, key_or_default
 from jaxrl._helpers.trees import take
 from jaxrl.data import Step, Trajectory
-from jaxrl.envs import env_calls
-from jaxrl.envs.host import env_sources
+from jaxrl.envs import env_calls, versus
+from jaxrl.envs.host import env_sources, games
 from jaxrl.envs.host.live import close_all, reader_for
 from jaxrl.envs.host.window import Window
 from jaxrl.envs.registry import current
 from jaxrl.loops.host.batched_actor import BatchedActor, env_seed
+from jaxrl.loops.host.versus import HostVersus
+from jaxrl.loops.opponents import Opponent, facing
 from jaxrl.settings import as_arrays
 from jaxrl.types import Policy, PyTree, Spec, TimeStep
 
@@ -39,6 +41,7 @@ def run_episode(
     post_step: Callable[[Step], Any] | None = None,
     post_episode: Callable[[Trajectory], Any] | None = None,
     render: bool | Callable[[Any], Any] = False,
+    opponent: Opponent | None = None,
 ) -> Trajectory:
     """Runs one episode, and returns its steps.
 
@@ -53,9 +56,11 @@ def run_episode(
         post_step: Called with each step, before it joins the trajectory.
         post_episode: Called once with the trajectory.
         render: True to watch in a window, or a function to call with each frame.
+        opponent: As for `evaluate`. The policy moves first if `mdp_id` is even, and the steps are
+            its own moves.
     """
     episode = _episode(
-        env, policy, mdp_id, key, max_steps, fill_info, post_step, post_episode, render
+        env, policy, mdp_id, key, max_steps, fill_info, post_step, post_episode, render, opponent
     )
     with contextlib.closing(episode):
         result = next(episode)
@@ -79,6 +84,7 @@ async def async_run_episode(
     post_step: Callable[[Step], Any] | None = None,
     post_episode: Callable[[Trajectory], Any] | None = None,
     render: bool | Callable[[Any], Any] = False,
+    opponent: Opponent | None = None,
 ) -> Trajectory:
     """`run_episode` as a coroutine: it awaits those of an env's methods that need it.
 
@@ -90,7 +96,16 @@ async def async_run_episode(
             if hasattr(env, "close"):
                 stack.push_async_callback(lambda: _awaited(env.close()))
         episode = _episode(
-            env, policy, mdp_id, key, max_steps, fill_info, post_step, post_episode, render
+            env,
+            policy,
+            mdp_id,
+            key,
+            max_steps,
+            fill_info,
+            post_step,
+            post_episode,
+            render,
+            opponent,
         )
         stack.callback(episode.close)
         result = next(episode)
@@ -120,6 +135,7 @@ def _episode(
     post_step: Callable[[Step], Any] | None,
     post_episode: Callable[[Trajectory], Any] | None,
     render: bool | Callable[[Any], Any],
+    opponent: Opponent | None,
 ) -> _Episode:
     if max_steps is not None:
         check_size("max_steps", max_steps)
@@ -128,19 +144,19 @@ def _episode(
             raise TypeError(f"{name} must be a plain function, got {hook!r}")
     if not (isinstance(render, bool) or callable(render)):
         raise TypeError(f"render must be True, False or a function of a frame, got {render!r}")
-    env_key, policy_key = _keys(key_or_default(key), *_words(mdp_id))
+    env_key, policy_key = _keys(key_or_default(key), *(words := _words(mdp_id)))
+    seat = facing(opponent)
 
     with contextlib.ExitStack() as stack:
         env: _Gymnasium | _Functional
         if env_sources.is_hosted(source):
-            env = _Gymnasium(
-                stack.enter_context(
-                    opened(env_sources.for_policy(source, policy), draws=bool(render))
-                )
-            )
+            live = opened(env_sources.for_policy(source, policy), draws=bool(render))
+            env = _Gymnasium(seat(games.adapted(stack.enter_context(live))), words[1])
         else:
-            env = _Functional(source)
+            env = _Functional(versus.for_episode(seat(current(source)), words[1]))
         show = stack.enter_context(Window(env.fps)).show if render is True else render
+        if show:
+            env.show_each_move(show)
 
         shown = env.read_reset((yield env.reset(env_key)))
         actor, trajectory = BatchedActor(env.spec, policy, policy_key), Trajectory()
@@ -200,8 +216,15 @@ def frame_rate(env: Any) -> float:
 
 
 class _Gymnasium:
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, number: Any) -> None:
         self._env, self._reader, self.fps = env, reader_for(env), frame_rate(env)
+        if isinstance(env, HostVersus):
+            env.starts = bool(number % 2 == 0)
+
+    def show_each_move(self, show: Callable[[Any], Any]) -> None:
+        """In a game, shows the board before each of the opponent's replies too."""
+        if isinstance(self._env, HostVersus):
+            self._env.after_move = lambda: show(self.render())
 
     @property
     def spec(self) -> Spec:
@@ -227,15 +250,24 @@ class _Gymnasium:
 
 
 class _Functional:
-    def __init__(self, source: Any) -> None:
-        self._env = as_arrays(current(source))
+    def __init__(self, env: Any) -> None:
+        self._env = as_arrays(env)
         self.spec, self.fps = self._env.spec, frame_rate(self._env)
+        self._show_move: Any = None
+
+    def show_each_move(self, show: Callable[[Any], Any]) -> None:
+        """In a game, shows the board between the policy's move and the opponent's replies too."""
+        self._show_move = show if isinstance(self._env, versus.Versus) else None
 
     def reset(self, key: jax.Array) -> TimeStep:
         self._key, self._state, shown = _reset(self._env, key)
         return shown
 
     def step(self, action: Any) -> TimeStep:
+        if self._show_move and not self._state.is_over:
+            moved = _own_move(self._env, self._key, self._state, action)
+            if not moved.is_over and moved.shown.player != moved.player:
+                self._show_move(self._env.render(moved))
         self._key, self._state, shown = _step(self._env, self._key, self._state, action)
         return shown
 
@@ -262,6 +294,12 @@ def _reset(env: Any, key: jax.Array) -> tuple[jax.Array, PyTree, TimeStep]:
 def _step(env: Any, key: jax.Array, state: PyTree, action: Any) -> tuple[jax.Array, PyTree, Any]:
     key, step_key = draws.split(key)
     return key, *env_calls.step(env, step_key, state, action)
+
+
+@jax.jit
+def _own_move(env: versus.Versus, key: jax.Array, state: Any, action: Any) -> versus.Position:
+    """The first part of `_step`, with the same key."""
+    return env.move(draws.split(draws.split(key)[1])[0], state, action)
 
 
 def _words(mdp_id: Any) -> tuple[np.uint32, np.uint32]:

@@ -18,6 +18,7 @@ from jaxrl.loops.host import batched_actor, calls
 from jaxrl.loops.host.calls import ActRequest
 from jaxrl.loops.learner import Carry, Learner
 from jaxrl.loops.packed_trees import SMALL, Alone, Message, PackedTree
+from jaxrl.loops.policies import Choice
 from jaxrl.loops.timetable import Timetable
 from jaxrl.settings import Settings, static
 from jaxrl.types import PyTree, Spec, Transition
@@ -209,7 +210,7 @@ class HostRun:
             self._arrays = self._storing(self._position, *arguments, self._timetable)
             self._held = 0
 
-    def _act(self, wanted: list[bool]) -> list[batched_actor.Choice]:
+    def _act(self, wanted: list[bool]) -> list[Choice]:
         for i, is_wanted in enumerate(wanted):
             self._questions.write(i, self._question(i, is_wanted))
         arguments = self._form, self._arrays, self._memory, self._questions.arrays
@@ -222,7 +223,7 @@ class HostRun:
             collector.shown, collector.first, words, self._held, self._waits, is_wanted
         )
 
-    def _read(self, answers: calls.Answers) -> list[batched_actor.Choice]:
+    def _read(self, answers: calls.Answers) -> list[Choice]:
         """Each member's choice."""
         words, space, agents = np.asarray(answers[0]), self._spec.action, self._spec.num_agents or 1
         leading = words.shape[:2] + self._spec.agent_shape
@@ -231,12 +232,9 @@ class HostRun:
         # If the learner has diverged, an env that failed on NaN would stop the other seeds too.
         action = space._finite(action)
         if answers[1] is None:
-            return list(map(batched_actor.Choice, action, log_prob))
+            return list(map(Choice, action, log_prob))
         recorded = jax.tree.map(np.asarray, answers[1])
-        return [
-            batched_actor.Choice(action[i], log_prob[i], take(recorded, i))
-            for i in range(len(words))
-        ]
+        return [Choice(action[i], log_prob[i], take(recorded, i)) for i in range(len(words))]
 
 
 class _Keys:

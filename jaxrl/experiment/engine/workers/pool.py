@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxrl._helpers.alerts import Alerts
-from jaxrl.envs.host import env_sources
+from jaxrl.envs.host import env_sources, games
 from jaxrl.envs.host.callers import Caller
 from jaxrl.envs.host.live import HostEnvs, SingleEnvs
 from jaxrl.experiment.engine.console import say
@@ -26,6 +26,7 @@ _MOST_WORKERS = 31
 _LEAST_TURNS, _TRIAL_SECONDS = 8, 1.0
 
 _NO_FUNCTION = "workers need an id, or a function that makes one env"
+_GAME = "workers do not play turn-based games"
 _HOOKS = "callbacks and evaluators might change what the envs read"
 _RENDERING = "they have a render_mode, and a worker would render their first steps again"
 _WRITING = "they write to {}, and a worker would write their first steps again"
@@ -92,11 +93,14 @@ class Pool:
         self._shares: list[Share] = []
         self._count = sum(envs.num_envs for envs in groups[0])
         every = itertools.chain(*self._groups)
-        self._trials: dict[Any, Trial] = {x: x.caller for x in every if isinstance(x, SingleEnvs)}  # type: ignore[misc]
+        self._trials: dict[Any, Trial] = {
+            x: x.caller for x in every if isinstance(getattr(x, "caller", None), Trial)
+        }
         if wanted == 0 or self._count == 1 or not self._trials:
             self._end_trials()
             if wanted:
                 why = "there is only one" if self._count == 1 else _NO_FUNCTION
+                why = _GAME if isinstance(groups[0][0].members[0], games.Layer) else why
                 say(f"The envs step in this process: {why}.")
 
     @property

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxrl.envs.host import games
 from jaxrl.envs.host.callers import Caller
 from jaxrl.envs.host.live import HostEnvs, SingleEnvs
 from jaxrl.experiment.engine.workers import worker
@@ -59,6 +60,6 @@ class Trial(Caller):
 
 def on_trial(envs: HostEnvs) -> HostEnvs:
     """Begins a Trial of envs that have just been made, if they are of a kind that could move."""
-    if isinstance(envs, SingleEnvs):
+    if isinstance(envs, SingleEnvs) and not isinstance(envs.members[0], games.Layer):
         envs.caller = Trial(envs.members)
     return envs
