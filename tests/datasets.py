@@ -74,6 +74,9 @@ def tiny_case(name, **changes):
     data = random_episodes(spec, lengths_for(name, [5, 1, 7, 3]))
     if name in ("ppo", "pqn"):
         return config, spec, data.transitions.replace(log_prob=np.zeros(data.steps, np.float32))
+    if name == "alphazero":
+        plan = algorithm.Plan(np.eye(2, dtype=np.float32)[data.action], data.reward > 3)
+        return config, spec, data.transitions.replace(plan=plan)
     config = config.replace(replay="uniform") if name == "rainbow" else config
     sampler = algorithm.sampler(
         config, dict.fromkeys(getattr(algorithm, "DATASETS", ()), data) or data

@@ -8,7 +8,7 @@ import numpy as np
 import jaxrl
 from jaxrl.envs import Simulator
 
-# By position and action: the mover's reward, the next position or None, and whether the turn passes.
+# By position and action: the mover's reward, the next position or None, and if the turn passes.
 # A learner that took every turn to pass, or none, would choose wrongly at the start.
 MOVES = {
     0: [(0.0, 1, False), (0.25, 2, True)],

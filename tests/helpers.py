@@ -12,6 +12,7 @@ import optax
 import jaxrl
 from jaxrl._helpers.builds import Builds
 from jaxrl.algorithms import (
+    alphazero,
     bandit,
     bc,
     cql,
@@ -20,6 +21,8 @@ from jaxrl.algorithms import (
     dilo,
     discrete_sac,
     dqn,
+    flow_bc,
+    fql,
     iql,
     logged_dqn,
     ppo,
@@ -63,8 +66,14 @@ TINY_BC = bc.Config(hidden=(8,), batch_size=4)
 TINY_DILO = dilo.Config(hidden=(8,), batch_size=4)
 TINY_RECOIL = recoil.Config(hidden=(8,), batch_size=4)
 ONLY_DISCRETE = {"bandit", "discrete_sac", "dqn", "logged_dqn", "pqn", "qr_dqn", "rainbow"}
+ONLY_DISCRETE |= {"alphazero"}
 _REPLAY = {"hidden": (8,), "batch_size": 4, "buffer_size": 50}
 TINY_CONFIGS = {
+    "alphazero": alphazero.Config(
+        hidden=(8,), rollout_steps=4, epochs=2, minibatches=2, simulations=3, considered_actions=2
+    ),
+    "flow_bc": flow_bc.Config(hidden=(8,), batch_size=4, flow_steps=2, warmup_updates=0),
+    "fql": fql.Config(**_REPLAY, flow_steps=2),
     "cql": cql.Config(**_REPLAY, samples=2),
     "rebrac": rebrac.Config(**_REPLAY),
     "crossq": crossq.Config(**_REPLAY, critic_hidden=(6,), renorm_warmup=2, actor_period=2),

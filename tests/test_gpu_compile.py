@@ -77,11 +77,14 @@ def as_users_get_it(monkeypatch):
         yield
 
 
-def assert_steady_and_lean(program, rows):
-    """Blocks of 16 or 64 steps are steady, and temporaries take less than a byte a row."""
+def assert_steady_and_lean(program, rows, searches=False):
+    """Blocks of 16 or 64 steps are steady, and temporaries take less than a byte a row.
+
+    But a search walks down its tree for as many steps as that is deep.
+    """
     blocks = [loop for loop in program.loops() if loop.trips in (16, 64)]
     assert blocks
-    assert all(map(program.is_steady, blocks))
+    assert searches or all(map(program.is_steady, blocks))
     assert [x.text for x in program.copies(rows // 2)] == []
     assert program.temporaries < rows
 
@@ -93,7 +96,7 @@ def test_a_step_in_an_env_waits_for_no_host_and_copies_no_replay(name):
     config = config.replace(buffer_size=REPLAY) if hasattr(config, "buffer_size") else config
     options["devices"] = gpu.devices(options["devices"])
     program = gpu.Program(programs.online(BUILT_IN[name], config=config, **options))
-    assert_steady_and_lean(program, REPLAY)
+    assert_steady_and_lean(program, REPLAY, searches=name == "alphazero")
     assert program.has_collectives == (name == "sac"), "seeds exchange nothing, and shares do"
 
 

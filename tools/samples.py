@@ -13,7 +13,6 @@ import pandas as pd
 
 import jaxrl
 from jaxrl.algorithms import BUILT_IN
-from jaxrl.spaces import Candidates
 
 SAMPLES = pathlib.Path(__file__).parents[1] / "tests" / "samples"
 _SMALL = {"hidden": (4,), "batch_size": 8, "learning_rate": 0.01}
@@ -24,6 +23,7 @@ _VDN = {"mixer": "vdn", "agent_weights": "with_id", "discount": 0.0}
 _SPREAD = "simple_spread_v4"
 # Each algorithm's settings, its env, its data's files, and further arguments of `train`.
 _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
+    "alphazero": (_ROLLOUTS | {"hidden": (8,), "simulations": 3}, "pgx/tic_tac_toe", None, {}),
     "bandit": (_SMALL | {"learning_rate": 0.1}, None, "items", {}),
     "bc": (_SMALL | {"context": 2}, "Pendulum-v1", "pendulum", {}),
     "cql": (
@@ -48,6 +48,8 @@ _RUNS: dict[str, tuple[dict[str, Any], str | None, Any, dict[str, Any]]] = {
         None,
         {"sweep": {"discount": [0.9, 0.99]}, "keep_best": "evaluation/return_mean"},
     ),
+    "flow_bc": (_SMALL | {"chunk_size": 3, "warmup_updates": 0}, "Pendulum-v1", "pendulum", {}),
+    "fql": (_REPLAY | {"chunk_size": 2}, "Pendulum-v1", "pendulum", {}),
     "iql": (_REPLAY, "Pendulum-v1", "pendulum", {}),
     "logged_dqn": (_SMALL | {"bcq_threshold": 0.1}, None, "offers", {"held_out": 0.25}),
     "ppo": (
@@ -107,7 +109,7 @@ SEARCH |= {"seeds": 1, "tuned": False, "adapt": False, "eval_episodes": 1, "prog
 def actions(policy: jaxrl.Policy, observations: Any) -> list[Any]:
     """What a policy does in one episode of these observations, with a reward of −1 for each."""
     act, spec = jaxrl.Actor(policy), policy.spec  # type: ignore[attr-defined]
-    mask = np.ones(spec.action.n, bool) if isinstance(spec.action, Candidates) else None
+    mask = np.ones(spec.action.n, bool) if spec.masked else None
     return [act(np.float32(observation), -1.0, mask=mask).tolist() for observation in observations]
 
 

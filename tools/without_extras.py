@@ -32,6 +32,7 @@ uses = [
     ("gymnax", lambda: jaxrl.envs.from_gymnax("Breakout-MinAtar")),
     ("hdf5", lambda: jaxrl.data.load("data.hdf5")),
     ("jaxmarl", lambda: jaxrl.envs.from_jaxmarl("MPE_simple_spread_v3")),
+    ("mctx", lambda: jaxrl.train(jaxrl.algorithms.alphazero, env=env, steps=100)),
     ("minari", lambda: data.save("data-v0", format="minari")),
     ("mujoco", lambda: jaxrl.envs.make("Hopper-v5")),
     ("onnx", lambda: jaxrl.export(run.policy(), "policy.onnx")),

@@ -1,4 +1,4 @@
-"""Self-play, against opponents that owe nothing to it: every line, plain tree search, and chance."""
+"""Self-play, against independent opponents: every line of play, plain tree search, and chance."""
 
 import functools
 import math
@@ -100,7 +100,9 @@ def played(policy: jaxrl.Policy, opponent: Any, seed: int, games: int) -> str:
     key = jax.random.key(1000 + seed)
     # One at a time, tree search is not asked about games that are over.
     envs = None if isinstance(opponent, str) else 1
-    found = jaxrl.evaluate(CONNECT_FOUR, policy, opponent=opponent, episodes=games, key=key, num_envs=envs)
+    found = jaxrl.evaluate(
+        CONNECT_FOUR, policy, opponent=opponent, episodes=games, key=key, num_envs=envs
+    )
     return outcomes_text(found.wins, found.draws, found.losses)
 
 

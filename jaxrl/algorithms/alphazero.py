@@ -14,7 +14,7 @@ A move that was made at random teaches V nothing, so the sum before it stops the
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ class Config(configs.OnPolicy, kw_only=True):
     return_lambda: float = configs.return_lambda(0.8)
     bootstrap: bool = setting(
         True,
-        "Whether V stands in for the rest of an episode that is cut. If not, its rows teach V nothing.",
+        "Whether V stands in for the rest of a cut episode. If not, V learns nothing there.",
         static=True,
     )
     value_weight: float = setting(1.0, "The value loss's coefficient.", low=0)
@@ -78,7 +78,7 @@ class Config(configs.OnPolicy, kw_only=True):
     rollout_steps: int = configs.rollout_steps(32)
     epochs: int = configs.epochs(4)
     hidden: tuple[int, ...] = configs.hidden(
-        (128, 128),
+        (256, 256),
         doc="The widths of the default network's layers, each linear → layer norm → ReLU.",
     )
     network: nn.Module | None = configs.network(
@@ -222,7 +222,7 @@ class _Searching(Policy):
         if self._searches(timestep):
             raise NotImplementedError("a search gives no action distribution")
         probs = policies.softened(self._judge(timestep)[0], timestep.mask, float(self.explore))
-        return Categorical(probs, self.spec.action.start)  # type: ignore[union-attr]
+        return Categorical(probs, self._start)
 
     def act(
         self, memory: PyTree, key: jax.Array, timestep: TimeStep
@@ -241,6 +241,10 @@ class _Searching(Policy):
         action = jnp.where(is_random, random, action)
         return memory, action, jnp.float32(jnp.nan), Plan(weights, is_random)
 
+    @property
+    def _start(self) -> int:
+        return cast(Discrete, self.spec.action).start
+
     def _searches(self, timestep: TimeStep) -> bool:
         return self.simulations > 0 and timestep.simulator is not None
 
@@ -253,7 +257,7 @@ class _Searching(Policy):
     def _search(self, key: jax.Array, shown: TimeStep) -> tuple[jax.Array, jax.Array]:
         """The action and π′. mctx searches a batch of roots, and is given a batch of one."""
         mctx, config = need("mctx", "alphazero's searches", "mctx"), self.state.config
-        start, simulator, player = self.spec.action.start, shown.simulator, shown.player  # type: ignore[union-attr]
+        start, simulator, player = self._start, shown.simulator, shown.player
         if self.spec.two_player and player is None:  # It foresees the opponent's moves as its own.
             simulator, player = simulator.for_both_sides()
 
@@ -268,7 +272,7 @@ class _Searching(Policy):
                 prior_logits=jnp.where(is_over, 0, logits),
                 value=jnp.where(is_over, 0, value),
             )
-            return take((found, _Node(after.state, seen.player, is_over)), None)  # type: ignore[no-any-return]
+            return take((found, _Node(after.state, seen.player, is_over)), None)
 
         (logits, value), node = self._judge(shown), _Node(simulator.state, player, jnp.bool_(False))
         root = mctx.RootFnOutput(prior_logits=logits, value=value, embedding=node)
@@ -286,10 +290,8 @@ class _Searching(Policy):
 
 
 def _network(state: State, params: PyTree) -> Model:
-    name, outputs = (
-        "network, with a logit for each action and a value,",
-        state.spec.action._size + 1,
-    )
+    name = "network, with a logit for each action and a value,"
+    outputs = state.spec.action._size + 1
     return networks.model(state, name, state.config.network, params, outputs, LayerNormMLP)
 
 
@@ -303,8 +305,8 @@ def _checked(state: State, batch: Any) -> Batch:
     rows = on_policy.checked("alphazero", state, _network(state, state.params), batch, *needs)
     if not isinstance(rows.plan, Plan):
         raise ValueError(
-            "batch.plan is missing: alphazero learns from its searches, which need a functional env "
-            "that hides no cards, such as pgx's board games. In other games, use ppo, pqn or dqn"
+            "batch.plan is missing: alphazero learns from its searches, which need a functional "
+            "env that hides no cards, such as pgx's board games. Elsewhere, use ppo, pqn or dqn"
         )
     check_shape(
         "batch.plan.weights", rows.plan.weights, (len(rows.reward), state.spec.action._size)

@@ -12,7 +12,7 @@ import tyro
 import jaxrl
 from jaxrl.cli import compile_cache, results
 from jaxrl.data import stored_spaces, summaries
-from jaxrl.data.files import loader, locations
+from jaxrl.data.files import loader, locations, robots
 from jaxrl.experiment.engine.console import say
 from jaxrl.experiment.storage import descriptions
 from jaxrl.experiment.storage.folder import Folder
@@ -24,9 +24,10 @@ class Reading:
     """How a data file is read.
 
     Attributes:
-        columns: A table's columns, by role, as in: action=item_id reward=click features=age,city.
+        columns: The data's columns, by role, as in: action=item_id reward=click features=age,city.
         actions: All of a table's discrete actions, in their order.
         action_features: A table with a row for each action: its name, and its features.
+        split: One of the splits that a robot's dataset names, such as train.
         endings: How episodes ended, where the file cannot tell: the env's time limit, or a word.
         out_of_bounds: What to do with actions beyond the bounds of --env.
     """
@@ -34,6 +35,7 @@ class Reading:
     columns: tuple[str, ...] = ()
     actions: tuple[str, ...] = ()
     action_features: pathlib.Path | None = None
+    split: str | None = None
     endings: int | Literal["terminated", "truncated"] | None = None
     out_of_bounds: Literal["clip", "keep"] | None = None
 
@@ -43,7 +45,7 @@ class _Inspect(Reading):
     """Prints what a data file holds.
 
     Attributes:
-        file: A data file, or a Minari dataset's folder.
+        file: A data file, or a Minari or LeRobot dataset's folder.
         env: The id of an env to check the data against.
         json: Print the sizes, the spaces and the statistics as JSON.
     """
@@ -86,7 +88,7 @@ def as_in_run(folder: Any, path: pathlib.Path, how: dict[str, Any]) -> dict[str,
     """Those arguments for a table, with a saved run's wherever no flag was given."""
     if folder is None or not (run := Folder(folder)).holds_run():
         return how
-    if not loader.is_table(locations.locate(path)[0]):
+    if robots.is_recorded(found := locations.locate(path)[0]) or not loader.is_table(found):
         return how
     kept, spec = run.read_reading(), descriptions.spec_in(run.read_settings())
     kept = {name: kept.get(name) for name in ("columns", "actions", "endings")}
@@ -105,11 +107,13 @@ def load(path: pathlib.Path, **options: Any) -> jaxrl.data.Episodes:
 
 
 def on_disk(
-    path: pathlib.Path, columns: Any, actions: Any, action_features: Any, **options: Any
+    path: pathlib.Path, actions: Any, action_features: Any, **options: Any
 ) -> jaxrl.data.OnDisk:
     """`jaxrl.data.OnDisk`, with plain warnings."""
-    if columns or actions or action_features:
-        raise ValueError("--columns and --actions are for tables, which cannot stay --on-disk")
+    if actions or action_features:
+        raise ValueError(
+            "--actions and --action-features are for tables, which cannot stay --on-disk"
+        )
     with plain_warnings():
         return jaxrl.data.OnDisk(path, **options)
 

@@ -74,6 +74,13 @@ def member(run: jaxrl.Run, select: Sequence[str]) -> jaxrl.Run:
     return chosen.select(**chosen.members[0])
 
 
+def opponent(name: str | None) -> Any:
+    """What a flag such as --opponent names: random play, or the first policy of a run."""
+    if name is None or (name == "random" and not pathlib.Path(name).exists()):
+        return name
+    return member(run(name, best=False), ()).policy()
+
+
 def values(
     flag: str, pairs: Sequence[str], example: str, *, as_is: bool = False
 ) -> dict[str, list[Any]]:

@@ -19,6 +19,7 @@ from jaxrl.experiment.history.statistics import interquartile_mean
 from jaxrl.experiment.history.sweeps import name_of
 from jaxrl.experiment.run import history_of
 from jaxrl.experiment.storage.descriptions import registered_env
+from jaxrl.loops.evaluation import outcomes_text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,12 +78,14 @@ class _InEnv:
     Attributes:
         env: An env, as `jaxrl train` takes it; by default the run's own.
         wrappers: Wrappers for that env, as `jaxrl train` takes them.
+        opponent: In a game for two, a run's folder; by default random play.
         max_steps: Where an episode is cut.
         seed: The source of the episodes.
     """
 
     env: str | None = None
     wrappers: tuple[str, ...] = ()
+    opponent: str | None = None
     max_steps: int = 100_000
     seed: int = 0
 
@@ -151,7 +154,7 @@ class _Export(OnItems):
 def evaluate(argv: list[str]) -> None:
     """Runs the command."""
     flags = tyro.cli(_Evaluate, args=argv, prog="jaxrl evaluate")
-    run, key = _opened(flags), _key(flags)
+    run, how = _opened(flags), _playing(flags)
     options = _options(flags, run)
     lines, members = [], []
     for label, row in zip(run.members, run.latest or [{}] * len(run.members), strict=True):
@@ -162,11 +165,13 @@ def evaluate(argv: list[str]) -> None:
             continue
         own = run.select(**label)
         env, policy = _env(flags, own), own.policy(**options)
-        played = jaxrl.evaluate(
-            env, policy, key=key, episodes=flags.episodes, max_steps=flags.max_steps
-        )
+        played = jaxrl.evaluate(env, policy, episodes=flags.episodes, **how)
         members[-1] |= (scores := _scores(played.returns, played.lengths))
         lines.append(f"{name}: {_in_words(scores)}")
+        if played.is_game:
+            outcomes = {x: getattr(played, x) for x in ("wins", "draws", "losses")}
+            members[-1] |= outcomes
+            lines[-1] += f"; {outcomes_text(**outcomes)}"
     means = [member["return_mean"] for member in members if not member["diverged"]]
     overall = {}
     if len(means) > 1 and not run.sweep:
@@ -181,9 +186,10 @@ def collect(argv: list[str]) -> None:
     if flags.format == "jaxrl":
         native.check_place("--out", flags.out)
     episodes = 100 if flags.episodes is None and flags.steps is None else flags.episodes
-    limits: Any = {"episodes": episodes, "steps": flags.steps, "max_steps": flags.max_steps}
+    limits: Any = {"episodes": episodes, "steps": flags.steps}
     with data_flags.plain_warnings():
-        data = jaxrl.collect(*_env_and_policy(flags), key=_key(flags), **limits)
+        env, policy = _env_and_policy(flags)
+        data = jaxrl.collect(env, policy, **_playing(flags), **limits)
     data.save(flags.out, format=flags.format)
     document = {"data": flags.out, "steps": data.steps} | _scores(data.returns, data.lengths)
     results.show(f"{data}\nData: {flags.out}", document, as_json=flags.json)
@@ -192,9 +198,10 @@ def collect(argv: list[str]) -> None:
 def record(argv: list[str]) -> None:
     """Runs the command."""
     flags = tyro.cli(_Record, args=argv, prog="jaxrl record")
-    limits: Any = {"episodes": flags.episodes, "max_steps": flags.max_steps, "fps": flags.fps}
+    limits: Any = {"episodes": flags.episodes, "fps": flags.fps}
     out = results.file(flags.out, "episode.gif")
-    played = jaxrl.record(*_env_and_policy(flags), out, key=_key(flags), **limits)
+    env, policy = _env_and_policy(flags)
+    played = jaxrl.record(env, policy, out, **_playing(flags), **limits)
     data = jaxrl.data.Episodes.from_trajectories(played)
     scores = _scores(data.returns, data.lengths)
     text = f"{_in_words(scores).capitalize()}\nRecording: {out}"
@@ -268,9 +275,11 @@ def _env(flags: _InEnv, member: jaxrl.Run, draws: bool = False) -> Any:
     return functools.partial(env, render_mode="rgb_array") if draws else env
 
 
-def _key(flags: _InEnv) -> jax.Array:
+def _playing(flags: _InEnv) -> dict[str, Any]:
+    """The arguments that `evaluate`, `collect` and `record` share."""
     check_size("--seed", flags.seed, low=0)
-    return jax.random.key(flags.seed)
+    key, opponent = jax.random.key(flags.seed), lookup.opponent(flags.opponent)
+    return {"key": key, "opponent": opponent, "max_steps": flags.max_steps}
 
 
 def _scores(returns: Any, lengths: Any) -> dict[str, Any]:

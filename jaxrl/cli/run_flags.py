@@ -60,12 +60,16 @@ class _InEnv:
         num_envs: How many envs step together.
         warmup: Env steps of random actions before the first update.
         num_updates: The updates in a round.
+        opponent: In a game for two, the word random or a run's folder; by default it plays itself.
+        eval_opponent: Likewise in evaluation; by default --opponent, or random.
     """
 
     episodes: int | None = None
     num_envs: int | None = None
     warmup: int | None = None
     num_updates: int | None = None
+    opponent: str | None = None
+    eval_opponent: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,7 +94,7 @@ class _OnData(data_flags.Reading):
     """The flags of an algorithm that learns from data.
 
     Attributes:
-        data: A data file, or a Minari dataset's folder.
+        data: A data file, or a Minari or LeRobot dataset's folder.
         stream: Keep the data on the host, even if it would fit the device.
     """
 
@@ -104,7 +108,8 @@ class _OnOneDataset:
 
     Attributes:
         epochs: Total passes over the data, in place of --steps. The intervals then count epochs.
-        held_out: A share of the episodes, or another file, to score after each iteration.
+        held_out: A share of the episodes, another file, or with --split another split, to score
+            after each iteration.
         on_disk: Leave --data in its files, and read a part at a time. It may be a pattern.
     """
 
@@ -186,16 +191,21 @@ def open_inputs(algorithm: Any, options: dict[str, Any], earlier: pathlib.Path |
     if wrappers and options.get("data") is None:  # They go around a game's usual preprocessing.
         id = atari.preprocessed_id(id or "") or id
     options["env"] = lookup.env(id, wrappers)
+    for name in options.keys() & {"opponent", "eval_opponent"}:
+        options[name] = lookup.opponent(options[name])
     how = data_flags.pop_reading(options)
     read = data_flags.on_disk if options.pop("on_disk", False) else data_flags.load
+    if how["split"] and isinstance(other := options.get("held_out"), pathlib.Path):
+        path, split = (other, None) if other.exists() else (options["data"], str(other))
+        options["held_out"] = data_flags.load(path, env=options["env"], **how | {"split": split})
     if options.get("data") is not None:
         is_whole = read is data_flags.load
         own = data_flags.as_in_run(earlier, options["data"], how) if is_whole else how
         options["data"] = read(options["data"], env=options["env"], **own)
-    for other in ("held_out", "prefill", "prior"):
-        if isinstance(options.get(other), pathlib.Path):
-            own = data_flags.as_in_run(earlier, options[other], how)
-            options[other] = data_flags.load(options[other], env=options["env"], **own)
+    for name in ("held_out", "prefill", "prior"):
+        if isinstance(options.get(name), pathlib.Path):
+            own = data_flags.as_in_run(earlier, options[name], how)
+            options[name] = data_flags.load(options[name], env=options["env"], **own)
     if expert:
         # Actions that are not read need not fit the env.
         fit = {"env": options["env"]} if expert == "actions" else {"out_of_bounds": None}
@@ -207,7 +217,7 @@ def open_inputs(algorithm: Any, options: dict[str, Any], earlier: pathlib.Path |
     if all(options.get(name) is None for name in ("data", "prefill", "prior")) and any(
         how.values()
     ):
-        raise ValueError("--columns, --actions, --endings and --out-of-bounds need --data")
+        raise ValueError("--columns, --actions, --split, --endings and --out-of-bounds need --data")
 
     if options["out"] is not None:
         if not options["allow_edits"]:

@@ -174,7 +174,7 @@ def resolve(env: Env | str) -> Env:
     refuse_unadapted(env)
     for maker in ("parallel_env", "env") if isinstance(env, types.ModuleType) else ():
         if callable(getattr(env, maker, None)):
-            raise TypeError(f"env is the module {env.__name__}; pass its {maker}")
+            raise TypeError(f"env is the module {vars(env)['__name__']}; pass its {maker}")
     if isinstance(env, str) or not has_spec(env) or isinstance(env, type):
         raise TypeError(
             "env must be a built-in id, or a functional env with a jaxrl `spec`, `reset(key)` "

@@ -81,7 +81,7 @@ def round_robin(
     check_count("games", games)
     check_size("random_opening", random_opening, low=0)
     if isinstance(players, Run):
-        players, env = _checkpoints(players), players.env if env is None else env
+        env, players = players.env if env is None else env, _checkpoints(players)
     if not isinstance(players, Mapping) or not players:
         raise TypeError(f"players must be a run, or a dict of policies by name; got {players!r}")
     if env is None:

@@ -216,9 +216,9 @@ class Run:
         """Returns a new run that goes on from this one's weights, optimiser, replay and history.
 
         Args:
-            **changes: As for `resume`, and also some settings in `config`, other `schedules`, another
-                `opponent`, or the `env` with other numbers or code. `steps` is a total. The fork has only the
-                `out` and the `loggers` that you give it.
+            **changes: As for `resume`, and also some settings in `config`, other `schedules`,
+                another `opponent`, or the `env` with other numbers or code. `steps` is a total. The
+                fork has only the `out` and the `loggers` that you give it.
         """
         return self._go_on(changes, Run, as_fork=True)
 

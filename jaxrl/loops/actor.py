@@ -109,7 +109,7 @@ class Actor:
 
 
 def _reader(env: Any, policy: Policy) -> TeamReader:
-    if not is_team(env):  # A turn-based game shows one player at a time.
+    if not is_team(env):
         raise TypeError(f"env must be a PettingZoo parallel env, got {env!r}; others need none")
     reader = TeamReader(env)
     if isinstance(spec := getattr(policy, "spec", None), Spec):

@@ -1,4 +1,4 @@
-"""Refusing to have an algorithm play itself, if it would take the other side's gains for its own."""
+"""Refusing self-play to an algorithm that would take the other side's gains for its own."""
 
 from collections.abc import Callable
 from typing import Any

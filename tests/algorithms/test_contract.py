@@ -115,6 +115,13 @@ CASES = {
             ("xqc", {"optimizer": optax.sgd}, jaxrl.envs.make("Pendulum-v1")),
         ]
     },
+    "alphazero": Case(
+        BUILT_IN["alphazero"], TINY_CONFIGS["alphazero"], jaxrl.envs.make("CartPole-v1")
+    ),
+    **{
+        name: on_data(BUILT_IN[name], TINY_CONFIGS[name].replace(chunk_size=2), "Pendulum-v1")
+        for name in ("flow_bc", "fql")
+    },
     "iql": on_data(iql, TINY_IQL.replace(n_step=2), "Pendulum-v1"),
     "rebrac": on_data(
         rebrac, TINY_CONFIGS["rebrac"].replace(reward_normalization="std"), "Pendulum-v1"
@@ -169,7 +176,9 @@ def thorough_unless(names):
 @pytest.mark.tiers(quick=1)
 @pytest.mark.parametrize("name", thorough_unless(CASES.keys() - FURTHER))
 def test_its_functions_keep_the_contract(name):
-    jaxrl.testing.check_algorithm(**vars(CASES[name]), checks=OWN_CHECKS, strict=True)
+    # A search walks down its tree for as many steps as that is deep.
+    checks = [x for x in OWN_CHECKS if (name, x) != ("alphazero", "scanned")]
+    jaxrl.testing.check_algorithm(**vars(CASES[name]), checks=checks, strict=True)
 
 
 @pytest.mark.slow

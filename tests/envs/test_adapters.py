@@ -88,8 +88,8 @@ def test_pgx_keeps_the_last_observation_and_reloads(tmp_path):
     env = make("pgx/minatar-breakout", resets=4)
     jaxrl.train(ppo, env=env, config=config, tuned=False, adapt=False, out=tmp_path, **QUICK)
     assert jaxrl.load(tmp_path).resume(steps=16).steps == 16
-    with pytest.raises(ValueError, match="has 2 players"):
-        make("pgx/tic_tac_toe")
+    with pytest.raises(ValueError, match="has 3 players, and jaxrl takes one or two"):
+        make("pgx/sparrow_mahjong")
 
 
 @pytest.mark.thorough

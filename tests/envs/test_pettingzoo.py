@@ -164,11 +164,9 @@ def test_unlike_actions_are_padded_and_come_back_in_each_agents_own_space():
         _ = padding(Discrete(2), Box(0, 1, (1,))).spec
 
 
-def test_a_turn_based_env_and_a_module_are_refused_with_the_remedy():
+def test_the_turn_based_form_of_a_team_and_a_module_are_refused_with_the_remedy():
     module = pytest.importorskip("mpe2.simple_spread_v4")
-    with pytest.raises(
-        TypeError, match=r"turn-based.*all agents to act at each step.*parallel_env"
-    ):
+    with pytest.raises(TypeError, match=r"turn-based.*all agents act at each step.*parallel_env"):
         jaxrl.train(ppo, env=module.env)
     with pytest.raises(TypeError, match="pass its parallel_env"):
         jaxrl.train(ppo, env=module)

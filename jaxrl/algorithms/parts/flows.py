@@ -39,7 +39,7 @@ def chunk_of(state: Any, batch: Transition) -> Chunk:
 def filled(chunk: Chunk, others: Any) -> jax.Array:
     """Each chunk as one vector, with entries of `others` for its steps past the episode's end."""
     is_inside = jnp.broadcast_to(padded(chunk.inside, chunk.actions), chunk.actions.shape)
-    return jnp.where(*(jax.lax.collapse(x, 1) for x in (is_inside, chunk.actions)), others)
+    return jnp.where(jax.lax.collapse(is_inside, 1), jax.lax.collapse(chunk.actions, 1), others)
 
 
 def perceptron(hidden: tuple[int, ...], outputs: int) -> nn.Module:

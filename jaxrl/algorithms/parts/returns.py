@@ -24,8 +24,8 @@ def lambda_returns(
 
         Gₜ = rₜ + γ · (1 − terminatedₜ) · ((1 − λ) · V(s′ₜ) + λ · Gₜ₊₁)
 
-    Where an episode is truncated, and at the batch's last step, V(s′ₜ) stands in for Gₜ₊₁. In a game
-    that plays itself, γ is negative where the turn passes to the other player.
+    Where an episode is truncated, and at the batch's last step, V(s′ₜ) stands in for Gₜ₊₁. In a
+    game that plays itself, γ is negative where the turn passes to the other player.
 
     Args:
         batch: `steps` steps of every env, as `RecentBuffer` gives them: row t · num_envs + i is

@@ -13,12 +13,17 @@ from numpy.typing import NDArray
 from jaxrl._helpers.extras import need
 from jaxrl.data import columns
 from jaxrl.data.episodes import Endings, Episodes
-from jaxrl.data.files import fields, memory
+from jaxrl.data.files import fields, memory, places
 
-MAGIC = b"\x89HDF\r\n\x1a\n"
+_MAGIC = b"\x89HDF\r\n\x1a\n"
 _KEYS = {"observation": "observations", "action": "actions", "reward": "rewards"}
 # d3rlpy 2 has arrays for each episode, and for each part of an observation that is a tuple.
 _OF_AN_EPISODE = re.compile(r"(observations|actions|rewards|terminated)_(\d+)(?:_(\d+))?")
+
+
+def is_at(path: pathlib.Path) -> bool:
+    """Whether it is an HDF5 file."""
+    return path.is_file() and places.start_of(path) == _MAGIC
 
 
 def open_file(path: pathlib.Path) -> Any:
@@ -66,25 +71,38 @@ def flat_values(file: Any, keys: Mapping[str, str], rows: Any = ()) -> Any:
 
 def datasets(group: Any, key: str) -> Any:
     """What `arrays` finds, in a dict where the key is a group's."""
-    found = list(arrays(group, key))
-    node = group[key]
-    return found[0] if hasattr(node, "dtype") else {x: datasets(node, x) for x in node}
+    found = node(group, key)
+    return found if hasattr(found, "dtype") else {x: datasets(found, x) for x in found}
 
 
 def arrays(group: Any, key: str) -> Iterator[Any]:
-    """The datasets at or below a key, unread. One whose data is in another file is refused."""
+    """The datasets at or below a key, unread."""
+    if hasattr(found := node(group, key), "dtype"):
+        yield found
+    else:
+        for inner in found:
+            yield from arrays(found, inner)
+
+
+def node(group: Any, key: str) -> Any:
+    """A group or a dataset, unread. One whose data is in another file is refused."""
     import h5py
 
-    name = f"{group.name}/{key}".lstrip("/")
     is_link = isinstance(group.get(key, getlink=True), h5py.ExternalLink)
-    node = None if is_link else group[key]
-    if isinstance(node, h5py.Group):
-        for inner in node:
-            yield from arrays(node, inner)
-    elif node is None or node.external or node.is_virtual:
+    found = None if is_link else group[key]
+    if found is None or (hasattr(found, "dtype") and (found.external or found.is_virtual)):
+        name = f"{group.name}/{key}".lstrip("/")
         raise ValueError(f"{name} refers to another file, which is not followed")
-    else:
-        yield node
+    return found
+
+
+def rows_of(unread: Mapping[str, Any]) -> int:
+    """The rows that some datasets, or dicts of them, must all have."""
+    shapes = [(key, x.shape) for key, own in unread.items() for x in jax.tree.leaves(own)]
+    for key, shape in shapes:
+        if not shape or shape[0] != shapes[0][1][0]:
+            raise ValueError(f"{key} has shape {shape}, but {shapes[0][0]} has {shapes[0][1]}")
+    return int(shapes[0][1][0])
 
 
 def _check_fits(file: Any, keys: Iterable[str]) -> None:
@@ -158,10 +176,10 @@ class Values:
         self._group, self._rows = group, rows
 
     def __getitem__(self, key: str) -> Any:
-        node = self._group[key]
-        if not hasattr(node, "dtype"):
-            return {inner: Values(node, self._rows)[inner] for inner in node}
+        found = self._group[key]
+        if not hasattr(found, "dtype"):
+            return {inner: Values(found, self._rows)[inner] for inner in found}
         try:
-            return node[self._rows]
+            return found[self._rows]
         except OSError as error:
-            raise ValueError(f"{node.name.lstrip('/')} is damaged: {error}") from None
+            raise ValueError(f"{found.name.lstrip('/')} is damaged: {error}") from None

@@ -19,6 +19,7 @@ from jaxrl.data.files import (
     native,
     pickles,
     places,
+    robots,
 )
 from jaxrl.data.files.tables import roles
 from jaxrl.envs.host import env_sources
@@ -38,22 +39,26 @@ def load(
     columns: roles.ColumnMapping | None = None,
     actions: Sequence[Any] | None = None,
     action_features: Any = None,
+    split: str | None = None,
     env: Any = None,
     endings: Endings | None = None,
     out_of_bounds: OutOfBounds | None = None,
 ) -> Episodes:
-    """Reads a table, D4RL's HDF5, Minari, pickled episodes, `.npz` demonstrations, or its own.
+    """Reads a table, D4RL's HDF5, Minari, LeRobot, robomimic, pickles, `.npz` files, or its own.
 
     The layout is told from the contents. No step is dropped, and no code comes from the file.
 
     Args:
         path: A file or a DataFrame. For a table in parts, their folder, a pattern such as
-            "logs/*.csv", or a list of them. For Minari, a dataset, its folder or its id.
+            "logs/*.csv", or a list of them. For Minari, a dataset, its folder or its id. For
+            LeRobot, its folder.
         columns: For a table whose names are not recognised, a mapping from roles, such as "action"
-            and "features", to columns' names. See the manual's page on tables.
+            and "features", to columns' names. See the manual's page on tables. For a robot's
+            data, the roles are those two and "reward".
         actions: For a table, all the discrete actions, in their order.
         action_features: For a table, another with a row for each action: its name, in a column
             named as the log's, and its features. It may have actions that were never logged.
+        split: For a robot's data, the name of one of its own splits, such as "train".
         env: An env in any form that `train` takes, or a Spec. Its spaces replace the data's.
         endings: How episodes ended where the file cannot tell: the env's time limit, "terminated"
             or "truncated". A flat file that does not mark time limits needs it: a limit splits its
@@ -71,9 +76,12 @@ def load(
     source, file = locations.locate(path)
     spec = None if env is None else env_sources.spec_of(env)
     try:
-        if is_table(source):
+        has_items = actions is not None or action_features is not None
+        if not has_items and (recorded := robots.find(source, columns, split, endings)):
+            data = recorded.whole()
+        elif is_table(source):
             data = _read_table(source, columns or {}, actions, action_features, spec, endings)
-        elif columns or actions is not None or action_features is not None:
+        elif columns or has_items:
             raise ValueError("it is not a table, so it takes neither columns nor actions")
         else:
             data = _read(source, endings)
@@ -95,10 +103,10 @@ def load(
 
 
 def is_table(source: Any) -> bool:
-    """Whether what `locations.locate` found can only be a table."""
+    """Whether what `locations.locate` found can be read as a table."""
     if not isinstance(source, pathlib.Path) or source.is_dir():
         return not isinstance(source, minari.Dataset)
-    if (start := _start(source)) == hdf5.MAGIC or start.startswith(_PICKLE):
+    if hdf5.is_at(source) or (start := places.start_of(source)).startswith(_PICKLE):
         return False
     if not start.startswith(archives.MAGIC):
         return True
@@ -109,19 +117,14 @@ def is_table(source: Any) -> bool:
 def _read(path: Any, endings: Endings | None) -> Episodes:
     if isinstance(path, minari.Dataset):
         return minari.read(path)
-    if (start := _start(path)) == hdf5.MAGIC:
+    if hdf5.is_at(path):
         return hdf5.read(path, endings)
-    if start.startswith(_PICKLE):
+    if places.start_of(path).startswith(_PICKLE):
         return pickles.read(path, endings)
     with archives.open_file(path) as file:
         archive = archives.Archive(file)
         is_ours = native.HEADER in archive.names
         return native.read(archive) if is_ours else demonstrations.read(archive, endings)
-
-
-def _start(path: pathlib.Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(len(hdf5.MAGIC))
 
 
 def _read_table(

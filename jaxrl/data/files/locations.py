@@ -41,7 +41,7 @@ def locate(given: Any) -> tuple[Any, str]:
 def parts_in(folder: pathlib.Path) -> list[pathlib.Path]:
     """The tables in a folder and below it, but for hidden files and writers' own."""
     files = [
-        path for path in folder.rglob("*") if _is_part(path) and _is_shown(path.relative_to(folder))
+        path for path in folder.rglob("*") if _is_part(path) and is_shown(path.relative_to(folder))
     ]
     for log in folder.rglob("_delta_log"):
         raise ValueError(
@@ -90,5 +90,6 @@ def _is_part(path: pathlib.Path) -> bool:
     return bool(is_named_so) and path.name != "metadata.json" and path.is_file()
 
 
-def _is_shown(path: pathlib.Path) -> bool:
+def is_shown(path: pathlib.Path) -> bool:
+    """Whether a path within a folder is neither hidden nor a writer's own."""
     return not any(name.startswith((".", "_", "~$")) for name in path.parts)

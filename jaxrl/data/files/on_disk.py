@@ -1,6 +1,5 @@
 """Data that is larger than memory, and so is read one shard at a time."""
 
-import contextlib
 import copy
 import hashlib
 import itertools
@@ -15,10 +14,14 @@ import jax
 import numpy as np
 
 from jaxrl._helpers.checks import check_choice, check_number
-from jaxrl.data import columns, labels, recoder, summaries
+from jaxrl.data import labels, recoder, summaries
+from jaxrl.data.columns import form
 from jaxrl.data.episodes import Endings, Episodes, OutOfBounds, check_endings
-from jaxrl.data.files import locations, places, slices
+from jaxrl.data.files import locations, places, robots, slices
 from jaxrl.data.files.loader import DataWarning
+from jaxrl.data.files.robots import lerobot
+from jaxrl.data.files.source import Source, blaming
+from jaxrl.data.files.tables import roles
 from jaxrl.envs.host import env_sources
 from jaxrl.types import Features, Spec
 
@@ -30,7 +33,7 @@ _PIECES_PER_SHARD = 128
 class _Piece(NamedTuple):
     """Consecutive episodes of one file, which are read together."""
 
-    source: slices.Source
+    source: Source
     episodes: slice
 
     @property
@@ -46,7 +49,9 @@ class OnDisk:
 
     Args:
         path: An HDF5 file, or one that `Episodes.save` wrote; or several, as a list or as a pattern
-            such as "data/*.npz".
+            such as "data/*.npz"; or a LeRobot folder.
+        columns: As for `load`, for a robot's data.
+        split: As for `load`.
         env: As for `load`. Giving it here saves `train` a second pass over the files.
         endings: As for `load`.
         out_of_bounds: As for `load`.
@@ -63,6 +68,8 @@ class OnDisk:
         self,
         path: places.Place | Sequence[places.Place],
         *,
+        columns: roles.ColumnMapping | None = None,
+        split: str | None = None,
         env: Any = None,
         endings: Endings | None = None,
         out_of_bounds: OutOfBounds | None = None,
@@ -75,12 +82,11 @@ class OnDisk:
         if env is None and out_of_bounds is not None:
             raise ValueError("out_of_bounds needs env")
         self._endings, self._out_of_bounds = endings, out_of_bounds
-        given, sources = None if env is None else env_sources.spec_of(env), []
-        for file in _files(path):
-            with _blaming(file):
-                sources.append(slices.source_of(file, endings))
-            for warning in sources[-1].warnings:
-                warnings.warn(f"{file}: {warning}", DataWarning, stacklevel=2)
+        roles.check(columns, None)
+        given = None if env is None else env_sources.spec_of(env)
+        for source in (sources := _sources(path, columns, split, endings)):
+            for warning in source.warnings:
+                warnings.warn(f"{source.path}: {warning}", DataWarning, stacklevel=2)
         _name_actions(sources)
         self.lengths = np.concatenate([source.lengths for source in sources])
         self.steps = int(self.lengths.sum())
@@ -126,7 +132,7 @@ class OnDisk:
 
     def _read(self, piece: _Piece, spec: Spec | None) -> Episodes:
         where = f"in episodes {piece.episodes.start:,} to {piece.episodes.stop - 1:,}, counted anew"
-        with _blaming(f"{piece.source.path}, {where}"):
+        with blaming(f"{piece.source.path}, {where}"):
             data = piece.source.read(piece.episodes)
             data = data if self._endings is None else data.with_endings(self._endings)
             return data if spec is None else data.with_spec(spec, out_of_bounds=self._out_of_bounds)
@@ -139,7 +145,7 @@ class OnDisk:
             data = self._read(piece, given)
             if first is None:
                 first, self.spec, self._is_inferred = data, data.spec, data._inferred
-            with _blaming(piece.source.path):
+            with blaming(piece.source.path):
                 self.spec = _shared_spec(self.spec, first, data)
             for array in jax.tree.leaves(data._steps):
                 digest.update(zlib.crc32(np.ascontiguousarray(array).data).to_bytes(4))
@@ -155,18 +161,29 @@ class OnDisk:
         self._notable = list(notable)[:_PIECES_PER_SHARD]  # A table may be very wide.
 
 
-def _files(path: Any) -> list[pathlib.Path]:
-    found = locations.locate(path)[0]
-    if isinstance(found, list):
-        return found
-    if not isinstance(found, pathlib.Path) or found.is_dir():
+def _sources(path: Any, mapping: Any, split: str | None, endings: Endings | None) -> list[Source]:
+    found, name = locations.locate(path)
+    with blaming(name):
+        if (
+            recorded := robots.find(found, mapping, split, endings)
+            if lerobot.is_at(found)
+            else None
+        ):
+            return [recorded]
+    if not isinstance(found, list) and (not isinstance(found, pathlib.Path) or found.is_dir()):
         raise ValueError(
             f'path must be a file, a list of files, or a pattern such as "data/*.npz"; got {path}'
         )
-    return [found]
+    sources: list[Source] = []
+    for file in found if isinstance(found, list) else [found]:
+        with blaming(file):
+            if not (recorded := robots.find(file, mapping, split, endings)) and mapping:
+                raise ValueError("columns is for a robot's data, since tables cannot stay on disk")
+            sources.append(recorded or slices.source_of(file, endings))
+    return sources
 
 
-def _name_actions(sources: list[slices.Source]) -> None:
+def _name_actions(sources: list[Source]) -> None:
     """Tells each file the labels of all, which no piece can tell from its own."""
     unnamed = [source for source in sources if source.actions is not None]
     if unnamed:
@@ -175,7 +192,7 @@ def _name_actions(sources: list[slices.Source]) -> None:
             source.named = space
 
 
-def _cut(source: slices.Source, piece_bytes: float) -> list[_Piece]:
+def _cut(source: Source, piece_bytes: float) -> list[_Piece]:
     starts = (np.cumsum(source.lengths, dtype=np.int64) - source.lengths) * source.step_bytes
     edges = [*np.flatnonzero(np.diff(starts // piece_bytes, prepend=-1)).tolist(), len(starts)]
     return [_Piece(source, slice(*pair)) for pair in itertools.pairwise(edges)]
@@ -209,7 +226,7 @@ def _extremes(data: Episodes) -> Iterator[tuple[Any, float]]:
 def _shared_spec(so_far: Spec, first: Episodes, data: Episodes) -> Spec:
     """The spec of all pieces up to this one, which must hold the fields that the first does."""
     forms = [
-        columns.form({k: x for k, x in vars(own._steps.rows).items() if x is not None})
+        form({k: x for k, x in vars(own._steps.rows).items() if x is not None})
         for own in (first, data)
     ]
     if forms[0] != forms[1]:
@@ -219,11 +236,3 @@ def _shared_spec(so_far: Spec, first: Episodes, data: Episodes) -> Spec:
     if not (first._inferred and data._inferred):
         raise ValueError(f"it has {data.spec}, but the first file has {first.spec}; give env")
     return recoder.widened(so_far, data.spec)
-
-
-@contextlib.contextmanager
-def _blaming(place: Any) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from None

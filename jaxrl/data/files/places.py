@@ -45,3 +45,9 @@ def _sync_folder(folder: pathlib.Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def start_of(path: pathlib.Path) -> bytes:
+    """A file's first bytes, which tell its format."""
+    with path.open("rb") as file:
+        return file.read(8)

@@ -1,92 +1,35 @@
 """Reading a few episodes at a time, from jaxrl's own files and from HDF5."""
 
-import abc
 import pathlib
 import zipfile
-from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.data import columns, labels
-from jaxrl.data.episodes import Endings, Episodes, build
-from jaxrl.data.files import archives, fields, hdf5, native
-from jaxrl.types import Discrete, PyTree, Transition
+from jaxrl.data import columns
+from jaxrl.data.episodes import Endings, Episodes
+from jaxrl.data.files import archives, fields, hdf5, native, places
+from jaxrl.data.files.source import Source, row_bytes
+from jaxrl.types import PyTree
 
 _LARGE = ("observation", "next_observation", "action")
 
 
-class Source(abc.ABC):
-    """One file.
-
-    Attributes:
-        lengths: Each episode's steps.
-        step_bytes: About what a step takes in memory.
-        warnings: What its layout leaves for the user to decide.
-        actions: Its distinct actions, if they may be labels.
-        named: The space of all files' actions, if they are labels.
-    """
-
-    lengths: NDArray[np.int64]
-    step_bytes: int
-    warnings: tuple[str, ...] = ()
-    actions: Any = None
-    named: Discrete | None = None
-
-    def __init__(self, path: pathlib.Path) -> None:
-        self.path = path.absolute()
-        self._stamp = _stamp(path)
-
-    def read(self, episodes: slice) -> Episodes:
-        """Consecutive episodes, checked as `load` would check them."""
-        if _stamp(self.path) != self._stamp:
-            raise ValueError("it has changed since it was opened")
-        first = int(self._starts[episodes.start])
-        return self._read(episodes, slice(first, first + int(self.lengths[episodes].sum())))
-
-    def _index(self, lengths: NDArray[np.int64], large: PyTree) -> None:
-        self.lengths = lengths.astype(np.int64)
-        self._starts = np.cumsum(self.lengths) - self.lengths
-        self.step_bytes = 16 + sum(_row_bytes(x) for x in jax.tree.leaves(large))
-
-    def _note_actions(self, pieces: Iterable[Any]) -> None:
-        """Reads no further than a piece of them that cannot be labels."""
-        found = []
-        for piece in pieces:
-            if (column := labels.as_column(piece)) is None:
-                return
-            found.append(np.unique(column))
-        self.actions = np.unique(np.concatenate(found))
-
-    def _built(self, read: dict[str, Any], lengths: NDArray[np.int64]) -> Episodes:
-        rows = Transition(**{"next_observation": None} | read)
-        if self.named is None:
-            return build(rows, lengths)
-        index = labels.positions(labels.as_column(rows.action), self.named)
-        data = build(rows.replace(action=index), lengths)
-        return data._replace(spec=labels.with_found(data.spec, self.named))
-
-    @abc.abstractmethod
-    def _read(self, episodes: slice, rows: slice) -> Episodes: ...
-
-
 def source_of(path: pathlib.Path, endings: Endings | None) -> Source:
     """Tells a file's layout from its contents, and finds its episodes."""
-    with path.open("rb") as file:
-        start = file.read(len(hdf5.MAGIC))
-    if start == hdf5.MAGIC:
+    if hdf5.is_at(path):
         with hdf5.open_file(path) as opened:
             is_flat = not hdf5.is_by_episode(opened)
         return _Flat(path, endings) if is_flat else _ByEpisode(path)
-    if start.startswith(archives.MAGIC):
+    if places.start_of(path).startswith(archives.MAGIC):
         with archives.open_file(path) as zipped:
             if native.HEADER in archives.Archive(zipped).names:
                 return _Native(path, zipped)
     raise ValueError(
-        "only HDF5 files, and those that Episodes.save wrote, can stay on disk. Load it in parts "
-        "that fit in memory, and save each"
+        "only HDF5 files, LeRobot's datasets and what Episodes.save wrote can stay on disk. Load "
+        "it in parts that fit in memory, and save each"
     )
 
 
@@ -128,7 +71,7 @@ class _Flat(Source):
                 )
             large = {x: hdf5.datasets(file, self._keys[x]) for x in _LARGE if x in self._keys}
             small = {field: key for field, key in self._keys.items() if field not in _LARGE}
-            count = _count(self._keys, large)
+            count = hdf5.rows_of({self._keys[name]: x for name, x in large.items()})
             values = {key: hdf5.Values(file)[key] for key in small.values()}
             small["observation"] = self._keys["observation"]
             values[small["observation"]] = numbers = np.arange(count, dtype=np.int32)
@@ -139,7 +82,7 @@ class _Flat(Source):
             self._index(outline.lengths, [large.get(x) for x in ("observation", "action")])
             if key := self._keys.get("action"):
                 blocks = columns.blocks(
-                    count, sum(map(_row_bytes, jax.tree.leaves(large["action"])))
+                    count, sum(map(row_bytes, jax.tree.leaves(large["action"])))
                 )
                 self._note_actions(hdf5.flat_values(file, {"action": key}, x)[key] for x in blocks)
         self._endings = {x: getattr(outline, x)[outline._ends] for x in ("terminated", "truncated")}
@@ -164,7 +107,7 @@ class _ByEpisode(Source):
         super().__init__(path)
         with hdf5.open_file(path) as file:
             self._keys = hdf5.keys_by_episode(file)
-            lengths = [_count(own, {"rewards": file[own["rewards"]]}) for own in self._keys]
+            lengths = [hdf5.rows_of({own["rewards"]: file[own["rewards"]]}) for own in self._keys]
             large = [self._keys[0][name] for name in ("observations", "actions")]
             self._index(np.array(lengths), jax.tree.map(file.__getitem__, large))
             self._note_actions(hdf5.Values(file)[own["actions"]] for own in self._keys)
@@ -175,29 +118,12 @@ class _ByEpisode(Source):
         return self._built(read, lengths)
 
 
-def _count(keys: dict[str, str], large: dict[str, PyTree]) -> int:
-    """The rows that these unread columns must all have."""
-    shapes = [(keys[name], x.shape) for name, own in large.items() for x in jax.tree.leaves(own)]
-    for key, shape in shapes:
-        if not shape or shape[0] != shapes[0][1][0]:
-            raise ValueError(f"{key} has shape {shape}, but {shapes[0][0]} has {shapes[0][1]}")
-    return int(shapes[0][1][0])
-
-
 def _jumps(large: dict[str, PyTree]) -> NDArray[np.bool_]:
     """Where a next observation is not the following row's."""
     pair = {name: large[name] for name in ("observation", "next_observation")}
     leaves = jax.tree.leaves(pair)
     found = np.zeros(leaves[0].shape[0], bool)
-    for block in columns.blocks(len(found), sum(map(_row_bytes, leaves)) // 8):
+    for block in columns.blocks(len(found), sum(map(row_bytes, leaves)) // 8):
         with_next = jax.tree.map(lambda x, at=block: x[at.start : at.stop + 1], pair)
         found[block] = fields.jumps(with_next)[: block.stop - block.start]
     return found
-
-
-def _row_bytes(array: Any) -> int:
-    return int(np.prod(array.shape[1:])) * int(min(array.dtype.itemsize, 4))
-
-
-def _stamp(path: pathlib.Path) -> tuple[int, int]:
-    return path.stat().st_size, path.stat().st_mtime_ns

@@ -112,9 +112,9 @@ def check_best(best: Best, runners: Runners, plan: Plan) -> None:
     keys = list(entries.training(take(figures, 0)))
     if plan.scorer:
         blank = np.zeros((len(plan.scorer.target_returns) or 1, 1))
-        named = (dict.fromkeys(x, blank) for x in (plan.scorer.reported_keys, plan.scorer.agents))
-        keys += entries.evaluation(
-            Evaluation(blank, blank, blank, *named).replace(is_game=plan.scorer.is_game),
-            plan.scorer.target_returns,
+        info, agents = (
+            dict.fromkeys(x, blank) for x in (plan.scorer.reported_keys, plan.scorer.agents)
         )
+        played = Evaluation(blank, blank, blank, info, agents, plan.scorer.is_game)
+        keys += entries.evaluation(played, plan.scorer.target_returns)
     best.check(keys)

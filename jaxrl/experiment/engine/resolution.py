@@ -303,7 +303,8 @@ def _implied(kind: Any, spec: Spec, id: str | None) -> Layer:
     spaces, layer = jax.tree.leaves(spec.observation), Layer()
     is_grid = (len(space.shape) == 3 and sorted(space.shape)[1] >= _LEAST_GRID for space in spaces)
     if any(is_grid) and not has_image(spaces):
-        layer |= tables.SMALL_ENCODER
+        # On a board it matters where a pattern is, and a perceptron learns that in less time.
+        layer |= {} if spec.two_player else tables.SMALL_ENCODER
         if all(len(space.shape) == 3 and is_in_scale(space) for space in spaces):
             layer["normalize_observations"] = False  # A kernel should see all places alike.
     if spec.agent_rewards and spec.num_agents != 1 and kind.agent_weights is not None:

@@ -58,7 +58,7 @@ def named(name: str, tree: PyTree) -> Arrays:
 
 def _acted(
     policy: Any, memory: PyTree, key: jax.Array, timestep: TimeStep, noise: Any
-) -> tuple[PyTree, jax.Array, Arrays]:
+) -> tuple[Any, ...]:
     """The next memory, the action, and the parameters of any distribution."""
     if noise is not None:
         return *policy.act_on_noise(memory, noise, timestep), {}

@@ -15,8 +15,8 @@ Roles = dict[str, list[str]]
 _STATES = ("state_features", "features", *NAMES["observation"])
 # The names by which each role is recognised. Of several, the first counts.
 ROLES: dict[str, tuple[str, ...]] = {
-    "episode": ("mdp_id", "episode_id", "episode"),
-    "step": ("sequence_number", "step", "timestep"),
+    "episode": ("mdp_id", "episode_id", "episode", "episode_index"),
+    "step": ("sequence_number", "step", "timestep", "frame_index"),
     "action": NAMES["action"],
     "reward": NAMES["reward"],
     "propensity": ("action_probability", "propensity", "propensity_score", "action_prob"),
@@ -149,4 +149,5 @@ def _matching(names: Sequence[str], pattern: str) -> list[str]:
 def _matches(name: str, pattern: str) -> bool:
     if "*" in pattern:
         return fnmatch.fnmatchcase(name, pattern)
-    return pattern.replace("_", "") in (name.replace("_", ""), name.split(".")[0].replace("_", ""))
+    # A map or a list is a column for each of its entries, with their names after a dot.
+    return f"{name}.".replace("_", "").startswith(f"{pattern}.".replace("_", ""))

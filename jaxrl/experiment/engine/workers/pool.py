@@ -92,7 +92,7 @@ class Pool:
         self._has_hooks, self._closing = has_hooks, contextlib.ExitStack()
         self._shares: list[Share] = []
         self._count = sum(envs.num_envs for envs in groups[0])
-        every = itertools.chain(*self._groups)
+        every: Any = itertools.chain(*self._groups)
         self._trials: dict[Any, Trial] = {
             x: x.caller for x in every if isinstance(getattr(x, "caller", None), Trial)
         }
