@@ -42,11 +42,13 @@ nav:
           - guides/envs.md
           - guides/tasks.md
           - guides/teams.md
+          - guides/games.md
           - guides/offloading.md
       - Bring data:
           - guides/data.md
           - guides/files.md
           - guides/tables.md
+          - guides/robots.md
           - guides/disk.md
       - Learn from it:
           - guides/offline.md
@@ -69,18 +71,21 @@ nav:
       - algorithms/rainbow.md
       - algorithms/pqn.md
       - algorithms/discrete_sac.md
+      - algorithms/alphazero.md
       - algorithms/sac.md
       - algorithms/td3.md
       - algorithms/tqc.md
       - algorithms/crossq.md
       - algorithms/xqc.md
       - algorithms/rebrac.md
+      - algorithms/fql.md
       - algorithms/iql.md
       - algorithms/cql.md
       - algorithms/logged_dqn.md
       - algorithms/bandit.md
       - algorithms/decision_transformer.md
       - algorithms/bc.md
+      - algorithms/flow_bc.md
       - algorithms/dilo.md
       - algorithms/recoil.md
   - Reference:
@@ -93,6 +98,7 @@ nav:
           - reference/benchmarks/untuned.md
           - reference/benchmarks/learning.md
           - reference/benchmarks/offline.md
+          - reference/benchmarks/games-and-flows.md
           - reference/benchmarks/decisions.md
           - reference/benchmarks/estimates.md
           - reference/benchmarks/costs.md

@@ -36,6 +36,7 @@ ASSERTING_PROGRESS = {"bc", "changing", "imitation", "ope", "recoil", "resuming"
 SMALL = {"hidden": (8,), "critic_hidden": (8,), "encoder_width": 8, "width": 8, "layers": 1}
 SMALL |= {"heads": 1, "batch_size": 8, "buffer_size": 2000}
 SMALL |= {"rollout_steps": 8, "sequence_steps": None, "epochs": 1, "minibatches": 2}
+SMALL |= {"simulations": 2, "considered_actions": 2}
 # What an example may need that not every environment of the tests has, by the text that shows it.
 EXTRAS = {name: name for name in ("gymnax", "jaxmarl", "jumanji")}
 EXTRAS["playground/"] = "mujoco_playground"

@@ -169,7 +169,7 @@ def evaluate(argv: list[str]) -> None:
         members[-1] |= (scores := _scores(played.returns, played.lengths))
         lines.append(f"{name}: {_in_words(scores)}")
         if played.is_game:
-            outcomes = {x: getattr(played, x) for x in ("wins", "draws", "losses")}
+            outcomes = {x: float(getattr(played, x)) for x in ("wins", "draws", "losses")}
             members[-1] |= outcomes
             lines[-1] += f"; {outcomes_text(**outcomes)}"
     means = [member["return_mean"] for member in members if not member["diverged"]]

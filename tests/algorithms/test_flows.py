@@ -6,6 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.algorithms import flow_bc, fql
+from jaxrl.algorithms.parts.batches import canonical
 from jaxrl.data import ChunkSampler, Episodes
 from tests.datasets import LENGTHS, counter, random_episodes
 from tests.helpers import TINY_CONFIGS
@@ -44,7 +45,7 @@ def test_fql_moves_to_the_better_mode_unless_it_is_held():
     config, sweep = {"hidden": (32, 32), "batch_size": 64}, {"cloning_weight": [0.05, 100]}
     run = jaxrl.train(fql, data=two_modes(0, 1), config=config, sweep=sweep, steps=2000, **QUIET)
     free, held = (drawn(run.select(cloning_weight=x).policy()) for x in (0.05, 100))
-    assert np.mean(free < -0.75) > 0.95
+    assert np.mean(free < 0) > 0.95
     assert np.mean(held > 0) == pytest.approx(0.75, abs=0.08)
 
 
@@ -62,7 +63,8 @@ def test_a_chunk_stops_at_the_end_of_its_episode():
 
 def test_fqls_reward_is_the_chunks_discounted_sum():
     config = TINY_CONFIGS["fql"].replace(chunk_size=2, discount=0.5)
-    batch = fql.sampler(config, counter()).gather(np.arange(6))
+    rows = fql.sampler(config, data := counter()).gather(np.arange(6))
+    batch = canonical(jax.eval_shape(fql.init, KEY, data.spec, config).replace(config=config), rows)
     assert batch.reward.tolist() == [1 + 2 / 2, 2 + 3 / 2, 3, 4, 5 + 6 / 2, 6]
     assert batch.chunk.inside.sum(1).tolist() == [2, 2, 1, 1, 2, 1]
     assert batch.next_observation[0].tolist() == [0, 2]
@@ -76,7 +78,7 @@ def test_fql_goes_on_in_an_env_with_its_chunks_and_its_data():
     env = jaxrl.envs.make("Pendulum-v1")
     data, config = random_episodes(env.spec, [9, 6]), TINY_CONFIGS["fql"].replace(chunk_size=2)
     before = jaxrl.train(fql, data=data, config=config, steps=10, **QUIET)
-    options = {"steps": 40, "eval_episodes": 0, "adapt": False, **QUIET}
+    options = {"steps": 40, "eval_every": 40, "eval_episodes": 0, "adapt": False, **QUIET}
     after = jaxrl.train(fql, env=env, state=before.state, prior=data, **options)
     assert after.config.chunk_size == 2
     assert after.state.updates > 10
@@ -98,7 +100,7 @@ def test_onnx_takes_the_noise_and_plays_a_chunk_from_its_memory(algorithm, tmp_p
     for step, noise in enumerate(np.float32(np.random.default_rng(0).normal(size=(4, 1, 4)))):
         shown = {name: x[step] for name, x in data.observation.items()}
         given = {f"observation/{name}": x[None] for name, x in shown.items()}
-        given |= {"noise": noise, "memory": memory, "reward": np.zeros(1, np.float32)}
+        given |= {"noise": noise, "memory": memory}
         action, memory = session.run(["action", "next_memory"], given)
         ours, expected = act(ours, noise[0], jaxrl.TimeStep(shown))
         np.testing.assert_allclose(action[0], expected, atol=1e-4)

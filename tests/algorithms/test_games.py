@@ -12,7 +12,7 @@ from jaxrl.algorithms import BUILT_IN, alphazero, dqn, ppo, pqn
 from jaxrl.data.buffers.n_step import NStepBuffer
 from jaxrl.envs import Simulator
 from tests.games import MOVES, HostTwice, Twice, exact_q, lost_lines
-from tests.helpers import RAW, TINY, TINY_CONFIGS, TINY_PPO
+from tests.helpers import RAW, TINY, TINY_CONFIGS, TINY_PPO, member
 
 KEY, DISCOUNT, POSITIONS = jax.random.key(0), 0.9, np.arange(len(MOVES))
 EXACT = exact_q(DISCOUNT)
@@ -33,13 +33,13 @@ def choices(policy):
 @pytest.mark.parametrize("env", [Twice(), HostTwice], ids=["compiled", "host"])
 def test_dqn_finds_the_exact_values(env):
     run = learned(dqn, 4000, env, epsilon_end=1.0, target_period=10, buffer_size=1000)
-    np.testing.assert_allclose(dqn.q_values(run.state, POSITIONS), EXACT, atol=0.01)
+    np.testing.assert_allclose(dqn.q_values(member(run.state, 0), POSITIONS), EXACT, atol=0.01)
 
 
 @pytest.mark.slow
 def test_pqn_finds_them_too():
     run = learned(pqn, 20_000, epsilon_end=1.0, return_lambda=0.0, rollout_steps=16)
-    np.testing.assert_allclose(pqn.q_values(run.state, POSITIONS), EXACT, atol=0.01)
+    np.testing.assert_allclose(pqn.q_values(member(run.state, 0), POSITIONS), EXACT, atol=0.01)
 
 
 @pytest.mark.tiers(quick=0, ci=1)
@@ -75,7 +75,7 @@ def signed_sum(rows, first, steps, value, lambda_=1.0):
 def test_lambda_returns_change_sign_where_the_turn_passes():
     rows, values = jax.tree.map(np.ravel, played()), np.float32([1, 2, 4, 8])
     found = jaxrl.algorithms.parts.lambda_returns(
-        rows, values[rows.next_observation], DISCOUNT, 0.6, 40
+        rows, values[rows.next_observation], discount=DISCOUNT, lambda_=0.6, steps=40
     )
     expected = [signed_sum(rows, i, 40, values.__getitem__, 0.6) for i in range(40)]
     np.testing.assert_allclose(found, expected, atol=1e-5)
@@ -87,10 +87,12 @@ def test_and_so_do_sums_of_n_steps():
     assert isinstance(buffer, NStepBuffer)
     stored = buffer.init(jax.tree.map(lambda x: x[0], rows))
     stored = jax.lax.scan(lambda own, row: (buffer.add(own, row), None), stored, rows)[0]
-    found = jax.jit(lambda: dqn.target(state, buffer.gather(stored, jnp.arange(38))))()
-    rows, values = jax.tree.map(np.ravel, rows), np.max(dqn.q_values(state, POSITIONS), 1)
-    expected = [signed_sum(rows, i, 2, values.__getitem__) for i in range(38)]
-    np.testing.assert_allclose(found, expected, atol=1e-5)
+    errors = jax.jit(dqn.update)(state, buffer.gather(stored, jnp.arange(38)))[1]["priority"]
+    rows, q = jax.tree.map(np.ravel, rows), np.array(dqn.q_values(state, POSITIONS))
+    targets = [signed_sum(rows, i, 2, q.max(1).__getitem__) for i in range(38)]
+    np.testing.assert_allclose(
+        errors, abs(q[rows.observation, rows.action][:38] - targets), atol=1e-5
+    )
 
 
 @pytest.mark.tiers(quick=0)
@@ -98,7 +100,7 @@ def test_and_so_do_sums_of_n_steps():
 def test_a_search_finds_the_best_moves_before_any_learning(opponent):
     config = alphazero.Config(hidden=(), simulations=32, discount=DISCOUNT)
     policy, env = alphazero.policy(alphazero.init(KEY, Twice.spec, config)), Twice()
-    if opponent:  # The second player's only way to lose is 1, from position 0.
+    if opponent:
         rows = jaxrl.loops.rollout(jaxrl.loops.against(env), policy, length=60)
         assert len(np.unique(rows.observation)) > 2
         np.testing.assert_array_equal(rows.action, EXACT.argmax(1)[rows.observation])
@@ -120,7 +122,7 @@ def test_alphazero_loses_no_line_of_tic_tac_toe():
 
 def test_what_cannot_play_itself_is_refused():
     def blind(state, batch):
-        return dqn.update(state, batch.replace(player=None, next_player=None))
+        return dqn.update(state, batch.replace(next_player=batch.player))
 
     own = types.SimpleNamespace(**{x: getattr(dqn, x) for x in dqn.__all__} | {"update": blind})
     options = {"steps": 32, **PLAIN}

@@ -13,7 +13,7 @@ from jaxrl import cli
 from jaxrl.algorithms import dqn
 from jaxrl.experiment import ratings
 from tests.games import MOVES, HostTwice, Twice, exact_q
-from tests.helpers import RAW, TINY, assert_identical, timeless, train
+from tests.helpers import RAW, TINY, assert_identical, member, timeless, train
 
 BOTH = pytest.mark.parametrize("env", [Twice(), HostTwice], ids=["compiled", "host"])
 
@@ -53,7 +53,8 @@ def test_against_an_opponent_it_learns_the_best_reply():
     options = {"config": config.replace(discount=1.0), "steps": 4000, "num_envs": 8}
     run = train(env=Twice(), opponent=playing(1, 0, 0, 0), eval_every=4000, **options)
     # From 0, action 0 keeps the turn, for 0.5 and their −1. After action 1 they lose 1 as well.
-    np.testing.assert_allclose(dqn.q_values(run.state, np.arange(1))[0], [1.5, 1.25], atol=0.01)
+    found = dqn.q_values(member(run.state, 0), np.arange(1))
+    np.testing.assert_allclose(found, [[1.5, 1.25]], atol=0.01)
     assert run.latest[0]["evaluation/wins"] == 1
 
 
@@ -65,7 +66,7 @@ def test_a_run_keeps_its_opponents_and_its_history_has_the_outcomes(env, tmp_pat
     assert sum(first.latest[0][f"evaluation/{x}"] for x in ("wins", "draws", "losses")) == 1
     with pytest.raises(ValueError, match="opponent"):
         train(out=tmp_path, **options | {"opponent": "random", "steps": 200})
-    with pytest.raises(ValueError, match="eval_opponent"):
+    with pytest.raises(TypeError, match="eval_opponent is needed again"):
         jaxrl.load(tmp_path).resume(env=env, steps=200)
     if env is not HostTwice:  # An env on the host starts its episodes anew.
         resumed = jaxrl.load(tmp_path).resume(**options | {"steps": 200})
@@ -128,5 +129,5 @@ def test_the_command_plays_one_run_against_another(tmp_path, capsys):
     cli.main(["train", "dqn", *flags, "--opponent", "random", "--out", str(tmp_path)])
     capsys.readouterr()
     cli.main(["evaluate", str(tmp_path), *flags[:2], "--opponent", str(tmp_path), "--json"])
-    (member,) = json.loads(capsys.readouterr().out)["members"]
-    assert member["wins"] == member["losses"] == 0.5, "a greedy policy meets itself on both sides"
+    (shares,) = json.loads(capsys.readouterr().out)["members"]
+    assert shares["wins"] == shares["losses"] == 0.5, "a greedy policy meets itself on both sides"

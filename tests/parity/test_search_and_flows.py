@@ -79,7 +79,8 @@ def test_alphazero(lambda_, bootstrap):
 def test_flow_bc():
     torch.manual_seed(0)
     plain = {k: x for k, x in PLAIN.items() if k not in ("discount", "normalize_rewards")}
-    config = flow_bc.Config(**plain, hidden=(16,), chunk_size=3, flow_steps=4, warmup_updates=0)
+    plain |= {"warmup_updates": 0, "weight_decay": 0}
+    config = flow_bc.Config(**plain, hidden=(16,), chunk_size=3, flow_steps=4)
     velocity, state = theirs.gelu_mlp(12, 16, 6), flow_bc.init(KEY, SPEC, config)
     params = {"velocity": from_state_dict(velocity.state_dict(), state.params["velocity"])}
     state = state.replace(params=params)

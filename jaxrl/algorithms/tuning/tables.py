@@ -396,7 +396,7 @@ ALL = [
 
 # Where the defaults do as well as any table, only a budget is kept.
 BUDGETS = [
-    (alphazero, {"pgx/tic_tac_toe": 300_000, "pgx/connect_four": 3_000_000}),
+    (alphazero, {"pgx/tic_tac_toe": 300_000, "pgx/connect_four": 5_000_000}),
     (crossq, {"Pendulum-v1": 6000}),
     (discrete_sac, {"CartPole-v1": 50_000}),
     (dqn, {"Acrobot-v1": 100_000, "jaxrl/CongestedOffloading-v0": 30_000}),

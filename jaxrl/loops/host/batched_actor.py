@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jaxrl._helpers import draws
 from jaxrl._helpers.trees import padded, stack, take
 from jaxrl.envs import env_calls
-from jaxrl.envs.host import conventions
+from jaxrl.envs.host import conventions, games
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.loops.actor import Actor
 from jaxrl.loops.policies import Choice, as_policy, choose, for_env
@@ -197,6 +197,8 @@ def _wave(
     as_policy(policy)  # Refuses what is none, before the envs are touched.
     env_key, policy_key = draws.split(key)
     single, seed, count = envs.apart(), env_seed(env_key), envs.num_envs
+    if isinstance(envs.members[0], games.Layer):  # An even seed gives a policy the first move.
+        seed -= seed % 2
     actor = functools.cache(lambda: BatchedActor(single.spec, policy, policy_key))
 
     def wave(number: int) -> Iterator[Turn]:
