@@ -180,7 +180,8 @@ def main() -> None:
         )
         shape = run.state.spec.agent_shape + run.state.spec.observation.shape
         seen = rng.normal(0, 2, (12, *shape)) if env else datasets[files].observation[:12]
-        seen = np.float64(seen).round(2).tolist()
+        is_board = run.state.spec.two_player
+        seen = np.float64(seen > 1 if is_board else seen).round(2).tolist()
         runs[name] = {"data": files, "observations": seen, "actions": actions(run.policy(), seen)}
         assert len(np.unique(runs[name]["actions"])) > 1, f"{name}'s actions would show nothing"
         (folder / name / ".lock").unlink(missing_ok=True)

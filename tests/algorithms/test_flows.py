@@ -82,7 +82,7 @@ def test_fql_goes_on_in_an_env_with_its_chunks_and_its_data():
     after = jaxrl.train(fql, env=env, state=before.state, prior=data, **options)
     assert after.config.chunk_size == 2
     assert after.state.updates > 10
-    assert np.isfinite(after.latest[0]["training/loss"])
+    assert np.isfinite(after.latest[0]["training/q1_loss"])
 
 
 @pytest.mark.tiers(quick=0, ci=1)
