@@ -258,7 +258,7 @@ class _Searching(Policy):
         """The action and π′. mctx searches a batch of roots, and is given a batch of one."""
         mctx, config = need("mctx", "alphazero's searches", "mctx"), self.state.config
         start, simulator, player = self._start, shown.simulator, shown.player
-        if self.spec.two_player and player is None:  # It foresees the opponent's moves as its own.
+        if player is None:  # Against an opponent, it foresees that side's moves as its own.
             simulator, player = simulator.for_both_sides()
 
         def expand(_: None, key: jax.Array, index: jax.Array, nodes: _Node) -> tuple[Any, _Node]:
@@ -305,8 +305,8 @@ def _checked(state: State, batch: Any) -> Batch:
     rows = on_policy.checked("alphazero", state, _network(state, state.params), batch, *needs)
     if not isinstance(rows.plan, Plan):
         raise ValueError(
-            "batch.plan is missing: alphazero learns from its searches, which need a functional "
-            "env that hides no cards, such as pgx's board games. Elsewhere, use ppo, pqn or dqn"
+            "alphazero learns from its searches, which need a functional env that hides no cards, "
+            "such as pgx's board games; elsewhere, use ppo, pqn or dqn. batch.plan is missing"
         )
     check_shape(
         "batch.plan.weights", rows.plan.weights, (len(rows.reward), state.spec.action._size)

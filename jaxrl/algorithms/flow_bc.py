@@ -40,6 +40,7 @@ class Config(configs.Supervised, kw_only=True):
     learning_rate: float = configs.learning_rate(2e-3, doc="The rate after the warm-up.")
     warmup_updates: int = configs.warmup_updates(100)
     chunk_size: int = configs.chunk_size(1)
+    padding_weight: float = configs.padding_weight(0.1)
     flow_steps: int = configs.flow_steps(10)
     standardize_actions: bool = setting(
         True,

@@ -54,6 +54,7 @@ class Config(configs.Offline, kw_only=True):
         True, "Whether the actor's loss has Q divided by its mean size.", static=True
     )
     chunk_size: int = configs.chunk_size(1)
+    padding_weight: float = configs.padding_weight(0.1)
     flow_steps: int = configs.flow_steps(10)
     hidden: tuple[int, ...] = configs.hidden(
         (256, 256),

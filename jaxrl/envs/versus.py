@@ -13,6 +13,11 @@ from jaxrl.envs.wrappers import Wrapper
 from jaxrl.settings import as_arrays
 from jaxrl.types import Env, Policy, PyTree, Spec, TimeStep
 
+ILLEGAL_MOVE = (
+    "An illegal move by the opponent does that. A function sees only the observation, and a "
+    "jaxrl.Policy has the legal moves in timestep.mask"
+)
+
 
 class Position(struct.PyTreeNode):
     """A game in progress.
@@ -38,6 +43,8 @@ class Position(struct.PyTreeNode):
 
 class Versus(Wrapper):
     """If the opponent ends a game before the policy's first move, that move only collects the pay.
+
+    If it makes an illegal move, the reward is NaN.
 
     Attributes:
         opponent: It plays the other side.
@@ -92,7 +99,12 @@ class Versus(Wrapper):
             shown = now.shown.replace(reward=jnp.float32(0), extras=None)
             shown = simulator.offered(self.env, now.game, shown)
             memory, action, _ = self.opponent.act(now.memory, act_key, shown)
-            now = self.move(move_key, now, env_calls.action(self.env.spec, action))
+            action = env_calls.action(self.env.spec, action)
+            if shown.mask is not None:  # A forfeit would pass for a win.
+                taken = self.env.spec.action._taken(action)
+                is_legal = taken.any() & (taken <= shown.mask).all()
+                now = now.replace(owed=jnp.where(is_legal, now.owed, jnp.nan))
+            now = self.move(move_key, now, action)
             extras = None if first.shown.extras is None else now.shown.extras
             return key, now.replace(
                 memory=as_arrays(memory), shown=now.shown.replace(extras=extras)

@@ -97,8 +97,12 @@ def round_robin(
     for name, player in {_ANCHOR: _ANCHOR, **players}.items():
         opponents.check(title := f"players[{name!r}]", player)
         player = opponents.as_player(title, player, spec)
-        # On the host, a function need not be JAX's, and so is called as it is.
-        if isinstance(player, Policy) or not env_sources.is_hosted(env):
+        if random_opening:
+            if env_sources.is_hosted(env) and not isinstance(player, Policy):
+                raise ValueError(
+                    f"{title} is a function, whose opening cannot be random on the host; give "
+                    "random_opening=0, or if it is JAX's, jaxrl.Policy.from_function of it"
+                )
             player = _Opening(for_env(player, spec), RandomPolicy(spec), random_opening)
         entered[str(name)] = player
 

@@ -16,6 +16,7 @@ from jaxrl.envs.host import conventions, env_sources
 from jaxrl.envs.host.infos import InfoReader
 from jaxrl.envs.host.live import HostEnvs
 from jaxrl.envs.registry import current
+from jaxrl.envs.versus import ILLEGAL_MOVE
 from jaxrl.loops import opponents, rollouts
 from jaxrl.loops.host import batched_actor
 from jaxrl.loops.opponents import Opponent
@@ -65,7 +66,7 @@ class Evaluation(struct.PyTreeNode):
     def _share(self, episodes: Any) -> Any:
         if not self.is_game:
             raise AttributeError("only a two-player game has wins, draws and losses")
-        return episodes.mean(axis=-1)
+        return episodes.mean(axis=-1) + 0 * self.returns.sum(axis=-1)  # A NaN return shows.
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """In a notebook, a summary in place of the arrays."""
@@ -126,7 +127,11 @@ def evaluate(
     env = seat(current(env))
     policy = for_env(policy, env.spec)
     num_envs = min(num_envs or _ENVS, episodes)
-    return _evaluate(env, policy, key, max_steps, episodes, num_envs, info_keys)
+    played = _evaluate(env, policy, key, max_steps, episodes, num_envs, info_keys)
+    is_known = played.is_game and not isinstance(played.returns, jax.core.Tracer)
+    if is_known and (spoiled := np.isnan(played.returns).sum()):
+        raise ValueError(f"{spoiled} of {episodes} games have a return of NaN. {ILLEGAL_MOVE}")
+    return played
 
 
 def on_host(

@@ -99,9 +99,10 @@ def test_and_so_do_sums_of_n_steps():
 @pytest.mark.parametrize("opponent", [None, "random"])
 def test_a_search_finds_the_best_moves_before_any_learning(opponent):
     config = alphazero.Config(hidden=(), simulations=32, discount=DISCOUNT)
-    policy, env = alphazero.policy(alphazero.init(KEY, Twice.spec, config)), Twice()
-    if opponent:
-        rows = jaxrl.loops.rollout(jaxrl.loops.against(env), policy, length=60)
+    env = jaxrl.loops.against(Twice()) if opponent else Twice()
+    policy = alphazero.policy(alphazero.init(KEY, env.spec, config))
+    if opponent:  # It expects the best replies, which this opponent does not make.
+        rows = jaxrl.loops.rollout(env, policy, length=60)
         assert len(np.unique(rows.observation)) > 2
         np.testing.assert_array_equal(rows.action, EXACT.argmax(1)[rows.observation])
         return

@@ -89,7 +89,7 @@ def test_lerobots_rewards_endings_splits_and_further_columns(tmp_path):
     extra = {"next.reward": np.float32(FRAME), "next.done": IS_LAST & (EPISODE != 0)}
     extra |= {"observation.grid": [[[x, 0], [0, 1]] for x in FRAME], "grip": np.float32(EPISODE)}
     folder = lerobot(tmp_path, table=frames(**extra))
-    with pytest.warns(DataWarning, match="for 1 episode, the data cannot tell a time limit"):
+    with pytest.warns(DataWarning, match="for 11 episodes, the data cannot tell a time limit"):
         load(folder)
     data = load(folder, columns={"action": ["action", "grip"]}, endings=5)
     assert data.observation.keys() == {"observation.state", "observation.grid"}
@@ -99,6 +99,35 @@ def test_lerobots_rewards_endings_splits_and_further_columns(tmp_path):
     np.testing.assert_array_equal(data.terminated, IS_LAST & (EPISODE > 1))
     later = load(folder, columns=ONLY_STATE, split="val", endings=5)
     np.testing.assert_array_equal(later.observation, STATE[EPISODE >= 9])
+
+
+SOLVED, CUT = IS_LAST & (EPISODE % 2 == 0), IS_LAST & (EPISODE % 3 == 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "terminated", "undecided"),
+    [
+        ({"done": IS_LAST | np.roll(IS_LAST, -1), "success": SOLVED}, SOLVED, ~SOLVED),  # PushT's.
+        ({"done": IS_LAST, "truncated": CUT}, ~CUT, IS_LAST & ~IS_LAST),
+        ({"success": SOLVED, "truncated": CUT}, SOLVED & ~CUT, ~SOLVED & ~CUT),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*cannot tell a time limit")
+def test_an_ending_is_decided_by_its_own_flags_alone(flags, terminated, undecided, tmp_path):
+    extra = {f"next.{name}": x for name, x in (flags | {"reward": np.float32(FRAME)}).items()}
+    folder = lerobot(tmp_path, table=frames(**extra))
+    for split, episodes in [(None, slice(None)), ("val", slice(9, None))]:
+        data = load(folder, split=split)
+        ends = data.starts + data.lengths - 1
+        np.testing.assert_array_equal(data.terminated[ends], terminated[IS_LAST][episodes])
+        np.testing.assert_array_equal(data.undecided, undecided[IS_LAST][episodes])
+
+
+def test_several_hdf5_files_are_joined(tmp_path):
+    paths = [robomimic(tmp_path / f"task_{i}.hdf5") for i in range(2)]
+    for given in (paths, tmp_path / "*.hdf5"):
+        data = load(given, split="valid", endings="terminated")
+        np.testing.assert_array_equal(data.action, [*ACTION[np.isin(EPISODE, [2, 10])]] * 2)
 
 
 def test_it_says_what_a_policy_will_miss(tmp_path):
@@ -111,6 +140,9 @@ def test_it_says_what_a_policy_will_miss(tmp_path):
     assert "will not see observation.images.wrist, observation.top" in said
     assert "it shows 2 tasks" in said
     assert "32 frames, but meta/info.json counts 34" in said
+    with pytest.warns(DataWarning) as caught:
+        load(folder, columns=ONLY_STATE)
+    assert ["tasks" in str(warning.message) for warning in caught] == [False, True]
     with pytest.raises(ValueError, match=r"cameras are not read.*some of observation.state"):
         load(folder, columns={"features": ["observation.top"]})
 
@@ -141,7 +173,8 @@ def test_a_clone_without_its_large_files_is_refused(tmp_path):
 
 def test_robomimic_gives_whole_episodes(tmp_path):
     solved = FRAME >= 1  # The task may count as solved at many steps.
-    data = load(robomimic(tmp_path / "demo.hdf5", solved))
+    with pytest.warns(DataWarning, match="for 4 episodes, the data cannot tell"):
+        data = load(robomimic(tmp_path / "demo.hdf5", solved))
     assert data.lengths.tolist() == LENGTHS
     np.testing.assert_array_equal(data.observation["robot0_eef_pos"], STATE)
     np.testing.assert_array_equal(data.observation["agentview_image"][:, 0, 0, 0], EPISODE)
@@ -149,10 +182,10 @@ def test_robomimic_gives_whole_episodes(tmp_path):
     np.testing.assert_array_equal(following, STATE + np.float32([0, 1]))
     np.testing.assert_array_equal(data.action, ACTION)
     np.testing.assert_array_equal(data.reward, solved)
-    np.testing.assert_array_equal(data.terminated, IS_LAST & solved)
+    np.testing.assert_array_equal(data.terminated, IS_LAST & (FRAME >= 2))
     assert data.spec.observation["agentview_image"].dtype == np.uint8
     assert "split chooses among train, valid" in str(data)
-    valid = load(tmp_path / "demo.hdf5", split="valid", columns={"features": "robot0_*"})
+    valid = load(tmp_path / "demo.hdf5", split="valid", columns={"features": "robot0_*"}, endings=5)
     np.testing.assert_array_equal(valid.observation["robot0_eef_pos"][valid.starts, 0], [2, 10])
     assert valid.observation.keys() == {"robot0_eef_pos"}
 
@@ -180,7 +213,7 @@ def replaced(key, value=None):
 )
 def test_a_faulty_robomimic_file_is_refused(change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        load(robomimic(tmp_path / "demo.hdf5", change=change), split="train")
+        load(robomimic(tmp_path / "demo.hdf5", change=change), split="train", endings=5)
 
 
 @pytest.mark.parametrize("make", [lerobot, robomimic])

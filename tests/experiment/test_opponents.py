@@ -66,6 +66,8 @@ def test_a_run_keeps_its_opponents_and_its_history_has_the_outcomes(env, tmp_pat
     assert sum(first.latest[0][f"evaluation/{x}"] for x in ("wins", "draws", "losses")) == 1
     with pytest.raises(ValueError, match="opponent"):
         train(out=tmp_path, **options | {"opponent": "random", "steps": 200})
+    with pytest.raises(ValueError, match="cannot change between self-play and an opponent"):
+        first.fork(opponent="random", steps=200)
     with pytest.raises(TypeError, match="eval_opponent is needed again"):
         jaxrl.load(tmp_path).resume(env=env, steps=200)
     if env is not HostTwice:  # An env on the host starts its episodes anew.
@@ -85,6 +87,19 @@ def test_what_is_no_such_game_is_refused():
         jaxrl.evaluate(Twice(), BEST, opponent=other)
     with pytest.raises(ValueError, match="one player must lose what the other earns"):
         jaxrl.evaluate(lambda: HostTwice(shared=True), BEST)
+    with pytest.raises(ValueError, match="whose opening cannot be random on the host"):
+        jaxrl.round_robin({"first": lambda position: 0}, env=HostTwice)
+
+
+@pytest.mark.slow
+@jax.numpy_rank_promotion("allow")
+def test_an_opponents_illegal_move_is_no_win():
+    env, stubborn = "pgx/tic_tac_toe", lambda board: jnp.int32(0)
+    with pytest.raises(ValueError, match=r"100 of 100 games have a return of NaN. An illegal"):
+        jaxrl.evaluate(env, jaxrl.random_policy(env), opponent=stubborn)
+    with pytest.warns(RuntimeWarning, match=r"a reward of nan. An illegal move by the opponent"):
+        run = train(env=env, opponent=stubborn, steps=100)
+    assert run.latest[0]["diverged"]
 
 
 @pytest.mark.slow

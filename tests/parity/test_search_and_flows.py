@@ -76,17 +76,19 @@ def test_alphazero(lambda_, bootstrap):
         assert_same_weights(state.params, network)
 
 
-def test_flow_bc():
+@pytest.mark.parametrize("padding_weight", [0.0, 0.3])
+def test_flow_bc(padding_weight):
     torch.manual_seed(0)
     plain = {k: x for k, x in PLAIN.items() if k not in ("discount", "normalize_rewards")}
-    plain |= {"warmup_updates": 0, "weight_decay": 0}
+    plain |= {"warmup_updates": 0, "weight_decay": 0, "padding_weight": padding_weight}
     config = flow_bc.Config(**plain, hidden=(16,), chunk_size=3, flow_steps=4)
     velocity, state = theirs.gelu_mlp(12, 16, 6), flow_bc.init(KEY, SPEC, config)
     params = {"velocity": from_state_dict(velocity.state_dict(), state.params["velocity"])}
     state = state.replace(params=params)
     for batch, noise, rows in map(chunked, range(UPDATES)):
         x0, t = torch.tensor(noise.flow), torch.tensor(noise.time)
-        loss = theirs.flow_loss(velocity, rows.observation, rows.chunks, rows.inside, x0, t)
+        given = rows.observation, rows.chunks, rows.inside, x0, t, padding_weight
+        loss = theirs.flow_loss(velocity, *given)
         descend(loss, *velocity.parameters())
         state, metrics = jax.jit(flow_bc.update)(state, batch, noise=noise.flow, time=noise.time)
         assert_same_loss(metrics["loss"], loss)

@@ -50,13 +50,15 @@ def alphazero_loss(network, rows, results, chosen, value_weight):
     return total / len(chosen)
 
 
-def flow_loss(velocity, states, chunks, inside, noises, times):
-    """`chunks` has axes (row, step, entry). Steps past the end count as 0, with no loss."""
+def flow_loss(velocity, states, chunks, inside, noises, times, padding_weight):
+    """`chunks` has axes (row, step, entry). Steps past the end repeat the last action."""
     total = 0
     for state, chunk, counts, x0, t in zip(states, chunks, inside, noises, times, strict=True):
-        a = (chunk * counts[:, None]).flatten()
+        own = list(chunk[counts])
+        a = torch.cat(own + own[-1:] * (len(chunk) - len(own)))
         errors = velocity(torch.cat([state, (1 - t) * x0 + t * a, t[None]])) - (a - x0)
-        total += errors.reshape(chunk.shape)[counts].square().sum()
+        squares = errors.reshape(chunk.shape).square()
+        total += squares[counts].sum() + padding_weight * squares[~counts].sum()
     return total / chunks.numel()
 
 
@@ -92,4 +94,4 @@ def fql_losses(networks, targets, rows, noise, config):
     q = q / q.abs().mean().detach() if config.normalize_q else q
     losses["actor"] = config.cloning_weight * nn.functional.mse_loss(chosen, cloned) - q.mean()
     flow = networks["flow"], states, rows.chunks, rows.inside, noise.flow, noise.time
-    return losses | {"flow": flow_loss(*flow)}
+    return losses | {"flow": flow_loss(*flow, config.padding_weight)}

@@ -206,6 +206,9 @@ return_lambda = _shared("The λ of the returns.", low=0, high=1)
 # Flows.
 chunk_size = _shared("The actions that are drawn together, h.", low=1, static=True)
 flow_steps = _shared("The Euler steps from noise to actions.", low=1, static=True)
+padding_weight = _shared(
+    "The weight of a chunk's steps past the episode's end, which hold its last action.", low=0
+)
 velocity = functools.partial(
     network, "From (an observation's features, a chunk as one vector, t) to the chunk's velocity."
 )

@@ -64,14 +64,20 @@ def loss(
     time: jax.Array,
     dropout_key: Any = None,
 ) -> jax.Array:
-    """Each row's loss of flow matching, given its x₀ and its t. Steps past the end carry none."""
+    """Each row's loss of flow matching, given its x₀ and its t.
+
+    Steps past the end hold the last action. A robot plays them too, so they carry a little loss.
+    """
     keys = (None, None) if dropout_key is None else draws.split(dropout_key)
-    features, actions = supervised.features(state, params, observation, keys[0]), filled(chunk, 0)
+    features = supervised.features(state, params, observation, keys[0])
+    last = jnp.take_along_axis(chunk.actions, chunk.inside.sum(axis=1)[:, None, None] - 1, axis=1)
+    actions = filled(chunk, jnp.tile(last[:, 0], (1, state.config.chunk_size)))
     between = (1 - time[:, None]) * noise + time[:, None] * actions
     inputs = features, between, time[:, None]
     velocity = _velocity(state, features).apply(params["velocity"], (), inputs, keys[1])[1]
     errors = jnp.square(velocity - (actions - noise)).reshape(chunk.actions.shape)
-    return jnp.mean(chunk.inside * errors.mean(axis=-1), axis=-1)
+    weights = jnp.where(chunk.inside, 1, state.config.padding_weight)
+    return jnp.mean(weights * errors.mean(axis=-1), axis=-1)
 
 
 def follow(params: PyTree, state: Any, observation: PyTree, noise: jax.Array) -> jax.Array:

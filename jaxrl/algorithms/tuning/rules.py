@@ -41,6 +41,7 @@ class Task(NamedTuple):
         row_bytes: What one step takes in a replay buffer.
         is_accelerated: Whether it trains on an accelerator.
         has_image: Whether the default networks have the Nature CNN.
+        is_self_play: Whether it plays both sides of a game.
     """
 
     steps: int | None
@@ -52,6 +53,7 @@ class Task(NamedTuple):
     row_bytes: int = 1
     is_accelerated: bool = False
     has_image: bool = False
+    is_self_play: bool = False
 
     @property
     def is_wide(self) -> bool:
@@ -149,6 +151,8 @@ def _for_rollouts(kind: type, task: Task, steps: int, envs: int) -> Layer:
     layer["minibatches"] = _power_of_two(suited, _LEAST_MINIBATCHES, _MOST_MINIBATCHES)
     if issubclass(kind, ppo.Config) and not task.has_image:
         layer["learning_rate"] = 1e-3
+    if issubclass(kind, ppo.Config) and task.is_self_play:
+        layer["entropy_weight"] = 0.2  # Or it keeps to a few lines of play, and learns no others.
     return layer
 
 

@@ -216,18 +216,12 @@ def from_fields(
 
 
 def with_done(data: Episodes, done: NDArray[np.bool_]) -> Episodes:
-    """Takes a flag for each episode, which some programs also set at a time limit."""
-    terminated, undecided = read_done(done, data.lengths)
-    return data._with_rows(**_flags(data, terminated))._replace(undecided=undecided)
-
-
-def read_done(done: Any, lengths: NDArray[np.int64], is_clear: Any = False) -> tuple[Any, Any]:
-    """Which episodes with such flags terminated, and which are undecided unless that `is_clear`.
+    """Takes a flag for each episode, which some programs also set at a time limit.
 
     No episode outlasts the limit, so a flag is a termination unless its episode is the longest.
     """
-    undecided = done & (lengths == lengths.max()) & np.logical_not(is_clear)
-    return done & ~undecided, undecided
+    undecided = done & (data.lengths == data.lengths.max())
+    return data._with_rows(**_flags(data, done & ~undecided))._replace(undecided=undecided)
 
 
 def noting(data: Episodes, unread: Iterable[str]) -> Episodes:

@@ -50,8 +50,8 @@ def load(
 
     Args:
         path: A file or a DataFrame. For a table in parts, their folder, a pattern such as
-            "logs/*.csv", or a list of them. For Minari, a dataset, its folder or its id. For
-            LeRobot, its folder.
+            "logs/*.csv", or a list of them; and for HDF5 files, either of the last two. For Minari,
+            a dataset, its folder or its id. For LeRobot, its folder.
         columns: For a table whose names are not recognised, a mapping from roles, such as "action"
             and "features", to columns' names. See the manual's page on tables. For a robot's
             data, the roles are those two and "reward".
@@ -74,6 +74,10 @@ def load(
         check_endings(endings)
     check_choice("out_of_bounds", out_of_bounds, (None, "clip", "keep"))
     source, file = locations.locate(path)
+    if isinstance(source, list) and all(map(hdf5.is_at, source)):
+        options: Any = {"columns": columns, "actions": actions, "action_features": action_features}
+        options |= {"split": split, "env": env, "endings": endings, "out_of_bounds": out_of_bounds}
+        return Episodes.concatenate(load(own, **options) for own in source)
     spec = None if env is None else env_sources.spec_of(env)
     try:
         has_items = actions is not None or action_features is not None

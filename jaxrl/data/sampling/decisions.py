@@ -168,7 +168,7 @@ def check_data(data: Episodes, *, gap_discount: Any = None, metrics: Sequence[st
     for name in ("action", "reward"):
         if getattr(data, name) is None:
             hint = f'columns={{"{name}": …}}'
-            raise ValueError(f"data has no {name}s; name a table's column for them, with {hint}")
+            raise ValueError(f"data has no {name}s; if a column has them, load it with {hint}")
     rows = data._steps.rows
     if _extra(rows, "agent_reward") is not None and not np.all(_extra(rows, "active")):
         raise ValueError(

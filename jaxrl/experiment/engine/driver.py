@@ -13,6 +13,7 @@ import numpy as np
 from jaxrl._helpers.alerts import Alerts
 from jaxrl._helpers.garbage import collecting_rarely
 from jaxrl._helpers.trees import take
+from jaxrl.envs.versus import ILLEGAL_MOVE
 from jaxrl.experiment.engine.allowance import Allowance
 from jaxrl.experiment.engine.bar import Bar
 from jaxrl.experiment.engine.console import say
@@ -406,10 +407,12 @@ class Driver:
                 continue
             name, step = sweeps.name_of(label), row["step"]
             if fault := figures["fault"][i]:
+                is_opposed = "opponent" in self._first.history.settings.get("opponents", ())
                 self._alert(
                     i,
-                    f"{name} failed by step {step}: the env gave a reward of {fault}. Once it is "
-                    "mended, go on with state=jaxrl.load(out).state and another out",
+                    f"{name} failed by step {step}: the env gave a reward of {fault}. "
+                    + f"{ILLEGAL_MOVE}. " * is_opposed
+                    + "Once it is mended, go on with state=jaxrl.load(out).state and another out",
                 )
             elif row["diverged"]:
                 self._alert(

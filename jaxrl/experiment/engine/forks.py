@@ -33,6 +33,11 @@ def arguments(parent: Earlier, changes: Mapping[str, Any]) -> Arguments:
     call = resumption.arguments(parent, {"out": None, "loggers": (), **changes}, "fork")
     if call.out is not None and was.out is not None and _resolved(call.out) == _resolved(was.out):
         raise ValueError("out is the folder of the run that is forked; choose another, or resume")
+    if (call.opponent is None) != (was.opponent is None):
+        raise ValueError(
+            "a fork cannot change between self-play and an opponent, as a step is one move in the "
+            f"first and takes in the replies in the second. {_WAY_OUT}"
+        )
 
     scheduled, before = schedules.checked(call.schedules), parent.settings.get("schedules", {})
     kind, given = resolution.given_over(was.config, was.algorithm, changes.get("config"))

@@ -103,7 +103,7 @@ def resolve(
             task = _task(call, spec, env, implied | given)
             table_loop = _without(rules.settings(kind, task)[1], ["warmup"])
     elif issubclass(kind, configs.Config):
-        implied = _implied(kind, spec, id)
+        implied = _implied(kind, spec, id, has_opponent=call.opponent is not None)
         if table:
             of_table, table_loop = _fitted(table, call, given, loop)
         elif _adapts(call):
@@ -262,6 +262,7 @@ def _task(call: Arguments, spec: Spec, env: Known, settings: Layer) -> rules.Tas
         row_bytes=max(size * (spec.num_agents or 1), 1),
         is_accelerated=_is_accelerated(call.devices),
         has_image=has_image(spaces),
+        is_self_play=spec.two_player,
     )
 
 
@@ -299,12 +300,12 @@ def _given(
     return type(config), {name: x for name, x in values.items() if name in named | changed}
 
 
-def _implied(kind: Any, spec: Spec, id: str | None) -> Layer:
+def _implied(kind: Any, spec: Spec, id: str | None, *, has_opponent: bool) -> Layer:
     spaces, layer = jax.tree.leaves(spec.observation), Layer()
     is_grid = (len(space.shape) == 3 and sorted(space.shape)[1] >= _LEAST_GRID for space in spaces)
     if any(is_grid) and not has_image(spaces):
         # On a board it matters where a pattern is, and a perceptron learns that in less time.
-        layer |= {} if spec.two_player else tables.SMALL_ENCODER
+        layer |= {} if spec.two_player or has_opponent else tables.SMALL_ENCODER
         if all(len(space.shape) == 3 and is_in_scale(space) for space in spaces):
             layer["normalize_observations"] = False  # A kernel should see all places alike.
     if spec.agent_rewards and spec.num_agents != 1 and kind.agent_weights is not None:

@@ -41,7 +41,8 @@ def is_at(place: Any) -> bool:
             names = file.schema_arrow.names
     except ValueError:  # The reader of tables says what is wrong with it.
         return False
-    return {_EPISODE, _FRAME} <= {*names} and any(x.startswith("observation.") for x in names)
+    is_own = any(x.startswith("observation.") for x in names) or _root_of(files[0]) is not None
+    return {_EPISODE, _FRAME} <= {*names} and is_own
 
 
 class Dataset(Recordings):
@@ -49,7 +50,7 @@ class Dataset(Recordings):
 
     def __init__(self, place: Any, request: Request) -> None:
         files = _parquet_files(place / "data" if is_root(place) else place)
-        info = _info(place if is_root(place) else next(filter(is_root, files[0].parents[:3]), None))
+        info = _info(place if is_root(place) else _root_of(files[0]))
         if not files:
             raise ValueError(
                 f"it has LeRobot's {_INFO}, but no Parquet files under data, which alone are read"
@@ -69,7 +70,9 @@ class Dataset(Recordings):
         self._index(_lengths(marks), self._group(int(np.argmax(self._ends > rows.start))))
         self._decide(*(columns.flags(x, marks[x], None) if x in marks else None for x in _FLAGS))
         self._leave_out(set(schema.names) - {_EPISODE, _FRAME, "index", *_FLAGS})
-        if (tasks := len(np.unique(marks.get(_TASK, 0)))) > 1 and "features" not in request.columns:
+        if (tasks := len(np.unique(marks.get(_TASK, 0)))) > 1 and _TASK not in self.names[
+            "features"
+        ]:
             self.warnings += (
                 f"it shows {tasks} tasks, which a policy cannot tell apart unless features has "
                 f"{_TASK}",
@@ -79,7 +82,9 @@ class Dataset(Recordings):
         numeric = [field.name for field in schema if _holds_numbers(field.type)]
         kinds = {name: x.get("dtype") for name, x in info.get("features", {}).items()}
         cameras = {name for name, kind in kinds.items() if kind in ("video", "image")}
-        cameras |= {x for x in schema.names if x.startswith("observation.") and x not in numeric}
+        cameras |= {
+            x.name for x in schema if x.name.startswith("observation.") and _is_encoded(x.type)
+        }
         left_out = f"cameras are not read, so a policy will not see {listed(sorted(cameras))}"
         seen = [name for name in numeric if name.startswith("observation.")]
         if cameras & {*np.ravel(self._request.columns.get("features") or ())}:
@@ -138,6 +143,10 @@ class Dataset(Recordings):
         return dict(arrays)
 
 
+def _root_of(file: pathlib.Path) -> pathlib.Path | None:
+    return next(filter(is_root, file.parents[:3]), None)
+
+
 def _parquet_files(place: Any) -> list[pathlib.Path]:
     if isinstance(place, list) or not place.is_dir():
         files = place if isinstance(place, list) else [place]
@@ -174,6 +183,13 @@ def _is_list(kind: Any) -> bool:
     import pyarrow as pa
 
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _is_encoded(kind: Any) -> bool:
+    """Whether it is how Parquet holds an image: its bytes, and a path."""
+    import pyarrow as pa
+
+    return bool(pa.types.is_struct(kind))
 
 
 def _holds_numbers(kind: Any) -> bool:

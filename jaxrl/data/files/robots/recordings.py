@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl.data import columns
 from jaxrl.data.episodes import Endings, Episodes, build
-from jaxrl.data.files import fields, memory
+from jaxrl.data.files import memory
 from jaxrl.data.files.source import Source
 from jaxrl.data.files.tables.roles import ColumnMapping
 from jaxrl.data.summaries import counted
@@ -72,17 +72,20 @@ class Recordings(Source):
 
         Recorders flag a time limit as done, and many flag every step at which the task is solved.
         """
-        ends = np.cumsum(self.lengths) - 1
-        if done is None:  # With no rewards nothing turns on it, and the recording simply stopped.
-            matters = bool(self.names["reward"]) or self._request.endings is not None
-            self._terminated, self._undecided = np.zeros((2, len(ends)), bool)
-            self._undecided |= matters
-            return
-        is_early = np.add.reduceat(done, self._starts, dtype=np.int64) > done[ends]
-        is_clear = is_early | (False if has_succeeded is None else has_succeeded[ends])
-        self._terminated, self._undecided = fields.read_done(done[ends], self.lengths, is_clear)
-        if is_cut is not None:
-            self._terminated, self._undecided[:] = done[ends] & ~is_cut[ends], False
+        ends, never = np.cumsum(self.lengths) - 1, np.zeros(len(self.lengths), bool)
+        is_uncut = ~never if is_cut is None else ~is_cut[ends]
+        if done is None:
+            is_early, may_end = never, is_uncut
+        else:
+            is_early = np.add.reduceat(done, self._starts, dtype=np.int64) > done[ends]
+            may_end = done[ends] & is_uncut
+        if done is not None and is_cut is not None:
+            is_clear = ~never
+        else:  # LeRobot's PushT is done at the last two steps of every episode, solved or not.
+            is_clear = is_early if has_succeeded is None else has_succeeded[ends]
+        # With no rewards and no such flag, nothing turns on it, and the recording simply stopped.
+        matters = done is not None or self.names["reward"] or self._request.endings is not None
+        self._terminated, self._undecided = may_end & is_clear, may_end & ~is_clear & bool(matters)
         if is_early.any():
             self.notes += (
                 f"{counted(is_early.sum(), 'episode')} went on after a step that is flagged as "
