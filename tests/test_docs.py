@@ -47,6 +47,7 @@ def briefly(call, *others):
     call = call if call.episodes or call.epochs else call.replace(steps=call.steps or 40)
     limits = {"steps": 40, "episodes": 1, "eval_episodes": 1, "eval_max_steps": 20, "warmup": 8}
     capped = {name: min(own, most) for name, most in limits.items() if (own := getattr(call, name))}
+    capped |= {"keep_at": (20,)} if call.keep_at and call.steps else {}
     every = call.eval_every or (None if call.epochs else 20)
     return launch(call.replace(**capped, eval_every=every), *others)
 
