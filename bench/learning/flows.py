@@ -64,6 +64,8 @@ def measure(suite: str, job: tuple[str, Task, int]) -> str:
     """The score of one learner's last policy."""
     name, (env, count, data), seed = job
     algorithm, config, steps = LEARNERS[suite][name]
+    if suite == "values" and env != cheetah.ENV:  # With two-dimensional actions, less will do.
+        steps = steps and 2 * steps // 5
     run = jaxrl.train(algorithm, data=data, config=config, steps=steps, seed=seed, progress=False)
     if env is None:
         score = _shares(run.policy(), count)

@@ -115,7 +115,8 @@ def measure(part: str, job: tuple[str, int]) -> list[str]:
         cells = [f"{lost} of {count}" for lost, count in lines]
     elif part == "connect-four":
         run, seconds = _timed(alphazero, CONNECT_FOUR, seed)
-        cells = [played(run.policy(simulations=n), TREE_SEARCH, seed, 200) for n in (None, 0)]
+        depths = None, run.config.simulations, 0
+        cells = [played(run.policy(simulations=n), TREE_SEARCH, seed, 200) for n in depths]
     else:
         algorithm = {"PPO": ppo, "PQN": pqn, "DQN": dqn}[name]
         run, seconds = _timed(algorithm, CONNECT_FOUR, seed, MODEL_FREE_STEPS)
@@ -143,7 +144,12 @@ def main(
     jobs = [(name, seed + i) for name in names for i in range(seeds)]
     title, *scores = {
         "tic-tac-toe": ["tic-tac-toe", "lines lost with search", "without"],
-        "connect-four": ["Connect Four, against tree search", "with search", "without"],
+        "connect-four": [
+            "Connect Four, against tree search",
+            "with search",
+            "as in training",
+            "without",
+        ],
         "model-free": ["Connect Four, against random play", "2,000 games"],
     }[part]
     rows = workers.each(functools.partial(measure, part), jobs, cores)

@@ -56,7 +56,9 @@ class Config(configs.OnPolicy, kw_only=True):
     """AlphaZero's settings."""
 
     learning_rate: float = configs.learning_rate(2e-3)
-    simulations: int = setting(32, "The positions that each search expands.", low=1, static=True)
+    simulations: int = setting(
+        32, "The positions that each search expands in training.", low=1, static=True
+    )
     considered_actions: int = setting(
         16, "The most actions among which it shares them at the root.", low=1, static=True
     )
@@ -191,9 +193,11 @@ def policy(state: State, *, explore: bool = False, simulations: int | None = Non
     Args:
         state: The state.
         explore: Whether it plays as in training.
-        simulations: Those of each search; by default the config's. With 0 it never searches.
+        simulations: Those of each search. By default it has the config's with `explore`, and
+            otherwise four times as many, since games to win are few. With 0 it never searches.
     """
-    simulations = state.config.simulations if simulations is None else simulations
+    if simulations is None:
+        simulations = state.config.simulations * (1 if explore else 4)
     check_size("simulations", simulations, low=0)
     return _Searching(state.replace(optimizer_state=None), explore, int(simulations))
 

@@ -4,13 +4,14 @@ A flow F clones the data, as in `flow_bc`. The policy μ makes an action from no
 climbs the critics, and is held near what the flow makes of the same noise:
 
     y           = r + γ · (1 − terminated) · mean Q̄ᵢ(s′, clip μ(s′, z′))
-    μ             minimises α · mean (μ(s, z) − F(s, z))² − mean Qᵢ(s, clip μ(s, z)) / mean |Q|
+    μ             minimises α · mean (μ(s, z) − F(s, z))² / σ² − mean Qᵢ(s, clip μ(s, z)) / mean |Q|
     the flow      minimises its loss of flow matching
     each critic   minimises (Qᵢ(s, a) − y)²
     the targets   move towards the critics
 
-So it can keep to several modes of the data at once. With `chunk_size` h, a is h actions joined, r
-is their discounted sum, and γ becomes γʰ. Actions are measured on [−1, 1].
+So it can keep to several modes of the data at once. σ² is the geometric mean of (F(s, z) − a)² over
+the rows, so narrow data holds μ more tightly. With `chunk_size` h, a is h actions joined, r is
+their discounted sum, and γ becomes γʰ. Actions are measured on [−1, 1].
 """
 
 from collections.abc import Callable, Mapping
@@ -48,10 +49,13 @@ class Config(configs.Offline, kw_only=True):
     learning_rate: float = configs.learning_rate(1e-3)
     target_rate: float = configs.target_rate(0.005)
     cloning_weight: float = setting(
-        0.05, "α. More keeps the policy nearer the data's actions. Tune this first.", low=0
+        0.012, "α. More keeps the policy nearer the data's actions. Tune this first.", low=0
     )
     normalize_q: bool = setting(
         True, "Whether the actor's loss has Q divided by its mean size.", static=True
+    )
+    normalize_distance: bool = setting(
+        True, "Whether it has the distance from F divided by the data's spread, σ².", static=True
     )
     chunk_size: int = configs.chunk_size(1)
     padding_weight: float = configs.padding_weight(0.1)
@@ -168,7 +172,11 @@ def actor_loss(
     q = _mean_q(state, state.params, batch.observation, jnp.clip(chunk, -1, 1))
     if state.config.normalize_q:
         q /= jax.lax.stop_gradient(jnp.abs(q).mean()) + 1e-8
-    return mean_loss(batch, state.config.cloning_weight * distance - q), distance.mean()
+    weight = state.config.cloning_weight
+    if state.config.normalize_distance:
+        apart = optax.squared_error(cloned, flows.filled(_chunk(state, batch), cloned))
+        weight /= jnp.exp(jnp.log(apart.mean(axis=-1) + 1e-4).mean())
+    return mean_loss(batch, weight * distance - q), distance.mean()
 
 
 @replaceable

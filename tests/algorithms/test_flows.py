@@ -42,9 +42,9 @@ def test_two_modes_keep_their_proportions_in_any_units():
 
 @pytest.mark.slow
 def test_fql_moves_to_the_better_mode_unless_it_is_held():
-    config, sweep = {"hidden": (32, 32), "batch_size": 64}, {"cloning_weight": [0.05, 100]}
+    config, sweep = {"hidden": (32, 32), "batch_size": 64}, {"cloning_weight": [1e-3, 10]}
     run = jaxrl.train(fql, data=two_modes(0, 1), config=config, sweep=sweep, steps=2000, **QUIET)
-    free, held = (drawn(run.select(cloning_weight=x).policy()) for x in (0.05, 100))
+    free, held = (drawn(run.select(cloning_weight=x).policy()) for x in (1e-3, 10))
     assert np.mean(free < 0) > 0.95
     assert np.mean(held > 0) == pytest.approx(0.75, abs=0.08)
 

@@ -105,10 +105,11 @@ def test_flow_bc(padding_weight):
 
 
 @pytest.mark.tiers(quick=0, ci=1)
-@pytest.mark.parametrize("normalize_q", [True, False])
-def test_fql(normalize_q):
+@pytest.mark.parametrize("normalize", [True, False])
+def test_fql(normalize):
     torch.manual_seed(0)
-    rule = {"cloning_weight": 0.7, "normalize_q": normalize_q, "target_rate": 0.25}
+    rule = {"cloning_weight": 0.7, "target_rate": 0.25}
+    rule |= {"normalize_q": normalize, "normalize_distance": normalize}
     config = fql.Config(**PLAIN, **rule, hidden=(16,), chunk_size=3, flow_steps=4)
     networks = {"flow": theirs.gelu_mlp(12, 16, 6), "actor": theirs.gelu_mlp(11, 16, 6)}
     networks["actor"][-1].weight.data *= 4  # So that some of its actions are clipped.

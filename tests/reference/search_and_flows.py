@@ -92,6 +92,12 @@ def fql_losses(networks, targets, rows, noise, config):
     cloned = follow(networks["flow"], states, noise.actor, config.flow_steps).clamp(-1, 1)
     q = mean_q(networks, states, chosen.clamp(-1, 1))
     q = q / q.abs().mean().detach() if config.normalize_q else q
-    losses["actor"] = config.cloning_weight * nn.functional.mse_loss(chosen, cloned) - q.mean()
+    distance = nn.functional.mse_loss(chosen, cloned)
+    if config.normalize_distance:
+        squares = (cloned.reshape(rows.chunks.shape) - rows.chunks).square() * rows.inside[
+            ..., None
+        ]
+        distance = distance / (squares.mean((1, 2)) + 1e-4).double().prod() ** (1 / len(y))
+    losses["actor"] = config.cloning_weight * distance - q.mean()
     flow = networks["flow"], states, rows.chunks, rows.inside, noise.flow, noise.time
     return losses | {"flow": flow_loss(*flow, config.padding_weight)}

@@ -29,7 +29,7 @@ _RANGES: dict[str, Range] = {
     "expectile": (0.6, 0.95),
     "inverse_temperature": (0.5, 10.0),
     "conservatism": (0.01, 10.0),
-    "cloning_weight": (0.04, 4.0),
+    "cloning_weight": (0.004, 4.0),
     "actor_penalty": (1e-3, 1.0),
     "critic_penalty": (1e-3, 1.0),
     "value_temperature": (1.0, 50.0),
