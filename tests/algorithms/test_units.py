@@ -60,6 +60,9 @@ def after_batches(algorithm, config, spec, units, *, unpaid=0):
     for seed in range(4):
         batch = random_batch(spec, 16, seed)
         batch = batch.replace(reward=batch.reward * (seed >= unpaid), log_prob=np.full(16, -2, "f"))
+        if hasattr(algorithm, "Plan"):
+            weights = np.eye(3, dtype=np.float32)[batch.action]
+            batch = batch.replace(plan=algorithm.Plan(weights, np.zeros(16, bool)))
         state, metrics = jax.jit(algorithm.update)(state, batch.replace(**converted(batch, *units)))
     return first, state, metrics
 

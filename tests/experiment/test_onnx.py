@@ -59,8 +59,12 @@ def assert_acts_alike(policy, observations, folder, masks=None):
         held |= {"memory": found["next_memory"]} if "memory" in takes else {}
 
 
+# A flow has no greedy policy. Its export is tested with its noise, beside the algorithm.
+GREEDY = [name for name in BUILT_IN if name not in ("flow_bc", "fql")]
+
+
 @pytest.mark.tiers(quick=0, ci=3)
-@pytest.mark.parametrize("name", dict.fromkeys(["decision_transformer", "crossq", "bc", *BUILT_IN]))
+@pytest.mark.parametrize("name", dict.fromkeys(["decision_transformer", "crossq", "bc", *GREEDY]))
 def test_every_algorithms_greedy_policy_on_real_observations(name, tmp_path):
     env = jaxrl.envs.make("Acrobot-v1" if name in ONLY_DISCRETE else "Pendulum-v1")
     data = jaxrl.collect(env, jaxrl.random_policy(env), episodes=7, max_steps=6)
