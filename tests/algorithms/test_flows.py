@@ -52,12 +52,12 @@ def test_fql_moves_to_the_better_mode_unless_it_is_held():
 @pytest.mark.slow
 def test_past_a_demonstrations_end_it_holds_the_last_action():
     steps = np.tile(np.arange(4.0), 50)[:, None]
-    seen, action = np.hstack([3 - steps, 0 * steps]), 10 * steps
+    seen, action = np.hstack([3 - steps, 0 * steps]), np.tile([0.0, 10, 30, 20], 50)[:, None]
     data = Episodes.from_arrays(observation=seen, action=action, terminated=steps[:, 0] == 3)
     config = {"hidden": (32, 32), "learning_rate": 0.01, "chunk_size": 3, "batch_size": 64}
     act = jaxrl.Actor(jaxrl.train(flow_bc, data=data, config=config, steps=2000, **QUIET).policy())
     played = np.reshape([act(seen[3]) for _ in range(60)], (-1, 3))
-    np.testing.assert_allclose(np.median(np.abs(played - 30), axis=0), 0, atol=1.5)
+    np.testing.assert_allclose(np.median(np.abs(played - 20), axis=0), 0, atol=1.5)
 
 
 def test_a_chunk_stops_at_the_end_of_its_episode():
