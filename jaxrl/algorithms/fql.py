@@ -172,7 +172,7 @@ def actor_loss(
     q = _mean_q(state, state.params, batch.observation, jnp.clip(chunk, -1, 1))
     if state.config.normalize_q:
         q /= jax.lax.stop_gradient(jnp.abs(q).mean()) + 1e-8
-    weight = state.config.cloning_weight
+    weight: Any = state.config.cloning_weight
     if state.config.normalize_distance:
         apart = optax.squared_error(cloned, flows.filled(_chunk(state, batch), cloned))
         weight /= jnp.exp(jnp.log(apart.mean(axis=-1) + 1e-4).mean())
