@@ -15,17 +15,13 @@ from bench.learning import cheetah, maze, obstacle
 from jaxrl.algorithms import bc, flow_bc, fql, rebrac
 from jaxrl.data import Episodes
 
-UPDATES = 15_000
-# Each learner's algorithm, config and updates. With None, it has the budget that it chooses.
-LEARNERS: dict[str, dict[str, tuple[Any, dict[str, Any], int | None]]] = {
-    "cloning": {
-        "`flow_bc`": (flow_bc, {}, None),
-        "`bc`": (bc, {"decay_updates": UPDATES}, UPDATES),
-    },
-    "values": {"`fql`": (fql, {}, UPDATES), "`rebrac`": (rebrac, {}, 2 * UPDATES)},
+BC_UPDATES = 15_000
+LEARNERS: dict[str, dict[str, tuple[Any, dict[str, Any]]]] = {
+    "cloning": {"`flow_bc`": (flow_bc, {}), "`bc`": (bc, {"decay_updates": BC_UPDATES})},
+    "values": {"`fql`": (fql, {}), "`rebrac`": (rebrac, {})},
 }
-# An env, the episodes to play in it, and the data.
-Task = tuple[Any, int, Episodes]
+# An env, the episodes to play in it, the data, and the two learners' updates; None for its own.
+Task = tuple[Any, int, Episodes, tuple[int | None, int]]
 _CENTRE, _UNIT = 5000, 300
 
 
@@ -39,17 +35,23 @@ def _two_modes() -> Episodes:
 
 
 def _tasks(suite: str, demos: pathlib.Path | None) -> dict[str, Task]:
-    found = {"the obstacle, % passed": (obstacle.ENV, 1000, obstacle.demonstrations(0))}
+    updates = (6000, 12_000) if suite == "values" else (None, BC_UPDATES)
+    found: dict[str, Task] = {
+        "the obstacle, % passed": (obstacle.ENV, 1000, obstacle.demonstrations(0), updates)
+    }
     if suite == "values":
+        replay = cheetah.ENV, 10, cheetah.datasets(0)["medium-replay"]
         return found | {
-            "the maze": (maze.ENV, 200, maze.trips(0)),
-            "HalfCheetah, medium-replay": (cheetah.ENV, 10, cheetah.datasets(0)["medium-replay"]),
+            "the maze": (maze.ENV, 200, maze.trips(0), updates),
+            "HalfCheetah, medium-replay": (*replay, (15_000, 30_000)),
+            "the same, with 30,000 updates each": (*replay, (30_000, 30_000)),
         }
-    found["two modes, % in each of 75 and 25"] = None, 10_000, _two_modes()
+    found["two modes, % in each of 75 and 25"] = None, 10_000, _two_modes(), updates
     if demos is not None:
         options: Any = {"env": "Hopper-v5", "out_of_bounds": "clip", "endings": 1000}
         shown = jaxrl.data.load(demos / "expert_data_Hopper-v4.pkl", **options)
-        found[f"Hopper, where the expert has {shown.returns.mean():,.0f}"] = "Hopper-v5", 20, shown
+        title = f"Hopper, where the expert has {shown.returns.mean():,.0f}"
+        found[title] = "Hopper-v5", 20, shown, updates
     return found
 
 
@@ -62,10 +64,9 @@ def _shares(policy: jaxrl.Policy, count: int) -> str:
 
 def measure(suite: str, job: tuple[str, Task, int]) -> str:
     """The score of one learner's last policy."""
-    name, (env, count, data), seed = job
-    algorithm, config, steps = LEARNERS[suite][name]
-    if suite == "values" and env != cheetah.ENV:  # With two-dimensional actions, less will do.
-        steps = steps and 2 * steps // 5
+    name, (env, count, data, updates), seed = job
+    algorithm, config = LEARNERS[suite][name]
+    steps = updates[list(LEARNERS[suite]).index(name)]
     run = jaxrl.train(algorithm, data=data, config=config, steps=steps, seed=seed, progress=False)
     if env is None:
         score = _shares(run.policy(), count)
