@@ -15,6 +15,7 @@ from jaxrl.cli import data_flags, lookup, results
 from jaxrl.data.files.writers import native
 from jaxrl.data.summaries import counted
 from jaxrl.experiment.engine.scorer import check_target_returns
+from jaxrl.experiment.history.entries import OUTCOMES
 from jaxrl.experiment.history.statistics import interquartile_mean
 from jaxrl.experiment.history.sweeps import name_of
 from jaxrl.experiment.run import history_of
@@ -169,7 +170,7 @@ def evaluate(argv: list[str]) -> None:
         members[-1] |= (scores := _scores(played.returns, played.lengths))
         lines.append(f"{name}: {_in_words(scores)}")
         if played.is_game:
-            outcomes = {x: float(getattr(played, x)) for x in ("wins", "draws", "losses")}
+            outcomes = {x: float(getattr(played, x)) for x in OUTCOMES}
             members[-1] |= outcomes
             lines[-1] += f"; {outcomes_text(**outcomes)}"
     means = [member["return_mean"] for member in members if not member["diverged"]]

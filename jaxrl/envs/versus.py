@@ -11,7 +11,7 @@ from jaxrl._helpers import draws
 from jaxrl.envs import env_calls, simulator
 from jaxrl.envs.wrappers import Wrapper
 from jaxrl.settings import as_arrays
-from jaxrl.types import Env, Policy, PyTree, Spec, TimeStep
+from jaxrl.types import Env, Policy, PyTree, Spec, TimeStep, for_player
 
 ILLEGAL_MOVE = (
     "An illegal move by the opponent does that. A function sees only the observation, and a "
@@ -81,7 +81,7 @@ class Versus(Wrapper):
     def move(self, key: jax.Array, now: Position, action: Any) -> Position:
         """The position after one move, by either side."""
         game, shown = env_calls.step(self.env, key, now.game, action)
-        earned = jnp.where(now.shown.player == now.player, shown.reward, -shown.reward)
+        earned = for_player(now.player, shown.reward, now.shown.player)
         return now.replace(game=game, shown=shown, owed=now.owed + earned)
 
     def render(self, state: Position) -> Any:

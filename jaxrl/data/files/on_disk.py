@@ -164,11 +164,7 @@ class OnDisk:
 def _sources(path: Any, mapping: Any, split: str | None, endings: Endings | None) -> list[Source]:
     found, name = locations.locate(path)
     with blaming(name):
-        if (
-            recorded := robots.find(found, mapping, split, endings)
-            if lerobot.is_at(found)
-            else None
-        ):
+        if lerobot.is_at(found) and (recorded := robots.find(found, mapping, split, endings)):
             return [recorded]
     if not isinstance(found, list) and (not isinstance(found, pathlib.Path) or found.is_dir()):
         raise ValueError(
